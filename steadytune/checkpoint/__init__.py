@@ -1,0 +1,1 @@
+"""Training state on disk, in one format for every engine."""

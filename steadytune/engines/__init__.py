@@ -1,0 +1,1 @@
+"""How a step is spread over devices. The loop sees only `base.Engine`."""

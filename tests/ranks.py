@@ -1,0 +1,68 @@
+"""Run a function on N real gloo ranks. Ranks fork from a server that has imported the libraries, so they start fast."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    [
+        "torch.distributed.fsdp",
+        "transformers.models.llama.modeling_llama",
+        "transformers.trainer",
+        "datasets",
+        "deepspeed",
+        "peft",
+        "matplotlib.figure",
+        "pytest",
+    ]
+)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank_main(environment, folder, function, args):
+    os.environ.update(environment)
+    import torch
+
+    torch.set_num_threads(1)
+    try:
+        outcome = (True, function(*args))
+    except BaseException:
+        outcome = (False, traceback.format_exc())
+    Path(folder, environment["RANK"]).write_bytes(pickle.dumps(outcome))
+    os._exit(0 if outcome[0] else 1)
+
+
+def on_ranks(count, function, *args, timeout=600):
+    """Each rank's result of `function(*args)`, under the environment that torchrun would give it."""
+    shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryDirectory() as folder:
+        environments = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+        processes = [CONTEXT.Process(target=_rank_main, args=(env, folder, function, args)) for env in environments]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            codes = [process.exitcode for process in processes]
+            if None not in codes or any(codes):
+                break
+            time.sleep(0.02)
+        for process in processes:
+            process.kill()
+            process.join()
+        outcomes = [pickle.loads(path.read_bytes()) for path in sorted(Path(folder).iterdir())]
+    failures = [detail for passed, detail in outcomes if not passed]
+    assert not failures, "\n".join(failures)
+    assert len(outcomes) == count, f"ranks hung or died: exit codes {codes}"
+    return [result for _, result in outcomes]
