@@ -1,0 +1,33 @@
+"""Fit gradient accumulation to a small data set. This file works when copied alone."""
+
+import logging
+import math
+
+logger = logging.getLogger(__name__)
+
+
+def clamp_accumulation(examples: int, per_device_batch: int, accumulation: int, ranks: int) -> int:
+    """The accumulation count to use: the given one, or an epoch's micro-batches per rank where those are fewer.
+
+    With a larger count an epoch never completes an accumulation cycle. transformers 4.28 then steps on gradients that
+    FSDP has not reduced, and crashes in AdamW; later releases train on a smaller batch than the flags say.
+    """
+    given = {"examples": examples, "per_device_batch": per_device_batch, "accumulation": accumulation, "ranks": ranks}
+    for name, value in given.items():
+        if value < 1:
+            raise ValueError(f"{name} must be at least 1, not {value}")
+    micro_batches = math.ceil(examples / (per_device_batch * ranks))
+    if accumulation <= micro_batches:
+        return accumulation
+    logger.warning(
+        "Gradient accumulation lowered from %d to %d: one update would take %d examples "
+        "(ranks x batch x accumulation = %d x %d x %d), and the data has only %d.",
+        accumulation,
+        micro_batches,
+        ranks * per_device_batch * accumulation,
+        ranks,
+        per_device_batch,
+        accumulation,
+        examples,
+    )
+    return micro_batches
