@@ -1,0 +1,87 @@
+"""Keeps tokenized data on disk under a key, safely against kills and concurrent runs."""
+
+import json
+import logging
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import xxhash
+from filelock import FileLock, Timeout
+
+from ..errors import RunError, UserError
+from .build import Summary
+
+logger = logging.getLogger(__name__)
+
+_EXAMPLES, _SUMMARY = "examples.arrow", "summary.json"
+
+
+def cache_root(cache_dir: str | None) -> Path:
+    from huggingface_hub.constants import HF_HOME
+
+    return (
+        Path(cache_dir or os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")).expanduser() / "steadytune"
+    )
+
+
+def cache_key(*parts: object) -> str:
+    """Covers this package's source too, so that no version reads labels made by another."""
+    digest = xxhash.xxh3_128(json.dumps(parts, default=repr).encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+def cached(folder: Path, make: Callable[[Path], Summary], overwrite: bool) -> tuple[Path, Summary]:
+    """The examples' file in `folder` and its summary. `make` writes the file if it is not there whole."""
+    summary = None if overwrite else _load(folder)
+    if summary is None:
+        with _lock(folder):
+            summary = (None if overwrite else _load(folder)) or _store(folder, make)
+    return folder / _EXAMPLES, summary
+
+
+def _lock(folder: Path) -> FileLock:
+    lock = FileLock(folder.with_suffix(".lock"))
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with lock.acquire(blocking=False):
+            pass
+    except Timeout:
+        logger.info("Waiting for another process that is tokenizing the same data.")
+    except OSError as error:
+        raise UserError(f"Cannot write the data cache in {folder.parent}: {error.strerror}. Set --cache_dir.") from None
+    return lock
+
+
+def _load(folder: Path) -> Summary | None:
+    try:
+        saved = json.loads((folder / _SUMMARY).read_text())
+        whole = (folder / _EXAMPLES).stat().st_size == saved["bytes"]
+    except (OSError, ValueError):
+        return None
+    return Summary(Counter(saved["counts"]), Counter(saved["literals"]), saved["problems"]) if whole else None
+
+
+def _store(folder: Path, make: Callable[[Path], Summary]) -> Summary:
+    draft = folder.with_suffix(".partial")
+    try:
+        draft.mkdir(exist_ok=True)
+        summary = make(draft / _EXAMPLES)
+        with (draft / _EXAMPLES).open("rb") as file:
+            os.fsync(file.fileno())
+        (draft / _SUMMARY).write_text(json.dumps({**vars(summary), "bytes": (draft / _EXAMPLES).stat().st_size}))
+        folder.mkdir(exist_ok=True)
+        # File by file, the summary last: a run that reads the old entry meanwhile never finds it missing.
+        for name in (_EXAMPLES, _SUMMARY):
+            (draft / name).replace(folder / name)
+    except OSError as error:
+        raise RunError(
+            f"Cannot write the data cache in {folder.parent}: {error}. Free space or set --cache_dir."
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return summary

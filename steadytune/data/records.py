@@ -1,0 +1,72 @@
+"""What every reader yields, and the limits that every row is held to."""
+
+import json
+from typing import Any, NamedTuple
+
+MAX_ROW_CHARS = 16_000_000
+MAX_DEPTH = 64
+MAX_MESSAGES = 2_000
+TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
+
+
+class BadRow(Exception):
+    """One row cannot be trained on. The message is the cause; the caller adds the place."""
+
+
+class Record(NamedTuple):
+    """A row as read: its fields, JSON text that a worker will parse, or the reason why it is unreadable."""
+
+    place: str
+    value: dict[str, Any] | str | BadRow
+    size: int
+
+
+class Decimal(float):
+    """A JSON number that prints as it was written, so that the answer 1.50 does not become 1.5."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if fields[key] != value:
+                raise BadRow(f'the key "{key}" appears twice, with different values')
+    return fields
+
+
+_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_unique_keys)
+
+
+def parse_json(text: str, what: str = "the line") -> Any:
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise BadRow(f"{what} is not valid JSON: {describe_json_error(error)} at column {error.colno}") from None
+    except ValueError:
+        raise BadRow(f"{what} holds a number with too many digits") from None
+    if text.count("[") + text.count("{") > MAX_DEPTH:
+        _check_depth(value)
+    return value
+
+
+def describe_json_error(error: json.JSONDecodeError) -> str:
+    return error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
+
+
+def _check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        level = [item for item in inner if isinstance(item, dict | list)] if isinstance(value, dict | list) else []
+        if not level:
+            return
+    raise BadRow(TOO_DEEP)
