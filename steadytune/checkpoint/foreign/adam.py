@@ -1,0 +1,105 @@
+"""Adam's state from an unsharded optimizer file: Trainer's `optimizer.pt`, or accelerate's and FSDP's `.bin`."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from .names import Names
+from .pickles import load_dict
+from .saved import MOMENTS, AdamState, Saved, Unreadable, from_tensor, zeros
+
+# The file numbers its parameters group by group and records no names. Each rule is one way in which trainers have
+# chosen the second group, the one without weight decay: a pattern for the parameter's name, and one for its module's
+# class.
+_NO_DECAY_RULES = (
+    (r"(?i)bias|layernorm|rmsnorm|(^|[._])norm($|\.)", "LayerNorm"),  # Trainer today
+    (r"(?i)bias|layernorm|rmsnorm", "LayerNorm"),  # Trainer late in version 4
+    (r"(?i)bias|layernorm|rmsnorm", r"\w*Norm"),  # ...for models that registered their norm class
+    (r"bias", "LayerNorm"),  # Trainer earlier in version 4, where RMSNorm decays
+    (r"bias", r"\w*Norm"),  # ...for models that registered their norm class
+    (r"bias|layer_norm\.weight", None),  # Self-RAG, and transformers' examples for accelerate
+    (r"bias|LayerNorm\.weight", None),
+    (r"$^", None),  # One group
+)
+
+
+def read_adam(folder: Path, model: nn.Module, names: Names, weights: Mapping[str, Saved]) -> AdamState:
+    """The moments of `weights`, which are in the order in which the saving model listed its parameters."""
+    path = folder / ("optimizer.bin" if (folder / "optimizer.bin").exists() else "optimizer.pt")
+    if not path.exists():
+        if (folder / "optimizer_0").is_dir():
+            raise Unreadable("FSDP saved its optimizer as a sharded state dict, and only the full one is read")
+        raise Unreadable("it has no optimizer file")
+    content = load_dict(path)
+    groups = [group for group in content.get("param_groups", []) if group["params"]]
+    states = {key: state for key, state in content.get("state", {}).items() if state}
+    step = adam_step(list(states.values()), groups)
+
+    keys = [key for group in groups for key in group["params"]]
+    if all(isinstance(key, str) for key in keys):
+        labels = keys
+    elif all("param_names" in group for group in groups):
+        labels = [name for group in groups for name in group["param_names"]]
+    else:
+        shapes = [[states[key]["exp_avg"].shape if key in states else None for key in g["params"]] for g in groups]
+        labels = _name_by_position(shapes, model, weights, path)
+
+    # A parameter that never had a gradient has no state yet, and Adam would start it from zeros.
+    def moment(kind: str, key: int | str, label: str) -> Saved:
+        return from_tensor(states[key][kind]) if key in states else zeros(weights[label].shape)
+
+    pairs = [(key, label) for key, label in zip(keys, labels, strict=True) if key in states or label in weights]
+    return AdamState(
+        {kind: names.translate({label: moment(kind, key, label) for key, label in pairs}) for kind in MOMENTS}, step
+    )
+
+
+def adam_step(states: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, Any]]) -> int:
+    """Adam's count of updates, once `states` are seen to be Adam's."""
+    if not states:
+        raise Unreadable("its optimizer has no state")
+    for state in states:
+        moments = [state.get(kind) for kind in MOMENTS]
+        if not all(isinstance(moment, torch.Tensor) and moment.is_floating_point() for moment in moments):
+            raise Unreadable(f"its optimizer is not a plain Adam: it keeps {', '.join(sorted(map(str, state)))}")
+    # Apex's FusedAdam, and DeepSpeed's old copy of it, count by group.
+    steps = [holder["step"] for holder in states if "step" in holder] or [g["step"] for g in groups if "step" in g]
+    if not steps:
+        raise Unreadable("its optimizer did not record a step count")
+    return max(int(step) for step in steps)
+
+
+def _name_by_position(
+    shapes: list[list[torch.Size | None]], model: nn.Module, weights: Mapping[str, Saved], path: Path
+) -> list[str]:
+    def fits(names: list[str], group: list[torch.Size | None]) -> bool:
+        return len(names) == len(group) and all(
+            shape is None or shape == weights[name].shape for name, shape in zip(names, group, strict=True)
+        )
+
+    orders = {
+        tuple(name for group in groups for name in group)
+        for groups in _groupings(model, list(weights))
+        if len(groups) == len(shapes) and all(map(fits, groups, shapes))
+    }
+    if len(orders) == 1:
+        return list(orders.pop())
+    how = "more than one known way" if orders else "no known way"
+    raise Unreadable(f"{path.name} names no parameters, and {how} of grouping this model's matches its shapes")
+
+
+def _groupings(model: nn.Module, names: list[str]) -> Iterator[list[list[str]]]:
+    def exempt(name: str, name_pattern: str, class_pattern: str | None) -> bool:
+        classes = type(model.get_submodule(name.rpartition(".")[0])).__mro__
+        by_class = class_pattern is not None and any(re.fullmatch(class_pattern, each.__name__) for each in classes)
+        return by_class or re.search(name_pattern, name) is not None
+
+    for rule in _NO_DECAY_RULES:
+        groups: list[list[str]] = [[], []]
+        for name in names:
+            groups[exempt(name, *rule)].append(name)
+        yield [group for group in groups if group]

@@ -1,0 +1,102 @@
+"""Translate the tensor names in a file to those of `model.named_parameters()`."""
+
+import copy
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from .saved import Saved, Unreadable
+
+_WRAPPERS = re.compile(r"^module\.|_orig_mod\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.")
+# peft leaves the adapter's name out of its files.
+_ADAPTER = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
+_SAMPLE = 4096
+
+
+class Names:
+    """transformers 5 renames and fuses some tensors as it loads them, and undoes that in `save_pretrained`.
+
+    Model files, and everything that transformers 4 wrote, have the one kind of name; today's optimizer files have the
+    other. Both are accepted, in any file.
+    """
+
+    def __init__(self, model: Any) -> None:
+        first_names: dict[int, str] = {}
+        self._known = {
+            name: first_names.setdefault(id(parameter), name)
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+        }
+        self._model = model
+        transforms = []
+        if hasattr(model, "peft_config"):
+            self._known |= {_ADAPTER.sub("", name): first for name, first in self._known.items()}
+        else:
+            transforms = get_model_conversion_mapping(model)
+        self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        # Slices of one tensor are read one after another, so keeping the last fused tensor is enough.
+        self._whole = functools.lru_cache(maxsize=1)(lambda fusion: fusion.run(_load))
+
+    def translate(self, tensors: Mapping[str, Saved]) -> dict[str, Saved]:
+        """`tensors` in their order, tied ones once. A name that the model does not know is left as it is."""
+        translated: dict[str, Saved] = {}
+        fusions: dict[str, _Fusion] = {}
+        for key, saved in tensors.items():
+            key = name = _WRAPPERS.sub("", key)
+            pattern = None
+            if key not in self._known:
+                name, pattern = rename_source_key(key, self._renamings, self._converters)
+            if name not in self._known:
+                translated[key] = saved
+            elif pattern is not None:
+                if name not in fusions:
+                    converter = next(each for each in self._converters if pattern in each.source_patterns)
+                    fusions[name] = _Fusion(self._model, converter, name)
+                fusions[name].sources[key] = (pattern, saved)
+            elif (first := translated.setdefault(self._known[name], saved)) is not saved and _differ(first, saved):
+                raise Unreadable(f"it has its own {name}, which this model ties to {self._known[name]}")
+        for fusion in fusions.values():
+            for name, blank in fusion.run(_blank).items():
+                translated[name] = Saved(tuple(blank.shape), functools.partial(self._read_fused, fusion, name))
+        return translated
+
+    def _read_fused(self, fusion: "_Fusion", name: str, start: int, stop: int) -> torch.Tensor:
+        return self._whole(fusion)[name].reshape(-1)[start:stop]
+
+
+class _Fusion:
+    """Saved tensors that are one parameter in memory, such as a layer's experts."""
+
+    def __init__(self, model: Any, converter: Any, name: str) -> None:
+        self._model, self._converter, self._name = model, converter, name
+        self.sources: dict[str, tuple[str, Saved]] = {}
+
+    def run(self, get: Callable[[Saved], torch.Tensor]) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(self._converter)  # It collects its inputs in itself.
+        for key in sorted(self.sources, key=dot_natural_key):
+            pattern, saved = self.sources[key]
+            converter.add_tensor(self._name, key, pattern, get(saved))
+        try:
+            results = converter.convert(self._name, model=self._model, config=self._model.config)
+        except (RuntimeError, ValueError) as error:
+            raise Unreadable(f"its tensors do not add up to {self._name} ({error})") from error
+        return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+def _load(saved: Saved) -> torch.Tensor:
+    return saved.read(0, math.prod(saved.shape)).view(saved.shape)
+
+
+def _blank(saved: Saved) -> torch.Tensor:
+    return torch.empty(saved.shape, device="meta")
+
+
+def _differ(one: Saved, other: Saved) -> bool:
+    stop = min(math.prod(one.shape), _SAMPLE)
+    return one.shape != other.shape or not torch.equal(one.read(0, stop), other.read(0, stop))

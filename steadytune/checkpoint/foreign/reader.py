@@ -1,0 +1,126 @@
+"""Put a checkpoint's parts together: the best weights that it has, and the moments if they can be trusted."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...errors import UserError
+from ..state import Kind
+from . import settings
+from .adam import read_adam
+from .detect import read_json, recorded_step
+from .fit import check_config, some, trained_weights
+from .names import Names
+from .saved import AdamState, Saved, Unreadable
+from .weights import Weights, read_weights
+from .zero import Zero, find_zero
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Another trainer's checkpoint, as a `StateReader`."""
+
+    origin: str
+    step: int
+    adam_step: int
+    """0 when the moments are lost. It trails `step` where fp16 overflows skipped updates."""
+    moments_lost: str | None
+    log_history: list[dict[str, Any]]
+    global_batch: int | None
+    total_steps: int | None
+    loss_scale: float | None
+    _tensors: Mapping[Kind, Mapping[str, Saved]] = field(repr=False)
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        return {name: saved.shape for name, saved in self._tensors["weight"].items()}
+
+    def read(self, kind: Kind, name: str, start: int, stop: int) -> torch.Tensor:
+        """Elements `start` to `stop` of the flattened tensor, in fp32."""
+        saved = self._tensors[kind][name]
+        if not 0 <= start <= stop <= math.prod(saved.shape):
+            raise IndexError(f"{start}:{stop} is outside {name}, whose saved shape is {saved.shape}")
+        return saved.read(start, stop).float() if start < stop else torch.empty(0)
+
+
+def open_foreign(folder: Path, model: nn.Module) -> Foreign:
+    """Open `folder` for the parameters that `model` trains. The model is unsharded, and may be on the meta device."""
+    names, zero = Names(model), find_zero(folder)
+    copies = _copies_of_weights(folder, zero)
+    try:
+        check_config(folder, model)
+        # ZeRO's masters leave out what was frozen, so the other copies fill the gaps.
+        translated = {name: saved for copy in copies for name, saved in names.translate(copy.tensors).items()}
+        weights = trained_weights(model, translated)
+    except Unreadable as problem:
+        raise UserError(f"The checkpoint {folder} does not fit this model: {problem}.") from problem
+
+    adam, moments_lost = AdamState({}, step=0), None
+    try:
+        if zero is not None:
+            state = zero.adam()
+            state = AdamState({kind: names.translate(each) for kind, each in state.moments.items()}, state.step)
+        else:
+            # Releases have listed some models' parameters in another order, so the file's own is better where known.
+            order = translated if copies[0].in_model_order else weights
+            state = read_adam(folder, model, names, {name: weights[name] for name in order if name in weights})
+        _check_moments(state, weights)
+        adam = state
+    except Unreadable as problem:
+        moments_lost = f"Adam's moments cannot be recovered from this checkpoint: {problem}."
+
+    trainer_state = read_json(folder / "trainer_state.json")
+    return Foreign(
+        origin=settings.origin(folder, zero),
+        step=_step(folder, zero, adam),
+        adam_step=adam.step,
+        moments_lost=moments_lost,
+        log_history=trainer_state.get("log_history") or [],
+        global_batch=settings.global_batch(folder, zero),
+        total_steps=trainer_state.get("max_steps") or None,
+        loss_scale=settings.loss_scale(folder, zero),
+        _tensors={"weight": weights, **adam.moments},
+    )
+
+
+def _copies_of_weights(folder: Path, zero: Zero | None) -> list[Weights]:
+    """Each copy that can be read, the most precise last."""
+    sources: list[Callable[[], Weights]] = [lambda: read_weights(folder)]
+    if zero is not None:
+        sources += [zero.working_weights, zero.masters]
+    copies, problems = [], []
+    for source in sources:
+        try:
+            copies.append(source())
+        except Unreadable as problem:
+            problems.append(str(problem))
+    if not copies:
+        reasons = "; ".join(dict.fromkeys(reversed(problems)))
+        raise UserError(f"The weights in {folder} cannot be read: {reasons}.")
+    return copies
+
+
+def _check_moments(adam: AdamState, weights: Mapping[str, Saved]) -> None:
+    for moments in adam.moments.values():
+        if different := sorted(weights.keys() ^ moments.keys()):
+            raise Unreadable(f"its run and this one do not train the same parameters ({some(different)})")
+        if misshapen := [name for name, saved in weights.items() if moments[name].shape != saved.shape]:
+            raise Unreadable(f"they do not have the shape of the weights ({some(misshapen)})")
+
+
+def _step(folder: Path, zero: Zero | None, adam: AdamState) -> int:
+    step = recorded_step(folder)
+    if step is None and zero is not None:
+        with suppress(Unreadable):
+            step = zero.engine.get("global_steps")
+    if step is None and adam.moments:
+        step = adam.step
+    if step is None:
+        raise UserError(f"{folder} does not say how many updates were made. Copy it to a folder named step_<updates>.")
+    return step
