@@ -1,9 +1,14 @@
 """Loads the tokenizer and adds the tokens that the flags name."""
 
+from functools import cache
+from pathlib import Path
 from typing import Any
+
+from tokenizers import AddedToken
 
 from ..config import Config
 from ..errors import UserError
+from .internlm2_tokenizer import is_internlm2, load_internlm2_tokenizer
 
 REFLECTION_TOKENS = (
     "[No Retrieval]",
@@ -22,8 +27,6 @@ _PAD = "<pad>"
 
 
 def load_tokenizer(config: Config) -> Any:
-    from tokenizers import AddedToken
-
     if not all(token.strip() for token in config.add_tokens):
         raise UserError("--add_tokens has an empty token.")
     tokenizer = _load(config.tokenizer_name or config.model_name_or_path, config)
@@ -49,11 +52,22 @@ def added_token_ids(config: Config, tokenizer: Any) -> list[int]:
 
 def _load(name: str, config: Config) -> Any:
     from transformers import AutoTokenizer
+    from transformers.utils import cached_file
+
+    @cache
+    def find(file: str) -> Path | None:
+        try:
+            return Path(cached_file(name, file, cache_dir=config.cache_dir))
+        except OSError:  # A missing file is ordinary, and AutoTokenizer explains a missing model.
+            return None
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, cache_dir=config.cache_dir, trust_remote_code=config.trust_remote_code
-        )
+        if is_internlm2(find):
+            tokenizer = load_internlm2_tokenizer(find)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, cache_dir=config.cache_dir, trust_remote_code=config.trust_remote_code
+            )
     except Exception as error:  # tokenizers and sentencepiece raise plain Exception for a damaged file.
         raise UserError(f"Cannot load a tokenizer from {name}: {' '.join(str(error).split())}") from None
     # From a folder with a model's config and no tokenizer files, transformers builds a tokenizer with no vocabulary.
