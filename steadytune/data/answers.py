@@ -78,7 +78,10 @@ class AnswerFinder:
         prompt = chat.render(messages[:-1], tools, prompt=True) if len(messages) > 1 else ""
         prompted = bool(prompt) and text.startswith(prompt)
         start = len(prompt)
-        if not (prompted and chat.has_prompt):
+        # Some templates have a generation prompt after a user's turn, but none after a tool's result.
+        if not (prompted and chat.has_prompt) or (
+            messages[-2]["role"] != "user" and prompt == chat.render(messages[:-1], tools)
+        ):
             own = self._own_start(text, messages, tools)
             # Without a generation prompt the model writes the space before its answer, but not a role's header.
             start = start if prompted and start <= own and not text[start:own].strip() else own
@@ -92,7 +95,7 @@ class AnswerFinder:
         history, start = messages[:-1], len(text)
         for stand_in in (mark(0), "x"):  # An answer can begin like one of these, but not like both.
             other = self.chat.render([*history, {"role": "assistant", "content": stand_in}], tools)
-            start = min(start, len(commonprefix([text, other])))
+            start = min(start, len(commonprefix([text, other])))  # noqa: RUF071 - these are not paths
         for token in self.chat.added.finditer(text, max(0, start - 64), start + 64):
             if token.start() < start < token.end():
                 start = token.start()

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from ..errors import UserError
 from .encode import Encoded, Encoder, Tally
 from .examples import SCHEMA, Columns
 from .records import BadRow, Record, parse_json
@@ -27,18 +26,14 @@ _PROGRESS_SECONDS = 15
 
 @dataclass
 class Summary(Tally):
-    """A tally with the first bad rows, each as "place: cause"."""
+    """A tally with the first bad rows: the source's number, as a cached file may have moved, and "place: cause"."""
 
-    problems: list[str] = field(default_factory=list)
-
-    def list_problems(self) -> str:
-        more = self.counts["bad"] - len(self.problems)
-        return "\n".join(f"  {line}" for line in self.problems + [f"... and {more:,} more"] * (more > 0))
+    problems: list[tuple[int, str]] = field(default_factory=list)
 
 
 def build(sources: Sequence[Source], encoder: Encoder, path: Path, workers: int | None) -> Summary:
     total, reported = Summary(), time.monotonic()
-    chunks = _chunks(record for source in sources for record in source.records())
+    chunks = _chunks((number, record) for number, source in enumerate(sources) for record in source.records())
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, SCHEMA) as writer:
         for columns, summary in map_in_order(partial(_encode_chunk, encoder), chunks, workers):
             if len(columns.rows):
@@ -51,11 +46,11 @@ def build(sources: Sequence[Source], encoder: Encoder, path: Path, workers: int 
     return total
 
 
-def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
-    chunk: list[Record] = []
+def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:
+    chunk: list[tuple[int, Record]] = []
     size = 0
-    for record in records:
-        chunk.append(record)
+    for source, record in records:
+        chunk.append((source, record))
         size += record.size
         if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_CHARS:
             yield chunk
@@ -64,12 +59,12 @@ def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
         yield chunk
 
 
-def _encode_chunk(encoder: Encoder, records: list[Record]) -> tuple[Columns, Summary]:
+def _encode_chunk(encoder: Encoder, records: list[tuple[int, Record]]) -> tuple[Columns, Summary]:
     """Rows are numbered from the start of the chunk. Blank ones get no number, and bad ones keep theirs."""
     summary = Summary()
     rows: list[int] = []
     examples: list[Encoded] = []
-    for place, value, _ in records:
+    for source, (place, value, _) in records:
         try:
             if isinstance(value, BadRow):
                 raise value
@@ -82,23 +77,7 @@ def _encode_chunk(encoder: Encoder, records: list[Record]) -> tuple[Columns, Sum
         except BadRow as error:
             summary.counts["bad"] += 1
             if len(summary.problems) < SHOWN_BAD_ROWS:
-                summary.problems.append(f"{place}: {error}".encode(errors="backslashreplace").decode())
+                summary.problems.append((source, f"{place}: {error}".encode(errors="backslashreplace").decode()))
         summary.counts["rows"] += 1
     summary.counts["examples"] = len(examples)
     return Columns.gather(rows, examples), summary
-
-
-def check(summary: Summary, what: str, max_length: int, skip_bad_rows: bool) -> None:
-    """Stops the run if the data has bad rows that were not waived, or nothing to learn."""
-    rows, bad = summary.counts["rows"], summary.counts["bad"]
-    if not rows:
-        raise UserError(f"The {what} has no rows.")
-    if bad and (bad == rows or not skip_bad_rows):
-        advice = "\nFix them, or drop them with --skip_bad_rows." if bad < rows else ""
-        found = f"{bad:,} bad row{'s' * (bad > 1)} out of {rows:,}"
-        raise UserError(f"The {what} has {found}:\n{summary.list_problems()}{advice}")
-    if not summary.counts["examples"]:
-        raise UserError(
-            f"No row of the {what} has an answer within its first {max_length:,} tokens, so there is nothing to learn. "
-            "Raise --model_max_length (--max_seq_length)."
-        )

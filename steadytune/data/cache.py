@@ -37,11 +37,21 @@ def cache_key(*parts: object) -> str:
 
 def cached(folder: Path, make: Callable[[Path], Summary], overwrite: bool) -> tuple[Path, Summary]:
     """The examples' file in `folder` and its summary. `make` writes the file if it is not there whole."""
+    stale = _stamp(folder)
     summary = None if overwrite else _load(folder)
     if summary is None:
         with _lock(folder):
-            summary = (None if overwrite else _load(folder)) or _store(folder, make)
+            # What another rank wrote while this one waited is fresh, so it serves --overwrite_cache too.
+            summary = (None if _stamp(folder) == stale else _load(folder)) or _store(folder, make)
     return folder / _EXAMPLES, summary
+
+
+def _stamp(folder: Path) -> tuple[int, int] | None:
+    try:
+        status = (folder / _SUMMARY).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def _lock(folder: Path) -> FileLock:
@@ -63,7 +73,11 @@ def _load(folder: Path) -> Summary | None:
         whole = (folder / _EXAMPLES).stat().st_size == saved["bytes"]
     except (OSError, ValueError):
         return None
-    return Summary(Counter(saved["counts"]), Counter(saved["literals"]), saved["problems"]) if whole else None
+    return (
+        Summary(Counter(saved["counts"]), Counter(saved["literals"]), list(map(tuple, saved["problems"])))
+        if whole
+        else None
+    )
 
 
 def _store(folder: Path, make: Callable[[Path], Summary]) -> Summary:

@@ -70,7 +70,7 @@ class ChatFormat:
 
     def render(self, messages: list[Message], tools: Tools | None = None, prompt: bool = False) -> str:
         """The text of `apply_chat_template`, without its per-call set-up."""
-        source = (tools and self.template.tool_source) or self.template.source
+        source = self.template.source
         try:
             texts, _ = self._render(
                 [messages], tools=tools or None, chat_template=source, add_generation_prompt=prompt, **self._variables
@@ -88,14 +88,16 @@ class ChatFormat:
         header, _, tail = single.partition(mark(0))[2].partition(mark(1))
         inner_tail = double.partition(mark(1))[2].partition(mark(2))[0]
         terminators = {eos, *self.added.findall(header)[:1]}
-        self.closing = self._closing(tail, inner_tail, terminators)
+        before = single.partition(mark(1))[0]
+        self.closing = self._extend(self._closing(tail, inner_tail, terminators), tail, inner_tail, before)
         if not self.closing:
             raise BadRow(
                 "it writes no end token after the last answer, so the model would not learn to stop. "
                 "Use a copy that writes one, such as {{ eos_token }}, after each answer"
             )
         self.trailing = tail[len(self.closing) :]
-        self.inner_closing = self._closing(inner_tail, tail, terminators) or self.closing
+        inner_closing = self._extend(self._closing(inner_tail, tail, terminators), tail, inner_tail, before)
+        self.inner_closing = inner_closing or self.closing
 
         probes = [single, double]
         with suppress(BadRow):
@@ -119,6 +121,14 @@ class ChatFormat:
         end = min(filter(None, ends), default=0)
         # A closing tag of plain text, as in "</answer></s>", is followed by the real end token.
         return tail[: ends[0] if self.added.match(tail, end) and end != ends[0] else end]
+
+    def _extend(self, closing: str, tail: str, inner_tail: str, before: str) -> str:
+        """Takes in the tokens that follow every answer and no prompt, such as a turn's end after a message's end."""
+        while (token := self.added.match(tail, len(closing))) and token[0] not in before:
+            if not inner_tail.startswith(tail[: token.end()]):
+                break
+            closing = tail[: token.end()]
+        return closing
 
     def _last_token(self, text: str) -> list[str]:
         return [token for token in self.added.findall(text)[-1:] if text.endswith(token)]

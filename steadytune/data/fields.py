@@ -62,6 +62,11 @@ def as_list(value: Any, what: str) -> list[Any]:
     return value or []
 
 
+def as_object(value: Any, what: str) -> dict[str, Any]:
+    """An object's folded fields. `datasets` stores objects whose fields vary from row to row as JSON text."""
+    return fold_keys(parse_json(value, what) if isinstance(value, str) and value.startswith("{") else value, what)
+
+
 def pick(fields: dict[str, Any], *names: str) -> Any:
     """The value under whichever of these synonyms is filled."""
     found = [name for name in names if name in fields]

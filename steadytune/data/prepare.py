@@ -12,13 +12,14 @@ import numpy as np
 
 from ..config import Config
 from ..errors import UserError
-from .build import Summary, build, check
+from .build import Summary, build
 from .cache import cache_key, cache_root, cached
 from .chat_format import ChatFormat
 from .encode import Encoder
 from .examples import Example, Examples
 from .sources import Source, find_files, training_sources
 from .templates import Template, choose_templates
+from .verdict import check
 
 __all__ = ["Example", "Examples", "Prepared", "dump_labels", "prepare"]
 
@@ -42,7 +43,8 @@ def prepare(config: Config, tokenizer: Any, max_length: int) -> Prepared:
     """Tokenizes the data, or finds it in the cache. Any number of processes may call this at once."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(
-            f"{type(tokenizer).__name__} gives no token offsets, which labels need. Name a tokenizer that has a tokenizer.json with --tokenizer_name."
+            f"{type(tokenizer).__name__} gives no token offsets, which labels need. "
+            "Name a tokenizer that has a tokenizer.json with --tokenizer_name."
         )
     if tokenizer.eos_token is None:
         raise UserError("The tokenizer has no EOS token. Set eos_token in its tokenizer_config.json.")
@@ -58,13 +60,12 @@ def prepare(config: Config, tokenizer: Any, max_length: int) -> Prepared:
     def load(sources: Sequence[Source], what: str) -> tuple[Path, Summary]:
         def make(path: Path) -> Summary:
             encoder = Encoder(tokenizer, templates, max_length, config.use_special_tokens)
-            summary = build(sources, encoder, path, config.preprocessing_num_workers)
-            check(summary, what, max_length, config.skip_bad_rows)
-            return summary
+            return build(sources, encoder, path, config.preprocessing_num_workers)
 
-        key = cache_key(settings, config.skip_bad_rows, [source.digest() for source in sources])
+        key = cache_key(settings, [source.digest() for source in sources])
         path, summary = cached(cache_root(config.cache_dir) / key, make, config.overwrite_cache)
-        _warn(summary, what)
+        # Bad rows are cached too, so that neither the other ranks nor a rerun with --skip_bad_rows tokenize again.
+        check(summary, sources, what, max_length, config.skip_bad_rows)
         return path, summary
 
     eval_files = find_files(config.eval_data_path)
@@ -115,20 +116,6 @@ def _template_to_export(templates: tuple[Template, Template], summary: Summary) 
             template.name,
         )
     return template
-
-
-def _warn(summary: Summary, what: str) -> None:
-    if bad := summary.counts["bad"]:
-        logger.warning(
-            "Skipped %s bad row%s of the %s:\n%s", f"{bad:,}", "s" * (bad > 1), what, summary.list_problems()
-        )
-    if cut := summary.counts["answers_cut"]:
-        logger.warning(
-            "The template leaves out part of %s answer%s of the %s, such as the reasoning. That part is not learned.",
-            f"{cut:,}",
-            "s" * (cut > 1),
-            what,
-        )
 
 
 def _hold_out(rows: np.ndarray, fraction: float, seed: int) -> np.ndarray:

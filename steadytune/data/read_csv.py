@@ -26,7 +26,7 @@ def read_csv(file: TextIO, name: str, head: str) -> Iterator[Record]:
         line = reader.line_num + 1
         for cells in reader:
             if any(cell.strip() for cell in cells) and cells != header:
-                yield Record(f"{name}, line {line}", _fields(header, cells), sum(map(len, cells)))
+                yield Record(f"line {line}", _fields(header, cells), sum(map(len, cells)))
             line = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):

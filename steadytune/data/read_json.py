@@ -16,7 +16,7 @@ _SCANNER = json.JSONDecoder(parse_int=str)
 
 def read_json(file: TextIO, name: str, head: str) -> Iterator[Record]:
     """`head` is the start of the file's text, from its first bracket."""
-    return _read_values(file, name) if head.startswith("[") or _spans_lines(head) else _read_lines(file, name)
+    return _read_values(file, name) if head.startswith("[") or _spans_lines(head) else _read_lines(file)
 
 
 def _spans_lines(head: str) -> bool:
@@ -26,14 +26,14 @@ def _spans_lines(head: str) -> bool:
         return head.partition("\n")[0].strip() == "{"
 
 
-def _read_lines(file: TextIO, name: str) -> Iterator[Record]:
+def _read_lines(file: TextIO) -> Iterator[Record]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARS:
-            yield Record(f"{name}, line {number}", BadRow(TOO_LONG), 0)
+            yield Record(f"line {number}", BadRow(TOO_LONG), 0)
             while line and not line.endswith(("\n", "\r")):
                 line = file.readline(_BLOCK)
         elif line := line.lstrip("\ufeff").rstrip():
-            yield Record(f"{name}, line {number}", line, len(line))
+            yield Record(f"line {number}", line, len(line))
 
 
 def _read_values(file: TextIO, name: str) -> Iterator[Record]:
@@ -77,7 +77,7 @@ class _Cursor:
         self._rows += 1
         end = self._value_end()
         text = self._text[self._at : end]
-        place = f"{self._name}, line {self._line} (row {self._rows})"
+        place = f"line {self._line} (row {self._rows})"
         self._advance(end)
         return Record(place, text if len(text) <= MAX_ROW_CHARS else BadRow(TOO_LONG), len(text))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .fields import as_list, as_text, fold_keys, pick
+from .fields import as_list, as_object, as_text, fold_keys, pick
 from .records import MAX_MESSAGES, BadRow
 from .tools import Message, parse_calls, parse_tools
 
@@ -53,7 +53,7 @@ def parse_row(row: Any) -> Conversation | None:
     chats = [key for key in _CHATS if key in filled and fields[key] != []]
     if chats:
         conversation = _chat(fields, chats)
-    elif filled & {*_ANSWERS} or (filled & {*_PROMPTS} and "text" not in filled):
+    elif filled & {*_ANSWERS, "instruction"} or (filled & {*_PROMPTS} and not _is_plain_text(fields)):
         conversation = _instruction(fields)
     elif "text" in filled:
         return Conversation("text", [{"role": "assistant", "content": as_text(fields["text"], '"text"')}])
@@ -66,6 +66,11 @@ def parse_row(row: Any) -> Conversation | None:
     if len(conversation.messages) > MAX_MESSAGES:
         raise BadRow(f"the row has more than the limit of {MAX_MESSAGES:,} messages")
     return conversation
+
+
+def _is_plain_text(fields: dict[str, Any]) -> bool:
+    """A "text" beside an empty answer is that row already formatted, and would put loss on its prompt."""
+    return bool(fields.get("text")) and not fields.keys() & {*_ANSWERS}
 
 
 def _add_system(messages: list[Message], value: Any) -> None:
@@ -85,7 +90,7 @@ def _chat(fields: dict[str, Any], keys: list[str]) -> Conversation:
 
 
 def _turns(value: Any, key: str) -> list[dict[str, Any]]:
-    return [fold_keys(turn, f"turn {number}") for number, turn in enumerate(as_list(value, f'"{key}"'), 1)]
+    return [as_object(turn, f"turn {number}") for number, turn in enumerate(as_list(value, f'"{key}"'), 1)]
 
 
 def _messages(turns: list[dict[str, Any]]) -> list[Message]:

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import logging
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from .read_csv import read_csv
 from .read_json import read_json
 from .records import MAX_ROW_CHARS, TOO_LONG, BadRow, Record
 
+logger = logging.getLogger(__name__)
+
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 _HEAD = 1 << 18
 _OTHER_FORMATS = {
@@ -31,6 +34,8 @@ _OTHER_FORMATS = {
 
 
 class Source(Protocol):
+    """Its `str` is the name that messages give it."""
+
     def digest(self) -> str:
         """Changes when the content does."""
 
@@ -40,6 +45,9 @@ class Source(Protocol):
 @dataclass(frozen=True)
 class File:
     path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
 
     def digest(self) -> str:
         digest = xxhash.xxh3_128()
@@ -68,7 +76,7 @@ def _read(file: Any, path: Path) -> Iterator[Record]:
     if start.startswith(b"PAR1"):
         from pyarrow.parquet import ParquetFile
 
-        return _read_batches(ParquetFile(file).iter_batches(batch_size=256), name)
+        return _read_batches(ParquetFile(file).iter_batches(batch_size=256))
     encoding = json.detect_encoding(start)
     head = start.decode(encoding, errors="ignore")
     # Bytes that are not UTF-8 become surrogates, which fail later as bad rows, each with its line.
@@ -81,15 +89,13 @@ def _read(file: Any, path: Path) -> Iterator[Record]:
     return read_json(text, name, content) if is_json else read_csv(text, name, head)
 
 
-def _read_batches(batches: Iterable[Any], name: str) -> Iterator[Record]:
+def _read_batches(batches: Iterable[Any]) -> Iterator[Record]:
     number = 0
     for batch in batches:
         for row in batch.to_pylist():
             number += 1
             size = len(str(row)) if batch.nbytes > MAX_ROW_CHARS else batch.nbytes // len(batch)
-            yield Record(
-                f"{name}, row {number}", _without_nulls(row) if size <= MAX_ROW_CHARS else BadRow(TOO_LONG), size
-            )
+            yield Record(f"row {number}", _without_nulls(row) if size <= MAX_ROW_CHARS else BadRow(TOO_LONG), size)
 
 
 def _without_nulls(value: Any) -> Any:
@@ -115,13 +121,16 @@ class NamedDataset:
         except Exception as error:  # The library's failures share no base class.
             raise UserError(f"Cannot load the train split of --dataset_name {name}: {error}") from None
 
+    def __str__(self) -> str:
+        return self._name
+
     def digest(self) -> str:
         return "".join(File(Path(file["filename"])).digest() for file in self._rows.cache_files) or str(
             self._rows._fingerprint
         )
 
     def records(self) -> Iterator[Record]:
-        return _read_batches(self._rows.with_format("arrow").iter(256), self._name)
+        return _read_batches(self._rows.with_format("arrow").iter(256))
 
 
 def training_sources(config: Config) -> Sequence[Source]:
@@ -137,6 +146,8 @@ def find_files(paths: Iterable[str]) -> list[File]:
             inside = sorted(file for file in path.rglob("*") if _is_data(file, path))
             if not inside:
                 raise UserError(f"The folder {path} holds no data files ({', '.join(_SUFFIXES)}, plain or .gz).")
+            names = ", ".join(str(file.relative_to(path)) for file in inside[:10])
+            logger.info("The data in %s is %s%s.", path, names, f" and {len(inside) - 10:,} more" * (len(inside) > 10))
             files += inside
         elif path.is_file():
             files.append(path)

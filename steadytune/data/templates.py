@@ -56,7 +56,6 @@ _BUILT_IN = {
 class Template:
     name: str
     source: str
-    tool_source: str | None = None  # Some tokenizers keep a second template for conversations with tools.
 
     @property
     def built_in(self) -> bool:
@@ -109,7 +108,12 @@ def _from_tokenizer(tokenizer: Any) -> Template:
     named = own if isinstance(own, dict) else {"default": own}
     if not named.get("default"):
         raise UserError("The tokenizer has no default chat template. Give --template vicuna, selfrag or a Jinja file.")
-    return Template("tokenizer", named["default"], named.get("tool_use"))
+    if "tool_use" not in named:
+        return Template("tokenizer", named["default"])
+    # transformers picks between the two by whether there are tools. As one template, both reach the export.
+    # Jinja drops a file's last newline, and the newline after a tag.
+    with_tools, without = (named[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return Template("tokenizer", f"{{% if tools %}}\n{with_tools}{{%+ else %}}\n{without}{{%+ endif %}}")
 
 
 def _from_file(name: str) -> Template:

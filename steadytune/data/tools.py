@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from .fields import as_list, as_text, fold_keys, kind_of
+from .fields import as_list, as_object, as_text, kind_of
 from .records import BadRow, parse_json
 
 Message = dict[str, Any]
@@ -12,10 +12,9 @@ Message = dict[str, Any]
 def parse_tools(value: Any) -> list[dict[str, Any]]:
     tools = []
     for tool in as_list(value, '"tools"'):
-        tool = parse_json(tool, "a tool") if isinstance(tool, str) else tool
-        function = fold_keys(tool, "a tool").get("function", tool)
-        as_text(fold_keys(function, "a tool").get("name"), "a tool's name")
-        tools.append({"type": "function", "function": {key.lower(): item for key, item in function.items()}})
+        function = as_object(as_object(tool, "a tool").get("function", tool), "a tool")
+        as_text(function.get("name"), "a tool's name")
+        tools.append({"type": "function", "function": function})
     return tools
 
 
@@ -27,8 +26,8 @@ def parse_calls(value: Any, what: str) -> list[dict[str, Any]]:
 
 
 def _parse_call(value: Any, what: str) -> dict[str, Any]:
-    call = fold_keys(value, what)
-    function = fold_keys(call.get("function", value), what)
+    call = as_object(value, what)
+    function = as_object(call.get("function", call), what)
     arguments = function.get("arguments", function.get("parameters", {}))
     if isinstance(arguments, str):
         arguments = parse_json(arguments, f'"arguments" of {what}') if arguments.strip() else {}

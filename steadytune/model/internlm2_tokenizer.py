@@ -55,7 +55,7 @@ def _read_json(find: FindFile, name: str) -> dict[str, Any]:
 
 
 def _from_sentencepiece(path: Path) -> Tokenizer:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     proto = ModelProto.FromString(path.read_bytes())
     rules, kinds = proto.normalizer_spec, ModelProto.SentencePiece
