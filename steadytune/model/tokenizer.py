@@ -57,9 +57,10 @@ def _load(name: str, config: Config) -> Any:
     @cache
     def find(file: str) -> Path | None:
         try:
-            return Path(cached_file(name, file, cache_dir=config.cache_dir))
+            path = cached_file(name, file, cache_dir=config.cache_dir)
         except OSError:  # A missing file is ordinary, and AutoTokenizer explains a missing model.
             return None
+        return Path(path) if path else None
 
     try:
         if is_internlm2(find):
