@@ -28,7 +28,7 @@ _NO_DECAY_RULES = (
 
 
 def read_adam(folder: Path, model: nn.Module, names: Names, weights: Mapping[str, Saved]) -> AdamState:
-    """The moments of `weights`, which are in the order in which the saving model listed its parameters."""
+    """`weights` are the model's parameters, frozen ones too, in the order in which the saving model listed them."""
     path = folder / ("optimizer.bin" if (folder / "optimizer.bin").exists() else "optimizer.pt")
     if not path.exists():
         if (folder / "optimizer_0").is_dir():
@@ -39,6 +39,7 @@ def read_adam(folder: Path, model: nn.Module, names: Names, weights: Mapping[str
     states = {key: state for key, state in content.get("state", {}).items() if state}
     step = adam_step(list(states.values()), groups)
 
+    trained = [name for name in weights if model.get_parameter(name).requires_grad]
     keys = [key for group in groups for key in group["params"]]
     if all(isinstance(key, str) for key in keys):
         labels = keys
@@ -46,13 +47,13 @@ def read_adam(folder: Path, model: nn.Module, names: Names, weights: Mapping[str
         labels = [name for group in groups for name in group["param_names"]]
     else:
         shapes = [[states[key]["exp_avg"].shape if key in states else None for key in g["params"]] for g in groups]
-        labels = _name_by_position(shapes, model, weights, path)
+        labels = _name_by_position(shapes, model, weights, trained, path)
 
     # A parameter that never had a gradient has no state yet, and Adam would start it from zeros.
     def moment(kind: str, key: int | str, label: str) -> Saved:
         return from_tensor(states[key][kind]) if key in states else zeros(weights[label].shape)
 
-    pairs = [(key, label) for key, label in zip(keys, labels, strict=True) if key in states or label in weights]
+    pairs = [(key, label) for key, label in zip(keys, labels, strict=True) if key in states or label in trained]
     return AdamState(
         {kind: names.translate({label: moment(kind, key, label) for key, label in pairs}) for kind in MOMENTS}, step
     )
@@ -74,7 +75,11 @@ def adam_step(states: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str,
 
 
 def _name_by_position(
-    shapes: list[list[torch.Size | None]], model: nn.Module, weights: Mapping[str, Saved], path: Path
+    shapes: list[list[torch.Size | None]],
+    model: nn.Module,
+    weights: Mapping[str, Saved],
+    trained: list[str],
+    path: Path,
 ) -> list[str]:
     def fits(names: list[str], group: list[torch.Size | None]) -> bool:
         return len(names) == len(group) and all(
@@ -83,7 +88,9 @@ def _name_by_position(
 
     orders = {
         tuple(name for group in groups for name in group)
-        for groups in _groupings(model, list(weights))
+        # Trainer gives the optimizer the parameters that train; Self-RAG's loop gives it the frozen ones too.
+        for members in (trained, list(weights))
+        for groups in _groupings(model, members)
         if len(groups) == len(shapes) and all(map(fits, groups, shapes))
     }
     if len(orders) == 1:

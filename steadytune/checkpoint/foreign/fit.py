@@ -8,8 +8,13 @@ from typing import Any
 from .detect import read_json
 from .saved import Saved, Unreadable
 
-# Constants that transformers 4 saved beside the weights, and that today's models compute.
-_OLD_BUFFERS = re.compile(r"\.(inv_freq|masked_bias|position_ids|attn\.bias|attention\.bias)$")
+# Constants that transformers 4 saved beside the weights and today's models compute, and the scales that bitsandbytes
+# saves beside a 4-bit weight.
+_CONSTANTS = re.compile(
+    r"\.(inv_freq|masked_bias|position_ids|attn\.bias|attention\.bias|weight\.(nested_)?(absmax|quant_[\w.]+))$"
+)
+# These scale the adapter, or choose which of the base model's weights train with it.
+_ADAPTER_SETTINGS = ("r", "lora_alpha", "use_rslora", "alpha_pattern", "bias", "modules_to_save")
 
 
 def check_config(folder: Path, model: Any) -> None:
@@ -17,21 +22,26 @@ def check_config(folder: Path, model: Any) -> None:
     model_type = read_json(folder / "config.json").get("model_type", model.config.model_type)
     if model_type != model.config.model_type:
         raise Unreadable(f"it is a {model_type} model, and this is a {model.config.model_type} model")
+    if not hasattr(model, "peft_config"):
+        return
     adapter = read_json(folder / "adapter_config.json")
-    if adapter and not hasattr(model, "peft_config"):
-        raise Unreadable("it holds a LoRA adapter, and this run trains the whole model")
-    for setting in ("r", "lora_alpha", "use_rslora"):
-        if setting in adapter and adapter[setting] != (ours := getattr(model.active_peft_config, setting)):
-            raise Unreadable(f"its adapter has {setting} {adapter[setting]}, and this run's has {ours}")
+    for setting in filter(adapter.__contains__, _ADAPTER_SETTINGS):
+        theirs, ours = adapter[setting], getattr(model.active_peft_config, setting)
+        if (theirs or None) != (ours or None):
+            raise Unreadable(f"its adapter has {setting} {theirs}, and this run's has {ours}")
 
 
 def trained_weights(model: Any, tensors: Mapping[str, Saved]) -> dict[str, Saved]:
     """Those of `tensors` that `model` trains, in its order. Only the vocabulary may be smaller than the model's."""
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    lora_there, lora_here = (any(".lora_" in name for name in names) for names in (tensors, trained))
+    if lora_there != lora_here:
+        kinds = ("a whole model", "a LoRA adapter")
+        raise Unreadable(f"it holds {kinds[lora_there]}, and this run trains {kinds[lora_here]}")
     if missing := [name for name in trained if name not in tensors]:
         raise Unreadable(f"it lacks {some(missing)}")
     known = {name for name, _ in (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))}
-    if extra := [name for name in tensors if name not in known and not _OLD_BUFFERS.search(name)]:
+    if extra := [name for name in tensors if name not in known and not _CONSTANTS.search(name)]:
         raise Unreadable(f"it has {some(extra)}, which this model lacks")
 
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
@@ -45,6 +55,12 @@ def trained_weights(model: Any, tensors: Mapping[str, Saved]) -> dict[str, Saved
         if theirs > ours:
             raise Unreadable(f"its vocabulary has {theirs[0]} tokens, and this model's has only {ours[0]}")
     return {name: tensors[name] for name in trained}
+
+
+def check_none_frozen(trained_there: Collection[str], trained_here: Collection[str]) -> None:
+    """A frozen parameter is loaded from the base model, which would undo its training without a word."""
+    if frozen := [name for name in trained_there if name not in trained_here]:
+        raise Unreadable(f"it trained {some(frozen)}, which this run keeps frozen")
 
 
 def some(names: Collection[str]) -> str:

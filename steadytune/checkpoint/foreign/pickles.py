@@ -15,7 +15,10 @@ _ALLOWED = (
     "transformers.",
     "accelerate.",
     "trl.",
+    "fastchat.",
     "__main__.",
+    "argparse.Namespace",
+    "pathlib.",
     "datetime.timedelta",
     "builtins.getattr",  # Early releases of Python 3.11 pickle an enum member as a call to it.
 )

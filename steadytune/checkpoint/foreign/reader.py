@@ -1,8 +1,8 @@
 """Put a checkpoint's parts together: the best weights that it has, and the moments if they can be trusted."""
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,9 @@ from ..state import Kind
 from . import settings
 from .adam import read_adam
 from .detect import read_json, recorded_step
-from .fit import check_config, some, trained_weights
+from .fit import check_config, check_none_frozen, some, trained_weights
 from .names import Names
-from .saved import AdamState, Saved, Unreadable
+from .saved import MOMENTS, AdamState, Saved, Unreadable, zeros
 from .weights import Weights, read_weights
 from .zero import Zero, find_zero
 
@@ -31,6 +31,7 @@ class Foreign:
     adam_step: int
     """0 when the moments are lost. It trails `step` where fp16 overflows skipped updates."""
     moments_lost: str | None
+    """Why the moments cannot be recovered, as a sentence. They then read as zeros, where a new Adam starts."""
     log_history: list[dict[str, Any]]
     global_batch: int | None
     total_steps: int | None
@@ -51,30 +52,33 @@ class Foreign:
 
 def open_foreign(folder: Path, model: nn.Module) -> Foreign:
     """Open `folder` for the parameters that `model` trains. The model is unsharded, and may be on the meta device."""
+    if not folder.is_dir():
+        raise UserError(f"The checkpoint {folder} is not a folder.")
     names, zero = Names(model), find_zero(folder)
     copies = _copies_of_weights(folder, zero)
-    try:
+    adam, moments_lost = AdamState({}, step=0), None
+    with _must_fit(folder):
         check_config(folder, model)
         # ZeRO's masters leave out what was frozen, so the other copies fill the gaps.
         translated = {name: saved for copy in copies for name, saved in names.translate(copy.tensors).items()}
         weights = trained_weights(model, translated)
-    except Unreadable as problem:
-        raise UserError(f"The checkpoint {folder} does not fit this model: {problem}.") from problem
+        if copies[-1].all_trained:
+            check_none_frozen(names.translate(copies[-1].tensors), weights)
 
-    adam, moments_lost = AdamState({}, step=0), None
     try:
         if zero is not None:
             state = zero.adam()
             state = AdamState({kind: names.translate(each) for kind, each in state.moments.items()}, state.step)
         else:
-            # Releases have listed some models' parameters in another order, so the file's own is better where known.
-            order = translated if copies[0].in_model_order else weights
-            state = read_adam(folder, model, names, {name: weights[name] for name in order if name in weights})
+            state = read_adam(folder, model, names, _as_listed(model, translated, copies[0].in_model_order))
+            with _must_fit(folder):
+                check_none_frozen([name for name in state.moments["exp_avg"] if name in translated], weights)
         _check_moments(state, weights)
         adam = state
     except Unreadable as problem:
         moments_lost = f"Adam's moments cannot be recovered from this checkpoint: {problem}."
 
+    fresh = {name: zeros(saved.shape) for name, saved in weights.items()}
     trainer_state = read_json(folder / "trainer_state.json")
     return Foreign(
         origin=settings.origin(folder, zero),
@@ -85,8 +89,25 @@ def open_foreign(folder: Path, model: nn.Module) -> Foreign:
         global_batch=settings.global_batch(folder, zero),
         total_steps=trainer_state.get("max_steps") or None,
         loss_scale=settings.loss_scale(folder, zero),
-        _tensors={"weight": weights, **adam.moments},
+        _tensors={"weight": weights, **(adam.moments or dict.fromkeys(MOMENTS, fresh))},
     )
+
+
+@contextmanager
+def _must_fit(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Unreadable as problem:
+        raise UserError(f"The checkpoint {folder} does not fit this model: {problem}.") from problem
+
+
+def _as_listed(model: nn.Module, tensors: Mapping[str, Saved], in_model_order: bool) -> dict[str, Saved]:
+    """Every parameter, in the order of the model that was saved. One that was not saved has only its shape."""
+    listed = {name: tensors.get(name) or zeros(parameter.shape) for name, parameter in model.named_parameters()}
+    # Releases have listed some models' parameters in another order, so the file's own is better where it has one.
+    if in_model_order and listed.keys() <= tensors.keys():
+        return {name: saved for name, saved in tensors.items() if name in listed}
+    return listed
 
 
 def _copies_of_weights(folder: Path, zero: Zero | None) -> list[Weights]:

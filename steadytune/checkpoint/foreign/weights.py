@@ -28,6 +28,8 @@ class Weights:
     tensors: dict[str, Saved]
     in_model_order: bool = False
     """A pickled state dict keeps the order of the model that wrote it; safetensors sorts by name."""
+    all_trained: bool = False
+    """ZeRO's master weights leave out what was frozen."""
 
 
 def read_weights(folder: Path) -> Weights:
@@ -41,6 +43,8 @@ def read_weights(folder: Path) -> Weights:
                 return Weights({key: saved for part in parts for key, saved in part.items()}, pickled)
         except Unreadable as problem:
             problems.append(str(problem))
+    if (folder / "pytorch_model_fsdp_0").is_dir():
+        problems.append("FSDP saved them as a sharded state dict, which `accelerate merge-weights` can join")
     raise Unreadable("; ".join(problems) or "there is no whole set of model files")
 
 

@@ -52,13 +52,20 @@ class Zero:
         return self.engine.get("ds_config", {}).get("zero_optimization", {}).get("stage", 0)
 
     def working_weights(self) -> Weights:
-        """The copy, often in 16 bits, that the forward pass used."""
-        if self.stage == 3:
+        """The copy, often in 16 bits, that the forward pass used. ZeRO-3 saves it for frozen parameters only."""
+        if self.stage != 3:
+            return Weights(from_state_dict(self.engine["module"]))
+        shapes = self.engine.get("frozen_param_shapes")
+        if not shapes:
             raise Unreadable("ZeRO-3 keeps no other copy of the weights")
-        return Weights(from_state_dict(self.engine["module"]))
+        fragments = [
+            load_dict(self._folder / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")["frozen_param_fragments"]
+            for rank in range(len(self._shards))
+        ]
+        return Weights({name: from_pieces(shapes[name], [each[name] for each in fragments]) for name in shapes})
 
     def masters(self) -> Weights:
-        return Weights(self._unflatten(self._master_buffers()))
+        return Weights(self._unflatten(self._master_buffers()), all_trained=True)
 
     def adam(self) -> AdamState:
         states, groups = zip(*map(_base_optimizer, self._shards), strict=True)
