@@ -29,6 +29,7 @@ def resize_embeddings(model: Any, length: int, seed: int = 0) -> tuple[int, int]
     per_token = (embedding.weight, getattr(head, "weight", None), getattr(head, "bias", None))
     # Keyed by identity, so that a tied weight grows once and all of its owners get the same parameter back.
     unique = {id(parameter): parameter for parameter in per_token if parameter is not None}
+    _check_can_grow((embedding, head), list(unique.values()))
     grown = {key: _grow(parameter, length, seed) for key, parameter in unique.items()}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -42,6 +43,17 @@ def resize_embeddings(model: Any, length: int, seed: int = 0) -> tuple[int, int]
         head.out_features = length
     model.config.get_text_config().vocab_size = length
     return old, length
+
+
+def _check_can_grow(modules: tuple[Any, Any], parameters: list[nn.Parameter]) -> None:
+    if any(hasattr(module, "base_layer") or hasattr(module, "original_module") for module in modules):
+        raise ValueError("peft has wrapped the embedding or the head. Resize before calling get_peft_model.")
+    if any(hasattr(parameter, "device_mesh") for parameter in parameters):
+        raise ValueError("The embedding is already sharded. Resize before applying FSDP or tensor parallelism.")
+    if not all(parameter.is_floating_point() for parameter in parameters):
+        raise ValueError("A quantized embedding or head cannot grow. Leave both out of the quantization.")
+    if len(rows := {_rows(parameter) for parameter in parameters}) > 1:
+        raise ValueError(f"The embedding and the head must have equally many rows, and they have {sorted(rows)}.")
 
 
 def _rows(parameter: nn.Parameter) -> int:
