@@ -6,17 +6,13 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, LlamaConfig
 
-from steadytune import Config, UserError
-from steadytune.model.tokenizer import load_tokenizer
+from steadytune import UserError
 
+from .helpers import load
 from .texts import random_text
 from .tokenizers import sample_lines, write_internlm2_tokenizer, write_llama_tokenizer
 
 CHAT = [{"role": "user", "content": "Who  are you?\n\n你好"}, {"role": "assistant", "content": " I am Steady."}]
-
-
-def load(folder):
-    return load_tokenizer(Config(model_name_or_path=folder, data_path="unused", dry_run=True))
 
 
 def assert_agrees(tokenizer, folder):

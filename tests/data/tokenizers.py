@@ -3,11 +3,14 @@
 import io
 import json
 import shutil
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
 
 SAMPLES = Path(__file__).parents[2] / "data"
 TEMPLATES = Path(__file__).parent / "templates"
@@ -89,3 +92,27 @@ def write_internlm2_tokenizer(folder, size=768, add_dummy_prefix=False):
     if not (folder / "config.json").exists():
         (folder / "config.json").write_text(json.dumps({"model_type": "internlm2", "vocab_size": size}))
     return folder
+
+
+@cache
+def _byte_level_backend():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=600, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    backend.train_from_iterator([*sample_lines(), *["\n\n"] * 50], trainer)
+    return backend
+
+
+def byte_level_tokenizer(special=("<|im_start|>", "<|im_end|>"), **settings):
+    """A small one of GPT-2's kind, in memory. It adds no BOS, and its pad token is its EOS."""
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", **settings}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=_byte_level_backend(), **settings)
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    return tokenizer
+
+
+def trl_template(name):
+    return package_folder("trl") / "chat_templates" / f"{name}.jinja"

@@ -1,0 +1,53 @@
+"""Short ways to write rows, prepare them and read the labels back."""
+
+import json
+from itertools import groupby
+
+from steadytune import Config
+from steadytune.data.prepare import prepare
+from steadytune.model.tokenizer import load_tokenizer
+
+ADD = {
+    "name": "add",
+    "description": "Adds one.",
+    "parameters": {"type": "object", "properties": {"a": {"type": "integer", "description": "A number."}}},
+}
+TOOLS = [{"type": "function", "function": ADD}]
+CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+
+
+def turn(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def chat(*texts, system=None):
+    """A row in which the user and the assistant take turns."""
+    messages = [turn(("user", "assistant")[index % 2], text) for index, text in enumerate(texts)]
+    return {"messages": [turn("system", system)] * (system is not None) + messages}
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def load(folder, **flags):
+    return load_tokenizer(Config(model_name_or_path=folder, data_path="unused", dry_run=True, **flags))
+
+
+def prepare_files(tokenizer, paths, max_length=4096, **flags):
+    return prepare(Config(model_name_or_path="unused", data_path=paths, dry_run=True, **flags), tokenizer, max_length)
+
+
+def dump(examples):
+    return [(example.row, example.input_ids.tolist(), example.labels.tolist()) for example in examples]
+
+
+def runs(tokenizer, ids, mask):
+    """The text of each run of tokens that `mask` selects."""
+    groups = groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1])
+    return [tokenizer.decode([index for index, _ in group]) for selected, group in groups if selected]
+
+
+def learned(tokenizer, example):
+    return runs(tokenizer, example.input_ids.tolist(), example.labels != -100)
