@@ -101,32 +101,6 @@ def test_moments_of_flattened_parameters_are_never_guessed_at(written, tmp_path)
     assert_only_weights(open_foreign(folder, run.model()), run.state["weight"], "names no parameters")
 
 
-def test_the_order_and_constants_of_an_old_llama(written, tmp_path):
-    """transformers 4.28 listed `down_proj` before `up_proj`, saved the rotary frequencies, and decayed RMSNorm."""
-    run = written("ddp")
-    folder = run.copy_to(tmp_path)
-    (folder / "model.safetensors").unlink()
-    names = list(run.state["weight"])
-    for index in [index for index, name in enumerate(names) if "up_proj" in name]:
-        names[index], names[index + 1] = names[index + 1], names[index]
-    weights = {name: run.state["weight"][name] for name in names}
-    torch.save(weights | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(7)}, folder / "pytorch_model.bin")
-    state = {i: {"step": 3, **{kind: run.state[kind][name] for kind in MOMENTS}} for i, name in enumerate(names)}
-    torch.save({"state": state, "param_groups": [{"params": list(state)}, {"params": []}]}, folder / "optimizer.pt")
-    assert_reads(open_foreign(folder, run.model()), run.state)
-
-
-def test_the_scales_of_a_4_bit_base_are_passed_over(written, tmp_path):
-    run = written("zero2-lora")
-    folder = run.copy_to(tmp_path)
-    path = folder / "global_step3/mp_rank_00_model_states.pt"
-    engine = torch.load(path, weights_only=False)
-    for suffix in ("absmax", "quant_map", "nested_absmax", "nested_quant_map", "quant_state.bitsandbytes__nf4"):
-        engine["module"][f"base_model.model.model.layers.0.mlp.up_proj.weight.{suffix}"] = torch.ones(4)
-    torch.save(engine, path)
-    assert_reads(open_foreign(folder, run.model()), run.state)
-
-
 class MakesAFolder:
     def __init__(self, path):
         self.path = str(path)

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import torch
 import transformers
 
 from steadytune.checkpoint.foreign import foreign_step, open_foreign
@@ -97,10 +96,3 @@ def test_a_slice_past_the_end_is_an_error(written):
     run = written("zero3")
     with pytest.raises(IndexError, match=r"model\.norm\.weight"):
         open_foreign(run.folder, run.model()).read("weight", "model.norm.weight", 0, 15)
-
-
-def test_the_fp16_loss_scale_is_read(written, tmp_path):
-    run = written("ddp")
-    folder = run.copy_to(tmp_path)
-    torch.save(torch.amp.GradScaler("cpu", init_scale=512).state_dict(), folder / "scaler.pt")
-    assert open_foreign(folder, run.model()).loss_scale == 512

@@ -53,7 +53,10 @@ def trained_weights(model: Any, tensors: Mapping[str, Saved]) -> dict[str, Saved
         if id(parameter) not in per_token or theirs[1:] != ours[1:] or 0 in theirs:
             raise Unreadable(f"its {name} has the shape {theirs}, and this model's has {ours}")
         if theirs > ours:
-            raise Unreadable(f"its vocabulary has {theirs[0]} tokens, and this model's has only {ours[0]}")
+            raise Unreadable(
+                f"its vocabulary has {theirs[0]} tokens, and this model's has only {ours[0]}. "
+                "Add the same tokens, or give --tokenizer_name the tokenizer that it was trained with"
+            )
     return {name: tensors[name] for name in trained}
 
 
