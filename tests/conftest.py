@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from . import support
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow cases")
@@ -19,3 +21,18 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def private_data_cache(tmp_path_factory):
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return support.write_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    return support.write_chats(tmp_path_factory.mktemp("data") / "chats.jsonl", 17)
+
+
+@pytest.fixture
+def config(llama, chats, tmp_path):
+    return support.small_run(llama, chats, tmp_path / "out")

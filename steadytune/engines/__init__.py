@@ -1,1 +1,1 @@
-"""How a step is spread over devices. The loop sees only `base.Engine`."""
+"""One protocol over torch (one device, DDP, FSDP2) and DeepSpeed."""

@@ -1,0 +1,117 @@
+"""Durable files. The safetensors library writes only tensors that are all in memory, so streaming is done here."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from ..errors import RunError, one_line
+
+_PIECE = 1 << 24  # Bytes.
+_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+class Entry(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def write_tensors(
+    path: Path, entries: list[Entry], tensors: Iterator[torch.Tensor], metadata: Mapping[str, str]
+) -> dict[str, Any]:
+    """Write a safetensors file, taking one of `tensors` for each entry. Returns what `describe` would."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    offset = 0
+    for entry in entries:
+        span = [offset, offset := offset + entry.size]
+        header[entry.name] = {"dtype": _CODES[entry.dtype], "shape": entry.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+
+    def pieces() -> Iterator[Any]:
+        yield len(text).to_bytes(8, "little") + text
+        for entry in entries:
+            tensor = next(tensors)
+            if tuple(tensor.shape) != entry.shape:
+                raise RunError(f"{entry.name} has the shape {tuple(tensor.shape)}, and should have {entry.shape}.")
+            for piece in tensor.detach().reshape(-1).split(_PIECE // entry.dtype.itemsize):
+                yield piece.to("cpu", entry.dtype).view(torch.uint8).numpy()
+
+    return _write(path, pieces())
+
+
+def _write(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
+    digest, sent = xxhash.xxh3_128(), 0
+    with open(path, "wb") as file:
+        for piece in pieces:
+            digest.update(piece)
+            file.write(piece)
+            if file.tell() - sent >= _PIECE and hasattr(os, "posix_fadvise"):
+                # This starts the write-back, so that the disk works while the rest is copied and fsync waits little.
+                os.posix_fadvise(file.fileno(), sent, file.tell() - sent, os.POSIX_FADV_DONTNEED)
+                sent = file.tell()
+        file.flush()
+        os.fsync(file.fileno())
+        return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
+
+
+def describe(path: Path) -> dict[str, Any]:
+    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
+    with open(path, "rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+        return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Readers see the old content or the new, never a part."""
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        _write(draft, [json.dumps(content, indent=1).encode() + b"\n"])
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def writing(what: object, advice: str = "") -> Iterator[None]:
+    """Turn the operating system's refusal into a message."""
+    try:
+        yield
+    except Exception as error:
+        # Libraries written in Rust report it as a plain exception with this text.
+        if not isinstance(error, OSError) and "(os error " not in str(error):
+            raise
+        cause = getattr(error, "strerror", None) or one_line(error)
+        raise RunError(f"Cannot write {what}: {cause}. {advice}".strip()) from None

@@ -1,0 +1,50 @@
+"""Keeps a rerun from harming the model that an output folder already holds."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..config import Config
+from ..errors import UserError
+from ..report.history import read_state
+from ..schedule import new_plan
+from . import identity
+from .export import holds_model
+from .resume import KEPT, named_start
+
+logger = logging.getLogger(__name__)
+
+
+def log_if_finished(config: Config, now: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+    """The log history, if the output folder holds all that this command would make."""
+    out = Path(config.output_dir)
+    state = read_state(out)
+    own = state.get("steadytune", {})
+    exported = holds_model(out) and (holds_model(out / "merged") or not config.merge_lora)
+    if not (own.get("finished") and exported and named_start(config) in (None, own["named_start"])):
+        return None
+    if (
+        identity.differences(own["identity"], now)
+        or own["identity"]["model"]["vocabulary"] != now["model"]["vocabulary"]
+    ):
+        return None
+    plan = new_plan(config, now["data"]["examples"], 1, {name: own["plan"][name] for name in KEPT})
+    if plan.total_steps > state["global_step"]:
+        return None
+    logger.info(
+        "The run in %s already finished, at step %d, and is left as it is. To extend it, raise --num_train_epochs or "
+        "--max_steps; to train anew, give another --output_dir.",
+        out,
+        state["global_step"],
+    )
+    return state["log_history"]
+
+
+def refuse_to_overwrite(out: Path) -> None:
+    """For a run that starts from step 0."""
+    if holds_model(out) and read_state(out).get("steadytune", {}).get("finished", True):
+        raise UserError(
+            f"{out} holds a model, and no checkpoint to resume from. Give another --output_dir, or delete that folder. "
+            "To train that model further, name it as --model_name_or_path."
+        )

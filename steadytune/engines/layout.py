@@ -1,0 +1,72 @@
+"""How a run spreads its state over ranks, decided from the flags alone."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..config import Config
+from ..errors import UserError
+from . import zero_config
+
+logger = logging.getLogger(__name__)
+
+_STRATEGIES = ("full_shard", "shard_grad_op", "hybrid_shard", "hybrid_shard_zero2", "no_shard")
+
+
+@dataclass(frozen=True)
+class Layout:
+    engine: Literal["torch", "zero", "fsdp"]
+    ranks: int
+    stage: int = 0  # ZeRO's numbering of what is sharded: 1 the optimizer, 2 gradients too, 3 weights too.
+    offload_optimizer: bool = False
+    offload_weights: bool = False
+    hybrid: bool = False  # FSDP2 shards within each node and replicates across nodes.
+    zero_settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        if self.engine == "torch" and self.ranks == 1:
+            return "one process"
+        name = {"torch": "DDP", "zero": f"ZeRO-{self.stage}", "fsdp": "FSDP2"}[self.engine]
+        offload = " with offload" * (self.offload_optimizer or self.offload_weights)
+        return f"{name}{offload} on {self.ranks} rank{'s' * (self.ranks > 1)}"
+
+
+def choose_layout(config: Config, ranks: int) -> Layout:
+    layout = _zero(config, config.deepspeed, ranks) if config.deepspeed else _fsdp(config.fsdp, ranks)
+    if config.q_lora and (layout.stage == 3 or layout.engine == "fsdp"):
+        raise UserError(
+            f"--q_lora cannot run under {layout}: 4-bit weights cannot be sharded. "
+            "Use ds_configs/zero2.json or no engine flag, or drop --q_lora."
+        )
+    if config.fsdp_transformer_layer_cls_to_wrap and layout.engine != "fsdp":
+        logger.info("--fsdp_transformer_layer_cls_to_wrap has no effect without --fsdp.")
+    return layout
+
+
+def _zero(config: Config, source: str, ranks: int) -> Layout:
+    settings = zero_config.read(source)
+    zero_config.check(settings, config)
+    stage = zero_config.stage(settings)
+    if not stage:
+        logger.info("The DeepSpeed file shards nothing (stage 0), so torch does the same work.")
+        return Layout("torch", ranks, zero_settings=settings)
+    offload_weights = stage == 3 and zero_config.offloads(settings, "param")
+    return Layout("zero", ranks, stage, zero_config.offloads(settings, "optimizer"), offload_weights, False, settings)
+
+
+def _fsdp(text: str, ranks: int) -> Layout:
+    options = set(text.lower().replace(",", " ").split()) - {"false"}
+    known = (*_STRATEGIES, "auto_wrap", "offload")
+    if unknown := options - {*known, "true"}:
+        raise UserError(f"--fsdp does not know {', '.join(sorted(unknown))}. Choose from: {', '.join(known)}.")
+    strategies = [name for name in _STRATEGIES if name in options]
+    if len(strategies) > 1:
+        raise UserError(f"--fsdp takes one strategy, not {' and '.join(strategies)}.")
+    strategy, offload = strategies[0] if strategies else "full_shard", "offload" in options
+    if strategy == "no_shard" and offload:
+        raise UserError("--fsdp offload needs a strategy that shards, such as full_shard.")
+    if not options or strategy == "no_shard":
+        return Layout("torch", ranks)
+    stage = 2 if strategy in ("shard_grad_op", "hybrid_shard_zero2") else 3
+    return Layout("fsdp", ranks, stage, offload, offload, hybrid=strategy.startswith("hybrid"))

@@ -1,0 +1,113 @@
+"""One device, or DDP: every rank holds the fp32 weights, and autocast lowers the arithmetic."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..checkpoint.state import Kind
+from ..config import Config
+from ..data.pack import Pack
+from ..model.objective import Objective
+from ..schedule import Plan
+from ..world import World
+from . import base
+from .base import Counters, Slice, Update
+from .loss_scale import LossScale
+
+
+class ReplicatedEngine:
+    """Also the base of the FSDP2 engine, which differs in `_wrap`, `_autocast` and `_local`."""
+
+    def __init__(self, objective: Objective, config: Config, plan: Plan, world: World) -> None:
+        self.replica = (world.rank, world.size)
+        self._objective, self._world, self._max_norm = objective, world, plan.max_grad_norm
+        self._dtype = base.DTYPES[config.precision]
+        self._scaler = LossScale() if config.fp16 else None
+        self._module = self._wrap(config)
+        self._parameters = base.trained(objective.model)
+        self._optimizer = base.make_adamw(objective.model, plan)
+        base.create_moments(self._optimizer, list(self._parameters.values()))
+
+    def _wrap(self, config: Config) -> nn.Module:
+        self._cast(self._objective, self._world.device)
+        self._objective.to(self._world.device)
+        if self._world.size == 1:
+            return self._objective
+        return DistributedDataParallel(
+            self._objective,
+            broadcast_buffers=False,
+            init_sync=False,  # Every rank has loaded the same weights.
+            gradient_as_bucket_view=True,
+            find_unused_parameters=config.ddp_find_unused_parameters,
+        )
+
+    def _cast(self, module: nn.Module, device: torch.device | None) -> None:
+        for parameter in module.parameters():
+            if parameter.is_floating_point() and type(parameter) is nn.Parameter:
+                dtype = torch.float32 if parameter.requires_grad else self._dtype
+                # A weight that trains must not stay mapped from its file, which could change under it.
+                parameter.data = parameter.data.to(device, dtype, copy=parameter.requires_grad)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._world.device.type, self._dtype, self._dtype != torch.float32, cache_enabled=False)
+
+    def _local(self, tensor: torch.Tensor) -> tuple[int, torch.Tensor]:
+        """Where this rank's part of a tensor starts, and that part."""
+        return 0, tensor
+
+    def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
+        factor = weight * self._world.size * (self._scaler.scale if self._scaler else 1)  # Ranks are averaged.
+        module = self._module
+        with module.no_sync() if isinstance(module, DistributedDataParallel) and not last else nullcontext():
+            with self._autocast():
+                loss = module(pack, factor)
+            (loss * factor).backward()
+        return loss.detach() * weight
+
+    def update(self, loss: torch.Tensor, rate: float) -> Update:
+        gradients = []
+        for parameter in self._parameters.values():
+            if parameter.grad is None:  # torch would skip it, while DeepSpeed decays it and counts the step.
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(self._local(parameter.grad)[1])
+        square = torch.nn.utils.get_total_norm(gradients).square().to(loss.device) / self.replica[1]
+        total, square = self._world.sum(torch.stack([loss, square])).tolist()  # The one wait for the device.
+        scale = self._scaler.scale if self._scaler else 1.0
+        norm = math.sqrt(square) / scale if math.isfinite(total) else math.nan
+        if math.isfinite(norm):
+            clip = min(self._max_norm / (norm + 1e-6), 1.0) if self._max_norm else 1.0
+            if clip != scale:
+                torch._foreach_mul_(gradients, clip / scale)
+            for group in self._optimizer.param_groups:
+                group["lr"] = rate
+            self._optimizer.step()
+        if self._scaler and math.isfinite(total):
+            self._scaler.update(overflow=not math.isfinite(norm))
+        self._optimizer.zero_grad()
+        return Update(total, norm)
+
+    def infer(self, work: Pack | Callable[[], Any]) -> Any:
+        with self._autocast():
+            return base.infer(self._objective, lambda: self._objective(work))
+
+    def slices(self, kind: Kind) -> Iterator[Slice]:
+        for name, parameter in self._parameters.items():
+            start, values = self._local(parameter if kind == "weight" else self._optimizer.state[parameter][kind])
+            yield Slice(name, start, values.detach().view(-1))
+
+    def counters(self) -> Counters:
+        return Counters(base.adam_step(self._optimizer), asdict(self._scaler) if self._scaler else None)
+
+    def restored(self, counters: Counters) -> None:
+        base.set_adam_step(self._optimizer, counters.adam_step)
+        if self._scaler and counters.loss_scale:
+            self._scaler = LossScale(counters.loss_scale["scale"], counters.loss_scale.get("clean_steps", 0))
+
+    def close(self) -> None:
+        self._optimizer.state.clear()

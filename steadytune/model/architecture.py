@@ -1,0 +1,92 @@
+"""A model's configuration, and all that can be known from it without loading weights."""
+
+import copy
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
+
+from ..config import Config
+from ..errors import UserError, one_line
+from . import internlm2
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: Any
+    max_length: int
+    from_internlm2: bool
+    altered: bool  # Whether stock transformers would build another model from the same folder.
+
+
+def read_architecture(config: Config) -> Architecture:
+    model_config, from_internlm2 = load_config(
+        config.config_name or config.model_name_or_path, config.cache_dir, config.trust_remote_code
+    )
+    context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    max_length = config.model_max_length or min(_DEFAULT_LENGTH, context or _DEFAULT_LENGTH)
+    scaled = bool(context and max_length > context and _stretch(model_config.get_text_config(), context, max_length))
+    return Architecture(model_config, max_length, from_internlm2, from_internlm2 or scaled or bool(config.config_name))
+
+
+def load_config(name: str, cache_dir: str | None, trust_remote_code: bool) -> tuple[Any, bool]:
+    """The configuration, and whether it was translated from InternLM2's."""
+    try:
+        raw, _ = PretrainedConfig.get_config_dict(name, cache_dir=cache_dir)
+        if not raw:
+            raise OSError("it has no config.json")
+        if raw.get("quantization_config"):
+            raise UserError(f"{name} is already quantized. Name the original model; --q_lora quantizes it as it loads.")
+        if raw.get("model_type") == "internlm2":
+            return internlm2.llama_config(raw), True
+        return AutoConfig.from_pretrained(name, cache_dir=cache_dir, trust_remote_code=trust_remote_code), False
+    except (OSError, ValueError, KeyError) as error:
+        raise UserError(f"Cannot load a model configuration from {name}: {one_line(error)}") from None
+
+
+def _stretch(config: Any, context: int, max_length: int) -> bool:
+    """Turn on linear RoPE scaling, unless the model has a scaling of its own."""
+    beyond = f"--model_max_length {max_length} is beyond the model's context of {context}"
+    rope = getattr(config, "rope_parameters", None)
+    if not rope:
+        raise UserError(f"{beyond}, and the model has no rotary embedding to stretch. Lower the length.")
+    if rope.get("rope_type") != "default":
+        logger.warning("%s. The model has its own RoPE settings, which stay as they are.", beyond)
+        return False
+    factor = math.ceil(max_length / context)
+    config.rope_parameters = {**rope, "rope_type": "linear", "factor": float(factor)}
+    config.max_position_embeddings = context * factor
+    logger.warning("%s, so linear RoPE scaling is on, with factor %d.", beyond, factor)
+    return True
+
+
+def skeleton(model_config: Any, trust_remote_code: bool) -> Any:
+    """The model on the meta device: names and shapes, and no memory."""
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(model_config), trust_remote_code=trust_remote_code)
+    except ValueError as error:
+        raise UserError(f"{model_config.model_type} is not a causal language model: {one_line(error)[:200]}") from None
+
+
+def blocks(model: nn.Module, class_names: tuple[str, ...] = ()) -> list[nn.Module]:
+    """The model's repeated layers, or its modules of the named classes."""
+    if class_names:
+        present = {type(module).__name__ for module in model.modules()}
+        if missing := set(class_names) - present:
+            usual = ", ".join(sorted({type(block).__name__ for block in blocks(model)}))
+            raise UserError(
+                f"--fsdp_transformer_layer_cls_to_wrap names {', '.join(sorted(missing))}, which this model does not "
+                f"have. Its blocks are {usual}; leave the flag out to shard those."
+            )
+        return [module for module in model.modules() if type(module).__name__ in class_names]
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))

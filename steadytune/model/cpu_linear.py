@@ -1,0 +1,64 @@
+"""Matrix products on CPUs, for the cases where torch's own choice of kernel is slow."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+_BLOCK = 1 << 22  # Elements of a 16-bit weight to widen at a time.
+
+
+@cache
+def has_native(dtype: torch.dtype) -> bool:
+    """Without the instructions, torch multiplies 16-bit matrices up to a hundred times slower than fp32 ones."""
+    checks = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
+    return dtype not in checks or (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, checks[dtype])())
+
+
+def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`left @ right` for two matrices of one dtype. Emulated 16-bit products sum in fp32, as the hardware does."""
+    if left.device.type != "cpu" or has_native(left.dtype):
+        return left @ right
+    wide, result = left.float(), left.new_empty(len(left), right.shape[1])
+    columns = max(_BLOCK // max(len(right), len(left)), 256)
+    for block, target in zip(right.split(columns, dim=1), result.split(columns, dim=1), strict=True):
+        target.copy_(wide @ block.float())
+    return result
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return product(inputs, weight.t())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        inputs, weight = ctx.saved_tensors
+        return (
+            product(gradients[0], weight) if ctx.needs_input_grad[0] else None,
+            product(gradients[0].t(), inputs) if ctx.needs_input_grad[1] else None,
+        )
+
+
+def compute_dtype(weight: torch.Tensor) -> torch.dtype:
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+def _forward(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    dtype = compute_dtype(layer.weight)
+    if has_native(dtype):
+        return F.linear(inputs, layer.weight, layer.bias)
+    with torch.autocast("cpu", enabled=False):
+        outputs = _Linear.apply(inputs.to(dtype).reshape(-1, inputs.shape[-1]), layer.weight.to(dtype))
+    outputs = outputs.view(*inputs.shape[:-1], -1)
+    return outputs if layer.bias is None else outputs + layer.bias.to(dtype)
+
+
+def use_fast_products(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.forward = partial(_forward, module)  # type: ignore[method-assign]

@@ -1,0 +1,103 @@
+"""Cross-entropy through the output head, a chunk of positions at a time, so that no full table of logits exists."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .cpu_linear import compute_dtype, product
+
+CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
+
+
+class Logits(NamedTuple):
+    """What a model does to the head's output."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, config: Any) -> "Logits":
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def __call__(self, raw: torch.Tensor) -> torch.Tensor:
+        scaled = raw if self.scale == 1 else raw * self.scale
+        return torch.tanh(scaled / self.softcap) * self.softcap if self.softcap else scaled
+
+
+def plain_loss(logits: torch.Tensor, targets: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    return (torch.nn.functional.cross_entropy(logits.float(), targets, reduction="none") * counts).sum()
+
+
+def chunked_loss(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    targets: torch.Tensor,
+    counts: torch.Tensor,
+    transform: Logits,
+    expected: float,
+) -> torch.Tensor:
+    """`plain_loss` of the head's logits.
+
+    The gradients are taken in the same pass, while each chunk's logits are at hand. `expected` is the factor that the
+    backward pass will bring, applied here already so that fp16 neither underflows nor overflows on the way.
+    """
+    dtype, enabled = compute_dtype(weight), torch.is_grad_enabled()
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _ChunkedLoss.apply(hidden.to(dtype), weight, bias, targets, counts, transform, expected, enabled)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        targets: torch.Tensor,
+        counts: torch.Tensor,
+        transform: Logits,
+        expected: float,
+        grad_enabled: bool,
+    ) -> torch.Tensor:
+        for_hidden, for_weight, for_bias = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
+        matrix, total = weight.to(hidden.dtype), counts.new_zeros(())
+        d_hidden = torch.empty_like(hidden) if for_hidden else None
+        d_weight = d_bias = None
+        rows = max(CHUNK_LOGITS[hidden.device.type] // len(weight), 1)
+        for start in range(0, len(hidden), rows):
+            part = slice(start, start + rows)
+            logits = product(hidden[part], matrix.t()).float()
+            logits = transform(logits if bias is None else logits.add_(bias))
+            slope = 1 - (logits / transform.softcap).square() if transform.softcap else None
+            logits.sub_(logits.amax(dim=1, keepdim=True))
+            chosen = logits.gather(1, targets[part, None])
+            sums = logits.exp_().sum(dim=1, keepdim=True)
+            total += ((sums.log() - chosen) * counts[part, None]).sum()
+            if not (for_hidden or for_weight or for_bias):
+                continue
+            # The softmax less the one-hot target, in the logits' own memory.
+            logits.scatter_add_(1, targets[part, None], -sums)
+            logits.mul_(counts[part, None] * (expected * transform.scale) / sums)
+            d_logits = (logits if slope is None else logits.mul_(slope)).to(hidden.dtype)
+            if d_hidden is not None:
+                d_hidden[part] = product(d_logits, matrix)
+            if for_weight:
+                d_weight = _accumulate(d_weight, d_logits.t(), hidden[part])
+            if for_bias:
+                d_bias = logits.sum(dim=0) + (0 if d_bias is None else d_bias)
+        ctx.gradients, ctx.expected = [d_hidden, d_weight, d_bias], expected
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        factor = upstream[0] / ctx.expected
+        return (*(None if each is None else each.mul_(factor) for each in gradients), *[None] * 5)
+
+
+def _accumulate(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    if total is None:
+        return product(left, right).float()
+    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(product(left, right))

@@ -1,0 +1,120 @@
+"""The module that engines wrap: a pack goes in, and its summed loss comes out."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..data.pack import Pack
+from .attention import IMPLEMENTATION, Call, Kernel, Packed, per_segment
+from .loss import Logits, chunked_loss, plain_loss
+
+
+@dataclass(frozen=True)
+class Path:
+    """How a model is run. Without `packed`, each example goes alone through the model's own forward."""
+
+    packed: bool
+    share: bool = False
+    kernel: Kernel = per_segment
+
+
+class Objective(nn.Module):
+    def __init__(self, model: Any, path: Path) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.path = path
+        self.calls: list[Call] | None = None
+        config = self.inner.config
+        # transformers' SDPA path ignores soft-capping.
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        self._own_attention = "eager" if capped else config._attn_implementation
+        config._attn_implementation = IMPLEMENTATION if path.packed else self._own_attention
+
+    @property
+    def inner(self) -> Any:
+        """The transformers model, which peft's wrapper would hide."""
+        return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
+
+    @contextmanager
+    def own_attention(self) -> Iterator[None]:
+        config = self.inner.config
+        before, config._attn_implementation = config._attn_implementation, self._own_attention
+        try:
+            yield
+        finally:
+            config._attn_implementation = before
+
+    def forward(self, work: Pack | Callable[[], Any], expected: float = 1.0) -> Any:
+        """The loss summed over a pack's supervised tokens; `expected` is the gradient that it will be given.
+
+        A function is run instead, for work such as generation that needs the engine to gather the weights.
+        """
+        if not isinstance(work, Pack):
+            return work()
+        return self._packed(work, expected) if self.path.packed else self._unpacked(work)
+
+    def _packed(self, pack: Pack, expected: float) -> torch.Tensor:
+        model = self.inner
+        outputs = model.base_model(
+            input_ids=pack.input_ids[None],
+            position_ids=pack.position_ids[None],
+            use_cache=False,
+            packed=Packed(pack, self.path.kernel, self.calls),
+        )
+        hidden = outputs.last_hidden_state.squeeze(0).index_select(0, pack.sources)
+        loss = _head_loss(model.get_output_embeddings(), hidden, pack, Logits.of(model.config), expected)
+        if wants_router_loss(model.config):
+            examples = zip(*(layer.split(pack.query_lengths) for layer in outputs.router_logits), strict=True)
+            for router_logits, supervised in zip(examples, pack.supervised, strict=True):
+                loss = loss + router_loss(model, router_logits) * (model.config.router_aux_loss_coef * supervised)
+        return loss
+
+    def _unpacked(self, pack: Pack) -> torch.Tensor:
+        model = self.inner
+        _forget_longest(model)
+        outputs = model(input_ids=pack.input_ids[None], use_cache=False)
+        loss = plain_loss(outputs.logits[0, pack.sources], pack.targets, pack.counts)
+        if wants_router_loss(model.config):
+            loss = loss + outputs.aux_loss * (model.config.router_aux_loss_coef * pack.supervised[0])
+        return loss
+
+
+def wants_router_loss(config: Any) -> bool:
+    return bool(getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 0))
+
+
+def router_loss(model: Any, router_logits: tuple[torch.Tensor, ...]) -> torch.Tensor:
+    """A mixture of experts' balancing loss, by the function that stands beside the model's class."""
+    function = sys.modules[type(model).__module__].load_balancing_loss_func
+    return function(router_logits, model.num_experts, model.num_experts_per_tok).float()
+
+
+def _head_loss(head: Any, hidden: torch.Tensor, pack: Pack, transform: Logits, expected: float) -> torch.Tensor:
+    # peft's wrapper for trained token rows presents the merged matrix as its weight.
+    plain = head.original_module if hasattr(head, "token_adapter") else head
+    if type(plain) is not nn.Linear:
+        return plain_loss(transform(head(hidden)), pack.targets, pack.counts)
+
+    def forward(inputs: torch.Tensor) -> torch.Tensor:
+        return chunked_loss(inputs, head.weight, plain.bias, pack.targets, pack.counts, transform, expected)
+
+    # The module is called, and called once, because ZeRO-3 gathers its weight in the module's hooks.
+    own, head.forward = head.forward, forward
+    try:
+        return head(hidden)
+    finally:
+        head.forward = own
+
+
+def _forget_longest(model: nn.Module) -> None:
+    """Dynamic RoPE keeps the scaling of the longest input so far, which would make a loss depend on its rank."""
+    module: Any
+    for module in model.modules():
+        if getattr(module, "rope_type", None) == "dynamic" and hasattr(module, "original_inv_freq"):
+            module.max_seq_len_cached = module.original_max_seq_len
+            module.inv_freq = module.original_inv_freq

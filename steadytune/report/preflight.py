@@ -1,0 +1,162 @@
+"""What a run will do and need, told before it starts. The data's part is in data.py."""
+
+import logging
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ..checkpoint import store
+from ..checkpoint.manifest import Damaged, read_manifest
+from ..checkpoint.resume import KEPT
+from ..config import Config
+from ..data.prepare import dump_labels
+from ..engines import zero_config
+from ..engines.layout import Layout
+from ..inputs import Inputs
+from ..model.tokenizer import added_token_ids
+from ..schedule import Plan, new_plan
+from .memory import GB, Sizes, estimate, measure
+
+logger = logging.getLogger(__name__)
+
+_FEW_UPDATES = 20
+_USABLE = 0.93  # Of a GPU's memory, after the CUDA context and NCCL's buffers.
+
+
+def dry_run(config: Config, layout: Layout, inputs: Inputs, device: torch.device) -> None:
+    step, kept = 0, {}
+    saved = [Path(config.resume_from_checkpoint)] if config.resume_from_checkpoint else []
+    for folder in (saved or (store.checkpoints(Path(config.output_dir)) if config.output_dir else []))[:1]:
+        with suppress(Damaged):
+            manifest = read_manifest(store.locate(folder))
+            same = manifest.identity["data"]["fingerprint"] == inputs.data.train.fingerprint
+            logger.info(
+                "Checkpoint  %s %s", folder, "would be resumed" if same else "has other data, and would be refused"
+            )
+            step, kept = (manifest.step, {name: manifest.plan[name] for name in KEPT}) if same else (0, {})
+    plan = new_plan(config, len(inputs.data.train), layout.ranks, kept)
+    if not kept:
+        zero_config.check_totals(layout.zero_settings, config, layout.ranks, plan.total_steps)
+    before_run(config, layout, inputs, plan, step, device)
+    if config.dump_labels:
+        dump_labels(inputs.data.train, config.dump_labels)
+    logger.info("Dry run: no weights were loaded and nothing was trained.")
+
+
+def before_run(config: Config, layout: Layout, inputs: Inputs, plan: Plan, step: int, device: torch.device) -> None:
+    sizes = measure(config, inputs.architecture, len(inputs.tokenizer), added_token_ids(config, inputs.tokenizer))
+    kind = "cuda" if config.plan_gpus or config.plan_gpu_memory else device.type
+
+    def parts(config: Config, layout: Layout) -> dict[str, float]:
+        return estimate(sizes, config, layout, _largest_micro_batch(config, layout, inputs, plan), kind)
+
+    memory = parts(config, layout)
+    detail = ", ".join(f"{name} {size / GB:.1f}" for name, size in memory.items())
+    lines = {
+        "Model": f"{sizes.total:,} parameters, {sizes.trained:,} trained; {config.precision}, {layout}",
+        "Batch": _batch(config, layout, plan, resumed=step > 0),
+        "Updates": f"{plan.total_steps:,}, at {plan.steps_per_epoch:,} an epoch; {plan.warmup_steps:,} of warm-up to "
+        f"{plan.learning_rate:g}, then {plan.lr_scheduler_type}",
+        "Memory": f"about {sum(memory.values()) / GB:.1f} GB per {'GPU' if kind == 'cuda' else 'process'} ({detail})",
+        "Disk": f"about {sizes.checkpoint_bytes / GB:.2f} GB per checkpoint",
+    }
+    logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items()))
+    _warn_few_updates(config, layout, plan)
+    _warn_disk(config, sizes, plan, step)
+    if kind == "cuda" and (config.plan_gpu_memory or device.type == "cuda"):
+        # GPUs are sold in GiB.
+        capacity = (config.plan_gpu_memory or 0) * 2**30 or torch.cuda.get_device_properties(device).total_memory
+        if sum(memory.values()) <= _USABLE * capacity:
+            logger.info("The run should fit a GPU of %.0f GB.", capacity / 2**30)
+            return
+        advice = "Lower --model_max_length, train an adapter with --use_lora or --q_lora, or use larger GPUs."
+        for flags, other, other_layout in _savings(config, layout):
+            if (size := sum(parts(other, other_layout).values())) <= _USABLE * capacity:
+                advice = f"With {' '.join(flags)} it needs about {size / GB:.1f} GB."
+                break
+        logger.warning("The run will not fit a GPU of %.0f GB. %s", capacity / 2**30, advice)
+
+
+def _largest_micro_batch(config: Config, layout: Layout, inputs: Inputs, plan: Plan) -> int:
+    """A rank's tokens in a step that is three standard deviations above the mean, within the budget."""
+    lengths, count = inputs.data.train.lengths, math.ceil(plan.global_batch / layout.ranks)
+    likely = min(count * lengths.mean() + 3 * np.sqrt(count) * lengths.std(), count * lengths.max())
+    return int(min(max(likely, lengths.max()), config.per_device_train_batch_size * inputs.data.max_length))
+
+
+def _batch(config: Config, layout: Layout, plan: Plan, resumed: bool) -> str:
+    factors = (config.per_device_train_batch_size, config.gradient_accumulation_steps, layout.ranks)
+    asked = "batch x accumulation x ranks = {} x {} x {}".format(*factors)
+    if plan.global_batch == math.prod(factors):
+        return f"{plan.global_batch:,} examples an update ({asked})"
+    reason = "as in the checkpoint" if resumed else "clamped to the data"
+    return f"{plan.global_batch:,} examples an update, {reason} ({asked} = {math.prod(factors):,})"
+
+
+def _warn_few_updates(config: Config, layout: Layout, plan: Plan) -> None:
+    if plan.total_steps >= _FEW_UPDATES:
+        return
+    if config.max_steps > 0:
+        advice = "Raise --max_steps."
+    else:
+        batch = max(min(config.per_device_train_batch_size, 8 // layout.ranks), 1)
+        per_epoch = math.ceil(plan.examples / (batch * layout.ranks))
+        epochs = max(math.ceil(config.num_train_epochs), math.ceil(2 * _FEW_UPDATES / per_epoch))
+        advice = (
+            f"For {epochs * per_epoch}, try --per_device_train_batch_size {batch} --gradient_accumulation_steps 1 "
+            f"--num_train_epochs {epochs}."
+        )
+    updates = f"{plan.total_steps} update{'s' * (plan.total_steps > 1)}"
+    logger.warning("This run makes only %s, so the model will learn little. %s", updates, advice)
+
+
+def _warn_disk(config: Config, sizes: Sizes, plan: Plan, step: int) -> None:
+    if not config.output_dir:
+        return
+    out = Path(config.output_dir).resolve()
+    saves = sum(plan.due(config.save_strategy, config.save_steps, done + 1) for done in range(step, plan.total_steps))
+    if config.save_total_limit:  # The oldest goes only when the newest is complete.
+        present = sum(map(store.is_ours, store.checkpoints(out)))
+        saves = min(saves, max(config.save_total_limit + 1 - present, 1))
+    needed = saves * sizes.checkpoint_bytes + 2 * (sizes.total if config.merge_lora else sizes.trained)
+    free = shutil.disk_usage(next(folder for folder in (out, *out.parents) if folder.exists())).free
+    if needed > free:
+        logger.warning(
+            "The disk has %.1f GB free, and %d checkpoints and the model need %.1f GB. Make room, or lower "
+            "--save_total_limit.",
+            free / GB,
+            saves,
+            needed / GB,
+        )
+
+
+def _savings(config: Config, layout: Layout) -> Iterator[tuple[list[str], Config, Layout]]:
+    """Ever more flags that save memory. Those that keep the loss curve come first."""
+    flags: list[str] = []
+    if config.precision == "fp32":
+        config = replace(config, bf16=True)
+        yield (flags := [*flags, "--bf16"]), config, layout
+    if not config.gradient_checkpointing:
+        config = replace(config, gradient_checkpointing=True)
+        yield (flags := [*flags, "--gradient_checkpointing"]), config, layout
+    if (batch := config.per_device_train_batch_size) > 1:
+        steps = batch * config.gradient_accumulation_steps
+        config = replace(config, per_device_train_batch_size=1, gradient_accumulation_steps=steps)
+        yield (
+            (flags := [*flags, f"--per_device_train_batch_size 1 --gradient_accumulation_steps {steps}"]),
+            config,
+            layout,
+        )
+    if config.q_lora:
+        return
+    instead = " (in place of --fsdp)" * bool(config.fsdp)
+    settings = {"zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_max_reuse_distance": 0}}
+    for name, offload in (("zero3", False), ("zero3_offload", True)):
+        sharded = Layout("zero", layout.ranks, 3, offload, offload, zero_settings=settings)
+        yield [*flags, f"--deepspeed ds_configs/{name}.json{instead}"], config, sharded

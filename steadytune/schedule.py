@@ -1,0 +1,100 @@
+"""A run's plan: how many updates it makes, on how many examples, at which rate, and what falls due after each."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import get_scheduler
+
+from .config import Config
+from .errors import UserError, one_line
+from .standalone.accumulation import clamp_accumulation
+
+
+@dataclass(frozen=True)
+class Plan:
+    examples: int
+    global_batch: int
+    seed: int
+    order_seed: int
+    total_steps: int
+    warmup_steps: int
+    learning_rate: float
+    lr_scheduler_type: str
+    lr_scheduler_kwargs: Mapping[str, Any]
+    weight_decay: float
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
+    max_grad_norm: float
+    rewarm_from: int = 0  # A second warm-up, for an optimizer that was rebuilt without its moments.
+    rewarm_steps: int = 0
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.examples / self.global_batch)
+
+    def rate(self, step: int) -> float:
+        """The learning rate of update `step`, counted from 0."""
+        factor = (step + 1) / self.warmup_steps if step < self.warmup_steps else self._decay(step)
+        if 0 <= (since := step - self.rewarm_from) < self.rewarm_steps:
+            factor *= (since + 1) / self.rewarm_steps
+        return self.learning_rate * factor
+
+    @cached_property
+    def _decay(self) -> Callable[[int], float]:
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=self.learning_rate)
+        scheduler = get_scheduler(
+            self.lr_scheduler_type, optimizer, self.warmup_steps, self.total_steps, dict(self.lr_scheduler_kwargs)
+        )
+        return scheduler.lr_lambdas[0]
+
+    def due(self, strategy: str, every: float, done: int) -> bool:
+        """Whether something that follows `strategy` happens after `done` updates. All happen after the last."""
+        if strategy == "no":
+            return False
+        interval = self.steps_per_epoch if strategy == "epoch" else _count(every, self.total_steps)
+        return done == self.total_steps or done % max(interval, 1) == 0
+
+
+def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, int]) -> Plan:
+    """`kept` holds the fields that a resumed run takes from its checkpoint."""
+    batch = config.per_device_train_batch_size
+    wanted = kept.get("global_batch") or (
+        batch * ranks * clamp_accumulation(examples, batch, config.gradient_accumulation_steps, ranks)
+    )
+    global_batch = min(wanted, examples)
+    total = config.max_steps
+    if total <= 0:
+        total = math.ceil(config.num_train_epochs * math.ceil(examples / global_batch))
+    warmup = _count(config.warmup_steps, total) if config.warmup_steps else math.ceil(config.warmup_ratio * total)
+    plan = Plan(
+        examples=examples,
+        total_steps=total,
+        warmup_steps=warmup,
+        learning_rate=config.learning_rate,
+        lr_scheduler_type=config.lr_scheduler_type,
+        lr_scheduler_kwargs=dict(config.lr_scheduler_kwargs or {}),
+        weight_decay=config.weight_decay,
+        adam_beta1=config.adam_beta1,
+        adam_beta2=config.adam_beta2,
+        adam_epsilon=config.adam_epsilon,
+        max_grad_norm=config.max_grad_norm,
+        **{"seed": config.seed, "order_seed": config.order_seed, **kept, "global_batch": global_batch},
+    )
+    try:
+        plan.rate(total - 1)
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise UserError(
+            f"--lr_scheduler_type {plan.lr_scheduler_type} does not work with --lr_scheduler_kwargs "
+            f"{plan.lr_scheduler_kwargs}: {one_line(error)}"
+        ) from None
+    return plan
+
+
+def _count(value: float, total: int) -> int:
+    """transformers reads a value below 1 as a share of all updates."""
+    return math.ceil(value * total) if value < 1 else int(value)
