@@ -2,12 +2,15 @@
 
 import re
 from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
 from .foreign.support import SIZES, checkpoint_each_layer, padded_batch, save_tiny
+from .foreign.texts import FSDP, ZERO3, stock_loss, train_each, write_texts
 from .foreign.writers import ON_CPU, in_turn, load_partitioned, random_rows
 from .ranks import on_ranks
 
@@ -137,3 +140,56 @@ def test_transformers_own_checkpointing_does_nothing_in_eval_mode(llama, trainin
     model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
     model(**padded_batch()).loss.backward()
     assert len(calls) == runs
+
+
+@dataclass(frozen=True)
+class Survived:
+    model_dir: Path
+    rows: list
+    out: Path
+    log: list
+    printed: str
+
+
+@pytest.fixture(scope="module")
+def ours(llama, tmp_path_factory):
+    neox = save_tiny(tmp_path_factory.mktemp("neox"), "gpt_neox")
+    cases = {
+        "too few": (llama, ROWS, FSDP | {"warmup_ratio": 0.03}),
+        "grown": (llama, ROWS, ZERO3 | {"use_special_tokens": True}),
+        "padded": (llama, ROWS - 5, ZERO3 | {"add_tokens": ["<new>"]}),
+        "checkpointed": (neox, ROWS, FSDP | {"gradient_checkpointing": True}),
+    }
+    batch = {"per_device_train_batch_size": BATCH, "gradient_accumulation_steps": ACCUMULATION, "num_train_epochs": 1}
+    runs, inputs = {}, {}
+    for name, (model_dir, vocabulary, flags) in cases.items():
+        data, rows = write_texts(tmp_path_factory.mktemp("texts"), TOO_FEW, vocabulary)
+        out = tmp_path_factory.mktemp("out")
+        runs[name] = {"model_name_or_path": model_dir, "output_dir": out, **batch, **data, **flags}
+        inputs[name] = model_dir, rows, out
+    results = on_ranks(RANKS, train_each, runs)[0]
+    return {name: Survived(*inputs[name], *results[name]) for name in cases}
+
+
+@pytest.mark.parametrize("name", ["too few", "padded", "checkpointed"])
+def test_steadytune_makes_a_real_update_on_the_input_of_each_crash(ours, name):
+    run = ours[name]
+    before, after = load(run.model_dir), load(run.out)
+    loss = stock_loss(before, run.rows)
+    loss.backward()
+    [entry] = run.log
+    assert entry["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in before.parameters()])
+    assert entry["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    assert stock_loss(after, run.rows) < loss
+
+
+def test_steadytune_says_that_it_clamped_the_accumulation(ours):
+    assert f"from {ACCUMULATION} to {ACCUMULATION - 1}" in ours["too few"].printed
+
+
+@pytest.mark.parametrize(("name", "tokens", "rows"), [("grown", ROWS + 15, ROWS + 15), ("padded", ROWS - 4, ROWS)])
+def test_steadytune_exports_the_right_vocabulary_under_zero3(ours, name, tokens, rows):
+    model = load(ours[name].out)
+    assert len(transformers.AutoTokenizer.from_pretrained(ours[name].out)) == tokens
+    assert {model.config.vocab_size, len(model.get_input_embeddings().weight), len(model.lm_head.weight)} == {rows}

@@ -49,7 +49,7 @@ def test_the_log_history_is_kept(written):
     assert history == json.loads((run.folder / "trainer_state.json").read_text())["log_history"]
 
 
-@pytest.mark.parametrize("name", ["zero1", "zero2", "zero2-shuffled", "zero3"])
+@pytest.mark.parametrize("name", ["zero1", "zero2", "zero3", pytest.param("zero2-shuffled", marks=pytest.mark.full)])
 def test_zero_shards_agree_with_a_run_that_never_sharded(written, name):
     """This oracle owes nothing to DeepSpeed: DDP trained on the same batches."""
     run, ddp = written(name), written("ddp").state
