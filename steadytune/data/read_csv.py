@@ -66,7 +66,7 @@ def _find_header(head: str, name: str) -> tuple[int, dict[str, Any]]:
 
 def _fields(header: list[str], cells: list[str]) -> dict[str, Any] | BadRow:
     if any(cells[len(header) :]) or any(header[len(cells) :]):
-        return BadRow(f"the row has {len(cells)} cells and the header {len(header)}; quote cells that hold a delimiter")
+        return BadRow(f"the header has {len(header)} cells and the row {len(cells)}; quote cells that hold a delimiter")
     fields: dict[str, Any] = {}
     for column, cell in zip(header, cells, strict=False):
         if column and cell and fields.setdefault(column, cell) != cell:

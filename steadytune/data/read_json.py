@@ -45,6 +45,8 @@ def _read_values(file: TextIO, name: str) -> Iterator[Record]:
         elif not cursor.accept("]"):
             yield cursor.take_value()
             while cursor.accept(","):
+                if cursor.peek() == "]":
+                    raise cursor.broken("not valid JSON: a comma follows the last row")
                 yield cursor.take_value()
             if not cursor.accept("]"):
                 cause = "expecting ',' or ']' after a row" if cursor.peek() else "the file ends before the closing ']'"

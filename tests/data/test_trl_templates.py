@@ -21,7 +21,7 @@ REASONED = [turn("assistant", f"answer{n}", reasoning_content=f"reason{n}") for 
 ALWAYS = [
     chat("QUERY1", "answer1"),
     chat("QUERY1", "answer1", "QUERY2", "answer2", "QUERY3", "answer3"),
-    chat(" QUERY1 ", " answer1 你好🙂\n", "QUERY2 quotes answer1 and answer2", "\nanswer2 "),
+    chat(" QUERY1 ", " answer1 🙂你好.\n", "QUERY2 quotes answer1 and answer2", "\nanswer2 "),
     chat("QUERY1", "<think>\nreason1\n</think>\n\nanswer1", "QUERY2", "<think>\nreason2\n</think>\n\nanswer2"),
     {"messages": [turn("user", "QUERY1"), REASONED[0], turn("user", "QUERY2"), REASONED[1]]},
 ]
