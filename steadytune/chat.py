@@ -19,7 +19,7 @@ def chat(folder: Path, system: str | None, max_new_tokens: int, trust_remote_cod
     """Answers each line of standard input, greedily, with the conversation so far."""
     if max_new_tokens < 1:
         raise UserError("--max_new_tokens must be at least 1.")
-    if not holds_model(folder):
+    if folder.exists() and not holds_model(folder):
         raise UserError(f"{folder} holds no model. For a checkpoint, run `steadytune checkpoint export` first.")
     with quiet_libraries():
         model, tokenizer, stops = _load(folder, trust_remote_code)

@@ -49,7 +49,7 @@ def _other_command(argv: Sequence[str]) -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("train", help="fine-tune a model, or resume a run")
     chat = commands.add_parser("chat", help="talk to a trained model in the terminal")
-    chat.add_argument("folder", type=Path, help="a run's output folder")
+    chat.add_argument("folder", type=Path, help="a run's output folder, or any model's name")
     chat.add_argument("--system", help="system text")
     chat.add_argument("--max_new_tokens", type=int, default=256, help="longest answer (256)")
     actions = commands.add_parser("checkpoint", help="inspect, verify or export a checkpoint").add_subparsers(

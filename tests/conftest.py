@@ -5,6 +5,10 @@ import torch
 
 from . import support
 
+# Tiny models gain nothing from threads, which spin against each other when ranks outnumber cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow cases")

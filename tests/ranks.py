@@ -18,8 +18,8 @@ CONTEXT.set_forkserver_preload(
         "datasets",
         "deepspeed",
         "peft",
-        "matplotlib.figure",
         "pytest",
+        "steadytune.run",
     ]
 )
 
@@ -31,7 +31,7 @@ def free_port():
 
 
 def _rank_main(environment, folder, function, args):
-    os.environ.update(environment)
+    os.environ.update(environment, RESULT_FILE=str(Path(folder, environment["RANK"])))
     import torch
 
     torch.set_num_threads(1)
@@ -39,16 +39,25 @@ def _rank_main(environment, folder, function, args):
         outcome = (True, function(*args))
     except BaseException:
         outcome = (False, traceback.format_exc())
-    Path(folder, environment["RANK"]).write_bytes(pickle.dumps(outcome))
+    leave(outcome)
+
+
+def leave(outcome=(True, None)):
+    """End this rank at once, with no word to the others."""
+    Path(os.environ["RESULT_FILE"]).write_bytes(pickle.dumps(outcome))
     os._exit(0 if outcome[0] else 1)
+
+
+def rank_environments(count):
+    shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "CUDA_VISIBLE_DEVICES": ""}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
 
 def on_ranks(count, function, *args, timeout=600):
     """Each rank's result of `function(*args)`, under the environment that torchrun would give it."""
-    shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "CUDA_VISIBLE_DEVICES": ""}
+    environments = rank_environments(count)
     with tempfile.TemporaryDirectory() as folder:
-        environments = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
         processes = [CONTEXT.Process(target=_rank_main, args=(env, folder, function, args)) for env in environments]
         for process in processes:
             process.start()

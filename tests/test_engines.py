@@ -1,5 +1,6 @@
 """One loss curve on every engine, held to the oracle."""
 
+import json
 import os
 from dataclasses import replace
 from itertools import product
@@ -166,3 +167,10 @@ def test_loss_scale_follows_deepspeeds_rule():
     with pytest.raises(steadytune.RunError, match="smallest loss scale"):
         for _ in range(20):
             ours.update(True)
+
+
+def test_round_robin_gradients_cannot_scramble_the_export(config):
+    settings = {"stage": 2, "round_robin_gradients": True, "reduce_bucket_size": "auto", "cpu_offload": True}
+    train_each(2, [spread(replace(config, deepspeed=json.dumps({"zero_optimization": settings})), 2)])
+    exported = load_file(f"{config.output_dir}/model.safetensors")
+    torch.testing.assert_close(exported, oracle.train(config).model.state_dict(), atol=2e-4, rtol=0)

@@ -99,7 +99,7 @@ def _write_shards(folder: Path, entries: list[files.Entry], tensors: Iterator[to
             size = 0
         shards[-1].append(entry)
         size += entry.size
-    places = {}
+    places: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = "model.safetensors" if len(shards) == 1 else f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         _write_checked(folder / name, shard, tensors)

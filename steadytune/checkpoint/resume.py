@@ -14,7 +14,7 @@ from ..schedule import Plan
 from ..world import World
 from . import identity, store
 from .foreign import open_foreign
-from .manifest import Manifest, find_damage, read_manifest
+from .manifest import find_damage, read_manifest
 from .slices import SavedState
 from .state import KINDS, Kind, StateReader
 
@@ -33,7 +33,7 @@ class Start:
     kept: dict[str, int] = field(default_factory=dict)
     trainer_state: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
-    manifest: Manifest | None = None
+    before: dict[str, Any] = field(default_factory=dict)  # Settings of the run that saved it, to tell of changes.
 
 
 def named_start(config: Config) -> str | None:
@@ -59,6 +59,7 @@ def _choose(config: Config, world: World) -> Path | None:
         origins = (read_state(folder).get("steadytune", {}).get("named_start") for folder in candidates)
         if not world.on_leader(lambda: named in origins):
             return _verified(Path(named), world)
+        candidates = list(filter(store.is_ours, candidates))
         logger.info("%s has checkpoints that continue --resume_from_checkpoint %s.", out, named)
     damaged: dict[Path, str] = {}
     for folder in candidates:
@@ -106,7 +107,7 @@ def _ours(folder: Path, now: Mapping[str, Any]) -> Start:
         kept={name: manifest.plan[name] for name in KEPT},
         trainer_state=read_state(folder),
         folder=folder,
-        manifest=manifest,
+        before=manifest.hardware | manifest.plan | {"vocabulary": manifest.identity["model"]["vocabulary"]},
     )
 
 
@@ -134,6 +135,7 @@ def _foreign(folder: Path, model: Any) -> Start:
         kept=kept,
         trainer_state={"log_history": foreign.log_history},
         folder=folder,
+        before={"total_steps": foreign.total_steps} if foreign.total_steps else {},
     )
 
 
@@ -165,11 +167,16 @@ def _misfits(state: StateReader, model: Any) -> list[str]:
 def announce(start: Start, config: Config, plan: Plan, hardware: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     if start.folder is None:
         return
-    logger.info("Resuming from %s at step %d of %d.", start.folder, start.step, plan.total_steps)
-    if start.manifest is None:
+    if start.step > plan.total_steps:
+        logger.warning(
+            "%s is at step %d, past the %d that the flags ask for. It is exported as it is.",
+            start.folder,
+            start.step,
+            plan.total_steps,
+        )
         return
-    saved = start.manifest
-    before = saved.hardware | saved.plan | {"vocabulary": saved.identity["model"]["vocabulary"]}
+    logger.info("Resuming from %s at step %d of %d.", start.folder, start.step, plan.total_steps)
+    before = start.before
     after = {**hardware, **asdict(plan), "vocabulary": now["model"]["vocabulary"]}
     for name, value in after.items():
         if before.get(name, value) != value:

@@ -1,5 +1,6 @@
 """One device, or DDP: every rank holds the fp32 weights, and autocast lowers the arithmetic."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -39,9 +40,12 @@ class ReplicatedEngine:
         self._objective.to(self._world.device)
         if self._world.size == 1:
             return self._objective
+        # torch renamed this argument after 2.11.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         return DistributedDataParallel(
             self._objective,
-            broadcast_buffers=False,
+            **buffers,
             init_sync=False,  # Every rank has loaded the same weights.
             gradient_as_bucket_view=True,
             find_unused_parameters=config.ddp_find_unused_parameters,

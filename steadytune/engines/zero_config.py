@@ -128,6 +128,8 @@ def check(settings: Mapping[str, Any], config: Config) -> None:
         unsupported.append(f"optimizer.type {optimizer}")
     if unsupported:
         raise UserError(f"The DeepSpeed file sets {', '.join(unsupported)}, which steadytune does not support.")
+    if stated(settings, "zero_optimization.round_robin_gradients"):
+        logger.info("round_robin_gradients in the DeepSpeed file has no effect: checkpoints need the plain order.")
     if schedule := stated(settings, "scheduler.type"):
         logger.info(
             "The DeepSpeed file's scheduler (%s) runs as --lr_scheduler_type %s.", schedule, config.lr_scheduler_type
@@ -162,6 +164,8 @@ def resolve(settings: Mapping[str, Any], config: Config, hidden_size: int) -> di
         "stage3_param_persistence_threshold": 10 * hidden_size,
     }
     zero |= {key: size for key, size in sizes.items() if zero.get(key) == "auto"}
+    # With this option DeepSpeed shuffles the flat tensors but still maps parameters to them in the old order.
+    zero.pop("round_robin_gradients", None)
     resolved = _without_auto(resolved)
     for key in ("optimizer", "scheduler", "train_batch_size", "steps_per_print"):
         resolved.pop(key, None)

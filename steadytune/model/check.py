@@ -76,6 +76,7 @@ def check_model(model: Any, share: bool, longest: int, device: torch.device) -> 
     ids = torch.from_numpy(rows).to(device)
     pack = make_pack([Example(0, row, row) for row in rows[:2]], share).to(device)
 
+    calls: list[Call] = []
     head, seen = model.get_output_embeddings(), []
     probe = torch.linspace(-100, 100, len(head.weight), device=device)
 
@@ -93,7 +94,7 @@ def check_model(model: Any, share: bool, longest: int, device: torch.device) -> 
         model.config._attn_implementation = "eager"
         own = model(input_ids=ids, use_cache=False)
         objective = Objective(model, Path(packed=True))
-        objective.calls = calls = []
+        objective.calls = calls
         loss = objective(replace(pack, supervised=[0, 0]))  # Leaves out the router's loss, which is compared below.
 
     if len(calls) != settings.num_hidden_layers:

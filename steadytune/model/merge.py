@@ -25,7 +25,8 @@ def merged_weights(
     adapted = get_peft_model(model, copy.deepcopy(adapter))
     for name, value in weights.items():
         adapted.get_parameter(name).data = value
-    layers, replaced = defaultdict(list), {}
+    layers = defaultdict(list)
+    replaced: dict[torch.Tensor, torch.Tensor] = {}
     for module in adapted.modules():
         if isinstance(module, BaseTunerLayer):
             layers[getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))].append(module)

@@ -13,6 +13,7 @@ from ..model.architecture import Architecture, blocks, skeleton
 from ..model.loss import CHUNK_LOGITS
 
 GB = 1e9
+USABLE = 0.93  # Of a GPU's memory, after the CUDA context and NCCL's buffers.
 _FOUR_BIT_BYTES = 0.516  # With the block scales.
 
 
@@ -74,6 +75,7 @@ def estimate(sizes: Sizes, config: Config, layout: Layout, tokens: int, device: 
     width, ranks = DTYPES[config.precision].itemsize, layout.ranks
     frozen = (sizes.total - sizes.trained) * width - config.q_lora * sizes.linear * (width - _FOUR_BIT_BYTES)
     block_trained = sizes.block if not config.lora else sizes.trained / max(sizes.layers, 1)
+    weights = gradients = optimizer = buffers = 0.0
     if layout.engine == "torch":
         weights, gradients, optimizer = frozen + 4 * sizes.trained, 4 * sizes.trained, 8 * sizes.trained
         # Autocast keeps a 16-bit copy of each weight for the backward pass.

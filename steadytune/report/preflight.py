@@ -21,16 +21,16 @@ from ..engines.layout import Layout
 from ..inputs import Inputs
 from ..model.tokenizer import added_token_ids
 from ..schedule import Plan, new_plan
-from .memory import GB, Sizes, estimate, measure
+from .memory import GB, USABLE, Sizes, estimate, measure
 
 logger = logging.getLogger(__name__)
 
 _FEW_UPDATES = 20
-_USABLE = 0.93  # Of a GPU's memory, after the CUDA context and NCCL's buffers.
 
 
 def dry_run(config: Config, layout: Layout, inputs: Inputs, device: torch.device) -> None:
-    step, kept = 0, {}
+    step = 0
+    kept: dict[str, int] = {}
     saved = [Path(config.resume_from_checkpoint)] if config.resume_from_checkpoint else []
     for folder in (saved or (store.checkpoints(Path(config.output_dir)) if config.output_dir else []))[:1]:
         with suppress(Damaged):
@@ -72,12 +72,12 @@ def before_run(config: Config, layout: Layout, inputs: Inputs, plan: Plan, step:
     if kind == "cuda" and (config.plan_gpu_memory or device.type == "cuda"):
         # GPUs are sold in GiB.
         capacity = (config.plan_gpu_memory or 0) * 2**30 or torch.cuda.get_device_properties(device).total_memory
-        if sum(memory.values()) <= _USABLE * capacity:
+        if sum(memory.values()) <= USABLE * capacity:
             logger.info("The run should fit a GPU of %.0f GB.", capacity / 2**30)
             return
         advice = "Lower --model_max_length, train an adapter with --use_lora or --q_lora, or use larger GPUs."
         for flags, other, other_layout in _savings(config, layout):
-            if (size := sum(parts(other, other_layout).values())) <= _USABLE * capacity:
+            if (size := sum(parts(other, other_layout).values())) <= USABLE * capacity:
                 advice = f"With {' '.join(flags)} it needs about {size / GB:.1f} GB."
                 break
         logger.warning("The run will not fit a GPU of %.0f GB. %s", capacity / 2**30, advice)

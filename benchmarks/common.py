@@ -1,0 +1,102 @@
+"""What the benchmarks share: ranks on loopback, memory sampling, random models, and tables."""
+
+import json
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+import torch
+
+ROOT = Path(__file__).parents[1]
+ZERO3 = ROOT / "ds_configs" / "zero3.json"
+
+
+def rank_environments(ranks: int) -> list[dict[str, str]]:
+    """As torchrun would set them, with the cores divided between the ranks."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // ranks, 1))}
+    if ranks == 1:
+        return [shared]
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+
+
+def memory(pid: int | str = "self", field: str = "RssAnon") -> int:
+    """Bytes. RssAnon leaves out file-backed pages, which the system can drop."""
+    try:
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    except OSError:
+        return 0
+    return next((int(line.split()[1]) * 1024 for line in lines if line.startswith(field)), 0)
+
+
+class Peak:
+    """Samples the anonymous memory of a process and its descendants: the largest one, and their sum."""
+
+    def __init__(self, pid: int | None = None) -> None:
+        self._process, self._running = psutil.Process(pid), True
+        self.start = self.largest = self.total = memory(self._process.pid)
+        self._thread = threading.Thread(target=self._sample)
+
+    def _sample(self) -> None:
+        while self._running:
+            try:
+                pids = [each.pid for each in (self._process, *self._process.children(recursive=True))]
+            except psutil.Error:
+                return
+            for _ in range(20):
+                sizes = [memory(pid) for pid in pids]
+                self.largest, self.total = max(self.largest, *sizes), max(self.total, sum(sizes))
+                time.sleep(0.02)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._running = False
+        self._thread.join()
+
+
+def write_random_llama(folder: Path, layers: int) -> Path:
+    """Llama-2-7B's shape with this many layers, in bf16, and a SentencePiece tokenizer of 32,000 pieces."""
+    from transformers import LlamaConfig
+
+    from steadytune.checkpoint.files import Entry, write_tensors
+    from steadytune.model.architecture import skeleton
+    from tests.data.tokenizers import write_llama_tokenizer
+
+    if (folder / "config.json").exists():
+        return folder
+    write_llama_tokenizer(folder)
+    config = LlamaConfig(
+        num_hidden_layers=layers, max_position_embeddings=4096, rms_norm_eps=1e-5, dtype=torch.bfloat16
+    )
+    entries = [Entry(name, torch.bfloat16, tuple(p.shape)) for name, p in skeleton(config, False).named_parameters()]
+    # Every matrix is another window on one pool, since drawing 6.7 billion numbers would take minutes.
+    pool = torch.randn(32000 * 4096 + 10**6, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
+    tensors = (
+        pool[index * 997 :][: entry.size // 2].view(entry.shape) if len(entry.shape) == 2 else torch.ones(entry.shape)
+        for index, entry in enumerate(entries)
+    )
+    write_tensors(folder / "model.safetensors", entries, tensors, {})
+    config.save_pretrained(folder)
+    return folder
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def read_rows(path: Path) -> list[Any]:
+    text = path.read_text()
+    return json.loads(text) if text.lstrip().startswith("[") else [json.loads(line) for line in text.splitlines()]

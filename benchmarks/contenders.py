@@ -1,0 +1,154 @@
+"""The trainers that speed.py compares. Each runs in processes of its own, and takes a step only when it is told to."""
+
+import os
+import time
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+import steadytune
+from steadytune import Config
+
+from .common import memory
+
+Rows = list[dict[str, list[int]]]
+
+
+@dataclass(frozen=True)
+class Job:
+    trainer: str  # steadytune, trl or fastchat
+    config: Config  # For one rank with no accumulation; the fields below spread it.
+    steps: list[Rows]  # Tokens and labels in the order that steadytune takes them.
+    micro_batch: int
+    padding_free: bool = False
+    ranks: int = 1
+
+    def __str__(self) -> str:
+        if self.trainer == "steadytune":
+            return f"packs of {self.micro_batch * (self.config.model_max_length or 0):,} tokens"
+        return f"batch {self.micro_batch}" + ", padding-free" * self.padding_free
+
+    @property
+    def accumulation(self) -> int:
+        return len(self.steps[0]) // (self.micro_batch * self.ranks)
+
+
+class Turns:
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._began, self._seconds = pipe, 0.0, 0.0
+
+    def begin(self) -> None:
+        self._pipe.send("ready")
+        self._pipe.recv()
+        self._began = time.perf_counter()
+
+    def end(self) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self._seconds = time.perf_counter() - self._began
+
+    def report(self, loss: float) -> None:
+        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else memory(field="VmHWM")
+        self._pipe.send((self._seconds, loss, peak))
+
+
+def work(job: Job, environment: dict[str, str], pipe: Connection) -> None:
+    os.environ.update(environment)
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    (_steadytune if job.trainer == "steadytune" else _stock)(job, Turns(pipe))
+
+
+def _steadytune(job: Job, turns: Turns) -> None:
+    from steadytune.loop import Loop
+
+    update = Loop._update
+
+    def timed(*arguments: Any) -> Any:
+        turns.begin()
+        result = update(*arguments)
+        turns.end()
+        turns.report(result.loss)
+        return result
+
+    Loop._update = timed
+    steadytune.train(
+        replace(job.config, per_device_train_batch_size=job.micro_batch, gradient_accumulation_steps=job.accumulation)
+    )
+
+
+def _stock(job: Job, turns: Turns) -> None:
+    import transformers
+    from datasets import Dataset, disable_progress_bars
+
+    class Timer(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            turns.begin()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            turns.end()
+
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:
+                turns.report(float(logs["loss"]))
+
+    disable_progress_bars()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config, settings = job.config, _settings(job)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(config.model_name_or_path)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    # Sorted within each step, so that a padded batch holds examples of like length.
+    rows = [row for step in job.steps for row in sorted(step, key=lambda row: len(row["input_ids"]))]
+    if job.trainer == "trl":
+        from trl import SFTConfig, SFTTrainer
+
+        arguments = SFTConfig(**settings, padding_free=job.padding_free, max_length=None)
+        trainer, extras = SFTTrainer, {"processing_class": tokenizer}
+    else:
+        arguments = transformers.TrainingArguments(**settings)
+        collator = transformers.DataCollatorForSeq2Seq(
+            tokenizer, padding="max_length", max_length=config.model_max_length
+        )
+        trainer, extras = transformers.Trainer, {"data_collator": collator}
+    flash = torch.cuda.is_available() and config.bf16 and transformers.utils.is_flash_attn_2_available()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        config.model_name_or_path, dtype=torch.float32, attn_implementation="flash_attention_2" if flash else "sdpa"
+    )
+    model.config.use_cache = False
+    trainer(model=model, args=arguments, train_dataset=Dataset.from_list(rows), callbacks=[Timer()], **extras).train()
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    config, on_cpu = job.config, not torch.cuda.is_available()
+    settings = {
+        name: getattr(config, name)
+        for name in ("output_dir", "bf16", "max_steps", "learning_rate", "lr_scheduler_type")
+    }
+    settings |= {
+        "per_device_train_batch_size": job.micro_batch,
+        "gradient_accumulation_steps": job.accumulation,
+        "train_sampling_strategy": "sequential",
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "use_cpu": on_cpu,
+        "dataloader_pin_memory": not on_cpu,
+    }
+    if config.deepspeed:
+        from accelerate import PartialState
+
+        from steadytune.engines import zero, zero_config
+
+        zero.import_deepspeed(torch.device("cpu" if on_cpu else "cuda"))
+        if on_cpu:  # Stock accelerate would not see its ranks.
+            os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+            PartialState(backend="gloo")
+            settings["ddp_backend"] = "gloo"
+        settings["deepspeed"] = zero_config.read(config.deepspeed)
+    return settings
