@@ -48,7 +48,7 @@ class Config:
     dataset_config_name: str | None = _flag(None, "That dataset's configuration.")
     eval_data_path: tuple[str, ...] = _flag((), "Evaluation files or folders.")
     eval_fraction: float = _flag(0.0, "Share of the training rows to hold out for evaluation.", least=0, below=1)
-    template: str = _flag("auto", "auto, vicuna, selfrag, tokenizer, or a Jinja file.")
+    template: str = _flag("auto", "auto, vicuna, selfrag, selfrag_critic, tokenizer, or a Jinja file.")
     model_max_length: int | None = _flag(
         None, "Tokens kept from the start of an example: 2048, or the context if shorter.", "max_seq_length", least=2
     )

@@ -81,14 +81,14 @@ def test_lora_matches_stock_peft_on_every_engine(config, tmp_path):
 def reflecting(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reflecting")
     answers = {
-        "cats": "[Retrieval]<paragraph>a b</paragraph>[Relevant] yes[Utility:5]",
-        "1+1": "[No Retrieval] 2[Utility:4]",
+        "cats": "[Retrieval]<paragraph>a b</paragraph>[Relevant][Utility:5]",
+        "1+1": "[No Retrieval][Utility:4]",
     }
     rows = [
         {"instruction": f"{n} {question}", "output": answer} for n in range(6) for question, answer in answers.items()
     ]
     (folder / "rows.json").write_text(json.dumps(rows))
-    flags = {"max_steps": 40, "learning_rate": 2e-2, "weight_decay": 0, "save_strategy": "steps", "save_steps": 35}
+    flags = {"max_steps": 40, "learning_rate": 1e-2, "weight_decay": 0, "save_strategy": "steps", "save_steps": 35}
     config = small_run(
         llama,
         folder / "rows.json",
@@ -113,7 +113,7 @@ def test_reflection_tokens_are_learned_and_stock_libraries_agree(reflecting, tmp
         torch.testing.assert_close(logits, trained, atol=1e-3, rtol=0)
 
     model, tokenizer = AutoPeftModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
-    for question, opening in (("3 cats", "[Retrieval]<paragraph>"), ("3 1+1", "[No Retrieval] 2[Utility:4]</s>")):
+    for question, opening in (("3 cats", "[Retrieval]<paragraph>"), ("3 1+1", "[No Retrieval][Utility:4]</s>")):
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
         )

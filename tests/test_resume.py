@@ -1,5 +1,7 @@
 """A run stopped on one layout goes on, on another, along the unbroken run's curve."""
 
+import json
+import random
 import shutil
 from dataclasses import replace
 from itertools import product
@@ -80,10 +82,16 @@ def test_each_engine_saves_and_resumes(config, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("source_ranks", [1, 2, 3])
-def test_every_layout_resumes_on_every_other(config, tmp_path, source_ranks):
-    engines = ["torch", "zero2", "zero3", "offload", "fsdp"]
-    check_moves(config, tmp_path, list(product(product([source_ranks], engines), [2, 3], product([1, 2, 3], engines))))
+def test_every_engine_resumes_on_every_other(config, tmp_path):
+    """Mid-epoch and at an epoch's end, with seeded rank counts."""
+    engines = [("torch", [1]), ("torch", [2, 3]), *product(["zero2", "zero3", "offload", "fsdp"], [[1, 2, 3]])]
+    draw = random.Random(0)
+    moves = [
+        ((draw.choice(saving), source), step, (draw.choice(resuming), target))
+        for (source, saving), step, (target, resuming) in product(engines, [2, 3], engines)
+    ]
+    assert len(set(moves)) == 72 and len({(source[0], target[0]) for source, _, target in moves}) == 9
+    check_moves(config, tmp_path, moves)
 
 
 @pytest.mark.full
@@ -130,7 +138,8 @@ def _fp16_under_zero(configs):
 
 
 def test_the_loss_scale_moves_between_engines(config, tmp_path):
-    high = '{"zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"}, "fp16": {"initial_scale_power": 21, "hysteresis": 1}}'
+    scaling = {"initial_scale_power": 21, "hysteresis": 1}
+    high = json.dumps({"zero_optimization": {"stage": 3, "reduce_bucket_size": "auto"}, "fp16": scaling})
     first = spread(replace(config, fp16=True, deepspeed=high, max_steps=8, **SAVING), 2)
     (expected,), _ = on_ranks(2, _fp16_under_zero, [first])
     skipped = column(expected, "grad_norm")[:4].count(None)

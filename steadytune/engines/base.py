@@ -41,7 +41,7 @@ class Engine(Protocol):
     def update(self, loss: torch.Tensor, rate: float) -> Update:
         """Sum `loss` over the ranks and, if it and the gradient are finite, take a step."""
 
-    def infer(self, work: Pack | Callable[[], Any]) -> Any:
+    def infer(self, work: Pack | Callable[[], torch.Tensor]) -> torch.Tensor:
         """Run the objective in evaluation mode."""
 
     def slices(self, kind: Kind) -> Iterator[Slice]:

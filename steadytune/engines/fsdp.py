@@ -50,7 +50,7 @@ class FsdpEngine(ReplicatedEngine):
         with torch.no_grad():
             return first_row * math.prod(tensor.shape[1:]), tensor.to_local()
 
-    def infer(self, work: Pack | Callable[[], Any]) -> Any:
+    def infer(self, work: Pack | Callable[[], torch.Tensor]) -> torch.Tensor:
         result = super().infer(work)
         # Without a backward pass FSDP2 keeps gathered weights, and would use them again after a change to the shards.
         for module in self._objective.modules():

@@ -96,7 +96,7 @@ class ReplicatedEngine:
         self._optimizer.zero_grad()
         return Update(total, norm)
 
-    def infer(self, work: Pack | Callable[[], Any]) -> Any:
+    def infer(self, work: Pack | Callable[[], torch.Tensor]) -> torch.Tensor:
         with self._autocast():
             return base.infer(self._objective, lambda: self._objective(work))
 

@@ -61,6 +61,10 @@ class ZeroEngine:
                 parameter.data = parameter.data.to(world.device, dtype, copy=True)
             if partition:
                 partition([parameter])
+        for wrapper in objective.modules() if partition else ():
+            if hasattr(wrapper, "token_adapter"):  # peft reads these weights without calling the modules that own them.
+                for parameter in wrapper.parameters():
+                    deepspeed.zero.register_external_parameter(wrapper, parameter)
         optimizer = base.make_adamw(objective.model, plan)
         self._engine, self._zero, *_ = deepspeed.initialize(model=objective, optimizer=optimizer, config=settings)
         for buffer, values in buffers.items():
@@ -72,12 +76,9 @@ class ZeroEngine:
             for name, start, values in self.slices("weight"):
                 values.copy_(originals[name].reshape(-1)[start : start + len(values)])
 
-    def _partitioner(self, deepspeed: Any, settings: dict[str, Any], dtype: torch.dtype) -> Callable[[list[Any]], None]:
+    @staticmethod
+    def _partitioner(deepspeed: Any, settings: dict[str, Any], dtype: torch.dtype) -> Callable[[list[Any]], None]:
         """A function that partitions parameters, so that each can be cast and cut before the next is read."""
-        # Rows of new tokens, and the weight that they are merged into, are read without calling their own modules.
-        wrappers = {type(module) for module in self._objective.modules() if hasattr(module, "token_adapter")}
-        if wrappers:
-            deepspeed.utils.set_z3_leaf_modules(self._objective, list(wrappers))
         seed: Any = nn.ParameterList([torch.zeros(1, dtype=dtype)])
         deepspeed.zero.Init(module=seed, config_dict_or_path=settings, dtype=dtype)
         return seed[0].convert_to_zero_parameters
@@ -104,7 +105,7 @@ class ZeroEngine:
         norm = math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
         return Update(total, norm if norm >= 0 else math.inf)  # DeepSpeed reports a norm that is not finite as -1.
 
-    def infer(self, work: Pack | Callable[[], Any]) -> Any:
+    def infer(self, work: Pack | Callable[[], torch.Tensor]) -> torch.Tensor:
         return base.infer(self._objective, lambda: self._engine(work))
 
     def slices(self, kind: Kind) -> Iterator[Slice]:

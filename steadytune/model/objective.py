@@ -49,7 +49,7 @@ class Objective(nn.Module):
         finally:
             config._attn_implementation = before
 
-    def forward(self, work: Pack | Callable[[], Any], expected: float = 1.0) -> Any:
+    def forward(self, work: Pack | Callable[[], torch.Tensor], expected: float = 1.0) -> torch.Tensor:
         """The loss summed over a pack's supervised tokens; `expected` is the gradient that it will be given.
 
         A function is run instead, for work such as generation that needs the engine to gather the weights.

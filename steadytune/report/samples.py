@@ -67,10 +67,11 @@ class Sampler:
 
     def sample(self) -> str:
         """Every rank must call this, because sharded weights are gathered for each token."""
-        answers = [self.engine.infer(partial(self._answer, prompt)) for prompt in self.prompts]
+        generated = [self.engine.infer(partial(self._generate, prompt)).tolist() for prompt in self.prompts]
+        answers = [answer_text(self.card.tokenizer, ids, self.card.generation.eos_token_id) for ids in generated]
         return "\n".join(f"> {prompt}\n{answer}" for prompt, answer in zip(self.prompts, answers, strict=True))
 
-    def _answer(self, prompt: str) -> str:
+    def _generate(self, prompt: str) -> torch.Tensor:
         model, stops = self.objective.inner, self.card.generation.eos_token_id
         ids = prompt_ids(self.card.tokenizer, [{"role": "user", "content": prompt}], self.plain_text)
         inputs = torch.tensor([ids], device=self.world.device)
@@ -82,7 +83,7 @@ class Sampler:
                 logits_processor=[self._follow_leader],
                 synced_gpus=False,
             )
-        return answer_text(self.card.tokenizer, outputs[0, len(ids) :].tolist(), stops)
+        return outputs[0, len(ids) :]
 
     def _follow_leader(self, _: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """A rank whose rounding chose another token could stop early, and leave the others waiting."""
