@@ -55,9 +55,10 @@ def _load(folder: Path, trust_remote_code: bool) -> tuple[Any, Any, Any]:
     try:
         model = loader.from_pretrained(str(folder), dtype="auto", trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        stops = GenerationConfig.from_pretrained(folder).eos_token_id  # peft would take the base model's.
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load {folder}: {one_line(error)}") from None
+    own = (folder / "generation_config.json").exists()  # peft has taken the base model's.
+    stops = (GenerationConfig.from_pretrained(folder) if own else model.generation_config).eos_token_id
     if torch.cuda.is_available():
         return model.cuda().eval(), tokenizer, stops
     use_fast_products(model)

@@ -144,7 +144,8 @@ class Config:
                 raise UserError(message)
 
     def _conflicts(self) -> list[tuple[object, str]]:
-        lora_settings = (self.lora_target_modules, self.merge_lora, self.lora_bias != "none")
+        of_lora = ("lora_alpha", "lora_dropout", "lora_target_modules", "lora_bias", "merge_lora")
+        lora_flags = [f"--{name}" for name in of_lora if getattr(self, name) != getattr(Config, name)]
         return [
             (not self.model_name_or_path, "--model_name_or_path is required."),
             (not (self.data_path or self.dataset_name), "Name the training data with --data_path or --dataset_name."),
@@ -163,10 +164,7 @@ class Config:
                 (self.plan_gpus or self.plan_gpu_memory) and not self.dry_run,
                 "--plan_gpus and --plan_gpu_memory need --dry_run.",
             ),
-            (
-                any(lora_settings) and not self.lora,
-                "--lora_target_modules, --lora_bias and --merge_lora need --use_lora or --lora_r.",
-            ),
+            (lora_flags and not self.lora, f"Give --use_lora or --lora_r with {', '.join(lora_flags)}."),
             (
                 self.resume_from_checkpoint and self.init_from_checkpoint,
                 "Give --resume_from_checkpoint or --init_from_checkpoint, not both.",

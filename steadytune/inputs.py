@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from .checkpoint.resume import first_day
 from .config import Config
 from .data.prepare import Prepared, prepare
 from .errors import UserError
@@ -34,14 +35,15 @@ def read_inputs(config: Config, world: World) -> Inputs:
         prompts = read_prompts(config)
         architecture = read_architecture(config)
         tokenizer = load_tokenizer(config)
+    day = world.on_leader(lambda: first_day(config))
     # Rank 0 fills the cache with every core. The others then find it, or on another node fill their own.
     with world.together():
         if world.leads:
-            data = prepare(config, tokenizer, architecture.max_length)
+            data = prepare(config, tokenizer, architecture.max_length, day)
             logger.info(describe_data(data, tokenizer, full=config.dry_run, colour=colours()))
     with world.together():
         if not world.leads:
-            data = prepare(replace(config, overwrite_cache=False), tokenizer, architecture.max_length)
+            data = prepare(replace(config, overwrite_cache=False), tokenizer, architecture.max_length, day)
     fingerprints = world.gather(data.train.fingerprint)
     with world.together():
         if others := [str(rank) for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
@@ -50,12 +52,16 @@ def read_inputs(config: Config, world: World) -> Inputs:
 
 
 def _check_flags(config: Config) -> None:
-    tracker_names(config)
+    trackers = tracker_names(config)
+    if config.logging_dir and "tensorboard" not in trackers:
+        logger.info("--logging_dir has no effect without TensorBoard in --report_to.")
+    if config.run_name and not {"wandb", "mlflow"} & set(trackers):
+        logger.info("--run_name has no effect without wandb or MLflow in --report_to.")
     if config.q_lora:
         require_bitsandbytes()
     if config.output_dir and Path(config.output_dir).resolve() == Path(config.model_name_or_path).resolve():
         raise UserError("--output_dir is the model's own folder, whose weights the run would replace. Name another.")
-    evaluates = config.eval_strategy not in (None, "no") or config.eval_on_start
+    evaluates = config.eval_strategy not in (None, "no") or config.eval_on_start or config.eval_steps
     if evaluates and not (config.eval_data_path or config.eval_fraction):
         logger.warning(
             "There is nothing to evaluate on. Give --eval_data_path or --eval_fraction to see a held-out loss."

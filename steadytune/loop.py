@@ -133,6 +133,7 @@ class Loop:
         for batch in batcher.batches(np.split(indices, range(size, len(indices), size))):
             for pack in batch.packs:
                 total += self.engine.infer(pack.to(self.world.device))
+            self._stop_if_asked()  # A resumed run makes up for the evaluation.
         return self.world.sum(total).item() / int(batcher.examples.supervised.sum())
 
     def _stop_if_asked(self) -> None:

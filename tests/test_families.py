@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import steadytune
 from steadytune import UserError
+from steadytune.cli import main
 from steadytune.model.check import Disagreement, check_model
 from steadytune.model.load import load_model
 
@@ -138,7 +139,8 @@ def test_remote_code_that_ignores_example_bounds_trains_unpacked(config, tmp_pat
     assert "unpacked" in capsys.readouterr().err
     stock = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     assert column(history) == pytest.approx(oracle.train(config, stock).losses, abs=1e-4)
-    assert (tmp_path / "out" / "own.py").read_text() == REMOTE
+    assert main(["checkpoint", "export", config.output_dir, str(tmp_path / "export"), "--trust_remote_code"]) == 0
+    assert [(tmp_path / name / "own.py").read_text() for name in ("out", "export")] == [REMOTE] * 2
 
 
 def test_the_check_finds_a_cap_that_small_logits_hide():

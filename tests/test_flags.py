@@ -85,6 +85,7 @@ def test_harmless_flags_are_said_once_each():
         ("--epochs 1", "Did you mean --num_train_epochs?"),
         ("--optim adafactor", "--optim adafactor is not supported"),
         ("--push_to_hub", "--push_to_hub is not supported"),
+        ("--lora_alpha 8", "Give --use_lora or --lora_r with --lora_alpha"),
         ("--bf16 maybe", "expected True or False"),
         ("--bf16 --fp16", "not both"),
         ("--learning_rate nan", "--learning_rate must be at least 0"),

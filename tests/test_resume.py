@@ -13,7 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import steadytune
-from steadytune import UserError
+from steadytune import UserError, inputs
 from steadytune.checkpoint.manifest import read_manifest
 from steadytune.checkpoint.slices import SavedState
 from steadytune.checkpoint.state import KINDS
@@ -186,6 +186,18 @@ def test_a_larger_vocabulary_keeps_old_rows_and_starts_new_ones_fresh(saved, tmp
     assert len(new["weight", name]) == 613 * 32 and torch.equal(new["weight", name][:rows], old["weight", name])
     assert new["weight", name][rows:].abs().min() > 0 and not new["exp_avg_sq", name][rows:].any()
     assert (new["exp_avg_sq", name][:rows] >= 0.9989 * old["exp_avg_sq", name]).all() and old["exp_avg_sq", name].any()
+
+
+def test_a_template_that_writes_the_date_resumes_on_another_day(config, tmp_path, monkeypatch):
+    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    prompt = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    (tmp_path / "dated.jinja").write_text("{{ strftime_now('%Y') }}" + turns + prompt)
+    config = replace(config, template=str(tmp_path / "dated.jinja"), **SAVING)
+    with monkeypatch.context() as patch:
+        patch.setattr(inputs, "first_day", lambda _: "1999-12-31")
+        expected = steadytune.train(config)
+    assert steadytune.train(stopped_at(config, 2, tmp_path / "later", overwrite_cache=True)) == expected
+    assert steadytune.train(replace(config, output_dir=tmp_path / "today")) != expected
 
 
 def contents(folder):

@@ -81,6 +81,7 @@ def export(path: Path, target: Path | None, base_name: str | None, adapter_only:
         else:
             constants = load_file(folder / CONSTANTS) if CONSTANTS in manifest.files else {}
             model = skeleton(card.config, trust_remote_code)
+            card = replace(card, code=(model,) if model._auto_class else ())
             writers.write_model(target, card, model, state.shapes, state.weight, constants)
     logger.info("Wrote %s from %s.", target, folder)
 

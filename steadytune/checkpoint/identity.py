@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ..data.examples import Examples
+from ..data.prepare import Prepared
 
 # Settings that do not change what a model computes, or that a run may change.
 _INCIDENTAL = (
@@ -21,8 +21,9 @@ _INCIDENTAL = (
 )
 
 
-def data_identity(examples: Examples) -> dict[str, Any]:
-    return {"examples": len(examples), "tokens": int(examples.lengths.sum()), "fingerprint": examples.fingerprint}
+def data_identity(data: Prepared) -> dict[str, Any]:
+    sizes = {"examples": len(data.train), "tokens": int(data.train.lengths.sum())}
+    return sizes | {"fingerprint": data.train.fingerprint, "day": data.day}
 
 
 def model_identity(name: str, config: Any, weights: str) -> dict[str, Any]:

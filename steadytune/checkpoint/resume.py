@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,16 @@ class Start:
 
 def named_start(config: Config) -> str | None:
     return str(Path(config.resume_from_checkpoint).resolve()) if config.resume_from_checkpoint else None
+
+
+def first_day(config: Config) -> str:
+    """The date on which the run that this command continues began, or today's."""
+    places = [Path(place) for place in (config.resume_from_checkpoint, config.output_dir) if place]
+    states = (read_state(folder) for place in places for folder in (place, *store.checkpoints(place)))
+    days = (state["steadytune"]["identity"]["data"].get("day") for state in states if "steadytune" in state)
+    with suppress(KeyError, ValueError):  # These files are not verified yet.
+        return date.fromisoformat(next(filter(None, days), "")).isoformat()
+    return date.today().isoformat()
 
 
 def find_start(config: Config, now: Mapping[str, Any], model: Any, world: World) -> Start:

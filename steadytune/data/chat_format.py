@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from datetime import date
 from typing import Any
 
 from ..errors import UserError
@@ -13,6 +14,7 @@ from .tools import Message, with_call_ids, with_text_arguments
 Tools = list[dict[str, Any]]
 # Reasoning tags are written by the data as well as by templates, and mark no turn.
 REASONING_TAGS = ("<think>", "</think>")
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
 
 
 def mark(index: int) -> str:
@@ -59,6 +61,10 @@ class ChatFormat:
 
         self.template = template
         self._render, self._variables = render_jinja_template, dict(tokenizer.special_tokens_map)
+        self._source = template.source
+        if template.day:  # Written into the source, because transformers passes a template no functions.
+            day = date.fromisoformat(template.day)
+            self._source = _TODAY.sub(lambda call: repr(day.strftime(call[2])), template.source)
         added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
         self._special = {token for token in added if added[token]}
         self.added = re.compile(any_of(token for token in added if token.strip()))
@@ -70,7 +76,7 @@ class ChatFormat:
 
     def render(self, messages: list[Message], tools: Tools | None = None, prompt: bool = False) -> str:
         """The text of `apply_chat_template`, without its per-call set-up."""
-        source = self.template.source
+        source = self._source
         try:
             texts, _ = self._render(
                 [messages], tools=tools or None, chat_template=source, add_generation_prompt=prompt, **self._variables

@@ -3,7 +3,8 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -35,12 +36,16 @@ class Prepared:
     stop_token_ids: list[int]
     template_token_ids: list[int]
     max_length: int
+    day: str
     summary: Summary  # Of the training files, held-out rows included.
     eval_summary: Summary | None  # Of --eval_data_path.
 
 
-def prepare(config: Config, tokenizer: Any, max_length: int) -> Prepared:
-    """Tokenizes the data, or finds it in the cache. Any number of processes may call this at once."""
+def prepare(config: Config, tokenizer: Any, max_length: int, day: str | None = None) -> Prepared:
+    """Tokenizes the data, or finds it in the cache. Any number of processes may call this at once.
+
+    `day` is an ISO date to stand for today, so that a template which writes the date gives the tokens it gave then.
+    """
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(
             f"{type(tokenizer).__name__} gives no token offsets, which labels need. "
@@ -48,7 +53,12 @@ def prepare(config: Config, tokenizer: Any, max_length: int) -> Prepared:
         )
     if tokenizer.eos_token is None:
         raise UserError("The tokenizer has no EOS token. Set eos_token in its tokenizer_config.json.")
-    templates = choose_templates(config, tokenizer)
+    day = day or date.today().isoformat()
+    for_chats, for_instructions = (
+        replace(template, day=day) if "strftime_now" in template.source else template
+        for template in choose_templates(config, tokenizer)
+    )
+    templates = (for_chats, for_instructions)
     settings = cache_key(
         tokenizer.backend_tokenizer.to_str(),
         tokenizer.special_tokens_map,
@@ -98,6 +108,7 @@ def prepare(config: Config, tokenizer: Any, max_length: int) -> Prepared:
             tokenizer.convert_tokens_to_ids(list(chat.emitted) if templated else [tokenizer.eos_token])
         ),
         max_length=max_length,
+        day=day,
         summary=summary,
         eval_summary=eval_summary,
     )

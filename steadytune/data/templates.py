@@ -56,6 +56,7 @@ _BUILT_IN = {
 class Template:
     name: str
     source: str
+    day: str | None = None  # The date that a template which asks for today's is given.
 
     @property
     def built_in(self) -> bool:

@@ -147,7 +147,8 @@ def attend(
     kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack, options: Options
 ) -> torch.Tensor:
     if pack.key_index is not None:
-        key, value = key.index_select(0, pack.key_index), value.index_select(0, pack.key_index)
+        # Through fp32, in which the backward pass then sums a prefix's gradient over the examples that share it.
+        key, value = (each.float().index_select(0, pack.key_index).to(each.dtype) for each in (key, value))
     return kernel(query, key, value, pack, options)
 
 

@@ -89,6 +89,9 @@ def check_model(model: Any, share: bool, longest: int, device: torch.device) -> 
     with ExitStack() as stack:
         stack.callback(setattr, model.config, "_attn_implementation", before)
         stack.callback(model.train, model.training)
+        matmul = torch.backends.cuda.matmul
+        stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        matmul.fp32_precision = "ieee"  # TF32's rounding is as large as the differences that the check looks for.
         stack.enter_context(head.register_forward_hook(watch))
         stack.enter_context(_in_fp32(model.eval(), device))
         model.config._attn_implementation = "eager"

@@ -98,7 +98,7 @@ def prepare_model(config: Config, architecture: Architecture, tokenizer: Any, da
         fingerprint=fingerprint,
     )
     known: dict[str, Any] = {
-        "data": identity.data_identity(data.train),
+        "data": identity.data_identity(data),
         "model": identity.model_identity(place, card.config, fingerprint),
         "adapter": None,
     }

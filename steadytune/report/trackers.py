@@ -90,7 +90,8 @@ _TRACKERS: dict[str, Callable[[Config, int], Tracker]] = {
 
 
 def tracker_names(config: Config) -> list[str]:
-    names = [name.lower() for name in config.report_to] or ["all" if config.with_tracking else "none"]
+    default = "all" if config.with_tracking else "tensorboard" if config.logging_dir else "none"
+    names = [name.lower() for name in config.report_to] or [default]
     if "all" in names:
         return [name for name in _TRACKERS if find_spec(name)]
     names = [name for name in dict.fromkeys(names) if name != "none"]
