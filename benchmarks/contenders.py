@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -24,6 +25,7 @@ class Job:
     micro_batch: int
     padding_free: bool = False
     ranks: int = 1
+    warm_heap: bool = False  # For a single timed step, which would otherwise pay for first touching its memory.
 
     def __str__(self) -> str:
         if self.trainer == "steadytune":
@@ -57,6 +59,9 @@ class Turns:
 def work(job: Job, environment: dict[str, str], pipe: Connection) -> None:
     os.environ.update(environment)
     torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    if job.warm_heap:
+        torch.zeros(6 * 10**9, dtype=torch.uint8)
+    warnings.simplefilter("ignore", FutureWarning)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     (_steadytune if job.trainer == "steadytune" else _stock)(job, Turns(pipe))
 

@@ -13,6 +13,7 @@ import tempfile
 import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,10 @@ from .contenders import Job, work
 
 # For every contender: glibc keeps freed memory, where it would otherwise fault it in again at each step.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_ARENA_MAX": "1"}
-TRL_SETTINGS = [(2, False), (4, False), (8, False), (2, True), (4, True)]
+TRL_SETTINGS = [(2, False), (4, False), (8, False), (4, True)]
 NAMES = {"chats": "Short chats", "instructions": "Alpaca rows", "prefix": "Long system prompt"}
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["steadytune.run", "trl.trainer.sft_trainer"])
+CONTEXT.set_forkserver_preload(["steadytune.run", "trl.trainer.sft_trainer", "deepspeed.compile.backend"])
 
 
 class Runner:
@@ -109,10 +110,11 @@ def best_trl(job: Job) -> dict[str, Any]:
     """The fastest of TRL's settings on one step."""
     times = {}
     for micro_batch, padding_free in TRL_SETTINGS:
-        with closing(Runner(replace(job, trainer="trl", micro_batch=micro_batch, padding_free=padding_free))) as runner:
+        trial = replace(job, trainer="trl", micro_batch=micro_batch, padding_free=padding_free, warm_heap=True)
+        with closing(Runner(trial)) as runner:
             runner.step()
         times[micro_batch, padding_free] = runner.seconds[0]
-        print(f"  TRL, {runner.job}: {runner.seconds[0]:.1f} s, {runner.peak / 1e9:.1f} GB", flush=True)
+        print(f"  TRL, {trial}: {runner.seconds[0]:.1f} s", flush=True)
     return dict(zip(("micro_batch", "padding_free"), min(times, key=times.__getitem__), strict=True))
 
 
@@ -205,10 +207,8 @@ def main() -> None:
                     jobs.append(replace(job, trainer="fastchat", micro_batch=2, config=short))
                 runners = compare(jobs, 2e-3 if given.precision == "fp32" else 5e-2)
                 for runner in runners:
-                    speed = statistics.median(n / s for n, s in zip(tokens, runner.seconds, strict=False))
-                    ratio = statistics.median(
-                        s / own for s, own in zip(runner.seconds, runners[0].seconds, strict=False)
-                    )
+                    speed = statistics.median(n / s for n, s in zip(tokens, cycle(runner.seconds)))
+                    ratio = statistics.median(a / b for a, b in zip(cycle(runner.seconds), runners[0].seconds))
                     share = 6 * parameters * speed / (rate * (ranks if torch.cuda.is_available() else 1))
                     figures = [f"{speed:,.0f}", f"{runner.peak / 1e9:.1f}", f"{share:.0%}", f"{ratio:.2f}x"]
                     table.append([NAMES[workload], layout, f"{runner.job.trainer}, {runner.job}", *figures])
