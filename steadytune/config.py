@@ -164,6 +164,10 @@ class Config:
                 (self.plan_gpus or self.plan_gpu_memory) and not self.dry_run,
                 "--plan_gpus and --plan_gpu_memory need --dry_run.",
             ),
+            (
+                self.q_lora and self.lora_bias != "none",
+                "--lora_bias cannot train under --q_lora: bitsandbytes would round the biases to 16 bits in place.",
+            ),
             (lora_flags and not self.lora, f"Give --use_lora or --lora_r with {', '.join(lora_flags)}."),
             (
                 self.resume_from_checkpoint and self.init_from_checkpoint,

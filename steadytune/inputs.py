@@ -57,6 +57,9 @@ def _check_flags(config: Config) -> None:
         logger.info("--logging_dir has no effect without TensorBoard in --report_to.")
     if config.run_name and not {"wandb", "mlflow"} & set(trackers):
         logger.info("--run_name has no effect without wandb or MLflow in --report_to.")
+    sources = {Path(path).expanduser().resolve() for path in (*config.data_path, *config.eval_data_path)}
+    if config.dump_labels and sources & {(dump := Path(config.dump_labels).resolve()), *dump.parents}:
+        raise UserError(f"--dump_labels {config.dump_labels} would overwrite the data, or become part of it.")
     if config.q_lora:
         require_bitsandbytes()
     if config.output_dir and Path(config.output_dir).resolve() == Path(config.model_name_or_path).resolve():

@@ -39,6 +39,7 @@ from .report.samples import Sampler
 from .report.trackers import Trackers
 from .schedule import Plan, new_plan
 from .signals import StopRequest
+from .watchdog import PEER_FAILED
 from .world import World, join_world
 
 logger = logging.getLogger(__name__)
@@ -61,8 +62,11 @@ def run(config: Config) -> list[dict[str, Any]]:
         with store.claim(Path(config.output_dir), world):
             config = _fit_to_device(config, layout, world.device)
             inputs = read_inputs(config, world)
-            with StopRequest(world) as stop:
-                return _train(config, layout, inputs, world, stop)
+            trainee = prepare_model(config, inputs.architecture, inputs.tokenizer, inputs.data, world)
+            if (entries := world.on_leader(lambda: finished.log_if_finished(config, trainee.identity))) is not None:
+                return entries
+            with StopRequest(world) as stop:  # Not earlier, so that a download can still be interrupted.
+                return _train(config, layout, inputs, trainee, world, stop)
 
 
 @contextmanager
@@ -73,10 +77,12 @@ def _explained() -> Iterator[None]:
         raise RunError(
             f"Out of memory. --dry_run suggests flags that fit, and a resume may use them. ({one_line(error)[:200]})"
         ) from None
+    except torch.distributed.DistBackendError as error:
+        raise RunError(f"The ranks cannot communicate. Saved checkpoints are intact. ({one_line(error)})") from None
     except RuntimeError as error:
         if not re.search(r"Connection (closed|reset) by (remote )?peer|gloo.*(Broken pipe|Timed out)", str(error)):
             raise
-        raise RunError("Another rank has failed or stopped answering. Saved checkpoints are intact.") from None
+        raise RunError(PEER_FAILED) from None
 
 
 def _fit_to_device(config: Config, layout: Layout, device: torch.device) -> Config:
@@ -90,16 +96,15 @@ def _fit_to_device(config: Config, layout: Layout, device: torch.device) -> Conf
     return config
 
 
-def _train(config: Config, layout: Layout, inputs: Inputs, world: World, stop: StopRequest) -> list[dict[str, Any]]:
+def _train(
+    config: Config, layout: Layout, inputs: Inputs, trainee: Trainee, world: World, stop: StopRequest
+) -> list[dict[str, Any]]:
     out, data = Path(config.output_dir), inputs.data
-    trainee = prepare_model(config, inputs.architecture, inputs.tokenizer, data, world)
-    if (entries := world.on_leader(lambda: finished.log_if_finished(config, trainee.identity))) is not None:
-        return entries
     start = resume.find_start(config, trainee.identity, trainee.model, world)
     with world.together():
         plan = new_plan(config, len(data.train), world.size, start.kept)
+        finished.refuse_to_overwrite(out, start.folder, trainee.identity)
         if start.folder is None:
-            finished.refuse_to_overwrite(out)
             zero_config.check_totals(layout.zero_settings, config, world.size, plan.total_steps)
         units = blocks(trainee.model, config.fsdp_transformer_layer_cls_to_wrap) if layout.engine == "fsdp" else []
     hardware = {
@@ -144,7 +149,7 @@ def _train(config: Config, layout: Layout, inputs: Inputs, world: World, stop: S
                     history.write(out)
                     write_plot(history, out)
         export_run(out, trainee, engine, world, config.merge_lora)
-    history.finished = True
+    history.finished, history.merged = True, config.merge_lora
     with world.together(), files.writing(out):
         if world.leads:
             history.write(out)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from .errors import RunError, UserError, one_line
+from .watchdog import watch_peers
 
 T = TypeVar("T")
 
@@ -89,18 +90,20 @@ def join_world(use_cpu: bool, timeout: int, needs_group: bool) -> Iterator[World
         yield World(device=device)
         return
     control = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    in_step = False
-    try:
-        yield World(dist.get_rank(), dist.get_world_size(), device, control)
-        in_step = True
-    except RunError as error:
-        in_step = error.on_every_rank
-        raise
-    finally:
-        # After a failure on one rank the others are inside a collective, and closing a group would wait for them.
-        if in_step:
-            dist.barrier(control)
-            dist.destroy_process_group(None if owned else control)
+    world, agreed = World(dist.get_rank(), dist.get_world_size(), device, control), None
+    watched = device.type == "cuda" and world.size > 1
+    with watch_peers(dist.new_group(backend="gloo", timeout=_PATIENCE)) if watched else nullcontext():
+        try:
+            yield world
+        except RunError as error:
+            # After a failure on one rank the others are inside a collective, and closing a group would wait for them.
+            if not error.on_every_rank:
+                raise
+            agreed = error
+        dist.barrier(control)
+    dist.destroy_process_group(None if owned else control)
+    if agreed:
+        raise agreed
 
 
 def _device(use_cpu: bool) -> torch.device:

@@ -174,3 +174,15 @@ def test_round_robin_gradients_cannot_scramble_the_export(config):
     train_each(2, [spread(replace(config, deepspeed=json.dumps({"zero_optimization": settings})), 2)])
     exported = load_file(f"{config.output_dir}/model.safetensors")
     torch.testing.assert_close(exported, oracle.train(config).model.state_dict(), atol=2e-4, rtol=0)
+
+
+def test_deepspeed_runs_twice_in_one_process_that_has_no_launcher(config, tmp_path):
+    runs = [replace(config, output_dir=tmp_path / name, **ENGINES[name]) for name in ("zero3", "zero2")]
+    for history in on_ranks(1, _without_launcher, runs)[0]:
+        assert column(history) == pytest.approx(oracle.train(config).losses, abs=1e-4)
+
+
+def _without_launcher(configs):
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]
+    return [steadytune.train(config) for config in configs]

@@ -86,6 +86,8 @@ def test_harmless_flags_are_said_once_each():
         ("--optim adafactor", "--optim adafactor is not supported"),
         ("--push_to_hub", "--push_to_hub is not supported"),
         ("--lora_alpha 8", "Give --use_lora or --lora_r with --lora_alpha"),
+        ("--q_lora --lora_bias all", "--lora_bias cannot train under --q_lora"),
+        ("--dry_run --dump_labels ./d", "would overwrite the data"),
         ("--bf16 maybe", "expected True or False"),
         ("--bf16 --fp16", "not both"),
         ("--learning_rate nan", "--learning_rate must be at least 0"),

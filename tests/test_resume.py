@@ -216,6 +216,25 @@ def test_a_finished_run_says_so_and_harms_nothing(config, tmp_path, capsys, stra
     assert contents(config.output_dir) == before
 
 
+def test_a_named_checkpoint_does_not_overwrite_another_runs_folder(saved, tmp_path):
+    backup = shutil.copytree(Path(saved.output_dir, "checkpoint-2"), tmp_path / "backup")
+    other = write_model(tmp_path / "other", seed=1)
+    before = (other / "model.safetensors").read_bytes()
+    with pytest.raises(UserError, match="holds the work of another run"):
+        steadytune.train(replace(saved, resume_from_checkpoint=backup, output_dir=other))
+    assert (other / "model.safetensors").read_bytes() == before
+    assert len(steadytune.train(replace(saved, resume_from_checkpoint=backup))) == 6
+
+
+def test_a_merged_model_of_an_earlier_step_is_written_anew(config):
+    config, path = replace(config, use_lora=True, **SAVING), Path(config.output_dir, "merged", "model.safetensors")
+    steadytune.train(replace(config, max_steps=1, merge_lora=True))
+    early = path.read_bytes()
+    for merge in (False, True):
+        steadytune.train(replace(config, max_steps=2, merge_lora=merge))
+        assert (path.read_bytes() != early) == merge
+
+
 def test_a_crash_in_the_export_loses_nothing(saved):
     path = Path(saved.output_dir, "model.safetensors")
     before = path.read_bytes()

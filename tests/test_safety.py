@@ -6,7 +6,9 @@ import os
 import resource
 import shutil
 import signal
+import sys
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,14 +17,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import steadytune
-from steadytune import RunError, UserError, loop
+from steadytune import RunError, UserError, loop, watchdog
 from steadytune.checkpoint import export, files, store
 from steadytune.cli import main, train_command
 from steadytune.world import World
 
 from . import oracle
 from .kill_and_resume import kill_and_resume, passed
-from .ranks import leave, on_ranks
+from .ranks import CONTEXT, leave, on_ranks, rank_environments
 from .support import ENGINES, arguments, column, saved_history, small_run, spread, train_each, write_model
 
 STATE = "state-00000-of-00001.safetensors"
@@ -160,6 +162,26 @@ def test_a_rank_that_dies_ends_the_others_with_a_message(config):
     config = spread(replace(config, **ENGINES["fsdp"]), 2)
     assert on_ranks(2, _with_fault, config, leave, 1) == [1, None]
     assert "Another rank has failed" in errors(config, 0) and "Traceback" not in errors(config, 0)
+
+
+def _stuck_as_in_nccl(environment, failure):
+    os.environ.update(environment)
+    watchdog._BEAT, watchdog._GRACE = 0.05, 0.3
+    torch.distributed.init_process_group("gloo")
+    with watchdog.watch_peers(torch.distributed.new_group()):
+        if failure and torch.distributed.get_rank() == 1:
+            failure()
+        time.sleep(60 if failure else 0.2)
+
+
+@pytest.mark.parametrize(("failure", "statuses"), [(None, [0, 0, 0]), (sys.exit, [1, 0, 1]), (Signal(9), [1, -9, 1])])
+def test_the_watchdog_ends_ranks_that_cannot_notice_a_failed_peer(failure, statuses):
+    ranks = [CONTEXT.Process(target=_stuck_as_in_nccl, args=(each, failure)) for each in rank_environments(3)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == statuses
 
 
 def _in_own_folder(config, folder):

@@ -9,7 +9,7 @@ from ..config import Config
 from ..errors import UserError
 from ..report.history import read_state
 from ..schedule import new_plan
-from . import identity
+from . import identity, store
 from .export import holds_model
 from .resume import KEPT, named_start
 
@@ -21,7 +21,7 @@ def log_if_finished(config: Config, now: Mapping[str, Any]) -> list[dict[str, An
     out = Path(config.output_dir)
     state = read_state(out)
     own = state.get("steadytune", {})
-    exported = holds_model(out) and (holds_model(out / "merged") or not config.merge_lora)
+    exported = holds_model(out) and (not config.merge_lora or (own.get("merged") and holds_model(out / "merged")))
     if not (own.get("finished") and exported and named_start(config) in (None, own["named_start"])):
         return None
     if (
@@ -41,9 +41,14 @@ def log_if_finished(config: Config, now: Mapping[str, Any]) -> list[dict[str, An
     return state["log_history"]
 
 
-def refuse_to_overwrite(out: Path) -> None:
-    """For a run that starts from step 0."""
-    if holds_model(out) and read_state(out).get("steadytune", {}).get("finished", True):
+def refuse_to_overwrite(out: Path, start: Path | None, now: Mapping[str, Any]) -> None:
+    """`start` is the checkpoint that the run resumes from."""
+    if start is not None and start.resolve().parent != out.resolve() and start.parent != out:
+        present = [*[out] * holds_model(out), *store.checkpoints(out)]
+        owners = [read_state(folder).get("steadytune") for folder in present]
+        if present and not any(own and not identity.differences(own["identity"], now) for own in owners):
+            raise UserError(f"{out} holds the work of another run than {start}. Give another --output_dir.")
+    if start is None and holds_model(out) and read_state(out).get("steadytune", {}).get("finished", True):
         raise UserError(
             f"{out} holds a model, and no checkpoint to resume from. Give another --output_dir, or delete that folder. "
             "To train that model further, name it as --model_name_or_path."

@@ -35,11 +35,14 @@ class Pack:
     masks: dict[Any, torch.Tensor] = field(default_factory=dict)  # Made by the first layer, reused by the rest.
 
     def to(self, device: torch.device) -> "Pack":
+        """A copy with masks of its own, which are then freed with it and not at the end of the step."""
         if device.type == "cpu":
-            return self
+            return replace(self, masks={})
         tensors: dict[str, Any] = {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
         return replace(
-            self, **{name: value.pin_memory().to(device, non_blocking=True) for name, value in tensors.items()}
+            self,
+            masks={},
+            **{name: value.pin_memory().to(device, non_blocking=True) for name, value in tensors.items()},
         )
 
 

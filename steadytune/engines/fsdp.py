@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -25,7 +26,8 @@ class FsdpEngine(ReplicatedEngine):
         self, objective: Objective, config: Config, plan: Plan, world: World, layout: Layout, units: list[nn.Module]
     ) -> None:
         self._layout, self._units = layout, units
-        self._shards = int(os.environ.get("LOCAL_WORLD_SIZE", world.size)) if layout.hybrid else world.size
+        hosts = world.gather(socket.gethostname())
+        self._shards = int(os.environ.get("LOCAL_WORLD_SIZE", hosts.count(hosts[0]))) if layout.hybrid else world.size
         super().__init__(objective, config, plan, world)
         self.replica = (world.rank // self._shards, world.size // self._shards)
 

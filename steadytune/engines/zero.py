@@ -26,7 +26,8 @@ def import_deepspeed(device: torch.device) -> Any:
         os.environ.setdefault("DS_ACCELERATOR", "cpu")  # It would take a GPU that --use_cpu declines.
     import deepspeed
 
-    zero_internals.skip_shared_memory_extension()
+    if device.type == "cpu":
+        zero_internals.skip_shared_memory_extension()
     return deepspeed
 
 
@@ -39,7 +40,10 @@ class ZeroEngine:
 
     def __init__(self, objective: Objective, config: Config, plan: Plan, world: World, layout: Layout) -> None:
         deepspeed = import_deepspeed(world.device)
-        os.environ.setdefault("LOCAL_RANK", str(world.device.index or 0))
+        # DeepSpeed takes its device from this, and a caller of the API may have chosen another.
+        os.environ["LOCAL_RANK"] = (
+            str(world.device.index or 0) if world.device.type == "cuda" else os.environ.get("LOCAL_RANK", "0")
+        )
         self._objective, self._world, self._fp16 = objective, world, config.fp16
         self._parameters = base.trained(objective.model)
         originals = {name: parameter.data for name, parameter in self._parameters.items()}
@@ -48,6 +52,7 @@ class ZeroEngine:
             layout.zero_settings, config, objective.inner.config.get_text_config().hidden_size
         )
         deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
+        zero_internals.use_default_group()
         try:
             deepspeed.DeepSpeedConfig(settings)
         except (ValueError, AssertionError, TypeError) as error:

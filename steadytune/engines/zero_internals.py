@@ -18,6 +18,13 @@ def skip_shared_memory_extension() -> None:
             deepspeed.ops.__compatible_ops__[name] = False
 
 
+def use_default_group() -> None:
+    """DeepSpeed would make a copy of the group that lacks our timeout, and keep it after that group has been closed."""
+    from deepspeed.utils import groups
+
+    groups._WORLD_GROUP = torch.distributed.group.WORLD
+
+
 def is_stage3(zero: Any) -> bool:
     return hasattr(zero, "fp32_partitioned_groups_flat")
 

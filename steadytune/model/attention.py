@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from transformers import AttentionInterface
 
 from ..data.pack import Pack
+from .cpu_linear import compute_dtype
 
 IMPLEMENTATION = "steadytune"
 
@@ -170,8 +171,8 @@ def _attention(
     options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, dropout)
     if packed.calls is not None:
         packed.calls.append(Call(query.shape[1], key.shape[1], query.shape[-1], value.shape[-1], options))
-    # Under autocast the rotary embedding leaves queries and keys in fp32.
-    query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    # Under autocast the rotary embedding leaves queries and keys in fp32, and a 4-bit layer may leave values so too.
+    query, key, value = (each.squeeze(0).transpose(0, 1).to(compute_dtype(value)) for each in (query, key, value))
     return attend(packed.kernel, query, key, value, packed.pack, options)[None], None
 
 

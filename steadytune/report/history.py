@@ -29,13 +29,17 @@ class History:
     named_start: str | None = None  # The last --resume_from_checkpoint.
     plain_text: bool = False
     finished: bool = False
+    merged: bool = False  # Whether OUT/merged is of this step.
 
     def add(self, **values: float | None) -> dict[str, Any]:
         self.entries.append({"step": self.step, "epoch": self.step / self.plan.steps_per_epoch, **values})
         return self.entries[-1]
 
     def write(self, folder: Path) -> None:
-        own = {name: getattr(self, name) for name in ("finished", "resumes", "named_start", "plain_text", "identity")}
+        own = {
+            name: getattr(self, name)
+            for name in ("finished", "merged", "resumes", "named_start", "plain_text", "identity")
+        }
         content = {
             "global_step": self.step,
             "max_steps": self.plan.total_steps,
