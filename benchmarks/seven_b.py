@@ -27,7 +27,7 @@ def measured(name: str, command: list[object], baseline: int, ranks: int = 1) ->
     print(printed, flush=True)
     if process.returncode:
         raise SystemExit(f"{name} failed with status {process.returncode}")
-    used, row = (peak.largest - baseline) / 1e9, [name, f"{time.monotonic() - began:.0f}", f"{peak.total / 1e9:.1f}"]
+    used, row = (peak.largest - baseline) / 1e9, [name, f"{time.monotonic() - began:.0f}", f"{peak.largest / 1e9:.1f}"]
     estimate = re.search(r"Memory +about ([\d.]+) GB", printed)
     row += [f"{used:.1f}", f"{estimate[1]} ({float(estimate[1]) / used - 1:+.0%})" if estimate else ""]
     print(*row, sep="  ", flush=True)
@@ -79,7 +79,7 @@ def main() -> None:
     baseline = own_baseline()
     print(f"A process's own baseline: {baseline / 1e9:.2f} GB")
     rows = [row for case in given.cases for row in {"lora": lora, "full": full}[case](given.folder.resolve(), baseline)]
-    print_table(["Run", "Seconds", "Peak GB, all processes", "Peak GB of a rank, less baseline", "Estimate"], rows)
+    print_table(["Run", "Seconds", "Peak GB of a rank", "Less baseline", "Estimate"], rows)
 
 
 if __name__ == "__main__":

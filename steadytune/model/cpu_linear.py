@@ -1,5 +1,6 @@
 """Matrix products on CPUs, for the cases where torch's own choice of kernel is slow."""
 
+import threading
 from functools import cache, partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 _BLOCK = 1 << 22  # Elements of a 16-bit weight to widen at a time.
+_scratch = threading.local()
 
 
 @cache
@@ -24,8 +26,17 @@ def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     wide, result = left.float(), left.new_empty(len(left), right.shape[1])
     columns = max(_BLOCK // max(len(right), len(left)), 256)
     for block, target in zip(right.split(columns, dim=1), result.split(columns, dim=1), strict=True):
-        target.copy_(wide @ block.float())
+        target.copy_(wide @ _widened(block))
     return result
+
+
+def _widened(block: torch.Tensor) -> torch.Tensor:
+    """Valid until the next call. A new tensor each time fragments glibc's heap, by 9 GB in a step of a 7B model."""
+    if block.stride(0) < block.stride(1):
+        return _widened(block.t()).t()  # Copy in the order of memory.
+    if len(getattr(_scratch, "values", ())) < block.numel():
+        _scratch.values = torch.empty(block.numel())
+    return _scratch.values[: block.numel()].view(block.shape).copy_(block)
 
 
 class _Linear(torch.autograd.Function):
