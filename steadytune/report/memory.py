@@ -116,4 +116,5 @@ def _zero_buffers(sizes: Sizes, config: Config, layout: Layout) -> float:
     if layout.stage < 3:
         return buckets + 4 * sizes.trained / layout.ranks  # The step flattens the gradient into one tensor.
     held = min(zero.get("stage3_max_reuse_distance", 1e9), zero.get("stage3_max_live_parameters", 1e9), sizes.total)
-    return buckets + width * (sizes.head + zero.get("stage3_prefetch_bucket_size", 5e7) + held)
+    flattened = 4 * min(zero.get("sub_group_size", 1e9), sizes.trained / layout.ranks)
+    return buckets + flattened + width * (sizes.head + zero.get("stage3_prefetch_bucket_size", 5e7) + held)
