@@ -27,7 +27,7 @@ from steadytune.engines import zero_config
 
 from .common import ROOT, ZERO3, Peak, print_table, rank_environments, write_random_llama
 
-REPEATS = 3
+REPEATS = 5
 
 
 class Done(Exception):

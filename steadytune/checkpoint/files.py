@@ -70,7 +70,8 @@ def _write(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
             file.write(piece)
             if file.tell() - sent >= _PIECE and hasattr(os, "posix_fadvise"):
                 # This starts the write-back, so that the disk works while the rest is copied and fsync waits little.
-                os.posix_fadvise(file.fileno(), sent, file.tell() - sent, os.POSIX_FADV_DONTNEED)
+                # It also frees the pages that have reached the disk, for the next pieces to use.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                 sent = file.tell()
         file.flush()
         os.fsync(file.fileno())
