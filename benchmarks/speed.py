@@ -156,14 +156,14 @@ def draw_chart(ratios: dict[str, dict[str, float]], precision: str, path: Path) 
     axes = figure.subplots()
     for index, (layout, own) in enumerate(ratios.items()):
         places = [place + (index - (len(ratios) - 1) / 2) * 0.38 for place in range(len(own))]
-        axes.bar_label(axes.barh(places, list(own.values()), 0.36, label=layout), fmt="%.1fx", padding=3)
+        axes.bar_label(axes.barh(places, list(own.values()), 0.36, label=layout), fmt="%.2fx", padding=3)
         axes.set_yticks(range(len(own)), list(own))
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xlabel(
         f"tokens/s relative to TRL at its best setting ({precision}, {'GPU' if torch.cuda.is_available() else 'CPU'})"
     )
     axes.invert_yaxis()
-    axes.margins(x=0.1)
+    axes.margins(x=0.12)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=110)
 
