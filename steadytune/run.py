@@ -161,7 +161,6 @@ def _train(
 
 def _history(config: Config, plan: Plan, trainee: Trainee, data: Prepared, start: resume.Start) -> History:
     before = start.trainer_state.get("steadytune", {})
-    counts = data.summary.counts
     return History(
         plan=plan,
         identity=trainee.identity,
@@ -169,7 +168,7 @@ def _history(config: Config, plan: Plan, trainee: Trainee, data: Prepared, start
         entries=list(start.trainer_state.get("log_history", [])),
         resumes=before.get("resumes", []) + [start.step] * (0 < start.step < plan.total_steps),
         named_start=resume.named_start(config) or before.get("named_start"),
-        plain_text=counts["text"] == counts["rows"] - counts["bad"],
+        plain_text=data.plain_text,
     )
 
 

@@ -86,6 +86,15 @@ def describe(path: Path) -> dict[str, Any]:
         return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in `path`, or an empty one: a writer that was killed leaves such files missing or cut short."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
 def write_json(path: Path, content: Any) -> None:
     """Readers see the old content or the new, never a part."""
     draft = path.with_name(f".{path.name}.partial")

@@ -40,6 +40,12 @@ class Prepared:
     summary: Summary  # Of the training files, held-out rows included.
     eval_summary: Summary | None  # Of --eval_data_path.
 
+    @property
+    def plain_text(self) -> bool:
+        """Whether every usable training row is text with no template."""
+        counts = self.summary.counts
+        return counts["text"] == counts["rows"] - counts["bad"]
+
 
 def prepare(config: Config, tokenizer: Any, max_length: int, day: str | None = None) -> Prepared:
     """Tokenizes the data, or finds it in the cache. Any number of processes may call this at once.

@@ -29,7 +29,7 @@ _EVENTS = {
 def describe_data(prepared: Prepared, tokenizer: Any, *, full: bool, colour: bool) -> str:
     train, summary = prepared.train, prepared.summary
     tokens, supervised = int(train.lengths.sum()), int(train.supervised.sum())
-    plain = summary.counts["text"] == summary.counts["rows"] - summary.counts["bad"]
+    plain = prepared.plain_text
     stops = ", ".join(tokenizer.convert_ids_to_tokens(prepared.stop_token_ids))
     lines = [
         (

@@ -1,22 +1,17 @@
 """trainer_state.json: the log of a run, whole across resumes."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.files import write_json
+from ..checkpoint.files import read_json, write_json
 from ..schedule import Plan
 
 NAME = "trainer_state.json"
 
 
 def read_state(folder: Path) -> dict[str, Any]:
-    try:
-        content = json.loads((folder / NAME).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return content if isinstance(content, dict) else {}
+    return read_json(folder / NAME)
 
 
 @dataclass

@@ -1,9 +1,9 @@
 """Recognise another trainer's checkpoint by its file names, and read what its JSON and its name record."""
 
-import json
 import re
 from pathlib import Path
-from typing import Any
+
+from ..files import read_json
 
 _OURS = ("manifest.json", "state-*.safetensors")
 _TRAINER = ("training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state*.pth", "global_step*")
@@ -38,15 +38,6 @@ def recorded_step(folder: Path) -> int | None:
 def written_by_trainer(folder: Path) -> bool:
     """Whether it was Trainer, and not a script's own loop over accelerate."""
     return _has(folder, (*_TRAINER, "trainer_state.json")) or folder.resolve().name.startswith("checkpoint-")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in `path`, or an empty one: a writer that was killed leaves such files missing or cut short."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return content if isinstance(content, dict) else {}
 
 
 def _has(folder: Path, patterns: tuple[str, ...]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from .detect import read_json
+from ..files import read_json
 from .saved import Saved, Unreadable
 
 # Constants that transformers 4 saved beside the weights and today's models compute, and the scales that bitsandbytes

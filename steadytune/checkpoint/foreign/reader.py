@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from ...errors import UserError
+from ..files import read_json
 from ..state import Kind
 from . import settings
 from .adam import read_adam
-from .detect import read_json, recorded_step
+from .detect import recorded_step
 from .fit import check_config, check_none_frozen, some, trained_weights
 from .names import Names
 from .saved import MOMENTS, AdamState, Saved, Unreadable, zeros

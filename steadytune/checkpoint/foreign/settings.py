@@ -3,7 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from .detect import read_json, written_by_trainer
+from ..files import read_json
+from .detect import written_by_trainer
 from .pickles import load_dict, load_pickle
 from .saved import Unreadable
 from .zero import Zero

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from .detect import read_json
+from ..files import read_json
 from .pickles import load_dict
 from .saved import Saved, Unreadable, from_tensor
 
