@@ -16,13 +16,13 @@ ROOT = Path(__file__).parents[1]
 ZERO3 = ROOT / "ds_configs" / "zero3.json"
 
 
-def rank_environments(ranks: int) -> list[dict[str, str]]:
+def rank_environments(ranks: int, launched: bool = False) -> list[dict[str, str]]:
     """As torchrun would set them, with the cores divided between the ranks."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     shared = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // ranks, 1))}
-    if ranks == 1:
+    if ranks == 1 and not launched:
         return [shared]
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
@@ -66,30 +66,36 @@ class Peak:
         self._thread.join()
 
 
-def write_random_llama(folder: Path, layers: int) -> Path:
-    """Llama-2-7B's shape with this many layers, in bf16, and a SentencePiece tokenizer of 32,000 pieces."""
+def llama_7b(layers: int) -> Any:
     from transformers import LlamaConfig
 
-    from steadytune.checkpoint.files import Entry, write_tensors
-    from steadytune.model.architecture import skeleton
+    return LlamaConfig(num_hidden_layers=layers, max_position_embeddings=4096, rms_norm_eps=1e-5, dtype=torch.bfloat16)
+
+
+def write_random_llama(folder: Path, layers: int) -> Path:
+    """Llama-2-7B's shape with this many layers, in bf16, and a SentencePiece tokenizer of 32,000 pieces."""
     from tests.data.tokenizers import write_llama_tokenizer
 
-    if (folder / "config.json").exists():
-        return folder
-    write_llama_tokenizer(folder)
-    config = LlamaConfig(
-        num_hidden_layers=layers, max_position_embeddings=4096, rms_norm_eps=1e-5, dtype=torch.bfloat16
-    )
+    if not (folder / "config.json").exists():
+        write_llama_tokenizer(folder)
+        write_random_weights(folder, llama_7b(layers))
+    return folder
+
+
+def write_random_weights(folder: Path, config: Any) -> None:
+    from steadytune.checkpoint.files import Entry, write_tensors
+    from steadytune.model.architecture import skeleton
+
     entries = [Entry(name, torch.bfloat16, tuple(p.shape)) for name, p in skeleton(config, False).named_parameters()]
     # Every matrix is another window on one pool, since drawing 6.7 billion numbers would take minutes.
-    pool = torch.randn(32000 * 4096 + 10**6, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
+    size = max(entry.size // 2 for entry in entries) + 10**6
+    pool = torch.randn(size, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
     tensors = (
         pool[index * 997 :][: entry.size // 2].view(entry.shape) if len(entry.shape) == 2 else torch.ones(entry.shape)
         for index, entry in enumerate(entries)
     )
     write_tensors(folder / "model.safetensors", entries, tensors, {})
     config.save_pretrained(folder)
-    return folder
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

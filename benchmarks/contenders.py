@@ -18,23 +18,44 @@ Rows = list[dict[str, list[int]]]
 
 
 @dataclass(frozen=True)
+class Setting:
+    """Written as the micro-batch and then any of the options, such as 16,padding_free,flash."""
+
+    micro_batch: int
+    padding_free: bool = False
+    flash: bool = False
+    liger: bool = False
+    compiled: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "Setting":
+        size, *options = text.split(",")
+        return cls(int(size), **dict.fromkeys(options, True))
+
+    def within(self, examples: int) -> "Setting":
+        return replace(self, micro_batch=min(self.micro_batch, examples))
+
+    def __str__(self) -> str:
+        return ",".join([str(self.micro_batch), *(name for name, value in vars(self).items() if value is True)])
+
+
+@dataclass(frozen=True)
 class Job:
     trainer: str  # steadytune, trl or fastchat
     config: Config  # For one rank with no accumulation; the fields below spread it.
     steps: list[Rows]  # Tokens and labels in the order that steadytune takes them.
-    micro_batch: int
-    padding_free: bool = False
+    setting: Setting
     ranks: int = 1
     warm_heap: bool = False  # For a single timed step, which would otherwise pay for first touching its memory.
 
     def __str__(self) -> str:
         if self.trainer == "steadytune":
-            return f"packs of {self.micro_batch * (self.config.model_max_length or 0):,} tokens"
-        return f"batch {self.micro_batch}" + ", padding-free" * self.padding_free
+            return f"steadytune, packs of {self.setting.micro_batch * (self.config.model_max_length or 0):,} tokens"
+        return f"{self.trainer} {self.setting}"
 
     @property
     def accumulation(self) -> int:
-        return len(self.steps[0]) // (self.micro_batch * self.ranks)
+        return len(self.steps[0]) // (self.setting.micro_batch * self.ranks)
 
 
 class Turns:
@@ -52,7 +73,8 @@ class Turns:
         self._seconds = time.perf_counter() - self._began
 
     def report(self, loss: float) -> None:
-        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else memory(field="VmHWM")
+        # A CUDA graph holds memory that counts as reserved and not as allocated.
+        peak = torch.cuda.max_memory_reserved() if torch.cuda.is_available() else memory(field="VmHWM")
         self._pipe.send((self._seconds, loss, peak))
 
 
@@ -79,9 +101,8 @@ def _steadytune(job: Job, turns: Turns) -> None:
         return result
 
     Loop._update = timed
-    steadytune.train(
-        replace(job.config, per_device_train_batch_size=job.micro_batch, gradient_accumulation_steps=job.accumulation)
-    )
+    batch = {"per_device_train_batch_size": job.setting.micro_batch, "gradient_accumulation_steps": job.accumulation}
+    steadytune.train(replace(job.config, **batch, flash_attn=job.setting.flash))
 
 
 def _stock(job: Job, turns: Turns) -> None:
@@ -110,7 +131,7 @@ def _stock(job: Job, turns: Turns) -> None:
     if job.trainer == "trl":
         from trl import SFTConfig, SFTTrainer
 
-        arguments = SFTConfig(**settings, padding_free=job.padding_free, max_length=None)
+        arguments = SFTConfig(**settings, padding_free=job.setting.padding_free, max_length=None)
         trainer, extras = SFTTrainer, {"processing_class": tokenizer}
     else:
         arguments = transformers.TrainingArguments(**settings)
@@ -118,11 +139,18 @@ def _stock(job: Job, turns: Turns) -> None:
             tokenizer, padding="max_length", max_length=config.model_max_length
         )
         trainer, extras = transformers.Trainer, {"data_collator": collator}
-    flash = torch.cuda.is_available() and config.bf16 and transformers.utils.is_flash_attn_2_available()
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        config.model_name_or_path, dtype=torch.float32, attn_implementation="flash_attention_2" if flash else "sdpa"
+        config.model_name_or_path,
+        dtype=torch.bfloat16 if config.bf16 and config.use_lora else torch.float32,
+        attn_implementation="flash_attention_2" if job.setting.flash else "sdpa",
     )
     model.config.use_cache = False
+    if config.use_lora:
+        from peft import LoraConfig, get_peft_model
+
+        torch.manual_seed(config.seed)
+        adapter = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+        model = get_peft_model(model, adapter)
     trainer(model=model, args=arguments, train_dataset=Dataset.from_list(rows), callbacks=[Timer()], **extras).train()
 
 
@@ -130,13 +158,14 @@ def _settings(job: Job) -> dict[str, Any]:
     config, on_cpu = job.config, not torch.cuda.is_available()
     settings = {
         name: getattr(config, name)
-        for name in ("output_dir", "bf16", "max_steps", "learning_rate", "lr_scheduler_type")
+        for name in ("output_dir", "bf16", "max_steps", "learning_rate", "lr_scheduler_type", "gradient_checkpointing")
     }
     settings |= {
-        "per_device_train_batch_size": job.micro_batch,
+        "per_device_train_batch_size": job.setting.micro_batch,
         "gradient_accumulation_steps": job.accumulation,
         "train_sampling_strategy": "sequential",
-        "gradient_checkpointing": False,
+        "use_liger_kernel": job.setting.liger,
+        "torch_compile": job.setting.compiled,
         "optim": "adamw_torch_fused",
         "logging_steps": 1,
         "save_strategy": "no",

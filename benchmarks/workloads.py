@@ -1,0 +1,73 @@
+"""The model and the examples that speed.py gives to every contender."""
+
+import argparse
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+from steadytune import Config
+from steadytune.data.plan import step_examples
+from steadytune.data.prepare import prepare
+from steadytune.model.tokenizer import load_tokenizer
+
+from .common import llama_7b, read_rows, write_random_weights
+from .contenders import Job, Setting
+
+NAMES = {"chats": "Short chats", "instructions": "Alpaca rows", "prefix": "Long system prompt"}
+
+
+def model_folder(given: argparse.Namespace, folder: Path) -> str:
+    if not (given.random_weights or given.layers_of_7b):
+        return given.model
+    tokenizer, config = AutoTokenizer.from_pretrained(given.model), AutoConfig.from_pretrained(given.model)
+    if given.layers_of_7b:
+        config = llama_7b(given.layers_of_7b)
+        config.vocab_size = max(config.vocab_size, len(tokenizer))
+    tokenizer.save_pretrained(folder)
+    write_random_weights(folder, config)
+    return str(folder)
+
+
+def make_job(given: argparse.Namespace, workload: str, folder: Path, batch: int, steps: int) -> Job:
+    rows = read_rows(given.instructions if workload == "instructions" else given.chats)
+    rows = random.Random(0).sample(rows * -(-batch * steps // len(rows)), batch * steps)
+    path = folder / f"{workload}-{batch}.json"
+    config = Config(
+        model_name_or_path=given.model,
+        data_path=(str(path),),
+        output_dir=str(folder / "out"),
+        template="selfrag" if workload == "instructions" else "vicuna",
+        model_max_length=512 if workload == "instructions" else 256,
+        bf16=given.precision == "bf16",
+        use_lora=given.lora,
+        gradient_checkpointing=given.gradient_checkpointing,
+        max_steps=steps,
+        learning_rate=2e-5,
+        lr_scheduler_type="constant",
+        save_strategy="no",
+        preprocessing_num_workers=1,
+    )
+    tokenizer = load_tokenizer(config)
+
+    def examples(system: str | None) -> Any:
+        turn = [{"from": "system", "value": system}]
+        path.write_text(
+            json.dumps([{"conversations": turn + row["conversations"]} for row in rows] if system else rows)
+        )
+        return prepare(config, tokenizer, config.model_max_length).train
+
+    system = None
+    if workload == "prefix":  # Three tokens of system text for each token of conversation.
+        config = replace(config, model_max_length=512)
+        rules = " ".join(f"Rule {number}: answer briefly, and say when you are unsure." for number in range(1, 99))
+        system = tokenizer.decode(tokenizer.encode(rules)[: round(3 * (examples("A").lengths.mean() - 1))])
+    data = examples(system)
+    order = [[data[index] for index in step_examples(len(data), batch, config.seed, step)] for step in range(steps)]
+    tokens = [
+        [{"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in step] for step in order
+    ]
+    return Job("steadytune", config, tokens, Setting(given.pack // config.model_max_length))
