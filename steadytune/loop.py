@@ -71,10 +71,7 @@ class Loop:
     def _update(self, step: int, batch: Batch, rate: float) -> Update:
         # Dropout is a function of the step, so a resumed run needs no saved generator.
         torch.manual_seed(int(np.random.SeedSequence([self.plan.seed, step, self.world.rank]).generate_state(1)[0]))
-        losses = [
-            self.engine.backward(pack.to(self.world.device), 1 / batch.supervised, last=pack is batch.packs[-1])
-            for pack in batch.packs
-        ]
+        losses = [self.engine.backward(pack, 1 / batch.supervised, pack is batch.packs[-1]) for pack in batch.packs]
         update = self.engine.update(torch.stack(losses).sum(), rate)
         if math.isfinite(update.grad_norm):
             return update

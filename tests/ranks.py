@@ -49,17 +49,20 @@ def leave(outcome=(True, None)):
     os._exit(0 if outcome[0] else 1)
 
 
-def rank_environments(count):
+def rank_environments(count, gpu=False):
     shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), "CUDA_VISIBLE_DEVICES": ""}
+    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    if not gpu:
+        shared |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
 
-def on_ranks(count, function, *args, timeout=600):
+def on_ranks(count, function, *args, timeout=600, gpu=False):
     """Each rank's result of `function(*args)`, under the environment that torchrun would give it."""
-    environments = rank_environments(count)
+    environments = rank_environments(count, gpu)
+    context = multiprocessing.get_context("spawn") if gpu else CONTEXT  # CUDA does not survive a fork.
     with tempfile.TemporaryDirectory() as folder:
-        processes = [CONTEXT.Process(target=_rank_main, args=(env, folder, function, args)) for env in environments]
+        processes = [context.Process(target=_rank_main, args=(env, folder, function, args)) for env in environments]
         for process in processes:
             process.start()
         deadline = time.monotonic() + timeout

@@ -13,6 +13,8 @@ from .plan import Dealer
 
 # Dealing by prefix has every rank read every example of the step. Past this many, they are dealt by length alone.
 _MOST_TO_COMPARE = 2048
+# Sharing copies every key and value of a pack, which a step that saves less than this of its tokens does not repay.
+_LEAST_SAVING = 1 / 25
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,17 @@ class Batcher:
     share: bool
 
     def batch(self, indices: np.ndarray) -> Batch:
-        if self.share and len(indices) <= _MOST_TO_COMPARE:
+        share, shared = self.share, np.zeros_like(indices)
+        if share and len(indices) <= _MOST_TO_COMPARE:
             indices, tokens = self._by_prefix(indices)
             lengths = np.array([len(each) for each in tokens])
             shared = np.array([0, *(shared_length(first, second) for first, second in pairwise(tokens))])
-        else:
-            shared = np.zeros_like(indices)
+            if shared.sum() < _LEAST_SAVING * lengths.sum():
+                share, shared = False, np.zeros_like(indices)
         if not shared.any():
             indices = indices[np.argsort(-self.examples.lengths[indices], kind="stable")]
             lengths = self.examples.lengths[indices]
-        packs = [self._pack(indices[members]) for members in self.dealer.micro_batches(lengths, shared, self.rank)]
+        packs = [self._pack(indices[own], share) for own in self.dealer.micro_batches(lengths, shared, self.rank)]
         return Batch(packs, int(self.examples.lengths[indices].sum()), int(self.examples.supervised[indices].sum()))
 
     def batches(self, steps: Iterable[np.ndarray]) -> Iterator[Batch]:
@@ -60,9 +63,9 @@ class Batcher:
         order = sorted(range(len(tokens)), key=lambda index: tokens[index].tobytes())
         return indices[order], [tokens[index] for index in order]
 
-    def _pack(self, indices: np.ndarray) -> Pack:
+    def _pack(self, indices: np.ndarray, share: bool) -> Pack:
         if not len(indices):
             return filler()
-        if self.share:
+        if share:
             indices = self._by_prefix(indices)[0]
-        return make_pack([self.examples[index] for index in indices], self.share)
+        return make_pack([self.examples[index] for index in indices], share)

@@ -32,17 +32,20 @@ class Pack:
     counts: torch.Tensor
     rows: list[int]
     supervised: list[int]  # Of each example.
+    longest: int  # No segment has more keys, or queries.
     masks: dict[Any, torch.Tensor] = field(default_factory=dict)  # Made by the first layer, reused by the rest.
+
+    def tensors(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
 
     def to(self, device: torch.device) -> "Pack":
         """A copy with masks of its own, which are then freed with it and not at the end of the step."""
         if device.type == "cpu":
             return replace(self, masks={})
-        tensors: dict[str, Any] = {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
         return replace(
             self,
             masks={},
-            **{name: value.pin_memory().to(device, non_blocking=True) for name, value in tensors.items()},
+            **{name: value.pin_memory().to(device, non_blocking=True) for name, value in self.tensors().items()},
         )
 
 
@@ -91,6 +94,7 @@ def make_pack(examples: Sequence[Example], share: bool) -> Pack:
         counts=torch.from_numpy(counts).float(),
         rows=[example.row for example in examples],
         supervised=[len(each) for each in predictions],
+        longest=max(key_lengths),
     )
 
 

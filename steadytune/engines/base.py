@@ -36,7 +36,10 @@ class Engine(Protocol):
     """This rank's place among the ranks that hold the same slices, and their number."""
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
-        """Add `weight` times the pack's loss to the gradient, summed over ranks. Returns that share of the loss."""
+        """Add `weight` times the pack's loss to the gradient, summed over ranks. Returns that share of the loss.
+
+        The pack is still on the host.
+        """
 
     def update(self, loss: torch.Tensor, rate: float) -> Update:
         """Sum `loss` over the ranks and, if it and the gradient are finite, take a step."""

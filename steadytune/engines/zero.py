@@ -91,7 +91,7 @@ class ZeroEngine:
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
         factor = weight * self._world.size  # Ranks are averaged.
         self._engine.set_gradient_accumulation_boundary(last)
-        loss = self._engine(pack, factor * (self._zero.loss_scale if self._fp16 else 1))
+        loss = self._engine(pack.to(self._world.device), factor * (self._zero.loss_scale if self._fp16 else 1))
         self._engine.backward(loss * factor)
         if not last:
             self._engine.step()  # Between boundaries this only counts the micro-batch.

@@ -3,9 +3,11 @@
 Kernels take queries as (positions, heads, head size), and keys and values already gathered by the pack's key index.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -109,7 +111,7 @@ def per_segment(
 
 
 def _lengths(pack: Pack) -> tuple[torch.Tensor, torch.Tensor, int, int]:
-    return pack.query_offsets, pack.key_offsets, max(pack.query_lengths), max(pack.key_lengths)
+    return pack.query_offsets, pack.key_offsets, pack.longest, pack.longest
 
 
 def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack, options: Options) -> torch.Tensor:
@@ -137,19 +139,44 @@ def torch_varlen(
 
     if options.softcap or options.dropout:
         return per_segment(query, key, value, pack, options)
-    # Not every supported torch release takes grouped heads here.
-    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
     window = (options.window - 1 if options.window else -1, 0)
-    output: Any = varlen_attn(query, key, value, *_lengths(pack), scale=options.scale, window_size=window)
+    output: Any = varlen_attn(
+        query, key, value, *_lengths(pack), scale=options.scale, window_size=window, **_grouped_heads(varlen_attn)
+    )
     return output
+
+
+@cache
+def _grouped_heads(function: Callable[..., Any]) -> dict[str, Any]:
+    """torch 2.11 takes grouped heads as they come, and later releases only when told."""
+    return {"enable_gqa": True} if "enable_gqa" in inspect.signature(function).parameters else {}
+
+
+def has_fixed_work(kernel: Kernel, options: Options) -> bool:
+    """Whether the kernel reads the lengths on the device and draws nothing, so that a recording suits any pack."""
+    return not options.dropout and (kernel is flash or (kernel is torch_varlen and not options.softcap))
+
+
+class _Gather(torch.autograd.Function):
+    """`index_select` whose backward pass sums in fp32, as a prefix's gradient has a part from each example."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = rows.shape
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor, None]:
+        total = upstream[0].new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, ctx.saved_tensors[0], upstream[0].float()), None
 
 
 def attend(
     kernel: Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack, options: Options
 ) -> torch.Tensor:
     if pack.key_index is not None:
-        # Through fp32, in which the backward pass then sums a prefix's gradient over the examples that share it.
-        key, value = (each.float().index_select(0, pack.key_index).to(each.dtype) for each in (key, value))
+        key, value = (_Gather.apply(each, pack.key_index) for each in (key, value))
     return kernel(query, key, value, pack, options)
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,11 @@ from ..data.examples import Example
 from ..data.pack import make_pack
 from ..errors import one_line
 from ..world import World
+from . import fused
+from .agreement import Disagreement, agree, pack_with_shared_prefix, problem_on_any_rank, rounding
 from .architecture import blocks
-from .attention import Call, Kernel, attend, flash, per_segment, reference, torch_varlen
+from .attention import Call, Kernel, attend, flash, has_fixed_work, per_segment, reference, torch_varlen
+from .check_fused import fusion_is_sound
 from .loss import Logits, plain_loss
 from .objective import Objective, Path, router_loss, wants_router_loss
 
@@ -25,14 +29,10 @@ logger = logging.getLogger(__name__)
 _LENGTH, _PREFIX = 8, 3
 
 
-class Disagreement(Exception):
-    """The reason why a fast path cannot be used."""
-
-
 def choose_path(model: Any, config: Config, longest: int, world: World, dtype: torch.dtype) -> Path:
     """`model` is whole and not yet wrapped, and `longest` is the length of the longest example."""
-    share = config.share_prefixes
-    if share and (reason := _why_not_share(model, config)):
+    share, reason = config.share_prefixes, _why_not_share(model, config)
+    if share and reason:
         logger.info("Common prefixes are not shared, because %s.", reason)
         share = False
 
@@ -50,7 +50,11 @@ def choose_path(model: Any, config: Config, longest: int, world: World, dtype: t
     calls = world.on_leader(compare)
     if calls is None:
         return Path(packed=False)
-    return Path(True, share, _choose_kernel(config.flash_attn, calls, world, dtype))
+    kernel = _choose_kernel(config.flash_attn, calls, world, dtype)
+    fuse = config.fused_kernels and fused.runs_on(world.device) and fusion_is_sound(model, kernel, world, dtype)
+    # A recording would miss dropout and the router's loss. Only the known families are sure to hold nothing else.
+    steady = not reason and any(fused.fusible(model)) and all(has_fixed_work(kernel, call.options) for call in calls)
+    return Path(True, share, kernel, fuse, recordable=config.cuda_graphs and steady)
 
 
 def _why_not_share(model: Any, config: Config) -> str | None:
@@ -106,12 +110,12 @@ def check_model(model: Any, share: bool, longest: int, device: torch.device) -> 
     window = getattr(settings, "sliding_window", None) if "sliding_attention" in kinds else None
     if window and window < longest and not any(call.options.window for call in calls):
         raise Disagreement("it applies its sliding window only through the attention mask")
-    _agree("logits", Logits.of(model.config)(probe), own.logits[2, 0], 1e-4)
-    _agree("hidden states", seen[1][-1], seen[0][1, -2], 1e-3)  # Of the last supervised position.
+    agree("logits", Logits.of(model.config)(probe), own.logits[2, 0], 1e-4)
+    agree("hidden states", seen[1][-1], seen[0][1, -2], 1e-3)  # Of the last supervised position.
     targets = ids[:2, 1:].flatten()
-    _agree("loss", loss, plain_loss(own.logits[:2, :-1].flatten(0, 1), targets, torch.ones_like(targets)), 1e-4)
+    agree("loss", loss, plain_loss(own.logits[:2, :-1].flatten(0, 1), targets, torch.ones_like(targets)), 1e-4)
     if wants_router_loss(model.config):
-        _agree("router's loss", router_loss(model, own.router_logits), own.aux_loss, 1e-4)
+        agree("router's loss", router_loss(model, own.router_logits), own.aux_loss, 1e-4)
     return list(dict.fromkeys(calls))
 
 
@@ -125,12 +129,6 @@ def _check_settings(settings: Any, longest: int) -> None:
             original = each.get("original_max_position_embeddings") if each["rope_type"] == "longrope" else None
             if longest > (limit := original or settings.max_position_embeddings):
                 raise Disagreement(f"beyond {limit} tokens its RoPE scaling depends on the longest example of a batch")
-
-
-def _agree(what: str, ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> None:
-    error = float((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-20))
-    if not error <= tolerance:
-        raise Disagreement(f"the check found a relative difference of {error:.1e} in the {what}")
 
 
 @contextmanager
@@ -171,26 +169,23 @@ def _choose_kernel(prefer_flash: bool, calls: list[Call], world: World, dtype: t
 
 def first_sound(candidates: dict[str, Kernel], calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
     """The first kernel that passes on every rank's device, or else one SDPA call for each example."""
+
+    def check(kernel: Kernel) -> None:
+        for call in calls:
+            check_kernel(kernel, call, world.device, dtype)
+
     for name, kernel in candidates.items():
-        problem = None
-        try:
-            for call in calls:
-                check_kernel(kernel, call, world.device, dtype)
-        except Exception as error:  # A missing or mismatched build fails in any way, on import or on the call.
-            problem = one_line(error)[:200]
-        if not (problem := next(filter(None, world.gather(problem)), None)):
+        if not (problem := problem_on_any_rank(partial(check, kernel), world)):
             logger.info("Attention runs on %s.", name)
             return kernel
-        logger.warning("Not using %s: %s.", name, problem.rstrip("."))
+        logger.warning("Not using %s: %s.", name, problem)
     logger.info("Attention runs on torch's SDPA, an example at a time.")
     return per_segment
 
 
 def check_kernel(kernel: Kernel, call: Call, device: torch.device, dtype: torch.dtype) -> None:
     """Hold a kernel's loss and gradients to the reference, on a pack with a shared prefix."""
-    first = np.arange(1, 151)
-    examples = [first, np.concatenate([first[:70], first[:45]]), first[::-1][:33].copy()]
-    pack = make_pack([Example(0, ids, ids) for ids in examples], share=True).to(device)
+    pack = pack_with_shared_prefix().to(device)
     # A window that the examples outgrow shows whether its edge is in the right place.
     options = call.options._replace(dropout=0.0, window=call.options.window and min(call.options.window, 9))
     generator = torch.Generator().manual_seed(0)
@@ -208,4 +203,4 @@ def check_kernel(kernel: Kernel, call: Call, device: torch.device, dtype: torch.
 
     names = ("output", "loss", "queries' gradient", "keys' gradient", "values' gradient")
     for name, ours, plain in zip(names, run(kernel), run(reference), strict=True):
-        _agree(name, ours, plain, 1e-4 if dtype == torch.float32 else 3e-2)
+        agree(name, ours, plain, rounding(dtype))

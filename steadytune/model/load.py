@@ -27,6 +27,8 @@ def load_model(
     model_config = copy.deepcopy(model_config)
     model_config.dtype = None  # With it, dtype="auto" would believe the configuration and not the files.
     options = {"config": model_config, "dtype": "auto", "output_loading_info": True, "ignore_mismatched_sizes": True}
+    # transformers 5.27 would swap in kernels from the Hub, unchecked, at each change between training and evaluation.
+    options["use_kernels"] = False
     try:
         if from_internlm2:
             weights = internlm2.llama_weights(name, model_config, cache_dir)
@@ -63,10 +65,11 @@ def constants(model: Any) -> dict[str, torch.Tensor]:
     return {name: value.detach() for name, value in model.state_dict(keep_vars=True).items() if not value.requires_grad}
 
 
-def enable_activation_checkpointing(model: Any) -> None:
+def enable_activation_checkpointing(model: Any, draws: bool = True) -> None:
+    """A model that `draws` no random numbers need not save the generator's state, which a CUDA graph could not."""
     # transformers renamed this after 5.17.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     try:
-        enable({"use_reentrant": False})
+        enable({"use_reentrant": False, "preserve_rng_state": draws})
     except ValueError:
         logger.warning("%s has no activation checkpointing, so it trains without.", type(model).__name__)

@@ -51,6 +51,10 @@ def add_adapter(model: Any, config: Config, tokens: Sequence[int], from_internlm
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+    for module in adapted.modules():
+        # Under autocast peft would widen each adapter's input, only to have it narrowed again into a copy that is kept.
+        if hasattr(module, "cast_input_dtype_enabled"):
+            module.cast_input_dtype_enabled = False
     return adapted
 
 

@@ -37,6 +37,7 @@ def chunked_loss(
     counts: torch.Tensor,
     transform: Logits,
     expected: float,
+    fused: bool = False,
 ) -> torch.Tensor:
     """`plain_loss` of the head's logits.
 
@@ -45,7 +46,23 @@ def chunked_loss(
     """
     dtype, enabled = compute_dtype(weight), torch.is_grad_enabled()
     with torch.autocast(hidden.device.type, enabled=False):
-        return _ChunkedLoss.apply(hidden.to(dtype), weight, bias, targets, counts, transform, expected, enabled)
+        return _ChunkedLoss.apply(hidden.to(dtype), weight, bias, targets, counts, transform, expected, enabled, fused)
+
+
+def _softmax(
+    logits: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, weights: torch.Tensor, transform: Logits
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's loss, and the gradient of their weighted sum. The logits are overwritten."""
+    logits = logits.float()
+    logits = transform(logits if bias is None else logits.add_(bias))
+    slope = 1 - (logits / transform.softcap).square() if transform.softcap else None
+    logits.sub_(logits.amax(dim=1, keepdim=True))
+    chosen = logits.gather(1, targets[:, None])
+    sums = logits.exp_().sum(dim=1, keepdim=True)
+    # The softmax less the one-hot target, in the logits' own memory.
+    logits.scatter_add_(1, targets[:, None], -sums)
+    logits.mul_(weights[:, None] * transform.scale / sums)
+    return (sums.log() - chosen).squeeze(1), logits if slope is None else logits.mul_(slope)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -60,6 +77,7 @@ class _ChunkedLoss(torch.autograd.Function):
         transform: Logits,
         expected: float,
         grad_enabled: bool,
+        fused: bool,
     ) -> torch.Tensor:
         for_hidden, for_weight, for_bias = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
         matrix, total = weight.to(hidden.dtype), counts.new_zeros(())
@@ -68,25 +86,22 @@ class _ChunkedLoss(torch.autograd.Function):
         rows = max(CHUNK_LOGITS[hidden.device.type] // len(weight), 1)
         for start in range(0, len(hidden), rows):
             part = slice(start, start + rows)
-            logits = product(hidden[part], matrix.t()).float()
-            logits = transform(logits if bias is None else logits.add_(bias))
-            slope = 1 - (logits / transform.softcap).square() if transform.softcap else None
-            logits.sub_(logits.amax(dim=1, keepdim=True))
-            chosen = logits.gather(1, targets[part, None])
-            sums = logits.exp_().sum(dim=1, keepdim=True)
-            total += ((sums.log() - chosen) * counts[part, None]).sum()
-            if not (for_hidden or for_weight or for_bias):
-                continue
-            # The softmax less the one-hot target, in the logits' own memory.
-            logits.scatter_add_(1, targets[part, None], -sums)
-            logits.mul_(counts[part, None] * (expected * transform.scale) / sums)
-            d_logits = (logits if slope is None else logits.mul_(slope)).to(hidden.dtype)
-            if d_hidden is not None:
-                d_hidden[part] = product(d_logits, matrix)
-            if for_weight:
-                d_weight = _accumulate(d_weight, d_logits.t(), hidden[part])
+            table, weights = product(hidden[part], matrix.t()), counts[part] * expected
+            if fused and bias is None and transform == Logits():
+                from .triton_kernels import cross_entropy_
+
+                losses = cross_entropy_(table, targets[part], weights)
+            else:
+                losses, table = _softmax(table, bias, targets[part], weights, transform)
+            total += (losses * counts[part]).sum()
             if for_bias:
-                d_bias = logits.sum(dim=0) + (0 if d_bias is None else d_bias)
+                d_bias = table.sum(dim=0) + (0 if d_bias is None else d_bias)
+            table = table.to(hidden.dtype)
+            if d_hidden is not None:
+                d_hidden[part] = product(table, matrix)
+            if for_weight:
+                d_weight = _accumulate(d_weight, table.t(), hidden[part])
+            del table  # Before the next chunk's is made.
         ctx.gradients, ctx.expected = [d_hidden, d_weight, d_bias], expected
         return total
 
@@ -94,7 +109,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         factor = upstream[0] / ctx.expected
-        return (*(None if each is None else each.mul_(factor) for each in gradients), *[None] * 5)
+        return (*(None if each is None else each.mul_(factor) for each in gradients), *[None] * 6)
 
 
 def _accumulate(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

@@ -21,6 +21,8 @@ class Path:
     packed: bool
     share: bool = False
     kernel: Kernel = per_segment
+    fused: bool = False
+    recordable: bool = False  # Whether a CUDA graph of one pack would serve for another.
 
 
 class Objective(nn.Module):
@@ -67,7 +69,8 @@ class Objective(nn.Module):
             packed=Packed(pack, self.path.kernel, self.calls),
         )
         hidden = outputs.last_hidden_state.squeeze(0).index_select(0, pack.sources)
-        loss = _head_loss(model.get_output_embeddings(), hidden, pack, Logits.of(model.config), expected)
+        head = model.get_output_embeddings()
+        loss = _head_loss(head, hidden, pack, Logits.of(model.config), expected, self.path.fused)
         if wants_router_loss(model.config):
             examples = zip(*(layer.split(pack.query_lengths) for layer in outputs.router_logits), strict=True)
             for router_logits, supervised in zip(examples, pack.supervised, strict=True):
@@ -94,14 +97,16 @@ def router_loss(model: Any, router_logits: tuple[torch.Tensor, ...]) -> torch.Te
     return function(router_logits, model.num_experts, model.num_experts_per_tok).float()
 
 
-def _head_loss(head: Any, hidden: torch.Tensor, pack: Pack, transform: Logits, expected: float) -> torch.Tensor:
+def _head_loss(
+    head: Any, hidden: torch.Tensor, pack: Pack, transform: Logits, expected: float, fused: bool
+) -> torch.Tensor:
     # peft's wrapper for trained token rows presents the merged matrix as its weight.
     plain = head.original_module if hasattr(head, "token_adapter") else head
     if type(plain) is not nn.Linear:
         return plain_loss(transform(head(hidden)), pack.targets, pack.counts)
 
     def forward(inputs: torch.Tensor) -> torch.Tensor:
-        return chunked_loss(inputs, head.weight, plain.bias, pack.targets, pack.counts, transform, expected)
+        return chunked_loss(inputs, head.weight, plain.bias, pack.targets, pack.counts, transform, expected, fused)
 
     # The module is called, and called once, because ZeRO-3 gathers its weight in the module's hooks.
     own, head.forward = head.forward, forward

@@ -22,6 +22,7 @@ from .architecture import Architecture
 from .card import Card
 from .check import choose_path
 from .cpu_linear import use_fast_products
+from .fused import fuse
 from .load import constants, enable_activation_checkpointing, load_model, weights_fingerprint
 from .objective import Path
 from .tokenizer import added_token_ids
@@ -103,7 +104,9 @@ def prepare_model(config: Config, architecture: Architecture, tokenizer: Any, da
         "adapter": None,
     }
     if config.gradient_checkpointing:
-        enable_activation_checkpointing(model)
+        enable_activation_checkpointing(model, draws=not path.recordable)
+    if path.fused:
+        fuse(model)
     prepare_for_training(model)
     if config.lora:
         tokens = sorted({*added_token_ids(config, tokenizer), *range(old, new)})

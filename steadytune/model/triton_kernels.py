@@ -1,0 +1,233 @@
+"""Triton kernels that do in one pass over memory what torch does in several. Each computes in fp32.
+
+Importing this needs Triton, which comes with torch's GPU builds. Counts of positions are not specialised on, so a
+kernel compiles once and serves every pack.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+_TILE = 4096  # Elements that one program takes at a time.
+_NORM_PROGRAMS = 512  # Each sums the weight's gradient over its own rows.
+
+
+def _tiling(width: int) -> dict[str, int]:
+    columns = triton.next_power_of_2(width)
+    return {"WIDTH": width, "ROWS": max(_TILE // columns, 1), "COLUMNS": columns, "num_warps": 8}
+
+
+@triton.jit(do_not_specialize=["count"])
+def _norm_forward(
+    inputs: tl.tensor,
+    weight: tl.tensor,
+    outputs: tl.tensor,
+    count: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    place, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
+    x = tl.load(inputs + place, inside, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon)
+    tl.store(outputs + place, x * scale * tl.load(weight + column, column < WIDTH).to(tl.float32), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _norm_backward(
+    inputs: tl.tensor,
+    weight: tl.tensor,
+    upstream: tl.tensor,
+    d_inputs: tl.tensor,
+    d_weight: tl.tensor,
+    count: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    column = tl.arange(0, COLUMNS)[None, :]
+    w = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    while first < count:
+        row = first + tl.arange(0, ROWS)[:, None]
+        place, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
+        x = tl.load(inputs + place, inside, 0.0).to(tl.float32)
+        dy = tl.load(upstream + place, inside, 0.0).to(tl.float32)
+        scale = tl.where(row < count, tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon), 0.0)
+        unit, d_unit = x * scale, dy * w
+        tl.store(d_inputs + place, (d_unit - unit * (tl.sum(d_unit * unit, 1)[:, None] / WIDTH)) * scale, inside)
+        total += dy * unit
+        first += tl.num_programs(0) * ROWS
+    tl.store(d_weight + tl.program_id(0) * WIDTH + column, tl.sum(total, 0)[None, :], column < WIDTH)
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, epsilon: float, dtype: torch.dtype
+    ) -> torch.Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.epsilon = epsilon
+        outputs, tiling = torch.empty_like(inputs, dtype=dtype), _tiling(inputs.shape[-1])
+        count = inputs.numel() // inputs.shape[-1]
+        _norm_forward[(triton.cdiv(count, tiling["ROWS"]),)](inputs, weight, outputs, count, epsilon, **tiling)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        d_inputs, tiling = torch.empty_like(inputs), _tiling(inputs.shape[-1])
+        count = inputs.numel() // inputs.shape[-1]
+        programs = min(triton.cdiv(count, tiling["ROWS"]), _NORM_PROGRAMS)
+        parts = inputs.new_empty(programs, inputs.shape[-1], dtype=torch.float32)
+        _norm_backward[(programs,)](
+            inputs, weight, upstream[0].contiguous(), d_inputs, parts, count, ctx.epsilon, **tiling
+        )
+        return d_inputs, parts.sum(0) if ctx.needs_input_grad[1] else None, None, None
+
+
+def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, epsilon: float, dtype: torch.dtype) -> torch.Tensor:
+    return _Norm.apply(inputs.contiguous(), weight, epsilon, dtype)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _rotate(
+    inputs: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    outputs: tl.tensor,
+    count: tl.tensor,
+    sign: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A row is one head at one position, and WIDTH is half of it."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    place, angle = row * (2 * WIDTH) + column, row // HEADS * (2 * WIDTH) + column
+    inside = (row < count) & (column < WIDTH)
+    cosine = tl.load(cosines + angle, inside).to(tl.float32)
+    sine = tl.load(sines + angle, inside).to(tl.float32) * sign
+    low, high = tl.load(inputs + place, inside).to(tl.float32), tl.load(inputs + place + WIDTH, inside).to(tl.float32)
+    tl.store(outputs + place, low * cosine - high * sine, inside)
+    tl.store(outputs + place + WIDTH, high * cosine + low * sine, inside)
+
+
+def _rotated(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor, sign: float) -> torch.Tensor:
+    heads = heads.contiguous()
+    outputs, tiling, count = torch.empty_like(heads), _tiling(heads.shape[2] // 2), heads.shape[0] * heads.shape[1]
+    _rotate[(triton.cdiv(count, tiling["ROWS"]),)](
+        heads, cosines, sines, outputs, count, sign, HEADS=heads.shape[1], **tiling
+    )
+    return outputs
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, *angles: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.save_for_backward(*angles)
+        return tuple(_rotated(each, angles[0], angles[1], 1.0) for each in (query, key))
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        cosines, sines = ctx.saved_tensors
+        return (*(_rotated(each, cosines, sines, -1.0) for each in upstream), None, None)
+
+
+def rotary(
+    query: torch.Tensor, key: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Llama's rotary embedding of (positions, heads, head size), by angles of (positions, head size)."""
+    return _Rotary.apply(query, key, cosines.contiguous(), sines.contiguous())
+
+
+@triton.jit
+def _swiglu_forward(gate: tl.tensor, up: tl.tensor, outputs: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> None:
+    place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    inside = place < count
+    g = tl.load(gate + place, inside).to(tl.float32)
+    tl.store(outputs + place, g * tl.sigmoid(g) * tl.load(up + place, inside).to(tl.float32), inside)
+
+
+@triton.jit
+def _swiglu_backward(
+    gate: tl.tensor,
+    up: tl.tensor,
+    upstream: tl.tensor,
+    d_gate: tl.tensor,
+    d_up: tl.tensor,
+    count: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    inside = place < count
+    g, u = tl.load(gate + place, inside).to(tl.float32), tl.load(up + place, inside).to(tl.float32)
+    dy, opening = tl.load(upstream + place, inside).to(tl.float32), tl.sigmoid(g)
+    tl.store(d_gate + place, dy * u * opening * (1 + g * (1 - opening)), inside)
+    tl.store(d_up + place, dy * g * opening, inside)
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(gate, up)
+        outputs, count = torch.empty_like(gate), gate.numel()
+        _swiglu_forward[(triton.cdiv(count, _TILE),)](gate, up, outputs, count, _TILE, num_warps=8)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        gate, up = ctx.saved_tensors
+        d_gate, d_up, count = torch.empty_like(gate), torch.empty_like(up), gate.numel()
+        _swiglu_backward[(triton.cdiv(count, _TILE),)](
+            gate, up, upstream[0].contiguous(), d_gate, d_up, count, _TILE, num_warps=8
+        )
+        return d_gate, d_up
+
+
+def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """silu(gate) * up."""
+    return _SwiGLU.apply(gate.contiguous(), up.contiguous())
+
+
+@triton.jit
+def _cross_entropy(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    weights: tl.tensor,
+    losses: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * WIDTH
+    target, weight = tl.load(targets + row), tl.load(weights + row)
+    largest, total, chosen = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32), tl.zeros((TILE,), tl.float32)
+    for start in range(0, WIDTH, TILE):
+        column = start + tl.arange(0, TILE)
+        x = tl.load(logits + column, column < WIDTH, float("-inf")).to(tl.float32)
+        higher = tl.maximum(largest, tl.max(x, 0))
+        total = total * tl.exp(largest - higher) + tl.sum(tl.exp(x - higher), 0)
+        largest = higher
+        chosen = tl.where(column == target, x, chosen)
+    tl.store(losses + row, tl.log(total) + (largest - tl.sum(chosen, 0)))
+    for start in range(0, WIDTH, TILE):
+        column = start + tl.arange(0, TILE)
+        share = tl.exp(tl.load(logits + column, column < WIDTH).to(tl.float32) - largest) / total
+        tl.store(logits + column, tl.where(column == target, share - 1, share) * weight, column < WIDTH)
+
+
+def cross_entropy_(logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Each row's loss. The logits become the gradient of the weighted sum of those."""
+    losses = logits.new_empty(len(logits), dtype=torch.float32)
+    _cross_entropy[(len(logits),)](logits, targets, weights, losses, logits.shape[1], 2 * _TILE, num_warps=16)
+    return losses

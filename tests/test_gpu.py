@@ -1,0 +1,163 @@
+"""Whole runs on a GPU, with every fast path that turns on there, held to the oracle on the CPU."""
+
+import math
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+import steadytune
+from steadytune.engines import replay
+from steadytune.model import objective
+
+from . import oracle
+from .ranks import on_ranks
+from .support import ENGINES, column, spread, train_each, write_model
+from .test_families import PACKED, UNPACKED, family_run
+from .test_lora import stock_lora
+from .test_resume import on, stopped_at
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def config(config):
+    return replace(config, use_cpu=False)
+
+
+@pytest.fixture
+def always_replay(monkeypatch):
+    """On a busy GPU the timing could go either way."""
+    monkeypatch.setattr(replay, "_WORTHWHILE", math.inf)
+
+
+def assert_follows(history, expected, config):
+    exact = config.precision == "fp32"
+    assert column(history) == pytest.approx(expected.losses, abs=1e-4 if exact else 0.02), config
+    assert column(history, "grad_norm") == pytest.approx(expected.norms, rel=1e-3 if exact else 0.05), config
+
+
+def _train(configs, backend):
+    if backend:
+        dist.init_process_group(backend)
+    return [steadytune.train(config) for config in configs]
+
+
+@pytest.mark.parametrize("engine", [*ENGINES, "fsdp offload"])
+def test_each_engine_matches_the_oracle_and_trades_checkpoints_with_the_cpu(config, tmp_path, engine):
+    flags = on(engine) if engine in ENGINES else {"fsdp": "full_shard offload"}
+    on_cpu = replace(config, use_cpu=True, save_strategy="steps", save_steps=3)
+    steadytune.train(on_cpu)
+    extras = {"eval_data_path": config.data_path, "sample_prompts": "hi", "sample_max_new_tokens": 2}
+    variants = {
+        "fp32": {"save_strategy": "steps", "save_steps": 3, **extras},
+        "bf16": {"bf16": True, "gradient_checkpointing": True, "flash_attn": True, **extras},
+        "fp16": {"fp16": True},
+        "lora": {"bf16": True, "use_lora": True, "gradient_checkpointing": True},
+    }
+    runs = [replace(config, output_dir=tmp_path / name, **flags, **variant) for name, variant in variants.items()]
+    runs.append(stopped_at(on_cpu, 3, tmp_path / "from-cpu", use_cpu=False, **flags))
+    expected, adapted = oracle.train(config), oracle.train(config, stock_lora(config))
+    for run, history in zip(runs, on_ranks(1, _train, runs, None, gpu=True)[0], strict=True):
+        assert_follows(history, adapted if run.use_lora else expected, run)
+    exported = load_file(tmp_path / "fp32" / "model.safetensors")
+    torch.testing.assert_close(exported, expected.model.state_dict(), atol=2e-4, rtol=0)
+    back = stopped_at(runs[0], 3, tmp_path / "to-cpu", use_cpu=True, **on("torch"))
+    assert_follows(train_each(2, [back])[0], expected, back)
+
+
+@pytest.mark.parametrize("engine", ["torch", "zero2", "zero3"])
+def test_two_ranks(config, tmp_path, engine):
+    """Over NCCL with two GPUs. It refuses two ranks on one, which then talk over gloo."""
+    runs = [
+        spread(replace(config, output_dir=tmp_path / str(bf16), bf16=bf16, **ENGINES[engine]), 2)
+        for bf16 in (False, True)
+    ]
+    histories = on_ranks(2, _train, runs, None if torch.cuda.device_count() > 1 else "gloo", gpu=True)[0]
+    for run, history in zip(runs, histories, strict=True):
+        assert_follows(history, oracle.train(config), run)
+
+
+@pytest.mark.parametrize("family", [*PACKED, *UNPACKED])
+def test_each_family_in_bf16(config, tmp_path, capsys, always_replay, family):
+    run = family_run(config, tmp_path, *(PACKED | UNPACKED)[family], bf16=True)
+    history = steadytune.train(run)
+    assert column(history) == pytest.approx(oracle.train(run).losses, abs=0.03)
+    assert "Not using" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"fp16": True, "bf16": False},
+        {"flash_attn": True, "per_device_train_batch_size": 6, "gradient_accumulation_steps": 1},
+        {"gradient_checkpointing": True, "share_prefixes": False, "eval_fraction": 0.2, "eval_steps": 2},
+        {"use_lora": True, "gradient_checkpointing": True},
+    ],
+    ids=lambda changes: "-".join(changes),
+)
+def test_replayed_runs_match_the_oracle(config, monkeypatch, capsys, always_replay, changes):
+    replays, play = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or play(graph))
+    run = replace(config, **{"bf16": True} | changes)
+    history = steadytune.train(run)
+    assert "replay as CUDA graphs" in capsys.readouterr().out and len(replays) > len(column(history))
+    assert_follows(history, oracle.train(run, stock_lora(run) if run.use_lora else None), run)
+
+
+def test_a_replay_that_disagrees_is_not_used(config, monkeypatch, capsys, always_replay):
+    pad = replay.Room.pad
+    monkeypatch.setattr(replay.Room, "pad", lambda *given: replace(pad(*given), counts=pad(*given).counts / 2))
+    history = steadytune.train(replace(config, bf16=True))
+    assert "Not using CUDA graphs: the check found" in capsys.readouterr().out
+    assert_follows(history, oracle.train(config), replace(config, bf16=True))
+
+
+def test_a_model_that_waits_for_the_gpu_is_not_recorded(config, tmp_path, capsys):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    run = family_run(config, tmp_path, "llama", {"rope_parameters": rope}, bf16=True)
+    history = steadytune.train(run)
+    assert "Not using CUDA graphs: called a synchronizing" in capsys.readouterr().out
+    assert_follows(history, oracle.train(run), run)
+
+
+def test_a_recording_that_runs_out_of_memory_loses_nothing(config, monkeypatch, capsys, always_replay):
+    packs, find, cross_entropy = [], replay.Replay._graph_for, objective.chunked_loss
+
+    def recorded_anew(self, pack):
+        packs.append(pack)
+        self.release()
+        return find(self, pack)
+
+    def greedy(*given):
+        if len(packs) == 6 and torch.cuda.is_current_stream_capturing():
+            torch.empty(1 << 40, device="cuda")
+        return cross_entropy(*given)
+
+    monkeypatch.setattr(replay.Replay, "_graph_for", recorded_anew)
+    monkeypatch.setattr(objective, "chunked_loss", greedy)
+    history = steadytune.train(replace(config, bf16=True))
+    assert "off from here on" in capsys.readouterr().out
+    assert_follows(history, oracle.train(config), replace(config, bf16=True))
+
+
+def test_the_flags_turn_the_fast_paths_off(config, capsys):
+    run = replace(config, bf16=True, fused_kernels=False, cuda_graphs=False)
+    history = steadytune.train(run)
+    printed = capsys.readouterr().out
+    assert "fused" not in printed and "CUDA graphs" not in printed
+    assert_follows(history, oracle.train(config), run)
+
+
+@pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
+@pytest.mark.parametrize("tokens", [False, True])
+def test_qlora_follows_the_plain_path_on_the_cpu(config, tmp_path, always_replay, tokens):
+    model = write_model(tmp_path / "model", hidden_size=64, intermediate_size=128)
+    run = replace(config, model_name_or_path=model, q_lora=True, use_special_tokens=tokens, gradient_checkpointing=True)
+    history = steadytune.train(replace(run, bf16=True, merge_lora=True))
+    plain = steadytune.train(replace(run, use_cpu=True, output_dir=tmp_path / "cpu"))
+    assert column(history) == pytest.approx(column(plain), abs=0.03)
