@@ -48,6 +48,11 @@ class Job:
     ranks: int = 1
     warm_heap: bool = False  # For a single timed step, which would otherwise pay for first touching its memory.
 
+    def check(self) -> None:
+        size, batch = self.setting.micro_batch, len(self.steps[0])
+        if not size or batch % (size * self.ranks):
+            raise SystemExit(f"{self}: micro-batches of {size} on {self.ranks} rank(s) do not divide {batch} examples.")
+
     def __str__(self) -> str:
         if self.trainer == "steadytune":
             return f"steadytune, packs of {self.setting.micro_batch * (self.config.model_max_length or 0):,} tokens"

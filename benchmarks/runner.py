@@ -46,6 +46,8 @@ class Runner:
 
 def take_turns(jobs: list[Job]) -> list[Runner]:
     """The contenders that finish. A setting may fail, as when it needs more memory than there is."""
+    for job in jobs:
+        job.check()
     with ExitStack() as stack:
         runners = [stack.enter_context(closing(Runner(job))) for job in jobs]
         for step in range(-1, jobs[0].config.max_steps):

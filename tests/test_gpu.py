@@ -145,6 +145,14 @@ def test_a_recording_that_runs_out_of_memory_loses_nothing(config, monkeypatch, 
     assert_follows(history, oracle.train(config), replace(config, bf16=True))
 
 
+def test_tf32_passes_the_start_up_checks(config, monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    history = steadytune.train(replace(config, tf32=True))
+    printed = capsys.readouterr()
+    assert torch.backends.cuda.matmul.allow_tf32 and "on fused kernels" in printed.out and "unpacked" not in printed.err
+    assert column(history) == pytest.approx(oracle.train(config).losses, abs=5e-3)
+
+
 def test_the_flags_turn_the_fast_paths_off(config, capsys):
     run = replace(config, bf16=True, fused_kernels=False, cuda_graphs=False)
     history = steadytune.train(run)

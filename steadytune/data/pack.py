@@ -32,8 +32,8 @@ class Pack:
     counts: torch.Tensor
     rows: list[int]
     supervised: list[int]  # Of each example.
-    longest: int  # No segment has more keys, or queries.
     masks: dict[Any, torch.Tensor] = field(default_factory=dict)  # Made by the first layer, reused by the rest.
+    longest: int | None = None  # A bound on the lengths, for kernels that must not depend on the lengths themselves.
 
     def tensors(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
@@ -94,7 +94,6 @@ def make_pack(examples: Sequence[Example], share: bool) -> Pack:
         counts=torch.from_numpy(counts).float(),
         rows=[example.row for example in examples],
         supervised=[len(each) for each in predictions],
-        longest=max(key_lengths),
     )
 
 

@@ -111,7 +111,8 @@ def per_segment(
 
 
 def _lengths(pack: Pack) -> tuple[torch.Tensor, torch.Tensor, int, int]:
-    return pack.query_offsets, pack.key_offsets, pack.longest, pack.longest
+    queries, keys = (pack.longest or max(lengths) for lengths in (pack.query_lengths, pack.key_lengths))
+    return pack.query_offsets, pack.key_offsets, queries, keys
 
 
 def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack, options: Options) -> torch.Tensor:

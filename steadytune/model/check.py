@@ -94,8 +94,10 @@ def check_model(model: Any, share: bool, longest: int, device: torch.device) -> 
         stack.callback(setattr, model.config, "_attn_implementation", before)
         stack.callback(model.train, model.training)
         matmul = torch.backends.cuda.matmul
-        stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-        matmul.fp32_precision = "ieee"  # TF32's rounding is as large as the differences that the check looks for.
+        if matmul.fp32_precision == "tf32":  # Its rounding is as large as the differences that the check looks for.
+            # Only this switch sets both of torch's two, and torch raises an error while they disagree.
+            matmul.allow_tf32 = False
+            stack.callback(setattr, matmul, "allow_tf32", True)
         stack.enter_context(head.register_forward_hook(watch))
         stack.enter_context(_in_fp32(model.eval(), device))
         model.config._attn_implementation = "eager"
