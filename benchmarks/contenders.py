@@ -26,6 +26,8 @@ class Setting:
     flash: bool = False
     liger: bool = False
     compiled: bool = False
+    unfused: bool = False  # These two are steadytune's.
+    ungraphed: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Setting":
@@ -55,7 +57,8 @@ class Job:
 
     def __str__(self) -> str:
         if self.trainer == "steadytune":
-            return f"steadytune, packs of {self.setting.micro_batch * (self.config.model_max_length or 0):,} tokens"
+            tokens = self.setting.micro_batch * (self.config.model_max_length or 0)
+            return " ".join([f"steadytune, packs of {tokens:,} tokens", *str(self.setting).split(",")[1:]])
         return f"{self.trainer} {self.setting}"
 
     @property
@@ -106,8 +109,31 @@ def _steadytune(job: Job, turns: Turns) -> None:
         return result
 
     Loop._update = timed
+    if job.setting.compiled:
+        _compile_blocks()
     batch = {"per_device_train_batch_size": job.setting.micro_batch, "gradient_accumulation_steps": job.accumulation}
-    steadytune.train(replace(job.config, **batch, flash_attn=job.setting.flash))
+    steadytune.train(replace(job.config, **batch, flash_attn=job.setting.flash, **_without(job.setting)))
+
+
+def _without(setting: Setting) -> dict[str, bool]:
+    return {"fused_kernels": not (setting.unfused or setting.compiled), "cuda_graphs": not setting.ungraphed}
+
+
+def _compile_blocks() -> None:
+    """What --torch_compile would do: each block is compiled for any length, in place of the fused kernels."""
+    from steadytune.model import attention, prepare
+    from steadytune.model.architecture import blocks
+
+    ready = prepare.prepare_for_training
+
+    def compiled(model: Any) -> None:
+        ready(model)
+        prepare.use_fast_products = lambda _: None
+        attention.attend = torch.compiler.disable(attention.attend)  # It reads lists that differ for each pack.
+        for block in blocks(model):
+            block.forward = torch.compile(block.forward, dynamic=True)
+
+    prepare.prepare_for_training = compiled
 
 
 def _stock(job: Job, turns: Turns) -> None:

@@ -110,6 +110,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--baseline_steps", type=int, default=9 if ON_GPU else 1, help="its cost does not depend on the examples")
     add("--pack", type=int, default=16384 if ON_GPU else 1024, help="steadytune's tokens in a micro-batch")
     add("--trl", nargs="+", type=Setting.parse, help=f"TRL's settings to try. {Setting.__doc__}")
+    add("--variants", nargs="+", default=[], help="of steadytune, to run too: unfused, ungraphed, flash, compiled")
     add("--chart", type=Path)
     return parser.parse_args()
 
@@ -119,6 +120,9 @@ def contenders(given: argparse.Namespace, ours: Job, settings: list[Setting], ra
     job = replace(ours, ranks=ranks, config=config, setting=ours.setting.within(given.batch // ranks))
     distinct = dict.fromkeys(setting.within(given.batch // ranks) for setting in settings)
     jobs = [job, *(replace(job, trainer="trl", setting=setting) for setting in distinct)]
+    for options in given.variants:
+        apart = replace(config, output_dir=f"{config.output_dir}-{options}")
+        jobs.append(replace(job, setting=Setting.parse(f"{job.setting},{options}"), config=apart))
     if ranks == 1 and given.baseline_steps:
         setting = Setting(min(given.batch, 32), flash=bool(find_spec("flash_attn"))) if ON_GPU else Setting(2)
         short = replace(config, max_steps=min(given.baseline_steps, given.steps))

@@ -1,4 +1,4 @@
-"""The Triton kernels against plain torch: on a GPU if there is one, and otherwise in Triton's interpreter."""
+"""The fused kernels against plain torch. Triton's run on a GPU if there is one, and otherwise in its interpreter."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 import steadytune
-from steadytune.model import fused, loss, triton_kernels
+from steadytune.model import fused, loss, torch_kernels, triton_kernels
 from steadytune.model.attention import per_segment
 from steadytune.model.check_fused import fusion_is_sound
 from steadytune.model.load import load_model
@@ -24,6 +24,7 @@ from .test_lora import stock_lora
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+BOTH = pytest.mark.parametrize("kernels", [triton_kernels, torch_kernels], ids=["triton", "torch"])
 
 
 def assert_same(ours, plain, shapes, dtype):
@@ -39,10 +40,11 @@ def assert_same(ours, plain, shapes, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(1, 1, 12), (1, 300, 37), (5, 3, 576), (7, 5000)])
-def test_norm(monkeypatch, shape, dtype):
+@BOTH
+def test_norm(monkeypatch, kernels, shape, dtype):
     monkeypatch.setattr(triton_kernels, "_NORM_PROGRAMS", 2)
     assert_same(
-        lambda x, w: triton_kernels.rms_norm(x, w, 0.1, dtype),
+        lambda x, w: kernels.rms_norm(x, w, 0.1, dtype),
         lambda x, w: torch.func.functional_call(LlamaRMSNorm(shape[-1], 0.1), {"weight": w}, x),
         [shape, shape[-1:]],
         dtype,
@@ -51,10 +53,11 @@ def test_norm(monkeypatch, shape, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("positions", "size"), [(1, 8), (150, 12), (33, 128)])
-def test_rotary(positions, size, dtype):
+@BOTH
+def test_rotary(kernels, positions, size, dtype):
     angles = torch.linspace(0, 300, positions * size // 2, device=DEVICE).view(positions, -1).repeat(1, 2)
     assert_same(
-        lambda q, k: torch.cat(triton_kernels.rotary(q, k, angles.cos(), angles.sin()), 1),
+        lambda q, k: torch.cat(kernels.rotary(q, k, angles.cos(), angles.sin()), 1),
         lambda q, k: torch.cat(apply_rotary_pos_emb(q, k, angles.cos(), angles.sin()), 1),
         [(positions, 6, size), (positions, 2, size)],
         dtype,
@@ -63,8 +66,9 @@ def test_rotary(positions, size, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(1, 3, 37), (9, 1536)])
-def test_swiglu(shape, dtype):
-    assert_same(triton_kernels.swiglu, lambda gate, up: F.silu(gate) * up, [shape, shape], dtype)
+@BOTH
+def test_swiglu(kernels, shape, dtype):
+    assert_same(kernels.swiglu, lambda gate, up: F.silu(gate) * up, [shape, shape], dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -74,7 +78,7 @@ def test_cross_entropy(monkeypatch, vocabulary, dtype):
     targets = torch.tensor([0, 5, vocabulary // 2, vocabulary - 1], device=DEVICE)
     counts = torch.tensor([1.0, 0.0, 3.0, 1.0], device=DEVICE)
     assert_same(
-        lambda hidden, head: loss.chunked_loss(hidden, head, None, targets, counts, loss.Logits(), 0.5, fused=True),
+        lambda hidden, head: loss.chunked_loss(hidden, head, None, targets, counts, loss.Logits(), 0.5, triton=True),
         lambda hidden, head: (F.cross_entropy(hidden @ head.t(), targets, reduction="none") * counts).sum(),
         [(4, 8), (vocabulary, 8)],
         dtype,
@@ -83,7 +87,7 @@ def test_cross_entropy(monkeypatch, vocabulary, dtype):
 
 @pytest.mark.parametrize("family", ["llama3", "mistral", "qwen2", "qwen3", "mixtral", "gemma2"])
 def test_a_fused_run_matches_the_oracle(config, tmp_path, monkeypatch, capsys, family):
-    monkeypatch.setattr(fused, "runs_on", lambda device: True)
+    monkeypatch.setattr(fused, "uses_triton", lambda device: True)
     config = family_run(config, tmp_path, *PACKED[family], sample_prompts="hi", sample_max_new_tokens=2)
     config = replace(config, max_steps=2, gradient_accumulation_steps=3, use_cpu=False)
     history, expected = steadytune.train(config), oracle.train(config)
@@ -95,7 +99,7 @@ def test_a_fused_run_matches_the_oracle(config, tmp_path, monkeypatch, capsys, f
 def _train_fused(configs):
     dist.init_process_group("gloo")
     calls, norm = [], triton_kernels.rms_norm
-    fused.runs_on = lambda device: True
+    fused.uses_triton = lambda device: True
     triton_kernels.rms_norm = lambda *arguments: calls.append(1) or norm(*arguments)
     histories = []
     for config in configs:
@@ -130,9 +134,19 @@ def test_fused_layers_train_under_sharding(config, tmp_path):
     ],
 )
 def test_the_start_up_check_catches_a_wrong_kernel(monkeypatch, caplog, name, wrong, where):
+    monkeypatch.setattr(fused, "uses_triton", lambda device: True)
     monkeypatch.setattr(triton_kernels, name, wrong)
     assert not fusion_is_sound(tiny_model(), per_segment, World(device=DEVICE), torch.float32)
     assert "Not using the fused kernels" in caplog.text and where in caplog.text
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_a_cpu_run_is_fused_unless_the_flag_says_no(config, monkeypatch, wanted):
+    calls, swiglu = [], torch_kernels.swiglu
+    monkeypatch.setattr(torch_kernels, "swiglu", lambda *arguments: calls.append(1) or swiglu(*arguments))
+    history = steadytune.train(replace(config, fused_kernels=wanted))
+    assert len(calls) > 12 if wanted else not calls
+    assert column(history) == pytest.approx(oracle.train(config).losses, abs=1e-4)
 
 
 def test_fused_forwards_outlast_an_evaluation(llama):

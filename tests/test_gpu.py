@@ -149,7 +149,9 @@ def test_tf32_passes_the_start_up_checks(config, monkeypatch, capsys):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
     history = steadytune.train(replace(config, tf32=True))
     printed = capsys.readouterr()
-    assert torch.backends.cuda.matmul.allow_tf32 and "on fused kernels" in printed.out and "unpacked" not in printed.err
+    assert (
+        torch.backends.cuda.matmul.allow_tf32 and "on Triton kernels" in printed.out and "unpacked" not in printed.err
+    )
     assert column(history) == pytest.approx(oracle.train(config).losses, abs=5e-3)
 
 
@@ -157,7 +159,7 @@ def test_the_flags_turn_the_fast_paths_off(config, capsys):
     run = replace(config, bf16=True, fused_kernels=False, cuda_graphs=False)
     history = steadytune.train(run)
     printed = capsys.readouterr().out
-    assert "fused" not in printed and "CUDA graphs" not in printed
+    assert "Triton" not in printed and "CUDA graphs" not in printed
     assert_follows(history, oracle.train(config), run)
 
 

@@ -51,7 +51,7 @@ def choose_path(model: Any, config: Config, longest: int, world: World, dtype: t
     if calls is None:
         return Path(packed=False)
     kernel = _choose_kernel(config.flash_attn, calls, world, dtype)
-    fuse = config.fused_kernels and fused.runs_on(world.device) and fusion_is_sound(model, kernel, world, dtype)
+    fuse = config.fused_kernels and fusion_is_sound(model, kernel, world, dtype)
     # A recording would miss dropout and the router's loss. Only the known families are sure to hold nothing else.
     steady = not reason and any(fused.fusible(model)) and all(has_fixed_work(kernel, call.options) for call in calls)
     return Path(True, share, kernel, fuse, recordable=config.cuda_graphs and steady)

@@ -1,4 +1,4 @@
-"""The start-up check of the Triton kernels, on each rank's GPU, against the model's own modules."""
+"""The start-up check of the fused kernels, on each rank's device, against the model's own modules."""
 
 import copy
 import logging
@@ -18,15 +18,18 @@ logger = logging.getLogger(__name__)
 
 
 def fusion_is_sound(model: Any, kernel: Kernel, world: World, dtype: torch.dtype) -> bool:
+    triton = fused.uses_triton(world.device)
+
     def check() -> None:
-        check_loss(len(model.get_output_embeddings().weight), world.device, dtype)
-        check_modules(model, kernel, world.device, dtype)
+        if triton:
+            check_loss(len(model.get_output_embeddings().weight), world.device, dtype)
+        check_modules(model, kernel, world.device, dtype if triton else torch.float32)  # A CPU may be slow in 16 bits.
 
     if problem := problem_on_any_rank(check, world):
         logger.warning("Not using the fused kernels: %s.", problem)
-    else:
+    elif triton:
         layers = "Norms, rotary embedding and the loss run" if any(fused.fusible(model)) else "The loss runs"
-        logger.info("%s on fused kernels.", layers)
+        logger.info("%s on Triton kernels.", layers)
     return not problem
 
 
@@ -37,7 +40,7 @@ def check_loss(vocabulary: int, device: torch.device, dtype: torch.dtype) -> Non
     )
     targets = torch.tensor([0, 1, vocabulary // 2, vocabulary - 1], device=device)
     counts = torch.arange(1.0, 5.0, device=device)
-    ours = chunked_loss(hidden, weight, None, targets, counts, Logits(), 1.0, fused=True)
+    ours = chunked_loss(hidden, weight, None, targets, counts, Logits(), 1.0, triton=True)
     plain = plain_loss(hidden @ weight.t(), targets, counts)
     results = ([loss.detach(), *torch.autograd.grad(loss, (hidden, weight))] for loss in (ours, plain))
     for what, mine, theirs in zip(("loss", "hidden states' gradient", "head's gradient"), *results, strict=True):

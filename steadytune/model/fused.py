@@ -1,4 +1,4 @@
-"""Forwards on Triton kernels for the norms, MLPs and attention layers of Llama and the families that copy them.
+"""Forwards on fused kernels for the norms, MLPs and attention layers of Llama and the families that copy them.
 
 Each linear layer is still called as a module, so that LoRA, 4-bit weights and ZeRO-3's hooks work as before.
 """
@@ -10,32 +10,35 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import torch_kernels
 from .attention import Options, Packed, attend
 from .cpu_linear import compute_dtype
 
 _FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3")
 
 
-def runs_on(device: torch.device) -> bool:
+def uses_triton(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def _kernels(device: torch.device) -> Any:
+    if not uses_triton(device):
+        return torch_kernels
+    from . import triton_kernels
+
+    return triton_kernels
 
 
 def _norm(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
     """In the computing dtype at once. Autocast would make, and keep, a 16-bit copy for each layer that reads it."""
-    from .triton_kernels import rms_norm
-
-    return rms_norm(hidden, layer.weight, layer.variance_epsilon, compute_dtype(layer.weight))
+    return _kernels(hidden.device).rms_norm(hidden, layer.weight, layer.variance_epsilon, compute_dtype(layer.weight))
 
 
 def _mlp(layer: Any, hidden: torch.Tensor) -> torch.Tensor:
-    from .triton_kernels import swiglu
-
-    return layer.down_proj(swiglu(layer.gate_proj(hidden), layer.up_proj(hidden)))
+    return layer.down_proj(_kernels(hidden.device).swiglu(layer.gate_proj(hidden), layer.up_proj(hidden)))
 
 
 def _attention(layer: Any, *positional: Any, **named: Any) -> tuple[torch.Tensor, None]:
-    from .triton_kernels import rotary
-
     packed: Packed | None = named.get("packed")
     if packed is None:  # Generation, with its cache and mask.
         return type(layer).forward(layer, *positional, **named)
@@ -46,7 +49,7 @@ def _attention(layer: Any, *positional: Any, **named: Any) -> tuple[torch.Tensor
     )
     if hasattr(layer, "q_norm"):
         query, key = layer.q_norm(query), layer.k_norm(key)
-    query, key = rotary(query, key, cosines[0], sines[0])
+    query, key = _kernels(hidden.device).rotary(query, key, cosines[0], sines[0])
     window = getattr(layer, "sliding_window", getattr(layer.config, "sliding_window", None))
     options = Options(layer.scaling, window, dropout=layer.attention_dropout if layer.training else 0.0)
     output = attend(packed.kernel, query, key, value, packed.pack, options)

@@ -37,7 +37,7 @@ def chunked_loss(
     counts: torch.Tensor,
     transform: Logits,
     expected: float,
-    fused: bool = False,
+    triton: bool = False,
 ) -> torch.Tensor:
     """`plain_loss` of the head's logits.
 
@@ -46,7 +46,7 @@ def chunked_loss(
     """
     dtype, enabled = compute_dtype(weight), torch.is_grad_enabled()
     with torch.autocast(hidden.device.type, enabled=False):
-        return _ChunkedLoss.apply(hidden.to(dtype), weight, bias, targets, counts, transform, expected, enabled, fused)
+        return _ChunkedLoss.apply(hidden.to(dtype), weight, bias, targets, counts, transform, expected, enabled, triton)
 
 
 def _softmax(
@@ -77,7 +77,7 @@ class _ChunkedLoss(torch.autograd.Function):
         transform: Logits,
         expected: float,
         grad_enabled: bool,
-        fused: bool,
+        triton: bool,
     ) -> torch.Tensor:
         for_hidden, for_weight, for_bias = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
         matrix, total = weight.to(hidden.dtype), counts.new_zeros(())
@@ -87,7 +87,7 @@ class _ChunkedLoss(torch.autograd.Function):
         for start in range(0, len(hidden), rows):
             part = slice(start, start + rows)
             table, weights = product(hidden[part], matrix.t()), counts[part] * expected
-            if fused and bias is None and transform == Logits():
+            if triton and bias is None and transform == Logits():
                 from .triton_kernels import cross_entropy_
 
                 losses = cross_entropy_(table, targets[part], weights)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..data.pack import Pack
+from . import fused
 from .attention import IMPLEMENTATION, Call, Kernel, Packed, per_segment
 from .loss import Logits, chunked_loss, plain_loss
 
@@ -69,8 +70,8 @@ class Objective(nn.Module):
             packed=Packed(pack, self.path.kernel, self.calls),
         )
         hidden = outputs.last_hidden_state.squeeze(0).index_select(0, pack.sources)
-        head = model.get_output_embeddings()
-        loss = _head_loss(head, hidden, pack, Logits.of(model.config), expected, self.path.fused)
+        head, triton = model.get_output_embeddings(), self.path.fused and fused.uses_triton(hidden.device)
+        loss = _head_loss(head, hidden, pack, Logits.of(model.config), expected, triton)
         if wants_router_loss(model.config):
             examples = zip(*(layer.split(pack.query_lengths) for layer in outputs.router_logits), strict=True)
             for router_logits, supervised in zip(examples, pack.supervised, strict=True):
@@ -98,7 +99,7 @@ def router_loss(model: Any, router_logits: tuple[torch.Tensor, ...]) -> torch.Te
 
 
 def _head_loss(
-    head: Any, hidden: torch.Tensor, pack: Pack, transform: Logits, expected: float, fused: bool
+    head: Any, hidden: torch.Tensor, pack: Pack, transform: Logits, expected: float, triton: bool
 ) -> torch.Tensor:
     # peft's wrapper for trained token rows presents the merged matrix as its weight.
     plain = head.original_module if hasattr(head, "token_adapter") else head
@@ -106,7 +107,7 @@ def _head_loss(
         return plain_loss(transform(head(hidden)), pack.targets, pack.counts)
 
     def forward(inputs: torch.Tensor) -> torch.Tensor:
-        return chunked_loss(inputs, head.weight, plain.bias, pack.targets, pack.counts, transform, expected, fused)
+        return chunked_loss(inputs, head.weight, plain.bias, pack.targets, pack.counts, transform, expected, triton)
 
     # The module is called, and called once, because ZeRO-3 gathers its weight in the module's hooks.
     own, head.forward = head.forward, forward
