@@ -27,7 +27,7 @@ class Setting:
     liger: bool = False
     compiled: bool = False
     unfused: bool = False  # These two are steadytune's.
-    ungraphed: bool = False
+    graphed: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Setting":
@@ -112,11 +112,11 @@ def _steadytune(job: Job, turns: Turns) -> None:
     if job.setting.compiled:
         _compile_blocks()
     batch = {"per_device_train_batch_size": job.setting.micro_batch, "gradient_accumulation_steps": job.accumulation}
-    steadytune.train(replace(job.config, **batch, flash_attn=job.setting.flash, **_without(job.setting)))
+    steadytune.train(replace(job.config, **batch, flash_attn=job.setting.flash, **_switches(job.setting)))
 
 
-def _without(setting: Setting) -> dict[str, bool]:
-    return {"fused_kernels": not (setting.unfused or setting.compiled), "cuda_graphs": not setting.ungraphed}
+def _switches(setting: Setting) -> dict[str, bool]:
+    return {"fused_kernels": not (setting.unfused or setting.compiled), "cuda_graphs": setting.graphed}
 
 
 def _compile_blocks() -> None:

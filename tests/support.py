@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -105,6 +106,13 @@ def train_each(ranks, configs):
 
 def column(history, key="loss"):
     return [entry[key] for entry in history if key in entry]
+
+
+def assert_follows(history, expected, config):
+    """The oracle's curve, to the rounding of the run's precision."""
+    exact = config.precision == "fp32"
+    assert column(history) == pytest.approx(expected.losses, abs=1e-4 if exact else 0.02), config
+    assert column(history, "grad_norm") == pytest.approx(expected.norms, rel=1e-3 if exact else 0.05), config
 
 
 def saved_history(out):

@@ -18,7 +18,7 @@ from steadytune.world import World
 
 from . import oracle
 from .ranks import on_ranks
-from .support import ENGINES, column, spread, tiny_model
+from .support import ENGINES, assert_follows, column, spread, tiny_model
 from .test_families import PACKED, family_run
 from .test_lora import stock_lora
 
@@ -92,8 +92,7 @@ def test_a_fused_run_matches_the_oracle(config, tmp_path, monkeypatch, capsys, f
     config = replace(config, max_steps=2, gradient_accumulation_steps=3, use_cpu=False)
     history, expected = steadytune.train(config), oracle.train(config)
     assert ("The loss runs" if family == "gemma2" else "and the loss run") in capsys.readouterr().out
-    assert column(history) == pytest.approx(expected.losses, abs=1e-4)
-    assert column(history, "grad_norm") == pytest.approx(expected.norms, rel=1e-3)
+    assert_follows(history, expected, config)
 
 
 def _train_fused(configs):
@@ -119,9 +118,7 @@ def test_fused_layers_train_under_sharding(config, tmp_path):
         for index, variant in enumerate(variants)
     ]
     for each, history in zip(configs, on_ranks(2, _train_fused, [spread(each, 2) for each in configs])[0], strict=True):
-        expected = oracle.train(each, stock_lora(each) if each.use_lora else None)
-        assert column(history) == pytest.approx(expected.losses, abs=1e-4)
-        assert column(history, "grad_norm") == pytest.approx(expected.norms, rel=1e-3)
+        assert_follows(history, oracle.train(each, stock_lora(each) if each.use_lora else None), each)
 
 
 @pytest.mark.parametrize(

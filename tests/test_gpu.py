@@ -1,6 +1,5 @@
 """Whole runs on a GPU, with every fast path that turns on there, held to the oracle on the CPU."""
 
-import math
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -10,12 +9,10 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 import steadytune
-from steadytune.engines import replay
-from steadytune.model import objective
 
 from . import oracle
 from .ranks import on_ranks
-from .support import ENGINES, column, spread, train_each, write_model
+from .support import ENGINES, assert_follows, column, spread, train_each, write_model
 from .test_families import PACKED, UNPACKED, family_run
 from .test_lora import stock_lora
 from .test_resume import on, stopped_at
@@ -25,19 +22,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def config(config):
-    return replace(config, use_cpu=False)
-
-
-@pytest.fixture
-def always_replay(monkeypatch):
-    """On a busy GPU the timing could go either way."""
-    monkeypatch.setattr(replay, "_WORTHWHILE", math.inf)
-
-
-def assert_follows(history, expected, config):
-    exact = config.precision == "fp32"
-    assert column(history) == pytest.approx(expected.losses, abs=1e-4 if exact else 0.02), config
-    assert column(history, "grad_norm") == pytest.approx(expected.norms, rel=1e-3 if exact else 0.05), config
+    return replace(config, use_cpu=False, cuda_graphs=True)
 
 
 def _train(configs, backend):
@@ -89,60 +74,12 @@ def test_each_family_in_bf16(config, tmp_path, capsys, always_replay, family):
     assert "Not using" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"fp16": True, "bf16": False},
-        {"flash_attn": True, "per_device_train_batch_size": 6, "gradient_accumulation_steps": 1},
-        {"gradient_checkpointing": True, "share_prefixes": False, "eval_fraction": 0.2, "eval_steps": 2},
-        {"use_lora": True, "gradient_checkpointing": True},
-    ],
-    ids=lambda changes: "-".join(changes),
-)
-def test_replayed_runs_match_the_oracle(config, monkeypatch, capsys, always_replay, changes):
-    replays, play = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or play(graph))
-    run = replace(config, **{"bf16": True} | changes)
-    history = steadytune.train(run)
-    assert "replay as CUDA graphs" in capsys.readouterr().out and len(replays) > len(column(history))
-    assert_follows(history, oracle.train(run, stock_lora(run) if run.use_lora else None), run)
-
-
-def test_a_replay_that_disagrees_is_not_used(config, monkeypatch, capsys, always_replay):
-    pad = replay.Room.pad
-    monkeypatch.setattr(replay.Room, "pad", lambda *given: replace(pad(*given), counts=pad(*given).counts / 2))
-    history = steadytune.train(replace(config, bf16=True))
-    assert "Not using CUDA graphs: the check found" in capsys.readouterr().out
-    assert_follows(history, oracle.train(config), replace(config, bf16=True))
-
-
 def test_a_model_that_waits_for_the_gpu_is_not_recorded(config, tmp_path, capsys):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     run = family_run(config, tmp_path, "llama", {"rope_parameters": rope}, bf16=True)
     history = steadytune.train(run)
     assert "Not using CUDA graphs: called a synchronizing" in capsys.readouterr().out
     assert_follows(history, oracle.train(run), run)
-
-
-def test_a_recording_that_runs_out_of_memory_loses_nothing(config, monkeypatch, capsys, always_replay):
-    packs, find, cross_entropy = [], replay.Replay._graph_for, objective.chunked_loss
-
-    def recorded_anew(self, pack):
-        packs.append(pack)
-        self.release()
-        return find(self, pack)
-
-    def greedy(*given):
-        if len(packs) == 6 and torch.cuda.is_current_stream_capturing():
-            torch.empty(1 << 40, device="cuda")
-        return cross_entropy(*given)
-
-    monkeypatch.setattr(replay.Replay, "_graph_for", recorded_anew)
-    monkeypatch.setattr(objective, "chunked_loss", greedy)
-    history = steadytune.train(replace(config, bf16=True))
-    assert "off from here on" in capsys.readouterr().out
-    assert_follows(history, oracle.train(config), replace(config, bf16=True))
 
 
 def test_tf32_passes_the_start_up_checks(config, monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """CUDA graphs of a micro-batch's forward and backward pass, for runs in which the GPU would wait for Python."""
 
 import logging
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from torch import nn
 from ..data.pack import Pack
 from ..data.padding import Room
 from ..errors import one_line
-from ..model.agreement import Disagreement, agree
+from ..model.agreement import Disagreement, agree, pack_with_shared_prefix
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Replay:
     def backward(self, pack: Pack, factor: float) -> torch.Tensor:
         if not self._tried:
             self._tried = True
-            self._try(pack, factor)
+            self._try(pack)
         if self.active:
             try:
                 return self._replay(pack, factor)
@@ -59,10 +60,11 @@ class Replay:
             self._graphs.clear()
             torch.cuda.empty_cache()
 
-    def _try(self, pack: Pack, factor: float) -> None:
+    def _try(self, pack: Pack) -> None:
         """Before the run's first gradient, compare a replay with the plain pass, in result and in time."""
         try:
-            plain, replayed = self._compare(pack, min(factor, 1 / sum(pack.supervised)))  # Without fp16's loss scale.
+            self._compare(pack_with_shared_prefix())
+            plain, replayed = self._compare(pack)
             self.active = replayed < _WORTHWHILE * plain
             verdict = "Micro-batches replay as CUDA graphs" if self.active else "CUDA graphs would not pay"
             logger.info("%s: the first takes %.0f ms with them, and %.0f without.", verdict, replayed, plain)
@@ -72,30 +74,21 @@ class Replay:
         if not self.active:
             self.release()
 
-    def _compare(self, pack: Pack, factor: float) -> tuple[float, float]:
-        moved = pack.to(self._device)
+    def _compare(self, pack: Pack) -> tuple[float, float]:
+        """The milliseconds of a plain pass and of a replay, if they agree."""
+        moved, factor = pack.to(self._device), 1 / sum(pack.supervised)
         self._plain(moved, factor)  # Compiles kernels and allocates the gradients.
         self._zero()
-        with _no_waiting():
-            loss, plain = self._timed(lambda: self._plain(moved, factor))
+        with _timed() as plain, _no_waiting():
+            loss = self._plain(moved, factor)
         gradients = [each.grad for each in self._parameters if each.grad is not None]
         size = nn.utils.get_total_norm(gradients)
         # Taking the same gradient away again compares the two without a second copy of either.
         agree("loss", self._replay(pack, -factor), loss, 1e-2)
         agree("gradient", size + nn.utils.get_total_norm(gradients), size, 0.1)
-        return plain(), self._timed(lambda: self._replay(pack, factor))[1]()
-
-    def _timed(self, work: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, Callable[[], float]]:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        result = work()
-        end.record()
-
-        def milliseconds() -> float:
-            end.synchronize()
-            return start.elapsed_time(end)
-
-        return result, milliseconds
+        with _timed() as replayed:
+            self._replay(pack, factor)
+        return plain[0], replayed[0]
 
     def _zero(self) -> None:
         for parameter in self._parameters:
@@ -126,6 +119,17 @@ class Replay:
             loss = self._plain(fixed, 1.0)
         self._graphs[key] = _Graph(room, graph, fixed, loss)
         return self._graphs[key]
+
+
+@contextmanager
+def _timed() -> Iterator[list[float]]:
+    """A list that holds the block's milliseconds once it has ended."""
+    milliseconds: list[float] = []
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    yield milliseconds
+    torch.cuda.synchronize()
+    milliseconds.append(1e3 * (time.perf_counter() - began))
 
 
 @contextmanager
