@@ -18,7 +18,7 @@ _HARMLESS = {
     "the loss is chunked, and --fused_kernels is on by default": "use_liger_kernel liger_kernel_config",
     "training never uses the KV cache": "use_cache",
     "activation checkpointing is always non-reentrant": "gradient_checkpointing_kwargs activation_checkpointing_kwargs",
-    "--fused_kernels does its work without compiling the model": "torch_compile torch_compile_backend torch_compile_mode",
+    "nothing is compiled, but see --fused_kernels": "torch_compile torch_compile_backend torch_compile_mode",
     "the data flags decide what runs": "do_train do_eval",
     "evaluation computes only the loss, in the training precision": """prediction_loss_only eval_accumulation_steps
         eval_do_concat_batches eval_use_gather_object include_for_metrics include_inputs_for_metrics batch_eval_metrics

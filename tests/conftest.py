@@ -49,3 +49,10 @@ def config(llama, chats, tmp_path):
 def always_replay(monkeypatch):
     """For a tiny model, or on a busy GPU, the timing could go either way."""
     monkeypatch.setattr("steadytune.engines.replay._WORTHWHILE", math.inf)
+
+
+@pytest.fixture
+def matmul():
+    """monkeypatch cannot undo a change to these settings, which are no real attributes."""
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.allow_tf32 = False

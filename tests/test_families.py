@@ -213,9 +213,8 @@ def test_pythia_70m_trains_under_fsdp_with_activation_checkpointing(config):
     assert math.fsum(column(history)[3:]) < math.fsum(column(history)[:3])
 
 
-def test_the_check_suspends_tf32_without_setting_torchs_two_switches_at_odds(monkeypatch):
-    matmul, model, seen = torch.backends.cuda.matmul, tiny_model(), []
-    monkeypatch.setattr(matmul, "allow_tf32", True)
+def test_the_check_suspends_tf32_without_setting_torchs_two_switches_at_odds(matmul):
+    matmul.allow_tf32, model, seen = True, tiny_model(), []
     model.model.norm.register_forward_hook(lambda *_: seen.append(matmul.allow_tf32))
     check_model(model, True, 8, torch.device("cpu"))
     assert seen == [False, False] and matmul.allow_tf32

@@ -95,6 +95,14 @@ def test_a_fused_run_matches_the_oracle(config, tmp_path, monkeypatch, capsys, f
     assert_follows(history, expected, config)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("family", ["qwen3", "mixtral", "mixtral_aux"])
+def test_other_layers_take_the_norms_16_bit_output_under_autocast(config, tmp_path, family, precision):
+    config = family_run(config, tmp_path, *PACKED[family])
+    history = steadytune.train(replace(config, **{precision: True}))
+    assert column(history) == pytest.approx(oracle.train(config).losses, abs=0.03)
+
+
 def _train_fused(configs):
     dist.init_process_group("gloo")
     calls, norm = [], triton_kernels.rms_norm

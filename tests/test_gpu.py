@@ -82,13 +82,10 @@ def test_a_model_that_waits_for_the_gpu_is_not_recorded(config, tmp_path, capsys
     assert_follows(history, oracle.train(run), run)
 
 
-def test_tf32_passes_the_start_up_checks(config, monkeypatch, capsys):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+def test_tf32_passes_the_start_up_checks(config, matmul, capsys):
     history = steadytune.train(replace(config, tf32=True))
     printed = capsys.readouterr()
-    assert (
-        torch.backends.cuda.matmul.allow_tf32 and "on Triton kernels" in printed.out and "unpacked" not in printed.err
-    )
+    assert matmul.allow_tf32 and "on Triton kernels" in printed.out and "unpacked" not in printed.err
     assert column(history) == pytest.approx(oracle.train(config).losses, abs=5e-3)
 
 
