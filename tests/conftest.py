@@ -9,8 +9,6 @@ from . import support
 # Tiny models gain nothing from threads, which spin against each other when ranks outnumber cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs kernels in NumPy, on the CPU.
 
 
 def pytest_addoption(parser):
