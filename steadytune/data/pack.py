@@ -63,6 +63,10 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     return common if common >= LEAST_SHARE * len(second) else 0
 
 
+def offsets(lengths: Sequence[int]) -> torch.Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+
+
 def make_pack(examples: Sequence[Example], share: bool) -> Pack:
     """With `share`, each example reuses the positions that it has in common with the one before it."""
     ids, positions, paths, predictions = [], [], [], []
@@ -87,8 +91,8 @@ def make_pack(examples: Sequence[Example], share: bool) -> Pack:
         query_lengths=query_lengths,
         key_lengths=key_lengths,
         key_index=None if query_lengths == key_lengths else torch.from_numpy(np.concatenate(paths)),
-        query_offsets=torch.tensor([0, *accumulate(query_lengths)], dtype=torch.int32),
-        key_offsets=torch.tensor([0, *accumulate(key_lengths)], dtype=torch.int32),
+        query_offsets=offsets(query_lengths),
+        key_offsets=offsets(key_lengths),
         sources=torch.from_numpy(distinct >> 32),
         targets=torch.from_numpy(distinct & 0xFFFFFFFF),
         counts=torch.from_numpy(counts).float(),

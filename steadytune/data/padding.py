@@ -1,13 +1,12 @@
 """Packs padded to a few fixed sizes, as CUDA graphs need them. No example sees the padding, which weighs nothing."""
 
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from .pack import Pack
+from .pack import Pack, offsets
 
 
 def _round_up(size: int, steps: int, least: int) -> int:
@@ -69,8 +68,8 @@ class Room(NamedTuple):
             query_lengths=query_lengths,
             key_lengths=key_lengths,
             key_index=key_index,
-            query_offsets=torch.tensor([0, *accumulate(query_lengths)], dtype=torch.int32),
-            key_offsets=torch.tensor([0, *accumulate(key_lengths)], dtype=torch.int32),
+            query_offsets=offsets(query_lengths),
+            key_offsets=offsets(key_lengths),
             sources=torch.cat([pack.sources, torch.arange(idle) % size]),
             targets=F.pad(pack.targets, (0, idle)),
             counts=F.pad(pack.counts, (0, idle)),

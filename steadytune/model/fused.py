@@ -1,6 +1,6 @@
 """Forwards on fused kernels for the norms, MLPs and attention layers of Llama and the families that copy them.
 
-Each linear layer is still called as a module, so that LoRA, 4-bit weights and ZeRO-3's hooks work as before.
+Each linear layer is called as a module, which LoRA, 4-bit weights and ZeRO-3's hooks rely on.
 """
 
 from collections.abc import Callable, Iterator

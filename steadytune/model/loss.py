@@ -50,19 +50,26 @@ def chunked_loss(
 
 
 def _softmax(
-    logits: torch.Tensor, bias: torch.Tensor | None, targets: torch.Tensor, weights: torch.Tensor, transform: Logits
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    targets: torch.Tensor,
+    weights: torch.Tensor | None,
+    transform: Logits,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's loss, and the gradient of their weighted sum. The logits are overwritten."""
+    """Each row's loss and, given weights, the gradient of their weighted sum. The logits are overwritten."""
     logits = logits.float()
     logits = transform(logits if bias is None else logits.add_(bias))
     slope = 1 - (logits / transform.softcap).square() if transform.softcap else None
     logits.sub_(logits.amax(dim=1, keepdim=True))
     chosen = logits.gather(1, targets[:, None])
     sums = logits.exp_().sum(dim=1, keepdim=True)
+    losses = (sums.log() - chosen).squeeze(1)
+    if weights is None:
+        return losses, logits
     # The softmax less the one-hot target, in the logits' own memory.
     logits.scatter_add_(1, targets[:, None], -sums)
     logits.mul_(weights[:, None] * transform.scale / sums)
-    return (sums.log() - chosen).squeeze(1), logits if slope is None else logits.mul_(slope)
+    return losses, logits if slope is None else logits.mul_(slope)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -80,6 +87,7 @@ class _ChunkedLoss(torch.autograd.Function):
         triton: bool,
     ) -> torch.Tensor:
         for_hidden, for_weight, for_bias = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
+        for_any = for_hidden or for_weight or for_bias
         matrix, total = weight.to(hidden.dtype), counts.new_zeros(())
         d_hidden = torch.empty_like(hidden) if for_hidden else None
         d_weight = d_bias = None
@@ -92,8 +100,10 @@ class _ChunkedLoss(torch.autograd.Function):
 
                 losses = cross_entropy_(table, targets[part], weights)
             else:
-                losses, table = _softmax(table, bias, targets[part], weights, transform)
+                losses, table = _softmax(table, bias, targets[part], weights if for_any else None, transform)
             total += (losses * counts[part]).sum()
+            if not for_any:
+                continue
             if for_bias:
                 d_bias = table.sum(dim=0) + (0 if d_bias is None else d_bias)
             table = table.to(hidden.dtype)
