@@ -26,8 +26,7 @@ class Setting:
     flash: bool = False
     liger: bool = False
     compiled: bool = False
-    unfused: bool = False  # These two are steadytune's.
-    graphed: bool = False
+    unfused: bool = False  # This one is steadytune's.
 
     @classmethod
     def parse(cls, text: str) -> "Setting":
@@ -81,7 +80,6 @@ class Turns:
         self._seconds = time.perf_counter() - self._began
 
     def report(self, loss: float) -> None:
-        # A CUDA graph holds memory that counts as reserved and not as allocated.
         peak = torch.cuda.max_memory_reserved() if torch.cuda.is_available() else memory(field="VmHWM")
         self._pipe.send((self._seconds, loss, peak))
 
@@ -116,7 +114,7 @@ def _steadytune(job: Job, turns: Turns) -> None:
 
 
 def _switches(setting: Setting) -> dict[str, bool]:
-    return {"fused_kernels": not (setting.unfused or setting.compiled), "cuda_graphs": setting.graphed}
+    return {"fused_kernels": not (setting.unfused or setting.compiled)}
 
 
 def _compile_blocks() -> None:

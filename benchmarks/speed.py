@@ -110,7 +110,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--baseline_steps", type=int, default=9 if ON_GPU else 1, help="its cost does not depend on the examples")
     add("--pack", type=int, default=16384 if ON_GPU else 1024, help="steadytune's tokens in a micro-batch")
     add("--trl", nargs="+", type=Setting.parse, help=f"TRL's settings to try. {Setting.__doc__}")
-    add("--variants", nargs="+", default=[], help="of steadytune, to run too: unfused, graphed, flash, compiled")
+    add("--variants", nargs="+", default=[], help="of steadytune, to run too: unfused, flash, compiled")
     add("--chart", type=Path)
     return parser.parse_args()
 

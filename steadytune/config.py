@@ -88,7 +88,7 @@ class Config:
     flash_attn: bool = _flag(False, "Prefer flash-attn's kernel to torch's.", "use_flash_attn")
     share_prefixes: bool = _flag(True, "Compute tokens that examples begin with in common only once.")
     fused_kernels: bool = _flag(True, "Run norms, rotary embedding, SwiGLU and the loss on fused kernels.")
-    cuda_graphs: bool = _flag(False, "On one GPU, replay micro-batches as CUDA graphs where that proves faster.")
+    cuda_graphs: bool = _flag(False, "Accepted, and has no effect.")
     use_cpu: bool = _flag(False, "Train on the CPU even if there is a GPU.", "no_cuda")
     ddp_find_unused_parameters: bool = _flag(False, "Let DDP train a model that skips some parameters.")
     ddp_timeout: int = _flag(1800, "Seconds that a rank waits for the others within a step.", least=1)

@@ -57,6 +57,8 @@ def _check_flags(config: Config) -> None:
         logger.info("--logging_dir has no effect without TensorBoard in --report_to.")
     if config.run_name and not {"wandb", "mlflow"} & set(trackers):
         logger.info("--run_name has no effect without wandb or MLflow in --report_to.")
+    if config.cuda_graphs:
+        logger.info("--cuda_graphs has no effect: micro-batches are not recorded as CUDA graphs.")
     sources = {Path(path).expanduser().resolve() for path in (*config.data_path, *config.eval_data_path)}
     if config.dump_labels and sources & {(dump := Path(config.dump_labels).resolve()), *dump.parents}:
         raise UserError(f"--dump_labels {config.dump_labels} would overwrite the data, or become part of it.")

@@ -117,11 +117,6 @@ def _train(
 
     history = _history(config, plan, trainee, data, start)
     objective = Objective(trainee.model, trainee.path)
-    if config.cuda_graphs and not (trainee.path.recordable and layout.engine == "torch" and world.size == 1):
-        logger.info(
-            "--cuda_graphs has no effect: it needs one GPU, 16 bits, no --deepspeed or --fsdp, no dropout, and a "
-            "Llama, Mistral or Qwen model."
-        )
     with ExitStack() as stack:
         engine = stack.enter_context(closing(_engine(objective, config, plan, world, layout, units)))
         if start.state is not None:

@@ -1,4 +1,3 @@
-import math
 import os
 
 import pytest
@@ -41,12 +40,6 @@ def chats(tmp_path_factory):
 @pytest.fixture
 def config(llama, chats, tmp_path):
     return support.small_run(llama, chats, tmp_path / "out")
-
-
-@pytest.fixture
-def always_replay(monkeypatch):
-    """For a tiny model, or on a busy GPU, the timing could go either way."""
-    monkeypatch.setattr("steadytune.engines.replay._WORTHWHILE", math.inf)
 
 
 @pytest.fixture

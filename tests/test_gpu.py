@@ -22,7 +22,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def config(config):
-    return replace(config, use_cpu=False, cuda_graphs=True)
+    return replace(config, use_cpu=False)
 
 
 def _train(configs, backend):
@@ -67,19 +67,11 @@ def test_two_ranks(config, tmp_path, engine):
 
 
 @pytest.mark.parametrize("family", [*PACKED, *UNPACKED])
-def test_each_family_in_bf16(config, tmp_path, capsys, always_replay, family):
+def test_each_family_in_bf16(config, tmp_path, capsys, family):
     run = family_run(config, tmp_path, *(PACKED | UNPACKED)[family], bf16=True)
     history = steadytune.train(run)
     assert column(history) == pytest.approx(oracle.train(run).losses, abs=0.03)
     assert "Not using" not in capsys.readouterr().err
-
-
-def test_a_model_that_waits_for_the_gpu_is_not_recorded(config, tmp_path, capsys):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    run = family_run(config, tmp_path, "llama", {"rope_parameters": rope}, bf16=True)
-    history = steadytune.train(run)
-    assert "Not using CUDA graphs: called a synchronizing" in capsys.readouterr().out
-    assert_follows(history, oracle.train(run), run)
 
 
 def test_tf32_passes_the_start_up_checks(config, matmul, capsys):
@@ -90,16 +82,16 @@ def test_tf32_passes_the_start_up_checks(config, matmul, capsys):
 
 
 def test_the_flags_turn_the_fast_paths_off(config, capsys):
-    run = replace(config, bf16=True, fused_kernels=False, cuda_graphs=False)
+    run = replace(config, bf16=True, fused_kernels=False)
     history = steadytune.train(run)
     printed = capsys.readouterr().out
-    assert "Triton" not in printed and "CUDA graphs" not in printed
+    assert "Triton" not in printed
     assert_follows(history, oracle.train(config), run)
 
 
 @pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
 @pytest.mark.parametrize("tokens", [False, True])
-def test_qlora_follows_the_plain_path_on_the_cpu(config, tmp_path, always_replay, tokens):
+def test_qlora_follows_the_plain_path_on_the_cpu(config, tmp_path, tokens):
     model = write_model(tmp_path / "model", hidden_size=64, intermediate_size=128)
     run = replace(config, model_name_or_path=model, q_lora=True, use_special_tokens=tokens, gradient_checkpointing=True)
     history = steadytune.train(replace(run, bf16=True, merge_lora=True))

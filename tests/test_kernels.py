@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 from steadytune.data.pack import make_pack
-from steadytune.data.padding import Room
 from steadytune.model import attention, cpu_linear, loss
 from steadytune.model.attention import Call, Options, attend
 from steadytune.model.check import Disagreement, check_kernel, first_sound
@@ -69,26 +68,6 @@ def test_gpu_kernels_match_the_cpu_reference(name, dtype, options):
     plain = attention_and_gradients(attention.reference, shared_pack(0), options, "cpu", dtype)
     for mine, theirs in zip(ours, plain, strict=True):
         assert (mine - theirs).norm() < 0.02 * theirs.norm()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["flash", "torch_varlen"])
-def test_gpu_kernels_write_every_position_of_a_padded_pack(name):
-    """Some segments of padding have keys and no queries, and some have neither."""
-    if name == "flash" and not find_spec("flash_attn"):
-        pytest.skip("needs flash-attn")
-    pack = shared_pack(0)
-    padded, size = Room(512, 2048, 256, 32, 256).pad(pack).to(torch.device("cuda")), len(pack.input_ids)
-    torch.manual_seed(0)
-    inputs = [torch.randn(512, heads, 16, device="cuda").bfloat16().requires_grad_() for heads in (4, 2, 2)]
-    poison = [torch.full((1 << 17,), torch.nan, device="cuda") for _ in range(64)]
-    del poison
-    output = attend(getattr(attention, name), *inputs, padded, OPTIONS[0])
-    plain = attend(attention.reference, *(each[:size] for each in inputs), pack.to(torch.device("cuda")), OPTIONS[0])
-    assert output.isfinite().all()
-    ours, theirs = (torch.autograd.grad(each[:size].float().square().sum(), inputs) for each in (output, plain))
-    for mine, expected in zip(ours, theirs, strict=True):
-        assert (mine - expected).float().norm() < 0.02 * expected.float().norm()
 
 
 def top_left_aligned(query, key, value, pack, options):

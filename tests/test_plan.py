@@ -8,7 +8,6 @@ import pytest
 from steadytune.data.batches import Batcher
 from steadytune.data.examples import Example
 from steadytune.data.pack import make_pack
-from steadytune.data.padding import Room
 from steadytune.data.plan import KEYS_PER_TOKEN, Dealer, step_examples
 
 
@@ -108,25 +107,6 @@ def test_a_step_that_would_save_little_shares_nothing():
         examples = InMemory(Example(row, ids, ids) for row, ids in enumerate(rows[:count]))
         (pack,) = Batcher(examples, Dealer(1, 512, 1000), 0, True).batch(np.arange(count)).packs
         assert (pack.key_index is not None) == shares
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_padding_gives_the_rooms_sizes_and_adds_no_prediction(seed):
-    draw = np.random.default_rng(seed)
-    steps = [random_examples(draw, draw.integers(1, 60), draw.integers(2, 600)) for _ in range(2)]
-    packs = [make_pack(sorted(step, key=lambda each: each.input_ids.tolist()), bool(seed % 3)) for step in steps]
-    rooms = [Room.around(pack) for pack in packs]
-    for pack, room in [*zip(packs, rooms, strict=True), *((pack, rooms[0].joined(rooms[1])) for pack in packs)]:
-        assert room.holds(pack)
-        padded, keys = room.pad(pack), room.tokens + room.copied_keys
-        assert len(padded.input_ids) == len(padded.position_ids) == padded.query_offsets[-1] == room.tokens
-        assert padded.key_offsets[-1] == keys == (len(padded.key_index) if room.copied_keys else room.tokens)
-        assert (len(padded.targets), len(padded.key_lengths)) == (room.targets, room.segments)
-        assert all(q <= k <= padded.longest for q, k in zip(padded.query_lengths, padded.key_lengths, strict=True))
-        for name, values in pack.tensors().items():
-            assert getattr(padded, name)[: len(values)].equal(values)
-        assert not padded.counts[len(pack.counts) :].any()
-    assert rooms[0].tokens < max(1.125 * len(packs[0].input_ids), len(packs[0].input_ids) + 128)
 
 
 def test_examples_on_one_document_go_to_one_rank():

@@ -33,7 +33,6 @@ class Pack:
     rows: list[int]
     supervised: list[int]  # Of each example.
     masks: dict[Any, torch.Tensor] = field(default_factory=dict)  # Made by the first layer, reused by the rest.
-    longest: int | None = None  # A bound on the lengths, for kernels that must not depend on the lengths themselves.
 
     def tensors(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if torch.is_tensor(value)}

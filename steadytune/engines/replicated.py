@@ -20,7 +20,6 @@ from ..world import World
 from . import base
 from .base import Counters, Slice, Update
 from .loss_scale import LossScale
-from .replay import Replay
 
 
 class ReplicatedEngine:
@@ -35,10 +34,6 @@ class ReplicatedEngine:
         self._parameters = base.trained(objective.model)
         self._optimizer = base.make_adamw(objective.model, plan)
         base.create_moments(self._optimizer, list(self._parameters.values()))
-        self._replay = None
-        # DDP and FSDP2 work through hooks in Python, which a replay would skip.
-        if objective.path.recordable and world.size == 1 and type(self) is ReplicatedEngine:
-            self._replay = Replay(self._backward, list(self._parameters.values()), world.device)
 
     def _wrap(self, config: Config) -> nn.Module:
         self._cast(self._objective, self._world.device)
@@ -72,17 +67,12 @@ class ReplicatedEngine:
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
         factor = weight * self._world.size * (self._scaler.scale if self._scaler else 1)  # Ranks are averaged.
-        if self._replay:
-            return self._replay.backward(pack, factor) * weight
         module = self._module
         with module.no_sync() if isinstance(module, DistributedDataParallel) and not last else nullcontext():
-            return self._backward(pack.to(self._world.device), factor) * weight
-
-    def _backward(self, pack: Pack, factor: float) -> torch.Tensor:
-        with self._autocast():
-            loss = self._module(pack, factor)
-        (loss * factor).backward()
-        return loss.detach()
+            with self._autocast():
+                loss = module(pack.to(self._world.device), factor)
+            (loss * factor).backward()
+        return loss.detach() * weight
 
     def update(self, loss: torch.Tensor, rate: float) -> Update:
         gradients = []
@@ -103,12 +93,10 @@ class ReplicatedEngine:
             self._optimizer.step()
         if self._scaler and math.isfinite(total):
             self._scaler.update(overflow=not math.isfinite(norm))
-        self._optimizer.zero_grad(set_to_none=not (self._replay and self._replay.active))
+        self._optimizer.zero_grad()
         return Update(total, norm)
 
     def infer(self, work: Pack | Callable[[], torch.Tensor]) -> torch.Tensor:
-        if self._replay:
-            self._replay.release()
         with self._autocast():
             return base.infer(self._objective, lambda: self._objective(work))
 
@@ -127,5 +115,3 @@ class ReplicatedEngine:
 
     def close(self) -> None:
         self._optimizer.state.clear()
-        if self._replay:
-            self._replay.release()

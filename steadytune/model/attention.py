@@ -111,8 +111,7 @@ def per_segment(
 
 
 def _lengths(pack: Pack) -> tuple[torch.Tensor, torch.Tensor, int, int]:
-    queries, keys = (pack.longest or max(lengths) for lengths in (pack.query_lengths, pack.key_lengths))
-    return pack.query_offsets, pack.key_offsets, queries, keys
+    return pack.query_offsets, pack.key_offsets, max(pack.query_lengths), max(pack.key_lengths)
 
 
 def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack, options: Options) -> torch.Tensor:
@@ -151,11 +150,6 @@ def torch_varlen(
 def _grouped_heads(function: Callable[..., Any]) -> dict[str, Any]:
     """torch 2.11 takes grouped heads as they come, and later releases only when told."""
     return {"enable_gqa": True} if "enable_gqa" in inspect.signature(function).parameters else {}
-
-
-def has_fixed_work(kernel: Kernel, options: Options) -> bool:
-    """Whether the kernel reads the lengths on the device and draws nothing, so that a recording suits any pack."""
-    return not options.dropout and (kernel is flash or (kernel is torch_varlen and not options.softcap))
 
 
 class _Gather(torch.autograd.Function):

@@ -16,10 +16,9 @@ from ..data.examples import Example
 from ..data.pack import make_pack
 from ..errors import one_line
 from ..world import World
-from . import fused
 from .agreement import Disagreement, agree, pack_with_shared_prefix, problem_on_any_rank, rounding
 from .architecture import blocks
-from .attention import Call, Kernel, attend, flash, has_fixed_work, per_segment, reference, torch_varlen
+from .attention import Call, Kernel, attend, flash, per_segment, reference, torch_varlen
 from .check_fused import fusion_is_sound
 from .loss import Logits, plain_loss
 from .objective import Objective, Path, router_loss, wants_router_loss
@@ -52,9 +51,7 @@ def choose_path(model: Any, config: Config, longest: int, world: World, dtype: t
         return Path(packed=False)
     kernel = _choose_kernel(config.flash_attn, calls, world, dtype)
     fuse = config.fused_kernels and fusion_is_sound(model, kernel, world, dtype)
-    # A recording would miss dropout and the router's loss. Only the known families are sure to hold nothing else.
-    steady = not reason and any(fused.fusible(model)) and all(has_fixed_work(kernel, call.options) for call in calls)
-    return Path(True, share, kernel, fuse, recordable=config.cuda_graphs and steady)
+    return Path(True, share, kernel, fuse)
 
 
 def _why_not_share(model: Any, config: Config) -> str | None:

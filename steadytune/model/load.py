@@ -65,11 +65,10 @@ def constants(model: Any) -> dict[str, torch.Tensor]:
     return {name: value.detach() for name, value in model.state_dict(keep_vars=True).items() if not value.requires_grad}
 
 
-def enable_activation_checkpointing(model: Any, draws: bool = True) -> None:
-    """A model that `draws` no random numbers need not save the generator's state, which a CUDA graph could not."""
+def enable_activation_checkpointing(model: Any) -> None:
     # transformers renamed this after 5.17.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     try:
-        enable({"use_reentrant": False, "preserve_rng_state": draws})
+        enable({"use_reentrant": False})
     except ValueError:
         logger.warning("%s has no activation checkpointing, so it trains without.", type(model).__name__)

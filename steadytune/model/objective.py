@@ -23,7 +23,6 @@ class Path:
     share: bool = False
     kernel: Kernel = per_segment
     fused: bool = False
-    recordable: bool = False  # Whether a CUDA graph of one pack would serve for another.
 
 
 class Objective(nn.Module):

@@ -104,7 +104,7 @@ def prepare_model(config: Config, architecture: Architecture, tokenizer: Any, da
         "adapter": None,
     }
     if config.gradient_checkpointing:
-        enable_activation_checkpointing(model, draws=not path.recordable)
+        enable_activation_checkpointing(model)
     if path.fused:
         fuse(model)
     prepare_for_training(model)
