@@ -20,10 +20,11 @@ import torch
 import torch.distributed as dist
 
 import steadytune
-from steadytune import Config, run
-from steadytune.checkpoint import resume
-from steadytune.checkpoint.save import Saver
-from steadytune.engines import zero_config
+from steadytune import Config
+from steadytune.engines.zero import config as zero_config
+from steadytune.training import run
+from steadytune.training import start as resume
+from steadytune.training.saving import Saver
 
 from .common import ROOT, ZERO3, Peak, print_table, rank_environments, write_random_llama
 
@@ -88,7 +89,7 @@ def load_ours(config: Config, folder: Path, results: dict[str, list[Any]]) -> No
 
 
 def load_universal(config: Config, folder: Path, results: dict[str, list[Any]]) -> None:
-    resolve, build = zero_config.resolve, run._engine
+    resolve, build = zero_config.resolve, run.build_engine
 
     def loaded(*arguments: Any) -> None:
         engine = build(*arguments)._engine
@@ -96,7 +97,7 @@ def load_universal(config: Config, folder: Path, results: dict[str, list[Any]]) 
         raise Done
 
     zero_config.resolve = lambda *arguments: resolve(*arguments) | {"checkpoint": {"load_universal": True}}
-    run._engine = loaded
+    run.build_engine = loaded
     steadytune.train(replace(config, output_dir=str(folder / "empty")))
 
 

@@ -74,7 +74,7 @@ def llama_7b(layers: int) -> Any:
 
 def write_random_llama(folder: Path, layers: int) -> Path:
     """Llama-2-7B's shape with this many layers, in bf16, and a SentencePiece tokenizer of 32,000 pieces."""
-    from tests.data.tokenizers import write_llama_tokenizer
+    from tests.support.tokenizers import write_llama_tokenizer
 
     if not (folder / "config.json").exists():
         write_llama_tokenizer(folder)

@@ -95,7 +95,7 @@ def work(job: Job, environment: dict[str, str], pipe: Connection) -> None:
 
 
 def _steadytune(job: Job, turns: Turns) -> None:
-    from steadytune.loop import Loop
+    from steadytune.training.loop import Loop
 
     update = Loop._update
 
@@ -119,8 +119,9 @@ def _switches(setting: Setting) -> dict[str, bool]:
 
 def _compile_blocks() -> None:
     """What --torch_compile would do: each block is compiled for any length, in place of the fused kernels."""
-    from steadytune.model import attention, prepare
+    from steadytune.model import prepare
     from steadytune.model.architecture import blocks
+    from steadytune.model.kernels import attention
 
     ready = prepare.prepare_for_training
 
@@ -206,7 +207,8 @@ def _settings(job: Job) -> dict[str, Any]:
     if config.deepspeed:
         from accelerate import PartialState
 
-        from steadytune.engines import zero, zero_config
+        from steadytune.engines.zero import config as zero_config
+        from steadytune.engines.zero import engine as zero
 
         zero.import_deepspeed(torch.device("cpu" if on_cpu else "cuda"))
         if on_cpu:  # Stock accelerate would not see its ranks.

@@ -7,8 +7,8 @@ from transformers import LlamaConfig
 
 from steadytune import Config
 from steadytune.engines.layout import choose_layout
+from steadytune.engines.memory import GB, USABLE, estimate, measure
 from steadytune.model.architecture import Architecture
-from steadytune.report.memory import GB, USABLE, estimate, measure
 
 from .common import ROOT, ZERO3, print_table
 
@@ -33,7 +33,7 @@ def main() -> None:
         rows.append([name])
         for gpus in (1, 4, 8):
             size = sum(estimate(sizes, config, choose_layout(config, gpus), 2048, "cuda").values())
-            fitting = [str(card) for card in (24, 40, 80) if size <= USABLE * card * 2**30]
+            fitting = [str(assets) for assets in (24, 40, 80) if size <= USABLE * assets * 2**30]
             rows[-1].append(f"{size / GB:.0f} GB: {', '.join(fitting) or 'none'}")
     print_table(["Set-up", "1 GPU", "4 GPUs", "8 GPUs"], rows)
 

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from steadytune.data.plan import Dealer, step_examples
+from steadytune.data.batching.plan import Dealer, step_examples
 
 from .common import print_table
 

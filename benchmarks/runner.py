@@ -10,7 +10,7 @@ from .common import rank_environments
 from .contenders import Job, work
 
 CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-CONTEXT.set_forkserver_preload(["steadytune.run", "trl.trainer.sft_trainer", "deepspeed.compile.backend"])
+CONTEXT.set_forkserver_preload(["steadytune.training.run", "trl.trainer.sft_trainer", "deepspeed.compile.backend"])
 
 
 class Runner:

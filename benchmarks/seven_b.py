@@ -36,7 +36,7 @@ def measured(name: str, command: list[object], baseline: int, ranks: int = 1) ->
 
 def own_baseline() -> int:
     """The memory of a process that has imported everything and holds nothing."""
-    code = "import steadytune.run, deepspeed, peft; print(flush=True); input()"
+    code = "import steadytune.training.run, deepspeed, peft; print(flush=True); input()"
     with subprocess.Popen(
         [sys.executable, "-c", code], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as idle:

@@ -49,7 +49,7 @@ def fastest_on_one_step(job: Job, settings: list[Setting]) -> Setting:
 
 def matrix_rate(precision: str) -> float:
     """Operations a second in a large product, by the fastest means that a contender has."""
-    from steadytune.model.cpu_linear import product
+    from steadytune.model.kernels.cpu_linear import product
 
     size, best = 8192 if ON_GPU else 2048, 0.0
     matrix = torch.randn(size, size, device="cuda" if ON_GPU else "cpu")

@@ -10,7 +10,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer
 
 from steadytune import Config
-from steadytune.data.plan import step_examples
+from steadytune.data.batching.plan import step_examples
 from steadytune.data.prepare import prepare
 from steadytune.model.tokenizer import load_tokenizer
 

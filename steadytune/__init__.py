@@ -15,6 +15,6 @@ def train(config: Config) -> list[dict[str, Any]]:
     Call it on every rank. It joins the default process group if there is one, and otherwise makes one from the
     launcher's environment.
     """
-    from .run import run  # Deferred, so that --help and a mistyped flag do not wait for torch.
+    from .training.run import run  # Deferred, so that --help and a mistyped flag do not wait for torch.
 
     return run(config)

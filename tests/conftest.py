@@ -3,7 +3,9 @@ import os
 import pytest
 import torch
 
-from . import support
+from tests.support import runs
+from tests.support.rows import prepare_files, write_rows
+from tests.support.tokenizers import byte_level_tokenizer
 
 # Tiny models gain nothing from threads, which spin against each other when ranks outnumber cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -29,17 +31,17 @@ def private_data_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    return support.write_model(tmp_path_factory.mktemp("llama"))
+    return runs.write_model(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="session")
 def chats(tmp_path_factory):
-    return support.write_chats(tmp_path_factory.mktemp("data") / "chats.jsonl", 17)
+    return runs.write_chats(tmp_path_factory.mktemp("data") / "chats.jsonl", 17)
 
 
 @pytest.fixture
 def config(llama, chats, tmp_path):
-    return support.small_run(llama, chats, tmp_path / "out")
+    return runs.small_run(llama, chats, tmp_path / "out")
 
 
 @pytest.fixture
@@ -47,3 +49,17 @@ def matmul():
     """monkeypatch cannot undo a change to these settings, which are no real attributes."""
     yield torch.backends.cuda.matmul
     torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    """Byte-level, without a chat template. Tests must not change it."""
+    return byte_level_tokenizer()
+
+
+@pytest.fixture
+def prepare_rows(tmp_path, tokenizer):
+    def run(rows, tokenizer=tokenizer, **flags):
+        return prepare_files(tokenizer, write_rows(tmp_path / "rows.jsonl", rows), **flags)
+
+    return run

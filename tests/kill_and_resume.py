@@ -16,9 +16,8 @@ from pathlib import Path
 import steadytune
 from steadytune.checkpoint import store
 from steadytune.cli import train_command
-
-from .ranks import CONTEXT, rank_environments
-from .support import ENGINES, arguments, column, saved_history, small_run, write_chats, write_model
+from tests.support.ranks import CONTEXT, rank_environments
+from tests.support.runs import ENGINES, arguments, column, saved_history, small_run, write_chats, write_model
 
 
 def _rank(environment, argv, log):

@@ -7,8 +7,8 @@ from typing import Any
 
 import xxhash
 
+from ..distributed.world import World
 from ..errors import UserError
-from ..world import World
 from . import files
 
 NAME = "manifest.json"
@@ -88,3 +88,6 @@ def _check_file(path: Path, expected: dict[str, Any]) -> None:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except OSError as error:
         raise Damaged(f"{path.name} cannot be read ({error.strerror})") from None
+
+
+CONSTANTS = "constants.safetensors"

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from ..engines.base import Engine, Slice
+from ..distributed.world import World
+from ..engines.base import Engine
 from ..errors import RunError
-from ..world import World
+from ..state import KINDS, Kind, Slice, StateReader
 from .files import Entry, write_tensors
 from .manifest import Manifest
-from .state import KINDS, Kind, StateReader
 
 _PIECE = 1 << 22  # Elements read at a time.
 

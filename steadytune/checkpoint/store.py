@@ -12,10 +12,11 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
+from ..distributed.world import World
 from ..errors import UserError
-from ..world import World
 from . import files, manifest
 from .foreign import foreign_step
+from .manifest import Damaged, Manifest, find_damage, read_manifest
 
 logger = logging.getLogger(__name__)
 
@@ -130,3 +131,22 @@ def _written_here(out: Path) -> list[Path]:
 
 def _step(folder: Path) -> int:
     return int(folder.name.removeprefix("checkpoint-"))
+
+
+def holds_model(folder: Path) -> bool:
+    names = ("model.safetensors", "model.safetensors.index.json", "adapter_model.*", "pytorch_model*.bin")
+    return any(any(folder.glob(name)) for name in names)
+
+
+def open_checkpoint(path: Path, verified: bool) -> tuple[Path, Manifest]:
+    folder = locate(path)
+    if not is_ours(folder):
+        raise UserError(
+            f"{folder} is another trainer's checkpoint. Train with --resume_from_checkpoint {folder} to import it."
+        )
+    try:
+        if verified and (problem := find_damage(folder, World())):
+            raise Damaged(problem)
+        return folder, read_manifest(folder)
+    except Damaged as damage:
+        raise UserError(f"{folder} is damaged: {damage}.") from None

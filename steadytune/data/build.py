@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from .encode import Encoded, Encoder, Tally
 from .examples import SCHEMA, Columns
-from .records import BadRow, Record, parse_json
-from .shapes import parse_row
-from .sources import Source
+from .labels.encode import Encoded, Encoder, Tally
+from .read.records import BadRow, Record, parse_json
+from .read.shapes import parse_row
+from .read.sources import Source
 from .workers import map_in_order
 
 logger = logging.getLogger(__name__)

@@ -30,7 +30,7 @@ def cache_root(cache_dir: str | None) -> Path:
 def cache_key(*parts: object) -> str:
     """Covers this package's source too, so that no version reads labels made by another."""
     digest = xxhash.xxh3_128(json.dumps(parts, default=repr).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()
 

@@ -15,12 +15,12 @@ from ..config import Config
 from ..errors import UserError
 from .build import Summary, build
 from .cache import cache_key, cache_root, cached
-from .chat_format import ChatFormat
-from .encode import Encoder
 from .examples import Example, Examples
-from .sources import Source, find_files, training_sources
-from .templates import Template, choose_templates
-from .verdict import check
+from .labels.chat_format import ChatFormat
+from .labels.encode import Encoder
+from .labels.templates import Template, choose_templates
+from .read.sources import Source, find_files, training_sources
+from .usability import check
 
 __all__ = ["Example", "Examples", "Prepared", "dump_labels", "prepare"]
 

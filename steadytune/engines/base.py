@@ -6,29 +6,15 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
-from ..checkpoint.state import Kind
-from ..data.pack import Pack
+from ..data.batching.pack import Pack
+from ..model.parameters import trained
 from ..schedule import Plan
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-class Slice(NamedTuple):
-    """Elements of a flattened tensor, from `start` on. `values` is a view, through which the state can be written."""
-
-    name: str
-    start: int
-    values: torch.Tensor
+from ..state import Counters, Kind, Slice
 
 
 class Update(NamedTuple):
     loss: float
     grad_norm: float  # Before clipping. Not finite if the update was withheld.
-
-
-class Counters(NamedTuple):
-    adam_step: int
-    loss_scale: dict[str, float] | None = None
 
 
 class Engine(Protocol):
@@ -56,10 +42,6 @@ class Engine(Protocol):
         """Take up the state that has been written through `slices`."""
 
     def close(self) -> None: ...
-
-
-def trained(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def make_adamw(model: nn.Module, plan: Plan) -> torch.optim.AdamW:

@@ -13,10 +13,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from ..config import Config
-from ..data.pack import Pack
+from ..data.batching.pack import Pack
+from ..distributed.world import World
 from ..model.objective import Objective
 from ..schedule import Plan
-from ..world import World
 from .layout import Layout
 from .replicated import ReplicatedEngine
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ..config import Config
 from ..errors import UserError
-from . import zero_config
+from .zero import config as zero_config
 
 logger = logging.getLogger(__name__)
 

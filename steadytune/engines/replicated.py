@@ -11,14 +11,15 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..checkpoint.state import Kind
 from ..config import Config
-from ..data.pack import Pack
+from ..data.batching.pack import Pack
+from ..distributed.world import World
 from ..model.objective import Objective
+from ..model.parameters import DTYPES, trained
 from ..schedule import Plan
-from ..world import World
+from ..state import Counters, Kind, Slice
 from . import base
-from .base import Counters, Slice, Update
+from .base import Update
 from .loss_scale import LossScale
 
 
@@ -28,10 +29,10 @@ class ReplicatedEngine:
     def __init__(self, objective: Objective, config: Config, plan: Plan, world: World) -> None:
         self.replica = (world.rank, world.size)
         self._objective, self._world, self._max_norm = objective, world, plan.max_grad_norm
-        self._dtype = base.DTYPES[config.precision]
+        self._dtype = DTYPES[config.precision]
         self._scaler = LossScale() if config.fp16 else None
         self._module = self._wrap(config)
-        self._parameters = base.trained(objective.model)
+        self._parameters = trained(objective.model)
         self._optimizer = base.make_adamw(objective.model, plan)
         base.create_moments(self._optimizer, list(self._parameters.values()))
 

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..data.pack import Pack
-from . import fused
-from .attention import IMPLEMENTATION, Call, Kernel, Packed, per_segment
-from .loss import Logits, chunked_loss, plain_loss
+from ..data.batching.pack import Pack
+from .kernels import fused
+from .kernels.attention import IMPLEMENTATION, Call, Kernel, Packed, per_segment
+from .kernels.loss import Logits, chunked_loss, plain_loss
 
 
 @dataclass(frozen=True)
-class Path:
+class ForwardMode:
     """How a model is run. Without `packed`, each example goes alone through the model's own forward."""
 
     packed: bool
@@ -26,16 +26,16 @@ class Path:
 
 
 class Objective(nn.Module):
-    def __init__(self, model: Any, path: Path) -> None:
+    def __init__(self, model: Any, mode: ForwardMode) -> None:
         super().__init__()
         self.model: Any = model
-        self.path = path
+        self.mode = mode
         self.calls: list[Call] | None = None
         config = self.inner.config
-        # transformers' SDPA path ignores soft-capping.
+        # transformers' SDPA mode ignores soft-capping.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         self._own_attention = "eager" if capped else config._attn_implementation
-        config._attn_implementation = IMPLEMENTATION if path.packed else self._own_attention
+        config._attn_implementation = IMPLEMENTATION if mode.packed else self._own_attention
 
     @property
     def inner(self) -> Any:
@@ -58,7 +58,7 @@ class Objective(nn.Module):
         """
         if not isinstance(work, Pack):
             return work()
-        return self._packed(work, expected) if self.path.packed else self._unpacked(work)
+        return self._packed(work, expected) if self.mode.packed else self._unpacked(work)
 
     def _packed(self, pack: Pack, expected: float) -> torch.Tensor:
         model = self.inner
@@ -66,10 +66,10 @@ class Objective(nn.Module):
             input_ids=pack.input_ids[None],
             position_ids=pack.position_ids[None],
             use_cache=False,
-            packed=Packed(pack, self.path.kernel, self.calls),
+            packed=Packed(pack, self.mode.kernel, self.calls),
         )
         hidden = outputs.last_hidden_state.squeeze(0).index_select(0, pack.sources)
-        head, triton = model.get_output_embeddings(), self.path.fused and fused.uses_triton(hidden.device)
+        head, triton = model.get_output_embeddings(), self.mode.fused and fused.uses_triton(hidden.device)
         loss = _head_loss(head, hidden, pack, Logits.of(model.config), expected, triton)
         if wants_router_loss(model.config):
             examples = zip(*(layer.split(pack.query_lengths) for layer in outputs.router_logits), strict=True)

@@ -1,65 +1,40 @@
 """From the model flags to a model that is whole, on the CPU, and ready for an engine."""
 
-import copy
 import logging
 from dataclasses import dataclass
-from pathlib import Path as FilePath
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..checkpoint import identity
 from ..config import Config
+from ..data.identity import data_identity
 from ..data.prepare import Prepared
-from ..engines.base import DTYPES, trained
-from ..errors import UserError
-from ..report.data import warn_untrained_tokens
+from ..distributed.world import World
 from ..standalone.guard import prepare_for_training
 from ..standalone.resize import resize_embeddings
-from ..world import World
-from . import lora
+from . import identity, lora
 from .architecture import Architecture
-from .card import Card
-from .check import choose_path
-from .cpu_linear import use_fast_products
-from .fused import fuse
+from .assets import ModelAssets
+from .base_model import BaseModelRef
+from .checks.forward import choose_forward_mode
+from .kernels.cpu_linear import use_fast_products
+from .kernels.fused import fuse
 from .load import constants, enable_activation_checkpointing, load_model, weights_fingerprint
-from .objective import Path
+from .objective import ForwardMode
+from .parameters import DTYPES, trained
 from .tokenizer import added_token_ids
+from .untrained_tokens import warn_untrained_tokens
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Base:
-    """The model that a run started from, in enough detail to load it again for a merge."""
-
-    name: str
-    cache_dir: str | None
-    trust_remote_code: bool
-    from_internlm2: bool
-    altered: bool
-    quantized: bool
-    vocabulary: int  # Before any resize.
-    fingerprint: str
-
-    def load(self, config: Any) -> Any:
-        """With the rows of new tokens as placeholders: an adapter has its own."""
-        stored = copy.deepcopy(config)
-        stored.get_text_config().vocab_size = self.vocabulary
-        model = load_model(self.name, stored, self.from_internlm2, self.cache_dir, self.trust_remote_code)
-        if weights_fingerprint(model) != self.fingerprint:
-            raise UserError(f"{self.name} is not the model that the adapter was trained on. Name that with --base.")
-        resize_embeddings(model, config.get_text_config().vocab_size)
-        return model
-
-
-@dataclass(frozen=True)
-class Trainee:
+class PreparedModel:
     model: Any
-    path: Path
-    card: Card
-    base: Base
+    mode: ForwardMode
+    assets: ModelAssets
+    base: BaseModelRef
     identity: dict[str, Any]
     shapes: dict[str, tuple[int, ...]]  # Of the parameters that train.
     constants: dict[str, torch.Tensor]
@@ -70,7 +45,9 @@ class Trainee:
         return self.model.active_peft_config if hasattr(self.model, "peft_config") else None
 
 
-def prepare_model(config: Config, architecture: Architecture, tokenizer: Any, data: Prepared, world: World) -> Trainee:
+def prepare_model(
+    config: Config, architecture: Architecture, tokenizer: Any, data: Prepared, world: World
+) -> PreparedModel:
     name, dtype = config.model_name_or_path, DTYPES[config.precision]
     with world.together():
         model = load_model(
@@ -84,11 +61,11 @@ def prepare_model(config: Config, architecture: Architecture, tokenizer: Any, da
         logger.info(
             "The tokenizer has %d tokens, so the embedding and the head grow from %d rows to %d.", new, old, new
         )
-    card = Card.of(model, tokenizer, data)
+    assets = ModelAssets.of(model, tokenizer, data)
     longest = max(int(examples.lengths.max()) for examples in (data.train, data.eval) if examples is not None)
-    path = choose_path(model, config, longest, world, dtype)
-    place = str(FilePath(name).resolve()) if FilePath(name).exists() else name
-    base = Base(
+    mode = choose_forward_mode(model, config, longest, world, dtype)
+    place = str(Path(name).resolve()) if Path(name).exists() else name
+    base = BaseModelRef(
         name=place,
         cache_dir=config.cache_dir,
         trust_remote_code=config.trust_remote_code,
@@ -99,13 +76,13 @@ def prepare_model(config: Config, architecture: Architecture, tokenizer: Any, da
         fingerprint=fingerprint,
     )
     known: dict[str, Any] = {
-        "data": identity.data_identity(data),
-        "model": identity.model_identity(place, card.config, fingerprint),
+        "data": data_identity(data),
+        "model": identity.model_identity(place, assets.config, fingerprint),
         "adapter": None,
     }
     if config.gradient_checkpointing:
         enable_activation_checkpointing(model)
-    if path.fused:
+    if mode.fused:
         fuse(model)
     prepare_for_training(model)
     if config.lora:
@@ -118,4 +95,4 @@ def prepare_model(config: Config, architecture: Architecture, tokenizer: Any, da
     if world.device.type == "cpu":
         use_fast_products(model)
     shapes = {name: tuple(parameter.shape) for name, parameter in trained(model).items()}
-    return Trainee(model, path, card, base, known, shapes, {} if config.lora else constants(model))
+    return PreparedModel(model, mode, assets, base, known, shapes, {} if config.lora else constants(model))

@@ -1,1 +1,1 @@
-"""What a run tells its user."""
+"""What a run shows its user. Nothing here decides anything."""

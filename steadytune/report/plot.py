@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .history import History
+from ..checkpoint.run_state import History
 
 
 def loss_figure(history: History) -> Figure:

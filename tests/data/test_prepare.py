@@ -15,9 +15,8 @@ from steadytune.data import build, cache
 from steadytune.data import prepare as preparation
 from steadytune.data.workers import map_in_order
 from steadytune.errors import RunError
-
-from .helpers import chat, dump, prepare_files, write_rows
-from .tokenizers import byte_level_tokenizer, trl_template
+from tests.support.rows import chat, dump, prepare_files, write_rows
+from tests.support.tokenizers import byte_level_tokenizer, trl_template
 
 ROWS = [chat(f"q{number}", f"a{number}") for number in range(40)]
 needs_two_cores = pytest.mark.skipif(os.cpu_count() < 2, reason="workers start only with several cores")

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from ...errors import UserError
+from ...state import Kind
 from ..files import read_json
-from ..state import Kind
 from . import settings
 from .adam import read_adam
 from .detect import recorded_step

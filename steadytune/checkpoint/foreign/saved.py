@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..state import Kind
+from ...state import Kind
 
 MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
 

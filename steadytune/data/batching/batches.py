@@ -1,0 +1,71 @@
+"""From the indices of a step's examples to this rank's packs."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from ..examples import Examples
+from .pack import Pack, filler, make_pack, needed_tokens, shared_length
+from .plan import Dealer
+
+# Dealing by prefix has every rank read every example of the step. Past this many, they are dealt by length alone.
+_MOST_TO_COMPARE = 2048
+# Sharing copies every key and value of a pack, which a step that saves less than this of its tokens does not repay.
+_LEAST_SAVING = 1 / 25
+
+
+@dataclass(frozen=True)
+class Batch:
+    packs: list[Pack]  # This rank's.
+    tokens: int  # Of all ranks, as are the supervised ones.
+    supervised: int
+
+
+@dataclass(frozen=True)
+class Batcher:
+    examples: Examples
+    dealer: Dealer
+    rank: int
+    share: bool
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        share, shared = self.share, np.zeros_like(indices)
+        if share and len(indices) <= _MOST_TO_COMPARE:
+            indices, tokens = self._by_prefix(indices)
+            lengths = np.array([len(each) for each in tokens])
+            shared = np.array([0, *(shared_length(first, second) for first, second in pairwise(tokens))])
+            if shared.sum() < _LEAST_SAVING * lengths.sum():
+                share, shared = False, np.zeros_like(indices)
+        if not shared.any():
+            indices = indices[np.argsort(-self.examples.lengths[indices], kind="stable")]
+            lengths = self.examples.lengths[indices]
+        packs = [self._pack(indices[own], share) for own in self.dealer.micro_batches(lengths, shared, self.rank)]
+        return Batch(packs, int(self.examples.lengths[indices].sum()), int(self.examples.supervised[indices].sum()))
+
+    def batches(self, steps: Iterable[np.ndarray]) -> Iterator[Batch]:
+        """A batch for each set of indices, each prepared while the one before it is in use."""
+        with ThreadPoolExecutor(1) as worker:
+            ready = None
+            for indices in steps:
+                coming = worker.submit(self.batch, indices)
+                if ready is not None:
+                    yield ready.result()
+                ready = coming
+            if ready is not None:
+                yield ready.result()
+
+    def _by_prefix(self, indices: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Sorted so that each example follows the one with which it has the longest beginning in common."""
+        tokens = [needed_tokens(self.examples[index]) for index in indices]
+        order = sorted(range(len(tokens)), key=lambda index: tokens[index].tobytes())
+        return indices[order], [tokens[index] for index in order]
+
+    def _pack(self, indices: np.ndarray, share: bool) -> Pack:
+        if not len(indices):
+            return filler()
+        if share:
+            indices = self._by_prefix(indices)[0]
+        return make_pack([self.examples[index] for index in indices], share)

@@ -1,0 +1,106 @@
+"""A micro-batch: examples laid end to end without padding, described once for every attention kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..examples import IGNORED, Example
+from .plan import LEAST_SHARE
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    """The positions form segments, one for each example that adds any.
+
+    Segment i has `query_lengths[i]` positions. It attends to `key_lengths[i]` keys, which are the prefix that it shares
+    with earlier segments and then its own positions, under a causal mask aligned at the bottom right.
+    """
+
+    input_ids: torch.Tensor
+    position_ids: torch.Tensor
+    query_lengths: list[int]
+    key_lengths: list[int]
+    key_index: torch.Tensor | None  # The position of each segment's keys in turn; None where nothing is shared.
+    query_offsets: torch.Tensor  # The running sums of the lengths, in int32, as variable-length kernels take them.
+    key_offsets: torch.Tensor
+    sources: torch.Tensor  # The position `sources[j]` must predict `targets[j]`, in `counts[j]` examples.
+    targets: torch.Tensor
+    counts: torch.Tensor
+    rows: list[int]
+    supervised: list[int]  # Of each example.
+    masks: dict[Any, torch.Tensor] = field(default_factory=dict)  # Made by the first layer, reused by the rest.
+
+    def tensors(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
+
+    def to(self, device: torch.device) -> "Pack":
+        """A copy with masks of its own, which are then freed with it and not at the end of the step."""
+        if device.type == "cpu":
+            return replace(self, masks={})
+        return replace(
+            self,
+            masks={},
+            **{name: value.pin_memory().to(device, non_blocking=True) for name, value in self.tensors().items()},
+        )
+
+
+def needed_tokens(example: Example) -> np.ndarray:
+    """The tokens before the last supervised one. Those from there on predict nothing that is learned."""
+    supervised = np.flatnonzero(example.labels[1:] != IGNORED)
+    return example.input_ids[: supervised[-1] + 1 if len(supervised) else 1]
+
+
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    """How many leading tokens `second` takes from `first`."""
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    common = int(differs.argmax()) if differs.any() else length
+    return common if common >= LEAST_SHARE * len(second) else 0
+
+
+def offsets(lengths: Sequence[int]) -> torch.Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+
+
+def make_pack(examples: Sequence[Example], share: bool) -> Pack:
+    """With `share`, each example reuses the positions that it has in common with the one before it."""
+    ids, positions, paths, predictions = [], [], [], []
+    size, previous, path = 0, np.empty(0, np.int64), np.empty(0, np.int64)
+    for example in examples:
+        tokens = needed_tokens(example) if share else example.input_ids
+        common = shared_length(previous, tokens) if share else 0
+        fresh = len(tokens) - common
+        previous, path = tokens, np.concatenate([path[:common], np.arange(size, size + fresh)])
+        size += fresh
+        if fresh:
+            ids.append(tokens[common:])
+            positions.append(np.arange(common, len(tokens)))
+            paths.append(path)
+        before = np.flatnonzero(example.labels[1:] != IGNORED)
+        predictions.append(path[before] << 32 | example.labels[before + 1])
+    distinct, counts = np.unique(np.concatenate(predictions), return_counts=True)
+    query_lengths, key_lengths = [len(each) for each in ids], [len(each) for each in paths]
+    return Pack(
+        input_ids=torch.from_numpy(np.concatenate(ids)),
+        position_ids=torch.from_numpy(np.concatenate(positions)),
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        key_index=None if query_lengths == key_lengths else torch.from_numpy(np.concatenate(paths)),
+        query_offsets=offsets(query_lengths),
+        key_offsets=offsets(key_lengths),
+        sources=torch.from_numpy(distinct >> 32),
+        targets=torch.from_numpy(distinct & 0xFFFFFFFF),
+        counts=torch.from_numpy(counts).float(),
+        rows=[example.row for example in examples],
+        supervised=[len(each) for each in predictions],
+    )
+
+
+def filler() -> Pack:
+    """For a rank with no examples left: it runs every layer, so that collectives match, and weighs nothing."""
+    ids = np.zeros(2, np.int64)
+    return replace(make_pack([Example(0, ids, ids)], share=False), counts=torch.zeros(1), rows=[], supervised=[0])

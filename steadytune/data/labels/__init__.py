@@ -1,0 +1,1 @@
+"""Conversations to tokens, and the choice of those that carry loss."""

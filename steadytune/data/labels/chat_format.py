@@ -1,0 +1,162 @@
+"""Learns how a chat template writes turns, by rendering conversations whose text is known."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import date
+from typing import Any
+
+from ...errors import UserError
+from ..read.records import BadRow
+from ..read.tools import Message, with_call_ids, with_text_arguments
+from .templates import Template
+
+Tools = list[dict[str, Any]]
+# Reasoning tags are written by the data as well as by templates, and mark no turn.
+REASONING_TAGS = ("<think>", "</think>")
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
+
+
+def mark(index: int) -> str:
+    """Stand-in text that passes through trimming, escaping and a change of case."""
+    return f"70419{index:05d}58263"
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for these strings, longest first as tokenizers match them."""
+    return "|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)"
+
+
+def _turns(*roles: str) -> list[Message]:
+    return [{"role": role, "content": mark(index)} for index, role in enumerate(roles)]
+
+
+_TOOLS: Tools = [
+    {
+        "type": "function",
+        "function": {
+            "name": "probe",
+            "description": "A probe.",
+            "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}},
+        },
+    }
+]
+_CALL = {"type": "function", "function": {"name": "probe", "arguments": {"x": mark(9)}}}
+_TOOL_CHAT = _turns("user", "assistant", "tool", "assistant")
+_TOOL_CHAT[1] = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+
+
+class ChatFormat:
+    """A template as one tokenizer renders it.
+
+    closing: what follows the last answer, up to and including its end token.
+    trailing: what follows that.
+    inner_closing: the closing of an answer that another turn follows.
+    markers: the added tokens that delimit turns.
+    stop_tokens: the added tokens that end an answer.
+    """
+
+    def __init__(self, template: Template, tokenizer: Any) -> None:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        self.template = template
+        self._render, self._variables = render_jinja_template, dict(tokenizer.special_tokens_map)
+        self._source = template.source
+        if template.day:  # Written into the source, because transformers passes a template no functions.
+            day = date.fromisoformat(template.day)
+            self._source = _TODAY.sub(lambda call: repr(day.strftime(call[2])), template.source)
+        added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
+        self._special = {token for token in added if added[token]}
+        self.added = re.compile(any_of(token for token in added if token.strip()))
+        try:
+            self._learn_turns(tokenizer.eos_token)
+        except BadRow as error:
+            raise UserError(f"Cannot train with --template {template.name}: {error}.") from None
+        self._learn_tools()
+
+    def render(self, messages: list[Message], tools: Tools | None = None, prompt: bool = False) -> str:
+        """The text of `apply_chat_template`, without its per-call set-up."""
+        source = self._source
+        try:
+            texts, _ = self._render(
+                [messages], tools=tools or None, chat_template=source, add_generation_prompt=prompt, **self._variables
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise BadRow(f"the template {self.template.name} fails: {str(error).rstrip('.')}") from None
+        return str(texts[0])
+
+    def _learn_turns(self, eos: str | None) -> None:
+        chat = _turns("user", "assistant", "user", "assistant")
+        single, double = self.render(chat[:2]), self.render(chat)
+        if not 0 <= single.find(mark(0)) < single.find(mark(1)):
+            raise BadRow("it does not write a user's text followed by an answer, given each as a string")
+        self.has_prompt = self.render(chat[:1], prompt=True) != self.render(chat[:1])
+        header, _, tail = single.partition(mark(0))[2].partition(mark(1))
+        inner_tail = double.partition(mark(1))[2].partition(mark(2))[0]
+        terminators = {eos, *self.added.findall(header)[:1]}
+        before = single.partition(mark(1))[0]
+        self.closing = self._extend(self._closing(tail, inner_tail, terminators), tail, inner_tail, before)
+        if not self.closing:
+            raise BadRow(
+                "it writes no end token after the last answer, so the model would not learn to stop. "
+                "Use a copy that writes one, such as {{ eos_token }}, after each answer"
+            )
+        self.trailing = tail[len(self.closing) :]
+        inner_closing = self._extend(self._closing(inner_tail, tail, terminators), tail, inner_tail, before)
+        self.inner_closing = inner_closing or self.closing
+
+        probes = [single, double]
+        with suppress(BadRow):
+            probes.append(self.render(_turns("system", "user", "assistant")))
+        self.emitted = set(self.added.findall("".join(probes)))
+        history = double.partition(mark(2))[0] + header[: _first_end(self.added, header)] + tail
+        self.markers = ({*self.added.findall(history)} | (self.emitted & self._special)) - {*REASONING_TAGS}
+        self.stop_tokens = self._last_token(self.closing)
+        with suppress(BadRow):
+            # A token that also closes reasoning would stop generation before the answer.
+            reasoned = self.render([chat[0], {**chat[1], "reasoning_content": mark(8), "thinking": mark(8)}])
+            within = reasoned.partition(mark(8))[2].partition(mark(1))[0]
+            self.stop_tokens += [token for token in self._last_token(self.inner_closing) if token not in within]
+
+    def _closing(self, tail: str, other_tail: str, terminators: set[str | None]) -> str:
+        """Up to EOS or the token that ends a user's turn, if every answer gets it; else up to the first tag."""
+        for token in self.added.finditer(tail):
+            if token[0] in terminators and other_tail.startswith(tail[: token.end()]):
+                return tail[: token.end()]
+        ends = [_first_end(self.added, tail), _first_end(re.compile(r"<[^<>\s]+>"), tail)]
+        end = min(filter(None, ends), default=0)
+        # A closing tag of plain text, as in "</answer></s>", is followed by the real end token.
+        return tail[: ends[0] if self.added.match(tail, end) and end != ends[0] else end]
+
+    def _extend(self, closing: str, tail: str, inner_tail: str, before: str) -> str:
+        """Takes in the tokens that follow every answer and no prompt, such as a turn's end after a message's end."""
+        while (token := self.added.match(tail, len(closing))) and token[0] not in before:
+            if not inner_tail.startswith(tail[: token.end()]):
+                break
+            closing = tail[: token.end()]
+        return closing
+
+    def _last_token(self, text: str) -> list[str]:
+        return [token for token in self.added.findall(text)[-1:] if text.endswith(token)]
+
+    def _learn_tools(self) -> None:
+        """Finds the plainest spelling of tool calls that the template takes."""
+        spellings: list[Callable[[list[Message]], list[Message]]] = [
+            list,
+            with_call_ids,
+            with_text_arguments,
+            lambda messages: with_text_arguments(with_call_ids(messages)),
+        ]
+        self.spell_calls = spellings[0]
+        for spell in spellings:
+            with suppress(BadRow):
+                text = self.render(spell(_TOOL_CHAT), _TOOLS)
+                if mark(9) in text and mark(2) in text and f"{{'x': '{mark(9)}'}}" not in text:
+                    self.spell_calls = spell
+                    self.markers |= (set(self.added.findall(text)) & self._special) - {*REASONING_TAGS}
+                    return
+
+
+def _first_end(pattern: re.Pattern[str], text: str) -> int:
+    match = pattern.search(text)
+    return match.end() if match else 0

@@ -1,0 +1,1 @@
+"""Files to rows, and rows of any known shape to conversations."""

@@ -1,0 +1,129 @@
+"""The ranks of a run, and the means for them to agree."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..errors import RunError, UserError, one_line
+from .watchdog import watch_peers
+
+T = TypeVar("T")
+
+# Tokenizing or exporting can keep one rank busy for hours. A rank that dies closes its sockets, which ends the wait.
+_PATIENCE = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    control: Any = None  # A gloo group for decisions, so that they never wait on a GPU or meet NCCL's timeout.
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, 0, group=self.control)
+        return values[0]
+
+    def largest(self, value: int) -> int:
+        tensor = torch.tensor(value)
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
+        return int(tensor)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum over ranks of a tensor on the device, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on any rank, it fails on all. It must hold no collective, as one rank may leave early."""
+        error = None
+        try:
+            yield
+        except RunError as failure:
+            error = failure
+        except Exception as failure:
+            self.gather(RunError(f"Rank {self.rank} failed: {type(failure).__name__}: {one_line(failure)}"))
+            raise
+        if first := next(filter(None, self.gather(error)), None):
+            first.on_every_rank = True
+            raise first
+
+    def on_leader(self, function: Callable[[], T]) -> T:
+        """Run `function` on rank 0 alone, and give every rank its result or its error."""
+        result: Any = None
+        with self.together():
+            if self.leads:
+                result = function()
+        return self.broadcast(result)
+
+
+@contextmanager
+def join_world(use_cpu: bool, timeout: int, needs_group: bool) -> Iterator[World]:
+    """Join the process group that exists, or make one for the length of the block."""
+    device = _device(use_cpu)
+    owned = not dist.is_initialized() and (needs_group or int(os.environ.get("WORLD_SIZE", 1)) > 1)
+    if owned:
+        _start_group(device, timedelta(seconds=timeout))
+    if not dist.is_initialized():
+        yield World(device=device)
+        return
+    control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    world, agreed = World(dist.get_rank(), dist.get_world_size(), device, control), None
+    watched = device.type == "cuda" and world.size > 1
+    with watch_peers(dist.new_group(backend="gloo", timeout=_PATIENCE)) if watched else nullcontext():
+        try:
+            yield world
+        except RunError as error:
+            # After a failure on one rank the others are inside a collective, and closing a group would wait for them.
+            if not error.on_every_rank:
+                raise
+            agreed = error
+        dist.barrier(control)
+    dist.destroy_process_group(None if owned else control)
+    if agreed:
+        raise agreed
+
+
+def _device(use_cpu: bool) -> torch.device:
+    if use_cpu or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if dist.is_initialized() and torch.cuda.current_device():
+        return torch.device("cuda", torch.cuda.current_device())  # The caller has chosen, as Ray Train does.
+    count = torch.cuda.device_count()
+    index = 0 if count == 1 and dist.is_initialized() else int(os.environ.get("LOCAL_RANK", 0))
+    if index >= count:
+        raise UserError(f"Local rank {index} has no GPU: this node shows {count}. Start no more ranks than GPUs.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _start_group(device: torch.device, timeout: timedelta) -> None:
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+        return
+    if missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise UserError(f"WORLD_SIZE is set but {', '.join(missing)} is not. Start the run with torchrun.")
+    dist.init_process_group(backend, timeout=timeout)

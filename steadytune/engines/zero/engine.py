@@ -1,0 +1,132 @@
+"""DeepSpeed ZeRO-1, -2 and -3, with or without offload."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...config import Config
+from ...data.batching.pack import Pack
+from ...distributed.world import World
+from ...errors import UserError, one_line
+from ...model.objective import Objective
+from ...model.parameters import DTYPES, trained
+from ...schedule import Plan
+from ...state import Counters, Kind, Slice
+from .. import base
+from ..base import Update
+from ..layout import Layout
+from ..loss_scale import overflow_at_smallest_scale
+from . import config as zero_config
+from . import internals
+
+
+def import_deepspeed(device: torch.device) -> Any:
+    if device.type == "cpu":
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # It would take a GPU that --use_cpu declines.
+    import deepspeed
+
+    if device.type == "cpu":
+        internals.skip_shared_memory_extension()
+    return deepspeed
+
+
+def allows_fp16(device: torch.device) -> bool:
+    return import_deepspeed(device).get_accelerator().is_fp16_supported()
+
+
+class ZeroEngine:
+    replica = (0, 1)
+
+    def __init__(self, objective: Objective, config: Config, plan: Plan, world: World, layout: Layout) -> None:
+        deepspeed = import_deepspeed(world.device)
+        # DeepSpeed takes its device from this, and a caller of the API may have chosen another.
+        os.environ["LOCAL_RANK"] = (
+            str(world.device.index or 0) if world.device.type == "cuda" else os.environ.get("LOCAL_RANK", "0")
+        )
+        self._objective, self._world, self._fp16 = objective, world, config.fp16
+        self._parameters = trained(objective.model)
+        originals = {name: parameter.data for name, parameter in self._parameters.items()}
+        dtype = DTYPES[config.precision]
+        settings = zero_config.resolve(
+            layout.zero_settings, config, objective.inner.config.get_text_config().hidden_size
+        )
+        deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
+        internals.use_default_group()
+        try:
+            deepspeed.DeepSpeedConfig(settings)
+        except (ValueError, AssertionError, TypeError) as error:
+            raise UserError(f"DeepSpeed rejects its file: {one_line(error)}") from None
+
+        buffers = {buffer: buffer.data for buffer in objective.buffers()}
+        partition = self._partitioner(deepspeed, settings, dtype) if layout.stage == 3 else None
+        for parameter in objective.parameters():
+            if parameter.is_floating_point():
+                # A copy, because DeepSpeed broadcasts into the tensor, which may be mapped from the model's file.
+                parameter.data = parameter.data.to(world.device, dtype, copy=True)
+            if partition:
+                partition([parameter])
+        for wrapper in objective.modules() if partition else ():
+            if hasattr(wrapper, "token_adapter"):  # peft reads these weights without calling the modules that own them.
+                for parameter in wrapper.parameters():
+                    deepspeed.zero.register_external_parameter(wrapper, parameter)
+        optimizer = base.make_adamw(objective.model, plan)
+        self._engine, self._zero, *_ = deepspeed.initialize(model=objective, optimizer=optimizer, config=settings)
+        for buffer, values in buffers.items():
+            buffer.data = values.to(world.device)  # Rotary frequencies must stay in fp32.
+        self._adam = self._zero.optimizer
+        base.create_moments(self._adam, internals.masters(self._zero))
+        if any(original.dtype != dtype for original in originals.values()) and dtype != torch.float32:
+            # DeepSpeed widens its masters from the 16-bit weights, which have lost digits.
+            for name, start, values in self.slices("weight"):
+                values.copy_(originals[name].reshape(-1)[start : start + len(values)])
+
+    @staticmethod
+    def _partitioner(deepspeed: Any, settings: dict[str, Any], dtype: torch.dtype) -> Callable[[list[Any]], None]:
+        """A function that partitions parameters, so that each can be cast and cut before the next is read."""
+        seed: Any = nn.ParameterList([torch.zeros(1, dtype=dtype)])
+        deepspeed.zero.Init(module=seed, config_dict_or_path=settings, dtype=dtype)
+        return seed[0].convert_to_zero_parameters
+
+    def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
+        factor = weight * self._world.size  # Ranks are averaged.
+        self._engine.set_gradient_accumulation_boundary(last)
+        loss = self._engine(pack.to(self._world.device), factor * (self._zero.loss_scale if self._fp16 else 1))
+        self._engine.backward(loss * factor)
+        if not last:
+            self._engine.step()  # Between boundaries this only counts the micro-batch.
+        return loss.detach() * weight
+
+    def update(self, loss: torch.Tensor, rate: float) -> Update:
+        total = self._world.sum(loss).item()
+        if not math.isfinite(total):
+            return Update(total, math.nan)
+        for group in self._adam.param_groups:
+            group["lr"] = rate
+        try:
+            self._engine.step()
+        except Exception as error:  # DeepSpeed raises a plain Exception for this.
+            raise overflow_at_smallest_scale() if "loss scale already at minimum" in str(error) else error from None
+        norm = math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
+        return Update(total, norm if norm >= 0 else math.inf)  # DeepSpeed reports a norm that is not finite as -1.
+
+    def infer(self, work: Pack | Callable[[], torch.Tensor]) -> torch.Tensor:
+        return base.infer(self._objective, lambda: self._engine(work))
+
+    def slices(self, kind: Kind) -> Iterator[Slice]:
+        return internals.slices(self._zero, self._parameters, kind, self._world.rank)
+
+    def counters(self) -> Counters:
+        return Counters(base.adam_step(self._adam), internals.loss_scale(self._zero) if self._fp16 else None)
+
+    def restored(self, counters: Counters) -> None:
+        base.set_adam_step(self._adam, counters.adam_step)
+        if self._fp16 and counters.loss_scale:
+            internals.set_loss_scale(self._zero, counters.loss_scale)
+        internals.refresh_working_weights(self._zero)
+
+    def close(self) -> None:
+        self._engine.destroy()

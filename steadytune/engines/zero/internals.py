@@ -1,0 +1,78 @@
+"""Every use of DeepSpeed's private attributes. The version range in pyproject.toml is as narrow as it is for them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ...state import Kind, Slice
+
+
+def skip_shared_memory_extension() -> None:
+    """On a CPU, DeepSpeed compiles an all-reduce for inference at its first start, which takes minutes."""
+    import deepspeed
+
+    for name in deepspeed.ops.__compatible_ops__:
+        if "shm" in name:
+            deepspeed.ops.__compatible_ops__[name] = False
+
+
+def use_default_group() -> None:
+    """DeepSpeed would make a copy of the group that lacks our timeout, and keep it after that group has been closed."""
+    from deepspeed.utils import groups
+
+    groups._WORLD_GROUP = torch.distributed.group.WORLD
+
+
+def is_stage3(zero: Any) -> bool:
+    return hasattr(zero, "fp32_partitioned_groups_flat")
+
+
+def masters(zero: Any) -> list[torch.Tensor]:
+    """The flat fp32 tensors that the inner optimizer steps."""
+    return zero.fp32_partitioned_groups_flat if is_stage3(zero) else zero.single_partition_of_fp32_groups
+
+
+def slices(zero: Any, parameters: Mapping[str, Any], kind: Kind, rank: int) -> Iterator[Slice]:
+    """Without the padding that DeepSpeed adds where a size does not divide, on which its public setters fail."""
+    for name, parameter in parameters.items():
+        if is_stage3(zero):
+            group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
+            start = min(rank * size, parameter.ds_numel)
+            size = min(size, parameter.ds_numel - start)
+        elif (mapping := parameter._hp_mapping) is not None:
+            group, offset = mapping.param_group_index, mapping.hp_fragment_address.start
+            start, size = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+        else:
+            continue
+        master = masters(zero)[group]
+        flat = master if kind == "weight" else zero.optimizer.state[master][kind]
+        yield Slice(name, start, flat.detach()[offset : offset + size])
+
+
+def refresh_working_weights(zero: Any) -> None:
+    """Copy the masters to the weights that the model computes with, as the end of a step does."""
+    if not is_stage3(zero):
+        zero.update_lp_params()
+        return
+    zero._partition_all_parameters()
+    for group in range(len(masters(zero))):
+        zero._reassign_or_swap_out_partitioned_parameters(group)
+    if zero.persistent_parameters:
+        zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
+
+
+def loss_scale(zero: Any) -> dict[str, float]:
+    scaler = zero.loss_scaler
+    if not scaler.dynamic:
+        return {"scale": scaler.cur_scale}
+    clean_steps = scaler.cur_iter - scaler.last_overflow_iter - 1
+    return {"scale": scaler.cur_scale, "clean_steps": clean_steps, "hysteresis": scaler.cur_hysteresis}
+
+
+def set_loss_scale(zero: Any, saved: Mapping[str, float]) -> None:
+    scaler = zero.loss_scaler
+    if scaler.dynamic:
+        scaler.cur_scale = saved["scale"]
+        scaler.cur_iter, scaler.last_overflow_iter = saved.get("clean_steps", 0), -1
+        scaler.cur_hysteresis = saved.get("hysteresis", scaler.cur_hysteresis)

@@ -1,0 +1,1 @@
+"""Attention, the loss and the fused layers, each with a plain reference."""

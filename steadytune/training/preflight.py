@@ -1,0 +1,129 @@
+"""What a run will do and need, told before it starts. The data's part is in data.py."""
+
+import logging
+import math
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from ..checkpoint import store
+from ..checkpoint.manifest import Damaged, read_manifest
+from ..config import Config
+from ..data.prepare import dump_labels
+from ..engines.layout import Layout
+from ..engines.memory import GB, USABLE, Sizes, estimate, measure
+from ..engines.zero import config as zero_config
+from ..model.tokenizer import added_token_ids
+from ..schedule import Plan, new_plan
+from .inputs import Inputs
+from .memory_advice import largest_micro_batch, savings
+from .start import FIXED_BY_CHECKPOINT
+
+logger = logging.getLogger(__name__)
+
+_FEW_UPDATES = 20
+
+
+def dry_run(config: Config, layout: Layout, inputs: Inputs, device: torch.device) -> None:
+    step = 0
+    kept: dict[str, int] = {}
+    saved = [Path(config.resume_from_checkpoint)] if config.resume_from_checkpoint else []
+    for folder in (saved or (store.checkpoints(Path(config.output_dir)) if config.output_dir else []))[:1]:
+        with suppress(Damaged):
+            manifest = read_manifest(store.locate(folder))
+            same = manifest.identity["data"]["fingerprint"] == inputs.data.train.fingerprint
+            logger.info(
+                "Checkpoint  %s %s", folder, "would be resumed" if same else "has other data, and would be refused"
+            )
+            step, kept = (
+                (manifest.step, {name: manifest.plan[name] for name in FIXED_BY_CHECKPOINT}) if same else (0, {})
+            )
+    plan = new_plan(config, len(inputs.data.train), layout.ranks, kept)
+    if not kept:
+        zero_config.check_totals(layout.zero_settings, config, layout.ranks, plan.total_steps)
+    before_run(config, layout, inputs, plan, step, device)
+    if config.dump_labels:
+        dump_labels(inputs.data.train, config.dump_labels)
+    logger.info("Dry run: no weights were loaded and nothing was trained.")
+
+
+def before_run(config: Config, layout: Layout, inputs: Inputs, plan: Plan, step: int, device: torch.device) -> None:
+    sizes = measure(config, inputs.architecture, len(inputs.tokenizer), added_token_ids(config, inputs.tokenizer))
+    kind = "cuda" if config.plan_gpus or config.plan_gpu_memory else device.type
+
+    def parts(config: Config, layout: Layout) -> dict[str, float]:
+        return estimate(sizes, config, layout, largest_micro_batch(config, layout, inputs, plan), kind)
+
+    memory = parts(config, layout)
+    detail = ", ".join(f"{name} {size / GB:.1f}" for name, size in memory.items())
+    lines = {
+        "Model": f"{sizes.total:,} parameters, {sizes.trained:,} trained; {config.precision}, {layout}",
+        "Batch": _batch(config, layout, plan, resumed=step > 0),
+        "Updates": f"{plan.total_steps:,}, at {plan.steps_per_epoch:,} an epoch; {plan.warmup_steps:,} of warm-up to "
+        f"{plan.learning_rate:g}, then {plan.lr_scheduler_type}",
+        "Memory": f"about {sum(memory.values()) / GB:.1f} GB per {'GPU' if kind == 'cuda' else 'process'} ({detail})",
+        "Disk": f"about {sizes.checkpoint_bytes / GB:.2f} GB per checkpoint",
+    }
+    logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items()))
+    _warn_few_updates(config, layout, plan)
+    _warn_disk(config, sizes, plan, step)
+    if kind == "cuda" and (config.plan_gpu_memory or device.type == "cuda"):
+        # GPUs are sold in GiB.
+        capacity = (config.plan_gpu_memory or 0) * 2**30 or torch.cuda.get_device_properties(device).total_memory
+        if sum(memory.values()) <= USABLE * capacity:
+            logger.info("The run should fit a GPU of %.0f GB.", capacity / 2**30)
+            return
+        advice = "Lower --model_max_length, train an adapter with --use_lora or --q_lora, or use larger GPUs."
+        for flags, other, other_layout in savings(config, layout):
+            if (size := sum(parts(other, other_layout).values())) <= USABLE * capacity:
+                advice = f"With {' '.join(flags)} it needs about {size / GB:.1f} GB."
+                break
+        logger.warning("The run will not fit a GPU of %.0f GB. %s", capacity / 2**30, advice)
+
+
+def _batch(config: Config, layout: Layout, plan: Plan, resumed: bool) -> str:
+    factors = (config.per_device_train_batch_size, config.gradient_accumulation_steps, layout.ranks)
+    asked = "batch x accumulation x ranks = {} x {} x {}".format(*factors)
+    if plan.global_batch == math.prod(factors):
+        return f"{plan.global_batch:,} examples an update ({asked})"
+    reason = "as in the checkpoint" if resumed else "clamped to the data"
+    return f"{plan.global_batch:,} examples an update, {reason} ({asked} = {math.prod(factors):,})"
+
+
+def _warn_few_updates(config: Config, layout: Layout, plan: Plan) -> None:
+    if plan.total_steps >= _FEW_UPDATES:
+        return
+    if config.max_steps > 0:
+        advice = "Raise --max_steps."
+    else:
+        batch = max(min(config.per_device_train_batch_size, 8 // layout.ranks), 1)
+        per_epoch = math.ceil(plan.examples / (batch * layout.ranks))
+        epochs = max(math.ceil(config.num_train_epochs), math.ceil(2 * _FEW_UPDATES / per_epoch))
+        advice = (
+            f"For {epochs * per_epoch}, try --per_device_train_batch_size {batch} --gradient_accumulation_steps 1 "
+            f"--num_train_epochs {epochs}."
+        )
+    updates = f"{plan.total_steps} update{'s' * (plan.total_steps > 1)}"
+    logger.warning("This run makes only %s, so the model will learn little. %s", updates, advice)
+
+
+def _warn_disk(config: Config, sizes: Sizes, plan: Plan, step: int) -> None:
+    if not config.output_dir:
+        return
+    out = Path(config.output_dir).resolve()
+    saves = sum(plan.due(config.save_strategy, config.save_steps, done + 1) for done in range(step, plan.total_steps))
+    if config.save_total_limit:  # The oldest goes only when the newest is complete.
+        present = sum(map(store.is_ours, store.checkpoints(out)))
+        saves = min(saves, max(config.save_total_limit + 1 - present, 1))
+    needed = saves * sizes.checkpoint_bytes + 2 * (sizes.total if config.merge_lora else sizes.trained)
+    free = shutil.disk_usage(next(folder for folder in (out, *out.parents) if folder.exists())).free
+    if needed > free:
+        logger.warning(
+            "The disk has %.1f GB free, and %d checkpoints and the model need %.1f GB. Make room, or lower "
+            "--save_total_limit.",
+            free / GB,
+            saves,
+            needed / GB,
+        )

@@ -1,0 +1,190 @@
+"""Random conversations against an oracle that uses no template, no offsets and no added-token matching.
+
+The oracle spells a format out as parts, encodes the text between control tokens with a tokenizer that knows of none,
+and counts bytes to see which tokens touch an answer.
+"""
+
+import random
+from collections import Counter
+from itertools import groupby
+from typing import NamedTuple
+
+import pytest
+from sentencepiece import SentencePieceProcessor
+
+from steadytune import UserError
+from tests.support.rows import chat, dump, load
+from tests.support.texts import random_text
+from tests.support.tokenizers import TEMPLATES, byte_level_tokenizer, trl_template, write_internlm2_tokenizer
+
+
+class Part(NamedTuple):
+    text: str
+    supervised: bool = False
+    token: bool = False
+
+
+def token(text, supervised=False):
+    return Part(text, supervised, token=True)
+
+
+def answer(text):
+    """<think> is an added token that marks no turn, so it stays a token."""
+    first, *rest = text.split("<think>")
+    return [Part(first, True), *(part for piece in rest for part in (token("<think>", True), Part(piece, True)))]
+
+
+def chatml(messages):
+    yield token("<s>")
+    for role, text in messages:
+        yield from (token("<|im_start|>"), Part(role + "\n"))
+        yield from answer(text) if role == "assistant" else [Part(text)]
+        yield from (token("<|im_end|>", role == "assistant"), Part("\n"))
+
+
+def llama3(messages):
+    yield token("<s>")
+    for role, text in messages:
+        yield from (token("<|start_header_id|>"), Part(role), token("<|end_header_id|>"), Part("\n\n"))
+        yield from answer(text.strip()) if role == "assistant" else [Part(text.strip())]
+        yield token("<|eot_id|>", role == "assistant")
+
+
+def llama2(messages):
+    system = ""
+    for role, text in messages:
+        if role == "system":
+            system = f"<<SYS>>\n{text}\n<</SYS>>\n\n"
+        elif role == "user":
+            yield from (token("<s>"), Part(f"[INST] {(system + text).strip()} [/INST]"))
+            system = ""
+        else:
+            yield from (*answer(f" {text.strip()} "), token("</s>", True))
+
+
+def vicuna(messages):
+    yield token("<s>")
+    for role, text in messages:
+        if role == "assistant":
+            yield from (Part("ASSISTANT:"), *answer(" " + text), token("</s>", True))
+        else:
+            yield Part(f"USER: {text} " if role == "user" else text + " ")
+
+
+def bytes_encoder():
+    backend = byte_level_tokenizer().backend_tokenizer
+    split, tokenize = backend.pre_tokenizer.pre_tokenize_str, backend.model.tokenize
+    return lambda text: [(one.id, len(one.value)) for word, _ in split(text) for one in tokenize(word)]
+
+
+def pieces_encoder(folder):
+    model = SentencePieceProcessor(str(folder / "tokenizer.model"))
+
+    def size(index):
+        return 1 if model.is_byte(index) else len(model.id_to_piece(index).replace("▁", " ").encode())
+
+    return lambda text: [(index, size(index)) for index in model.encode(text)]
+
+
+def expect(parts, tokenizer, encode):
+    pairs = []
+    for is_token, group in groupby(parts, key=lambda part: part.token):
+        group = list(group)
+        if is_token:
+            pairs += [(tokenizer.convert_tokens_to_ids(part.text), part.supervised) for part in group]
+            continue
+        wanted = [part.supervised for part in group for _ in part.text.encode()]
+        for index, size in encode("".join(part.text for part in group)):
+            pairs.append((index, any(wanted[:size])))
+            del wanted[:size]
+    return [index for index, _ in pairs], [index if supervised else -100 for index, supervised in pairs]
+
+
+FORMATS = {
+    "chatml": (chatml, TEMPLATES / "internlm2.jinja", ("<|im_start|>", "<|im_end|>")),
+    "llama3": (llama3, trl_template("llama3"), ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")),
+    "llama2": (llama2, TEMPLATES / "llama2.jinja", ()),
+    "vicuna": (vicuna, "vicuna", ()),
+}
+
+
+@pytest.fixture(scope="module", params=[(name, kind) for name in FORMATS for kind in ("bytes", "pieces")], ids="-".join)
+def case(request, tmp_path_factory):
+    """A tokenizer, a template, and a maker of rows with their expected ids and labels."""
+    name, kind = request.param
+    spell, template, markers = FORMATS[name]
+    if kind == "bytes":
+        tokenizer, encode = byte_level_tokenizer((), unk_token="<unk>", add_bos_token=True), bytes_encoder()
+    else:
+        folder = write_internlm2_tokenizer(tmp_path_factory.mktemp("pieces"))
+        tokenizer, encode = load(folder), pieces_encoder(folder)
+    tokenizer.add_special_tokens({"pad_token": "<pad>"} if name == "llama3" else {})
+    tokenizer.add_tokens(list(markers), special_tokens=True)
+    tokenizer.add_tokens(["<think>"])
+    controls = sorted({"<s>", "</s>", "<unk>", tokenizer.pad_token, *markers})
+
+    def make(count, most):
+        rng, rows, expected = random.Random(f"{name} {kind}"), [], []
+        for _ in range(count):
+            texts = []
+            for index in range(rng.randint(2, most)):
+                # An answer does not end on a control token, which would be taken as its end.
+                text = random_text(rng, [*controls, *["<think>"] * (index % 2)], most) + rng.choice(". \n") * (
+                    index % 2
+                )
+                texts.append(text)
+            if rng.random() < 0.3:
+                texts[0] += texts[1].replace("<think>", "")  # The prompt quotes the answer.
+            with_system = name == "vicuna" or rng.random() < 0.5
+            rows.append(chat(*texts, system=random_text(rng, controls, most) if with_system else None))
+            messages = [(message["role"], message["content"]) for message in rows[-1]["messages"]]
+            expected.append(expect(spell(messages), tokenizer, encode))
+        text = "\0".join(message["content"] for row in rows for message in row["messages"])
+        return rows, expected, +Counter({control: text.count(control) for control in controls})
+
+    return tokenizer, template, make
+
+
+def test_ids_and_labels(case, prepare_rows):
+    tokenizer, template, make = case
+    rows, expected, literals = make(300, most=7)
+    prepared = prepare_rows(rows, tokenizer, template=template)
+    assert dump(prepared.train) == [(row, *pair) for row, pair in enumerate(expected)]
+    assert prepared.summary.literals == literals
+
+
+@pytest.mark.parametrize(
+    "case", [("chatml", "bytes"), ("llama2", "pieces"), ("vicuna", "bytes")], ids="-".join, indirect=True
+)
+def test_every_truncation_point(case, prepare_rows):
+    tokenizer, template, make = case
+    rows, expected, _ = make(4, most=4)
+    for length in range(2, max(len(ids) for ids, _ in expected) + 1):
+        cut = [(row, ids[:length], labels[:length]) for row, (ids, labels) in enumerate(expected)]
+        kept = [example for example in cut if set(example[2]) != {-100}]
+        if not kept:
+            with pytest.raises(UserError, match="--model_max_length"):
+                prepare_rows(rows, tokenizer, template=template, max_length=length)
+            continue
+        prepared = prepare_rows(rows, tokenizer, template=template, max_length=length)
+        assert dump(prepared.train) == kept
+        assert prepared.summary.counts["nothing_to_learn"] == len(rows) - len(kept)
+        assert prepared.summary.counts["truncated"] == sum(len(expected[row][0]) > length for row, _, _ in kept)
+
+
+def test_passages_at_every_truncation_point(tmp_path, prepare_rows):
+    tokenizer = load(write_internlm2_tokenizer(tmp_path), use_special_tokens=True)
+    rng, rows, expected = random.Random(0), [], []
+    for count in (0, 1, 2, 3, 3):
+        question, output = random_text(rng, most=2), [Part("So", True)]
+        for _ in range(count):
+            output += [token("[Retrieval]", True), token("<paragraph>", True), Part(random_text(rng, ["</s>"], 3))]
+            output += [token("</paragraph>", True), Part(random_text(rng, most=2), True)]
+        rows.append({"instruction": question, "output": "".join(part.text for part in output)})
+        parts = [token("<s>"), Part(f"### Instruction:\n{question}\n\n### Response:\n"), *output, token("</s>", True)]
+        expected.append(expect(parts, tokenizer, pieces_encoder(tmp_path)))
+    shortest_prompt = min(next(at for at, label in enumerate(labels) if label != -100) for _, labels in expected)
+    for length in range(shortest_prompt + 1, max(len(ids) for ids, _ in expected) + 1):
+        cut = [(row, ids[:length], labels[:length]) for row, (ids, labels) in enumerate(expected)]
+        prepared = prepare_rows(rows, tokenizer, use_special_tokens=True, max_length=length)
+        assert dump(prepared.train) == [example for example in cut if set(example[2]) != {-100}]

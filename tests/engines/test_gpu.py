@@ -1,0 +1,107 @@
+"""Whole runs on a GPU, with every fast path that turns on there, held to the oracle on the CPU."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+import steadytune
+from tests.support import oracle
+from tests.support.checkpoints import on, stopped_at
+from tests.support.families import PACKED, UNPACKED, family_run
+from tests.support.probes import stock_lora
+from tests.support.ranks import on_ranks
+from tests.support.runs import ENGINES, assert_follows, column, spread, train_each, write_model
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def config(config):
+    return replace(config, use_cpu=False)
+
+
+def _train(configs, backend):
+    if backend:
+        dist.init_process_group(backend)
+    return [steadytune.train(config) for config in configs]
+
+
+@pytest.mark.parametrize("engine", [*ENGINES, "fsdp offload"])
+def test_each_engine_matches_the_oracle_and_trades_checkpoints_with_the_cpu(config, tmp_path, engine):
+    flags = on(engine) if engine in ENGINES else {"fsdp": "full_shard offload"}
+    on_cpu = replace(config, use_cpu=True, save_strategy="steps", save_steps=3)
+    steadytune.train(on_cpu)
+    extras = {"eval_data_path": config.data_path, "sample_prompts": "hi", "sample_max_new_tokens": 2}
+    variants = {
+        "fp32": {"save_strategy": "steps", "save_steps": 3, **extras},
+        "bf16": {"bf16": True, "gradient_checkpointing": True, "flash_attn": True, **extras},
+        "fp16": {"fp16": True},
+        "lora": {"bf16": True, "use_lora": True, "gradient_checkpointing": True},
+    }
+    runs = [replace(config, output_dir=tmp_path / name, **flags, **variant) for name, variant in variants.items()]
+    runs.append(stopped_at(on_cpu, 3, tmp_path / "from-cpu", use_cpu=False, **flags))
+    expected, adapted = oracle.train(config), oracle.train(config, stock_lora(config))
+    for run, history in zip(runs, on_ranks(1, _train, runs, None, gpu=True)[0], strict=True):
+        assert_follows(history, adapted if run.use_lora else expected, run)
+    exported = load_file(tmp_path / "fp32" / "model.safetensors")
+    torch.testing.assert_close(exported, expected.model.state_dict(), atol=2e-4, rtol=0)
+    back = stopped_at(runs[0], 3, tmp_path / "to-cpu", use_cpu=True, **on("torch"))
+    assert_follows(train_each(2, [back])[0], expected, back)
+
+
+@pytest.mark.parametrize("engine", ["torch", "zero2", "zero3"])
+def test_two_ranks(config, tmp_path, engine):
+    """Over NCCL with two GPUs. It refuses two ranks on one, which then talk over gloo."""
+    runs = [
+        spread(replace(config, output_dir=tmp_path / str(bf16), bf16=bf16, **ENGINES[engine]), 2)
+        for bf16 in (False, True)
+    ]
+    histories = on_ranks(2, _train, runs, None if torch.cuda.device_count() > 1 else "gloo", gpu=True)[0]
+    for run, history in zip(runs, histories, strict=True):
+        assert_follows(history, oracle.train(config), run)
+
+
+@pytest.mark.parametrize("family", [*PACKED, *UNPACKED])
+def test_each_family_in_bf16(config, tmp_path, capsys, family):
+    run = family_run(config, tmp_path, *(PACKED | UNPACKED)[family], bf16=True)
+    history = steadytune.train(run)
+    assert column(history) == pytest.approx(oracle.train(run).losses, abs=0.03)
+    assert "Not using" not in capsys.readouterr().err
+
+
+def test_tf32_passes_the_start_up_checks(config, matmul, capsys):
+    history = steadytune.train(replace(config, tf32=True))
+    printed = capsys.readouterr()
+    assert matmul.allow_tf32 and "on Triton kernels" in printed.out and "unpacked" not in printed.err
+    assert column(history) == pytest.approx(oracle.train(config).losses, abs=5e-3)
+
+
+def test_the_flags_turn_the_fast_paths_off(config, capsys):
+    run = replace(config, bf16=True, fused_kernels=False)
+    history = steadytune.train(run)
+    printed = capsys.readouterr().out
+    assert "Triton" not in printed
+    assert_follows(history, oracle.train(config), run)
+
+
+@pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
+@pytest.mark.parametrize("tokens", [False, True])
+def test_qlora_follows_the_plain_path_on_the_cpu(config, tmp_path, tokens):
+    model = write_model(tmp_path / "model", hidden_size=64, intermediate_size=128)
+    run = replace(config, model_name_or_path=model, q_lora=True, use_special_tokens=tokens, gradient_checkpointing=True)
+    history = steadytune.train(replace(run, bf16=True, merge_lora=True))
+    plain = steadytune.train(replace(run, use_cpu=True, output_dir=tmp_path / "cpu"))
+    assert column(history) == pytest.approx(column(plain), abs=0.03)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flash_attn", [False, True])
+@pytest.mark.parametrize("engine", ["torch", "zero3", "fsdp"])
+def test_a_gpu_run_with_shared_prefixes_follows_the_cpu_oracle(config, capsys, engine, flash_attn):
+    history = steadytune.train(replace(config, use_cpu=False, bf16=True, flash_attn=flash_attn, **ENGINES[engine]))
+    assert "Attention runs on torch's SDPA" not in capsys.readouterr().out
+    assert column(history) == pytest.approx(oracle.train(config).losses, abs=0.02)

@@ -1,0 +1,150 @@
+"""Attention kernels, the chunked loss and the CPU's matrix products, each held to plain arithmetic."""
+
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from steadytune.data.batching.pack import make_pack
+from steadytune.distributed.world import World
+from steadytune.model.checks.forward import Disagreement, check_kernel, first_sound
+from steadytune.model.kernels import attention, cpu_linear, loss
+from steadytune.model.kernels.attention import Call, Options, attend
+from tests.support.examples import random_examples
+
+OPTIONS = [Options(0.3), Options(0.3, window=5), Options(0.3, softcap=2.0), Options(0.3, 7, 2.0)]
+
+
+def attention_and_gradients(kernel, pack, options, device="cpu", dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(len(pack.input_ids), heads, 16) for heads in (4, 2, 2, 4)]
+    *inputs, upstream = (torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes)
+    output = attend(kernel, *inputs, pack.to(torch.device(device)), options)
+    return [each.detach().float().cpu() for each in (output, *torch.autograd.grad(output, inputs, upstream))]
+
+
+def shared_pack(seed):
+    examples = sorted(random_examples(np.random.default_rng(seed), 12), key=lambda each: each.input_ids.tolist())
+    pack = make_pack(examples, share=True)
+    assert pack.key_index is not None
+    return pack
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_reference_is_causal_attention_on_each_whole_example(window):
+    pack = shared_pack(0)
+    query, key, value = torch.randn(3, len(pack.input_ids), 2, 8, generator=torch.Generator().manual_seed(0))
+    ours = attend(attention.reference, query, key, value, pack, Options(0.3, window))
+    for path in pack.key_index.split(pack.key_lengths):
+        distance = torch.arange(len(path))[:, None] - torch.arange(len(path))
+        mask = (distance >= 0) & (distance < (window or len(path)))
+        alone = F.scaled_dot_product_attention(
+            *(each[path].transpose(0, 1) for each in (query, key, value)), mask, scale=0.3
+        )
+        torch.testing.assert_close(ours[path], alone.transpose(0, 1))
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("seed", range(3))
+def test_sdpa_for_each_segment_matches_the_reference(seed, options):
+    ours, plain = (
+        attention_and_gradients(k, shared_pack(seed), options) for k in (attention.per_segment, attention.reference)
+    )
+    torch.testing.assert_close(ours, plain, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["flash", "torch_varlen", "per_segment"])
+def test_gpu_kernels_match_the_cpu_reference(name, dtype, options):
+    if name == "flash" and not find_spec("flash_attn"):
+        pytest.skip("needs flash-attn")
+    ours = attention_and_gradients(getattr(attention, name), shared_pack(0), options, "cuda", dtype)
+    plain = attention_and_gradients(attention.reference, shared_pack(0), options, "cpu", dtype)
+    for mine, theirs in zip(ours, plain, strict=True):
+        assert (mine - theirs).norm() < 0.02 * theirs.norm()
+
+
+def top_left_aligned(query, key, value, pack, options):
+    """What flash-attn did before 2.1: right unless a prefix is shared."""
+    parts = zip(
+        query.split(pack.query_lengths), key.split(pack.key_lengths), value.split(pack.key_lengths), strict=True
+    )
+    return torch.cat(
+        [
+            F.scaled_dot_product_attention(
+                *(each.transpose(0, 1) for each in part), is_causal=True, scale=options.scale
+            ).transpose(0, 1)
+            for part in parts
+        ]
+    )
+
+
+def wrong_gradient(query, key, value, pack, options):
+    return attention.reference(query, 2 * key - key.detach(), value, pack, options)
+
+
+@pytest.mark.parametrize(("kernel", "where"), [(top_left_aligned, "output"), (wrong_gradient, "keys' gradient")])
+def test_the_start_up_check_catches_a_wrong_kernel(kernel, where):
+    with pytest.raises(Disagreement, match=where):
+        check_kernel(kernel, Call(2, 2, 16, 16, Options(0.25)), torch.device("cpu"), torch.bfloat16)
+
+
+def test_a_missing_or_broken_kernel_is_named_once_and_passed_over(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    calls = [Call(2, 2, 16, 16, Options(0.25)), Call(2, 2, 16, 16, Options(0.25, 4096))]
+    candidates = {"flash-attn": attention.flash, "old": top_left_aligned}
+    assert first_sound(candidates, calls, World(), torch.bfloat16) is attention.per_segment
+    assert [message.partition(":")[0] for message in caplog.messages[:2]] == ["Not using flash-attn", "Not using old"]
+    assert (
+        first_sound(candidates | {"plain": attention.reference}, calls, World(), torch.bfloat16) is attention.reference
+    )
+
+
+def test_torchs_variable_length_kernel_takes_our_arguments():
+    """It computes only on a GPU, but checks its arguments and gives a shape on the meta device too."""
+    pack = shared_pack(0)
+    pack = type(pack)(
+        **{name: value.to("meta") if torch.is_tensor(value) else value for name, value in vars(pack).items()}
+    )
+    query, key = (torch.empty(len(pack.input_ids), heads, 16, device="meta", dtype=torch.bfloat16) for heads in (4, 2))
+    for options in OPTIONS[:2]:
+        assert attend(attention.torch_varlen, query, key, key, pack, options).shape == query.shape
+
+
+@pytest.mark.parametrize("transform", [loss.Logits(), loss.Logits(0.5), loss.Logits(2.0, 3.0)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_chunked_loss_matches_cross_entropy(monkeypatch, transform, biased):
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 4 * 31)
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(13, 8), (31, 8), (31,)][: 2 + biased]]
+    targets, counts = torch.randint(31, (13,)), torch.randint(3, (13,)).float()
+    ours = loss.chunked_loss(*inputs[:2], inputs[2] if biased else None, targets, counts, transform, expected=0.3)
+    logits = F.linear(*inputs) * transform.scale
+    logits = torch.tanh(logits / transform.softcap) * transform.softcap if transform.softcap else logits
+    plain = -(logits.log_softmax(1)[range(13), targets] * counts).sum()
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(torch.autograd.grad(0.7 * ours, inputs), torch.autograd.grad(0.7 * plain, inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_emulated_16_bit_products_are_those_of_torch(monkeypatch, dtype):
+    monkeypatch.setattr(cpu_linear, "has_native", lambda dtype: dtype == torch.float32)
+    monkeypatch.setattr(cpu_linear, "_BLOCK", 1)
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(300, 600), torch.randn(2, 5, 300, requires_grad=True)
+
+    def run():
+        with torch.autocast("cpu", dtype):
+            output = layer(inputs)
+        return [output, *torch.autograd.grad(output.float().square().sum(), [inputs, *layer.parameters()])]
+
+    plain = run()
+    cpu_linear.use_fast_products(layer)
+    for mine, theirs in zip(run(), plain, strict=True):
+        assert mine.dtype == theirs.dtype
+        assert (mine - theirs).float().norm() < 0.01 * theirs.float().norm()

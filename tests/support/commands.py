@@ -1,0 +1,33 @@
+"""Runs commands as a user's shell would."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.ranks import free_port
+from tests.support.runs import ROOT
+
+BIN = Path(sys.executable).parent
+
+
+def environment(**changes):
+    path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+    own = {"PATH": path, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "STEADYTUNE_PYTHON": sys.executable}
+    return os.environ | own | {name: str(value) for name, value in changes.items()}
+
+
+def shell(*words, cwd=ROOT, **changes):
+    """What the command printed. It must succeed."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 900}
+    done = subprocess.run(list(map(str, words)), cwd=cwd, env=environment(**changes), **options)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def paths(model, data, out):
+    return ["--model_name_or_path", str(model), "--data_path", str(data), "--output_dir", str(out)]
+
+
+def torchrun(ranks):
+    return ["torchrun", "--nproc_per_node", ranks, "--master_addr", "127.0.0.1", "--master_port", free_port()]

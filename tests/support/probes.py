@@ -1,0 +1,50 @@
+"""What a trained model computes, in the engine and in stock libraries."""
+
+import sys
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+import steadytune
+from steadytune.training import run
+from tests.support.commands import shell
+
+PROBE = torch.tensor([[5, 604, 17, 610, 300, 618, 42]])
+
+
+def train_and_probe(config, ids=PROBE):
+    """The log history, and the logits of the model as it stands in the engine after the last step."""
+    export, found = run.export_run, []
+
+    def probed(out, prepared, engine, *others):
+        def logits():
+            with engine._objective.own_attention():
+                return prepared.model(input_ids=ids, use_cache=False).logits.float()
+
+        found.append(engine.infer(logits))
+        export(out, prepared, engine, *others)
+
+    run.export_run = probed
+    try:
+        return steadytune.train(config), found[0]
+    finally:
+        run.export_run = export
+
+
+def logits_in_a_new_process(folder, ids, *loads):
+    """Each load is a class and a path. The process cannot import steadytune."""
+    code = f"""
+import sys; sys.modules["steadytune"] = None
+import torch; from peft import AutoPeftModelForCausalLM; from transformers import AutoModelForCausalLM
+models = [globals()[loader].from_pretrained(path) for loader, path in {[(loader, str(path)) for loader, path in loads]}]
+torch.save([model(input_ids=torch.tensor({ids.tolist()})).logits.detach() for model in models], "logits.pt")
+"""
+    shell(sys.executable, "-c", code, cwd=folder)
+    return torch.load(folder / "logits.pt")
+
+
+def stock_lora(config):
+    model = AutoModelForCausalLM.from_pretrained(config.model_name_or_path)
+    torch.manual_seed(config.seed)
+    return get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
