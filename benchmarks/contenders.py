@@ -95,9 +95,9 @@ def work(job: Job, environment: dict[str, str], pipe: Connection) -> None:
 
 
 def _steadytune(job: Job, turns: Turns) -> None:
-    from steadytune.training.loop import Loop
+    from steadytune.training.step import Stepper
 
-    update = Loop._update
+    update = Stepper.take
 
     def timed(*arguments: Any) -> Any:
         turns.begin()
@@ -106,7 +106,7 @@ def _steadytune(job: Job, turns: Turns) -> None:
         turns.report(result.loss)
         return result
 
-    Loop._update = timed
+    Stepper.take = timed
     if job.setting.compiled:
         _compile_blocks()
     batch = {"per_device_train_batch_size": job.setting.micro_batch, "gradient_accumulation_steps": job.accumulation}

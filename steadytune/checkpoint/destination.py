@@ -4,6 +4,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import files, store
@@ -11,20 +12,27 @@ from . import files, store
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-@contextmanager
-def published(folder: Path) -> Iterator[Path]:
-    """A draft whose files move into `folder` once all are written, so that a failure leaves what was there."""
-    draft = store.draft_folder(folder, "export")
-    with files.writing(folder, "`steadytune checkpoint export` can write the model from a checkpoint."):
-        try:
-            draft.mkdir(parents=True, exist_ok=True)
-            yield draft
-            names = {path.name for path in draft.iterdir()}
-            for name in sorted(names):
-                files.sync(draft / name)
-                (draft / name).replace(folder / name)
-            for stale in folder.iterdir():
-                if _WEIGHT_FILE.fullmatch(stale.name) and stale.name not in names:
-                    stale.unlink()
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+
+    def inside(self, name: str) -> "Destination":
+        return replace(self, path=self.path / name)
+
+    @contextmanager
+    def publishing(self) -> Iterator[Path]:
+        """A draft whose files move into the folder once all are written, so that a failure leaves what was there."""
+        draft = store.draft_folder(self.path, "export")
+        with files.writing(self.path, "`steadytune checkpoint export` can write the model from a checkpoint."):
+            try:
+                draft.mkdir(parents=True, exist_ok=True)
+                yield draft
+                names = {path.name for path in draft.iterdir()}
+                for name in sorted(names):
+                    files.sync(draft / name)
+                    (draft / name).replace(self.path / name)
+                for stale in self.path.iterdir():
+                    if _WEIGHT_FILE.fullmatch(stale.name) and stale.name not in names:
+                        stale.unlink()
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import __version__, train
 from ..errors import RunError, Stopped, UserError
-from ..report.console import console
+from ..report.console import console, quiet_libraries
 from .flags import Parser, parse_flags
 
 logger = logging.getLogger(__name__)
@@ -80,7 +80,8 @@ def _other_command(argv: Sequence[str]) -> None:
             from ..export.from_checkpoint import export_checkpoint
 
             target = given.target or given.output_dir
-            export_checkpoint(given.folder, target, given.base, given.adapter, given.trust_remote_code)
+            with quiet_libraries():
+                export_checkpoint(given.folder, target, given.base, given.adapter, given.trust_remote_code)
         else:
             {"inspect": checkpoint.inspect, "verify": checkpoint.verify}[given.action](given.folder)
 

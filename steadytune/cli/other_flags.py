@@ -1,7 +1,9 @@
 """Flags of transformers, FastChat and Self-RAG that have no field in `Config`: each is harmless, or refused by name."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 
+from ..config import Config
 from ..errors import UserError
 
 _HARMLESS = {
@@ -59,7 +61,8 @@ _REFUSED: dict[str, tuple[Sequence[str], str]] = {
     "lora_weight_path": (_OFF, "use --init_from_checkpoint"),
 }
 _REASONS = {name: reason for reason, names in _HARMLESS.items() for name in names.split()}
-NAMES = (*_REASONS, *_REFUSED, "local_rank")
+_FIELDS = {name for spec in fields(Config) for name in (spec.name, *spec.metadata["aliases"])}
+NAMES = tuple(name for name in (*_REASONS, *_REFUSED, "local_rank") if name not in _FIELDS)
 
 
 def truth(text: str) -> bool | None:

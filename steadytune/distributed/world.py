@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import RunError, UserError, one_line
+from .device import choose_device
 from .watchdog import watch_peers
 
 T = TypeVar("T")
@@ -82,7 +83,7 @@ class World:
 @contextmanager
 def join_world(use_cpu: bool, timeout: int, needs_group: bool) -> Iterator[World]:
     """Join the process group that exists, or make one for the length of the block."""
-    device = _device(use_cpu)
+    device = choose_device(use_cpu)
     owned = not dist.is_initialized() and (needs_group or int(os.environ.get("WORLD_SIZE", 1)) > 1)
     if owned:
         _start_group(device, timedelta(seconds=timeout))
@@ -104,19 +105,6 @@ def join_world(use_cpu: bool, timeout: int, needs_group: bool) -> Iterator[World
     dist.destroy_process_group(None if owned else control)
     if agreed:
         raise agreed
-
-
-def _device(use_cpu: bool) -> torch.device:
-    if use_cpu or not torch.cuda.is_available():
-        return torch.device("cpu")
-    if dist.is_initialized() and torch.cuda.current_device():
-        return torch.device("cuda", torch.cuda.current_device())  # The caller has chosen, as Ray Train does.
-    count = torch.cuda.device_count()
-    index = 0 if count == 1 and dist.is_initialized() else int(os.environ.get("LOCAL_RANK", 0))
-    if index >= count:
-        raise UserError(f"Local rank {index} has no GPU: this node shows {count}. Start no more ranks than GPUs.")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
 
 
 def _start_group(device: torch.device, timeout: timedelta) -> None:

@@ -1,13 +1,13 @@
 """Estimates of memory and disk, from a model's configuration alone. docs/memory.md gives the method."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
 from ..config import Config
 from ..model import lora
-from ..model.architecture import Architecture, blocks, skeleton
+from ..model.architecture import Architecture, blocks
 from ..model.kernels.loss import CHUNK_LOGITS
+from ..model.outline import resized_skeleton, trained_token_rows
 from ..model.parameters import DTYPES, trained
 from .layout import Layout
 from .zero import config as zero_config
@@ -38,12 +38,10 @@ class Sizes:
         return 12 * self.trained
 
 
-def measure(config: Config, architecture: Architecture, tokenizer_length: int, added: list[int]) -> Sizes:
-    model_config = copy.deepcopy(architecture.config)
-    text = model_config.get_text_config()
-    tokens = sorted({*added, *range(text.vocab_size, tokenizer_length)})
-    text.vocab_size = max(text.vocab_size, tokenizer_length)
-    model = skeleton(model_config, config.trust_remote_code)
+def measure(config: Config, architecture: Architecture, tokenizer: Any) -> Sizes:
+    model = resized_skeleton(config, architecture, tokenizer)
+    text = model.config.get_text_config()
+    tokens = trained_token_rows(config, architecture, tokenizer)
     units = blocks(model, config.fsdp_transformer_layer_cls_to_wrap if config.fsdp else ())
     per_block = [_count(unit.parameters()) for unit in units]
     outside, head = _count(model.parameters()) - sum(per_block), _count(model.get_output_embeddings().parameters())

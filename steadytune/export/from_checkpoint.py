@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from ..checkpoint import store
+from ..checkpoint.destination import Destination
 from ..checkpoint.manifest import CONSTANTS
 from ..checkpoint.slices import SavedState
 from ..checkpoint.store import open_checkpoint
@@ -14,7 +15,6 @@ from ..errors import UserError
 from ..model.architecture import skeleton
 from ..model.assets import ModelAssets
 from ..model.base_model import BaseModelRef
-from ..report.console import quiet_libraries
 from . import weights as writers
 
 logger = logging.getLogger(__name__)
@@ -30,22 +30,21 @@ def export_checkpoint(
     if (base_name or adapter_only) and not manifest.identity["adapter"]:
         raise UserError(f"--base and --adapter are for LoRA checkpoints, and {folder} holds a whole model.")
     state = SavedState(folder, manifest)
-    with quiet_libraries():
-        assets = ModelAssets.read(folder, trust_remote_code)
-        if manifest.identity["adapter"]:
-            base = BaseModelRef(**manifest.base)
-            base = replace(base, name=base_name or base.name, trust_remote_code=trust_remote_code)
-            _export_lora(folder, target, assets, base, state, adapter_only)
-        else:
-            constants = load_file(folder / CONSTANTS) if CONSTANTS in manifest.files else {}
-            model = skeleton(assets.config, trust_remote_code)
-            assets = replace(assets, code=(model,) if model._auto_class else ())
-            writers.write_model(target, assets, model, state.shapes, state.weight, constants)
+    assets = ModelAssets.read(folder, trust_remote_code)
+    if manifest.identity["adapter"]:
+        base = BaseModelRef(**manifest.base)
+        base = replace(base, name=base_name or base.name, trust_remote_code=trust_remote_code)
+        _export_lora(folder, Destination(target), assets, base, state, adapter_only)
+    else:
+        constants = load_file(folder / CONSTANTS) if CONSTANTS in manifest.files else {}
+        model = skeleton(assets.config, trust_remote_code)
+        assets = replace(assets, code=(model,) if model._auto_class else ())
+        writers.write_model(Destination(target), assets, model, state.shapes, state.weight, constants)
     logger.info("Wrote %s from %s.", target, folder)
 
 
 def _export_lora(
-    folder: Path, target: Path, assets: ModelAssets, base: BaseModelRef, state: SavedState, adapter_only: bool
+    folder: Path, target: Destination, assets: ModelAssets, base: BaseModelRef, state: SavedState, adapter_only: bool
 ) -> None:
     from peft import LoraConfig, get_peft_model
 

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from ..checkpoint.destination import Destination
 from ..checkpoint.slices import owned
 from ..distributed.world import World
 from ..engines.base import Engine
@@ -15,7 +15,7 @@ from ..model.prepare import PreparedModel
 from . import weights as export
 
 
-def export_run(out: Path, prepared: PreparedModel, engine: Engine, world: World, merge: bool) -> None:
+def export_run(out: Destination, prepared: PreparedModel, engine: Engine, world: World, merge: bool) -> None:
     def write(weights: export.Weights) -> None:
         if prepared.adapter is None:
             export.write_model(out, prepared.assets, prepared.model, prepared.shapes, weights, prepared.constants)
@@ -23,7 +23,7 @@ def export_run(out: Path, prepared: PreparedModel, engine: Engine, world: World,
         tensors = {name: weights(name) for name in prepared.shapes}
         export.write_adapter(out, prepared.assets, prepared.base, prepared.model, tensors)
         if merge:
-            export.write_merged(out / "merged", prepared.assets, prepared.base, prepared.adapter, tensors)
+            export.write_merged(out.inside("merged"), prepared.assets, prepared.base, prepared.adapter, tensors)
 
     _with_weights(write, prepared, engine, world)
 

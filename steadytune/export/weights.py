@@ -10,7 +10,7 @@ from safetensors import safe_open
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..checkpoint import files
-from ..checkpoint.destination import published
+from ..checkpoint.destination import Destination
 from ..errors import RunError
 from ..model.assets import ModelAssets
 from ..model.base_model import BaseModelRef
@@ -22,7 +22,7 @@ _SHARD_BYTES = 5 * 10**9
 
 
 def write_model(
-    folder: Path,
+    folder: Destination,
     assets: ModelAssets,
     model: Any,
     shapes: Mapping[str, tuple[int, ...]],
@@ -52,7 +52,7 @@ def write_model(
             tensor = constants[name] if name in constants else _finite(name, weights(name).to(blank.dtype))
             yield from stored(name, tensor).values() if converts else [tensor]
 
-    with published(folder) as draft:
+    with folder.publishing() as draft:
         assets.write(draft)
         _write_shards(draft, listed, tensors())
 
@@ -97,7 +97,7 @@ def check_file(path: Path, entries: list[files.Entry]) -> None:
 
 
 def write_adapter(
-    folder: Path, assets: ModelAssets, base: BaseModelRef, model: Any, weights: Mapping[str, torch.Tensor]
+    folder: Destination, assets: ModelAssets, base: BaseModelRef, model: Any, weights: Mapping[str, torch.Tensor]
 ) -> None:
     """`model` is a peft model, and `weights` are its trained parameters."""
     from peft import get_peft_model_state_dict
@@ -106,10 +106,10 @@ def write_adapter(
     settings.inference_mode, settings.base_model_name_or_path = True, base.name
     if base.altered:  # Stock transformers would build another model from the original, or none.
         whole = base.load(assets.config)
-        _write_whole(folder / "base", assets, whole, lambda: whole.get_parameter)
-        settings.base_model_name_or_path = str((folder / "base").resolve())
+        _write_whole(folder.inside("base"), assets, whole, lambda: whole.get_parameter)
+        settings.base_model_name_or_path = str((folder.path / "base").resolve())
     tensors = get_peft_model_state_dict(model, state_dict=dict(weights), save_embedding_layers=False)
-    with published(folder) as draft:
+    with folder.publishing() as draft:
         assets.write(draft)
         (draft / "config.json").unlink()  # With it, transformers would look for a whole model here.
         settings.save_pretrained(str(draft))
@@ -118,14 +118,14 @@ def write_adapter(
 
 
 def write_merged(
-    folder: Path, assets: ModelAssets, base: BaseModelRef, adapter: Any, weights: Mapping[str, torch.Tensor]
+    folder: Destination, assets: ModelAssets, base: BaseModelRef, adapter: Any, weights: Mapping[str, torch.Tensor]
 ) -> None:
     """`adapter` is peft's configuration."""
     model = base.load(assets.config)
     _write_whole(folder, assets, model, lambda: merged_weights(model, adapter, weights, base.quantized))
 
 
-def _write_whole(folder: Path, assets: ModelAssets, model: Any, source: Callable[[], Weights]) -> None:
+def _write_whole(folder: Destination, assets: ModelAssets, model: Any, source: Callable[[], Weights]) -> None:
     """`source` may wrap `model` and so rename its parts, and is therefore called once the names are taken."""
     shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}

@@ -19,7 +19,7 @@ _INCIDENTAL = (
 )
 
 
-def model_identity(name: str, config: Any, weights: str) -> dict[str, Any]:
+def model_identity(name: str, config: Any, weights: str | None) -> dict[str, Any]:
     settings = json.loads(config.to_json_string(use_diff=False))
     kept = {key: value for key, value in settings.items() if key not in _INCIDENTAL and not key.startswith("_")}
     return {"name": name, "weights": weights, "vocabulary": config.get_text_config().vocab_size, "settings": kept}
@@ -39,7 +39,7 @@ def model_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> l
     details = [f"{key} was {saved['settings'][key]}, and is {current['settings'][key]}" for key in changed[:3]]
     if current["vocabulary"] < saved["vocabulary"]:
         details.append(f"its vocabulary had {saved['vocabulary']:,} tokens, and has only {current['vocabulary']:,}")
-    if not details and saved["weights"] != current["weights"]:
+    if not details and current["weights"] not in (None, saved["weights"]):
         details.append(f"the run began from {saved['name']}, and {current['name']} has other weights")
     return [f"the model differs ({'; '.join(details)})"] if details else []
 

@@ -63,12 +63,3 @@ def weights_fingerprint(model: Any) -> str:
 def constants(model: Any) -> dict[str, torch.Tensor]:
     """What a full export needs besides the trained parameters: saved buffers, and parameters that the model freezes."""
     return {name: value.detach() for name, value in model.state_dict(keep_vars=True).items() if not value.requires_grad}
-
-
-def enable_activation_checkpointing(model: Any) -> None:
-    # transformers renamed this after 5.17.
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    try:
-        enable({"use_reentrant": False})
-    except ValueError:
-        logger.warning("%s has no activation checkpointing, so it trains without.", type(model).__name__)

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,10 +19,10 @@ from .base_model import BaseModelRef
 from .checks.forward import choose_forward_mode
 from .kernels.cpu_linear import use_fast_products
 from .kernels.fused import fuse
-from .load import constants, enable_activation_checkpointing, load_model, weights_fingerprint
+from .load import constants, load_model, weights_fingerprint
 from .objective import ForwardMode
+from .outline import base_name, trained_token_rows
 from .parameters import DTYPES, trained
-from .tokenizer import added_token_ids
 from .untrained_tokens import warn_untrained_tokens
 
 logger = logging.getLogger(__name__)
@@ -64,7 +63,7 @@ def prepare_model(
     assets = ModelAssets.of(model, tokenizer, data)
     longest = max(int(examples.lengths.max()) for examples in (data.train, data.eval) if examples is not None)
     mode = choose_forward_mode(model, config, longest, world, dtype)
-    place = str(Path(name).resolve()) if Path(name).exists() else name
+    place = base_name(config)
     base = BaseModelRef(
         name=place,
         cache_dir=config.cache_dir,
@@ -80,13 +79,11 @@ def prepare_model(
         "model": identity.model_identity(place, assets.config, fingerprint),
         "adapter": None,
     }
-    if config.gradient_checkpointing:
-        enable_activation_checkpointing(model)
     if mode.fused:
         fuse(model)
     prepare_for_training(model)
     if config.lora:
-        tokens = sorted({*added_token_ids(config, tokenizer), *range(old, new)})
+        tokens = trained_token_rows(config, architecture, tokenizer)
         with world.together():
             if config.q_lora:
                 lora.quantize(model, world.device, dtype)

@@ -1,7 +1,10 @@
 """Sets a run up on the hardware at hand: its precision, its engine and the size of its micro-batches."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -14,13 +17,54 @@ from ..distributed.world import World
 from ..engines.base import Engine
 from ..engines.fsdp import FsdpEngine
 from ..engines.layout import Layout
+from ..engines.recompute import enable_activation_checkpointing
 from ..engines.replicated import ReplicatedEngine
 from ..engines.zero.engine import ZeroEngine, allows_fp16
+from ..model.architecture import blocks
 from ..model.objective import Objective
 from ..model.prepare import PreparedModel
 from ..schedule import Plan
+from .step import Stepper
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    objective: Objective
+    engine: Engine
+    stepper: Stepper
+    evaluation: Batcher | None
+    record: dict[str, Any]  # The manifest's "hardware".
+
+
+@contextmanager
+def set_up_hardware(
+    config: Config,
+    layout: Layout,
+    data: Prepared,
+    prepared: PreparedModel,
+    plan: Plan,
+    world: World,
+    saved: Mapping[str, Any],
+) -> Iterator[Hardware]:
+    """`saved` is the record of the checkpoint that the run resumes from, or empty. No state is loaded yet."""
+    objective = Objective(prepared.model, prepared.mode)
+    if config.gradient_checkpointing:
+        enable_activation_checkpointing(objective.inner)
+    with world.together():
+        units = blocks(prepared.model, config.fsdp_transformer_layer_cls_to_wrap) if layout.engine == "fsdp" else []
+    training = make_batcher(data.train, config.per_device_train_batch_size, data, prepared, world)
+    evaluation = None
+    if data.eval is not None:
+        evaluation = make_batcher(data.eval, config.per_device_eval_batch_size, data, prepared, world)
+    record = {
+        "layout": str(layout),
+        "precision": config.precision,
+        "per_device_batch": config.per_device_train_batch_size,
+    }
+    with closing(build_engine(objective, config, plan, world, layout, units)) as engine:
+        yield Hardware(objective, engine, Stepper(config, plan, world, engine, training), evaluation, record)
 
 
 def fit_to_device(config: Config, layout: Layout, device: torch.device) -> Config:

@@ -1,7 +1,6 @@
 """For each step: backward, update, log, evaluate, save. The loop decides when, and the engine how."""
 
 import logging
-import math
 import time
 from dataclasses import dataclass
 
@@ -10,22 +9,21 @@ import torch
 
 from ..checkpoint.run_state import History
 from ..config import Config
-from ..data.batching.batches import Batch, Batcher
-from ..data.batching.plan import step_examples
+from ..data.batching.batches import Batcher
 from ..distributed.signals import StopRequest
 from ..distributed.world import World
-from ..engines.base import Engine, Update
-from ..errors import RunError, Stopped
+from ..engines.base import Engine
+from ..errors import Stopped
 from ..report.progress import Progress
 from ..report.trackers import Trackers
 from ..schedule import Plan
 from .samples import Sampler
 from .saving import Saver
+from .step import Stepper, StepResult
 
 logger = logging.getLogger(__name__)
 
 _EVAL_MICRO_BATCHES = 16  # Examples are dealt this many per-device batches at a time.
-_ROWS_SHOWN = 20
 
 
 @dataclass
@@ -34,7 +32,7 @@ class Loop:
     plan: Plan
     world: World
     engine: Engine
-    training: Batcher
+    stepper: Stepper
     evaluation: Batcher | None
     history: History
     saver: Saver
@@ -46,18 +44,14 @@ class Loop:
         plan, history = self.plan, self.history
         self._stop_if_asked()
         self._review(self.config.eval_on_start if not history.step else self._evaluation_due(), sample=True)
-        steps = range(history.step, plan.total_steps)
-        batches = self.training.batches(
-            step_examples(plan.examples, plan.global_batch, plan.order_seed, step) for step in steps
-        )
         progress = Progress(history.step, plan.total_steps, self.world.leads and not self.config.disable_tqdm)
         try:
-            for step, batch in zip(steps, batches, strict=True):
-                began, rate = time.monotonic(), plan.rate(step)
-                update = self._update(step, batch, rate)
-                history.step = step + 1
-                logged = self._log(update, rate)
-                progress.advance(history.step, update.loss, rate, batch.tokens, time.monotonic() - began, logged)
+            began = time.monotonic()
+            for result in self.stepper.updates(history.step):
+                history.step += 1
+                logged = self._log(result)
+                seconds = time.monotonic() - began
+                progress.advance(history.step, result.loss, result.learning_rate, result.tokens, seconds, logged)
                 last = history.step == plan.total_steps
                 if not last:
                     self._stop_if_asked()  # Before evaluating, which could outlast the launcher's grace period.
@@ -65,43 +59,18 @@ class Loop:
                 self._review(self._evaluation_due(), sample=save or last)
                 if save:
                     self.saver.save(history.step)
+                began = time.monotonic()
         finally:
             progress.close()
 
-    def _update(self, step: int, batch: Batch, rate: float) -> Update:
-        # Dropout is a function of the step, so a resumed run needs no saved generator.
-        torch.manual_seed(int(np.random.SeedSequence([self.plan.seed, step, self.world.rank]).generate_state(1)[0]))
-        losses = [self.engine.backward(pack, 1 / batch.supervised, pack is batch.packs[-1]) for pack in batch.packs]
-        update = self.engine.update(torch.stack(losses).sum(), rate)
-        if math.isfinite(update.grad_norm):
-            return update
-        if not (self.config.fp16 and math.isfinite(update.loss)):
-            raise self._not_finite(step, batch, losses, update)
-        logger.info("Step %d: the fp16 gradient overflowed, so the update is skipped and the scale lowered.", step + 1)
-        return update
-
-    def _not_finite(self, step: int, batch: Batch, losses: list[torch.Tensor], update: Update) -> RunError:
-        what = "gradient" if math.isfinite(update.loss) else "loss"
-        packs = [pack for pack, loss in zip(batch.packs, losses, strict=True) if what != "loss" or not loss.isfinite()]
-        rows = sorted({row for each in self.world.gather([row for pack in packs for row in pack.rows]) for row in each})
-        listed = ", ".join(map(str, rows[:_ROWS_SHOWN])) + f" and {len(rows) - _ROWS_SHOWN} more" * (
-            len(rows) > _ROWS_SHOWN
-        )
-        error = RunError(
-            f"The {what} is not finite at step {step + 1}, in rows {listed} (numbered as by --dump_labels). "
-            "Nothing of this step is kept. Look at those rows, lower --learning_rate, or use --bf16 for --fp16."
-        )
-        error.on_every_rank = True
-        return error
-
-    def _log(self, update: Update, rate: float) -> bool:
+    def _log(self, result: StepResult) -> bool:
         config, step = self.config, self.history.step
         due = self.plan.due(config.logging_strategy, config.logging_steps, step) or (
             step == 1 and config.logging_first_step
         )
         if due:
-            norm = update.grad_norm if math.isfinite(update.grad_norm) else None
-            self.trackers.entry(self.history.add(loss=update.loss, learning_rate=rate, grad_norm=norm))
+            entry = self.history.add(loss=result.loss, learning_rate=result.learning_rate, grad_norm=result.grad_norm)
+            self.trackers.entry(entry)
         return due
 
     def _evaluation_due(self) -> bool:

@@ -13,12 +13,11 @@ from ..checkpoint.manifest import Damaged, read_manifest
 from ..config import Config
 from ..data.prepare import dump_labels
 from ..engines.layout import Layout
-from ..engines.memory import GB, USABLE, Sizes, estimate, measure
+from ..engines.memory import GB, Sizes, measure
 from ..engines.zero import config as zero_config
-from ..model.tokenizer import added_token_ids
 from ..schedule import Plan, new_plan
 from .inputs import Inputs
-from .memory_advice import largest_micro_batch, savings
+from .memory_advice import MemoryAdvice
 from .start import FIXED_BY_CHECKPOINT
 
 logger = logging.getLogger(__name__)
@@ -50,37 +49,20 @@ def dry_run(config: Config, layout: Layout, inputs: Inputs, device: torch.device
 
 
 def before_run(config: Config, layout: Layout, inputs: Inputs, plan: Plan, step: int, device: torch.device) -> None:
-    sizes = measure(config, inputs.architecture, len(inputs.tokenizer), added_token_ids(config, inputs.tokenizer))
-    kind = "cuda" if config.plan_gpus or config.plan_gpu_memory else device.type
-
-    def parts(config: Config, layout: Layout) -> dict[str, float]:
-        return estimate(sizes, config, layout, largest_micro_batch(config, layout, inputs, plan), kind)
-
-    memory = parts(config, layout)
-    detail = ", ".join(f"{name} {size / GB:.1f}" for name, size in memory.items())
+    sizes = measure(config, inputs.architecture, inputs.tokenizer)
+    memory = MemoryAdvice(config, layout, inputs, plan, sizes, device)
     lines = {
         "Model": f"{sizes.total:,} parameters, {sizes.trained:,} trained; {config.precision}, {layout}",
         "Batch": _batch(config, layout, plan, resumed=step > 0),
         "Updates": f"{plan.total_steps:,}, at {plan.steps_per_epoch:,} an epoch; {plan.warmup_steps:,} of warm-up to "
         f"{plan.learning_rate:g}, then {plan.lr_scheduler_type}",
-        "Memory": f"about {sum(memory.values()) / GB:.1f} GB per {'GPU' if kind == 'cuda' else 'process'} ({detail})",
+        "Memory": memory.summary(),
         "Disk": f"about {sizes.checkpoint_bytes / GB:.2f} GB per checkpoint",
     }
     logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items()))
     _warn_few_updates(config, layout, plan)
     _warn_disk(config, sizes, plan, step)
-    if kind == "cuda" and (config.plan_gpu_memory or device.type == "cuda"):
-        # GPUs are sold in GiB.
-        capacity = (config.plan_gpu_memory or 0) * 2**30 or torch.cuda.get_device_properties(device).total_memory
-        if sum(memory.values()) <= USABLE * capacity:
-            logger.info("The run should fit a GPU of %.0f GB.", capacity / 2**30)
-            return
-        advice = "Lower --model_max_length, train an adapter with --use_lora or --q_lora, or use larger GPUs."
-        for flags, other, other_layout in savings(config, layout):
-            if (size := sum(parts(other, other_layout).values())) <= USABLE * capacity:
-                advice = f"With {' '.join(flags)} it needs about {size / GB:.1f} GB."
-                break
-        logger.warning("The run will not fit a GPU of %.0f GB. %s", capacity / 2**30, advice)
+    memory.tell_whether_it_fits()
 
 
 def _batch(config: Config, layout: Layout, plan: Plan, resumed: bool) -> str:

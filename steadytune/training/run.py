@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..checkpoint import files, store
+from ..checkpoint.destination import Destination
 from ..checkpoint.run_state import History
 from ..checkpoint.slices import load_state
 from ..config import Config
@@ -21,8 +22,6 @@ from ..engines.layout import Layout, choose_layout
 from ..engines.zero import config as zero_config
 from ..errors import RunError, one_line
 from ..export.from_engine import export_run
-from ..model.architecture import blocks
-from ..model.objective import Objective
 from ..model.prepare import PreparedModel, prepare_model
 from ..report.console import console, quiet_libraries
 from ..report.plot import write_plot
@@ -30,7 +29,7 @@ from ..report.trackers import Trackers
 from ..schedule import Plan, new_plan
 from . import finished, preflight
 from . import start as resume
-from .hardware import build_engine, fit_to_device, make_batcher
+from .hardware import fit_to_device, set_up_hardware
 from .inputs import Inputs, read_inputs
 from .loop import Loop
 from .samples import Sampler
@@ -89,33 +88,25 @@ def _train(
         finished.refuse_to_overwrite(out, start.folder, prepared.identity)
         if start.folder is None:
             zero_config.check_totals(layout.zero_settings, config, world.size, plan.total_steps)
-        units = blocks(prepared.model, config.fsdp_transformer_layer_cls_to_wrap) if layout.engine == "fsdp" else []
-    hardware = {
-        "layout": str(layout),
-        "precision": config.precision,
-        "per_device_batch": config.per_device_train_batch_size,
-    }
-    resume.announce(start, config, plan, hardware, prepared.identity)
     world.on_leader(lambda: preflight.before_run(config, layout, inputs, plan, start.step, world.device))
 
     history = _history(config, plan, prepared, data, start)
-    objective = Objective(prepared.model, prepared.mode)
     with ExitStack() as stack:
-        engine = stack.enter_context(closing(build_engine(objective, config, plan, world, layout, units)))
+        hardware = stack.enter_context(set_up_hardware(config, layout, data, prepared, plan, world, start.before))
+        objective, engine = hardware.objective, hardware.engine
+        resume.announce(start, config, plan, hardware.record, prepared.identity)
         if start.state is not None:
             with world.together():
                 load_state(engine, start.state, start.kinds)
             engine.restored(start.counters)
-        saver = Saver(out, world, engine, prepared, plan, history, hardware, config.save_total_limit, start.step)
+        saver = Saver(out, world, engine, prepared, plan, history, hardware.record, config.save_total_limit, start.step)
         loop = Loop(
             config=config,
             plan=plan,
             world=world,
             engine=engine,
-            training=make_batcher(data.train, config.per_device_train_batch_size, data, prepared, world),
-            evaluation=make_batcher(data.eval, config.per_device_eval_batch_size, data, prepared, world)
-            if data.eval
-            else None,
+            stepper=hardware.stepper,
+            evaluation=hardware.evaluation,
             history=history,
             saver=saver,
             sampler=Sampler(
@@ -137,7 +128,7 @@ def _train(
                 with suppress(OSError):  # A full disk has its own message, which this must not replace.
                     history.write(out)
                     write_plot(history, out)
-        export_run(out, prepared, engine, world, config.merge_lora)
+        export_run(Destination(out), prepared, engine, world, config.merge_lora)
     history.finished, history.merged = True, config.merge_lora
     with world.together(), files.writing(out):
         if world.leads:

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import steadytune
 from steadytune.engines import loss_scale
-from steadytune.training import run
+from steadytune.training import hardware
 from tests.support import oracle
 from tests.support.ranks import on_ranks
 from tests.support.runs import ENGINES, column, small_run, spread, train_each, write_model
@@ -98,7 +98,7 @@ def test_16_bits_in_one_process(config, precision):
 
 def _what_each_rank_holds(configs):
     dist.init_process_group("gloo")
-    build, held = run.build_engine, []
+    build, held = hardware.build_engine, []
 
     def watched(objective, *others):
         engine = build(objective, *others)
@@ -106,7 +106,7 @@ def _what_each_rank_holds(configs):
         held.append((sum(p.numel() for p in local), sum(len(part.values) for part in engine.slices("exp_avg"))))
         return engine
 
-    run.build_engine = watched
+    hardware.build_engine = watched
     for config in configs:
         steadytune.train(config)
     return held

@@ -15,7 +15,7 @@ import steadytune
 from steadytune import UserError
 from steadytune.checkpoint.manifest import read_manifest
 from steadytune.cli import main
-from steadytune.training import run
+from steadytune.training import hardware
 from tests.support import oracle
 from tests.support.checkpoints import on, stopped_at
 from tests.support.probes import PROBE, logits_in_a_new_process, stock_lora, train_and_probe
@@ -143,13 +143,13 @@ def test_qlora_trains_a_4_bit_base_resumes_and_merges(config, tmp_path, monkeypa
         save_strategy="steps",
         save_steps=3,
     )
-    engine, stored = run.build_engine, []
+    engine, stored = hardware.build_engine, []
 
     def watched(objective, *others):
         stored.extend(p.dtype for name, p in objective.named_parameters() if "proj.base_layer" in name)
         return engine(objective, *others)
 
-    monkeypatch.setattr(run, "_engine", watched)
+    monkeypatch.setattr(hardware, "build_engine", watched)
     history, trained = train_and_probe(config)
     assert stored == [torch.uint8] * 14 and column(history)[-1] < column(history)[0] - 0.3
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "merged")
@@ -160,14 +160,14 @@ def test_qlora_trains_a_4_bit_base_resumes_and_merges(config, tmp_path, monkeypa
 
 
 def test_a_frozen_base_stays_in_16_bits_and_the_adapter_in_32(config, monkeypatch):
-    engine, kinds = run.build_engine, set()
+    engine, kinds = hardware.build_engine, set()
 
     def watched(objective, *others):
         built = engine(objective, *others)
         kinds.update((p.requires_grad, p.dtype) for p in objective.parameters())
         return built
 
-    monkeypatch.setattr(run, "_engine", watched)
+    monkeypatch.setattr(hardware, "build_engine", watched)
     steadytune.train(replace(config, use_lora=True, bf16=True, max_steps=1))
     assert kinds == {(False, torch.bfloat16), (True, torch.float32)}
     assert len(load_file(f"{config.output_dir}/adapter_model.safetensors")) == 2 * 7 * 2

@@ -23,7 +23,7 @@ from steadytune.cli import main, train_command
 from steadytune.distributed import watchdog
 from steadytune.distributed.world import World
 from steadytune.export import weights as export
-from steadytune.training import loop
+from steadytune.training.step import Stepper
 from tests.kill_and_resume import kill_and_resume, passed
 from tests.support import oracle
 from tests.support.ranks import CONTEXT, leave, on_ranks, rank_environments
@@ -110,14 +110,14 @@ def test_the_limit_removes_only_our_checkpoints_and_only_after_the_commit(killed
 
 def _with_fault(config, fault, rank):
     """The exit status, with `fault` striking one rank during the third update."""
-    update = loop.Loop._update
+    update = Stepper.take
 
     def faulty(self, step, *others):
         if step == 2 and self.world.rank == rank:
             fault()
         return update(self, step, *others)
 
-    loop.Loop._update = faulty
+    Stepper.take = faulty
     with open(f"{config.output_dir}-{os.environ['RANK']}.log", "w") as log:
         os.dup2(log.fileno(), 2)
         return train_command(arguments(config))

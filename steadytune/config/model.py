@@ -1,0 +1,23 @@
+"""The flags that name the model and its tokenizer."""
+
+from dataclasses import dataclass
+
+from ..errors import UserError
+from .declaration import flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    model_name_or_path: str = flag("", "Model folder or Hub name.", group="Model")
+    tokenizer_name: str | None = flag(None, "Tokenizer, if not the model's own.", "tokenizer_path")
+    config_name: str | None = flag(None, "Model configuration, if not the model's own.")
+    cache_dir: str | None = flag(None, "Folder for downloads and tokenized data.")
+    trust_remote_code: bool = flag(False, "Run the code that ships with the model.")
+    use_special_tokens: bool = flag(
+        False, "Add Self-RAG's reflection tokens and mask retrieved passages.", "use_special_token"
+    )
+    add_tokens: tuple[str, ...] = flag((), "Tokens to add to the vocabulary.")
+
+    def _check_model(self) -> None:
+        if not self.model_name_or_path:
+            raise UserError("--model_name_or_path is required.")

@@ -1,0 +1,54 @@
+"""The flags of the batch, the schedule and the optimizer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import UserError
+from .declaration import flag
+
+_SCHEDULES = (
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "cosine_with_min_lr",
+    "cosine_warmup_with_min_lr",
+    "warmup_stable_decay",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizationFlags:
+    per_device_train_batch_size: int = flag(
+        8, "A micro-batch holds at most this many times the max length in tokens.", least=1, group="Batch and schedule"
+    )
+    gradient_accumulation_steps: int = flag(1, "Global batch = per-device batch x this x ranks.", least=1)
+    num_train_epochs: float = flag(3.0, "Passes over the data.", least=0)
+    max_steps: int = flag(-1, "Number of updates; overrides the epochs when positive.", "max_train_steps")
+    learning_rate: float = flag(5e-5, "Peak learning rate.", least=0)
+    lr_scheduler_type: str = flag("linear", "Schedule after the warm-up.", choices=_SCHEDULES)
+    lr_scheduler_kwargs: Mapping[str, Any] | None = flag(None, "The schedule's own arguments, as JSON.")
+    warmup_steps: float = flag(0, "Warm-up updates; below 1, a share of all updates.", "num_warmup_steps", least=0)
+    warmup_ratio: float = flag(0.0, "Warm-up as a share of all updates, unless --warmup_steps is set.", least=0)
+    seed: int = flag(42, "Seeds data order, dropout and new weights.", least=0, below=2**32)
+    data_seed: int | None = flag(None, "Seeds data order and the held-out split instead of --seed.", least=0)
+
+    weight_decay: float = flag(0.0, "AdamW's decay; norms and biases get none.", least=0, group="Optimizer")
+    adam_beta1: float = flag(0.9, "Decay of Adam's first moment.", least=0, below=1)
+    adam_beta2: float = flag(0.999, "Decay of Adam's second moment.", least=0, below=1)
+    adam_epsilon: float = flag(1e-8, "Adam's epsilon.", least=0)
+    max_grad_norm: float = flag(1.0, "Clip the gradient to this norm; 0 turns clipping off.", least=0)
+
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
+    def _check_optimization(self) -> None:
+        if self.max_steps <= 0 and not self.num_train_epochs:
+            raise UserError("--num_train_epochs must be above 0.")
+        if self.warmup_ratio > 1:
+            raise UserError("--warmup_ratio must be at most 1.")

@@ -1,0 +1,56 @@
+"""The flags of checkpoints, evaluation, logs and the dry run."""
+
+from dataclasses import dataclass
+
+from ..errors import UserError
+from .declaration import STRATEGIES, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFlags:
+    output_dir: str = flag("", "Folder for checkpoints, logs and the final model (OUT).", group="Checkpoints")
+    save_strategy: str = flag("steps", "When to save a checkpoint.", choices=STRATEGIES)
+    save_steps: float = flag(500, "Updates between checkpoints; below 1, a share of all updates.", least=0)
+    save_total_limit: int | None = flag(None, "Keep only this many of the newest checkpoints.", least=0)
+    resume_from_checkpoint: str | None = flag(None, "Resume from this folder, not the newest checkpoint in OUT.")
+    init_from_checkpoint: str | None = flag(None, "Start a new run from this checkpoint's weights.")
+
+    eval_strategy: str | None = flag(
+        None,
+        "When to evaluate: each epoch if there is evaluation data.",
+        "evaluation_strategy",
+        choices=STRATEGIES,
+        group="Evaluation and logs",
+    )
+    eval_steps: float | None = flag(None, "Updates between evaluations: --logging_steps.", least=0)
+    eval_on_start: bool = flag(False, "Evaluate before the first update too.")
+    per_device_eval_batch_size: int = flag(8, "As --per_device_train_batch_size, for evaluation.", least=1)
+    logging_strategy: str = flag("steps", "When to log.", choices=STRATEGIES)
+    logging_steps: float = flag(500, "Updates between log entries; below 1, a share of all updates.", least=0)
+    logging_first_step: bool = flag(False, "Log the first update too.")
+    report_to: tuple[str, ...] = flag((), "Trackers: tensorboard, wandb, mlflow, all or none.")
+    with_tracking: bool = flag(False, "Use every installed tracker unless --report_to names some.")
+    logging_dir: str | None = flag(None, "Folder for TensorBoard's files: OUT/runs.")
+    run_name: str | None = flag(None, "The run's name in wandb and MLflow.")
+    disable_tqdm: bool = flag(False, "Print plain lines on a terminal too.")
+    sample_prompts: tuple[str, ...] = flag((), "Prompts to answer during training, or a file with one per line.")
+    sample_max_new_tokens: int = flag(64, "Longest sample answer, in tokens.", least=1)
+
+    dry_run: bool = flag(False, "Check flags and data and print the plan, without loading weights.", group="Preflight")
+    dump_labels: str | None = flag(None, "With --dry_run: write each example's ids and labels to this file.")
+    plan_gpus: int | None = flag(None, "With --dry_run: plan for this many GPUs.", least=1)
+    plan_gpu_memory: float | None = flag(None, "With --dry_run: plan for GPUs of this many GB.", least=1)
+
+    def _check_run(self) -> None:
+        if not (self.output_dir or self.dry_run):
+            raise UserError("--output_dir is required.")
+        if self.save_strategy == "steps" and not self.save_steps:
+            raise UserError("--save_steps must be above 0.")
+        if self.logging_strategy == "steps" and not self.logging_steps:
+            raise UserError("--logging_steps must be above 0.")
+        if self.dump_labels and not self.dry_run:
+            raise UserError("--dump_labels needs --dry_run.")
+        if (self.plan_gpus or self.plan_gpu_memory) and not self.dry_run:
+            raise UserError("--plan_gpus and --plan_gpu_memory need --dry_run.")
+        if self.resume_from_checkpoint and self.init_from_checkpoint:
+            raise UserError("Give --resume_from_checkpoint or --init_from_checkpoint, not both.")

@@ -1,0 +1,77 @@
+"""One update: the step's examples go through the engine in micro-batches, and the optimizer takes a step."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..config import Config
+from ..data.batching.batches import Batch, Batcher
+from ..data.batching.plan import step_examples
+from ..distributed.world import World
+from ..engines.base import Engine, Update
+from ..errors import RunError
+from ..schedule import Plan
+
+logger = logging.getLogger(__name__)
+
+_ROWS_SHOWN = 20
+
+
+class StepResult(NamedTuple):
+    loss: float  # Before the update.
+    grad_norm: float | None  # None where an fp16 overflow skipped the update.
+    learning_rate: float
+    tokens: int
+    supervised: int
+
+
+@dataclass
+class Stepper:
+    config: Config
+    plan: Plan
+    world: World
+    engine: Engine
+    batcher: Batcher
+
+    def updates(self, first_step: int) -> Iterator[StepResult]:
+        """Makes one update each time that it is advanced, from `first_step` to the end of the plan."""
+        plan = self.plan
+        steps = range(first_step, plan.total_steps)
+        indices = (step_examples(plan.examples, plan.global_batch, plan.order_seed, step) for step in steps)
+        for step, batch in zip(steps, self.batcher.batches(indices), strict=True):
+            yield self.take(step, batch)
+
+    def take(self, step: int, batch: Batch) -> StepResult:
+        # Dropout is a function of the step, so a resumed run needs no saved generator.
+        torch.manual_seed(int(np.random.SeedSequence([self.plan.seed, step, self.world.rank]).generate_state(1)[0]))
+        rate = self.plan.rate(step)
+        losses = [self.engine.backward(pack, 1 / batch.supervised, pack is batch.packs[-1]) for pack in batch.packs]
+        update = self.engine.update(torch.stack(losses).sum(), rate)
+        if math.isfinite(update.grad_norm):
+            return StepResult(update.loss, update.grad_norm, rate, batch.tokens, batch.supervised)
+        if not (self.config.fp16 and math.isfinite(update.loss)):
+            raise self._not_finite(step, batch, losses, update)
+        logger.info("Step %d: the fp16 gradient overflowed, so the update is skipped and the scale lowered.", step + 1)
+        return StepResult(update.loss, None, rate, batch.tokens, batch.supervised)
+
+    def _not_finite(self, step: int, batch: Batch, losses: list[torch.Tensor], update: Update) -> RunError:
+        if math.isfinite(update.loss):
+            what, packs = "gradient", batch.packs
+        else:
+            what, packs = "loss", [pack for pack, loss in zip(batch.packs, losses, strict=True) if not loss.isfinite()]
+        own_rows = [row for pack in packs for row in pack.rows]
+        rows = sorted({row for each in self.world.gather(own_rows) for row in each})
+        listed = ", ".join(map(str, rows[:_ROWS_SHOWN]))
+        if len(rows) > _ROWS_SHOWN:
+            listed += f" and {len(rows) - _ROWS_SHOWN} more"
+        error = RunError(
+            f"The {what} is not finite at step {step + 1}, in rows {listed} (numbered as by --dump_labels). "
+            "Nothing of this step is kept. Look at those rows, lower --learning_rate, or use --bf16 for --fp16."
+        )
+        error.on_every_rank = True
+        return error
