@@ -1,40 +1,59 @@
-"""The commands, and the turning of errors into messages and exit statuses."""
+"""The table of commands, and the turning of errors into messages and exit statuses."""
 
+import argparse
 import logging
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 from .. import __version__, train
 from ..errors import RunError, Stopped, UserError
-from ..report.console import console, quiet_libraries
+from ..report.console import console
 from .flags import Parser, parse_flags
 
 logger = logging.getLogger(__name__)
 
 
+class Command(NamedTuple):
+    """A command's module has `add_arguments(parser)` and `run(given)`, and imports torch only inside `run`."""
+
+    module: str
+    summary: str
+
+
+# `train` is not in the table, because train.py runs it too, with no command's name before the flags.
+COMMANDS = {
+    "eval": Command("evaluate", "measure a model's loss on a file"),
+    "chat": Command("chat", "talk to a trained model in the terminal"),
+    "checkpoint": Command("checkpoint", "inspect, verify or export a checkpoint"),
+    "reshard": Command("reshard", "rewrite a DeepSpeed checkpoint for another number of ranks"),
+    "doctor": Command("doctor", "check this machine, its libraries and each engine"),
+}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
-    # The deepspeed launcher puts --local_rank before the command.
-    launcher = argv[:1] if argv and argv[0].startswith("--local_rank=") else []
-    if argv[len(launcher) :][:1] == ["train"]:
-        return train_command(launcher + argv[len(launcher) + 1 :])
-    return _exit_status(lambda: _other_command(argv))
+    """Run the command that `argv` names, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    # The deepspeed launcher puts --local_rank before the command. It only repeats LOCAL_RANK.
+    if words and words[0].startswith("--local_rank="):
+        words = words[1:]
+    if words[:1] == ["train"]:
+        return train_command(words[1:])
+    return _exit_status(lambda: _run_other_command(words))
 
 
 def train_command(argv: Sequence[str], **defaults: Any) -> int:
     """Train with the flags in `argv`. `defaults` replace those of `Config`."""
 
     def command() -> None:
-        try:
+        with _same_on_every_rank():
             config, notes = parse_flags(argv, os.environ, defaults)
-        except UserError as error:
-            error.on_every_rank = True
-            raise
         with console(speaks=_rank() == 0):
             for note in notes:
                 logger.info(note)
@@ -43,47 +62,48 @@ def train_command(argv: Sequence[str], **defaults: Any) -> int:
     return _exit_status(command)
 
 
-def _other_command(argv: Sequence[str]) -> None:
+def _run_other_command(words: Sequence[str]) -> None:
+    commands = {name: command for name, command in COMMANDS.items() if find_spec(f".{command.module}", __package__)}
+    with _same_on_every_rank():
+        name = _command_parser(commands).parse_args(words[:1]).command
+        module = import_module(f".{commands[name].module}", __package__)
+        if not hasattr(module, "add_arguments"):
+            return import_module(".earlier_commands", __package__).run(words)
+        parser = Parser(prog=f"steadytune {name}", description=commands[name].summary)
+        module.add_arguments(parser)
+        given = _parse(parser, words[1:])
+    with console(speaks=_rank() == 0):
+        module.run(given)
+
+
+def _command_parser(commands: dict[str, Command]) -> Parser:
     parser = Parser(prog="steadytune", description="Supervised fine-tuning with one loss curve on any hardware.")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("train", help="fine-tune a model, or resume a run")
-    chat = commands.add_parser("chat", help="talk to a trained model in the terminal")
-    chat.add_argument("folder", type=Path, help="a run's output folder, or any model's name")
-    chat.add_argument("--system", help="system text")
-    chat.add_argument("--max_new_tokens", type=int, default=256, help="longest answer (256)")
-    actions = commands.add_parser("checkpoint", help="inspect, verify or export a checkpoint").add_subparsers(
-        dest="action", required=True
-    )
-    inspect = actions.add_parser("inspect", help="describe a checkpoint")
-    verify = actions.add_parser("verify", help="check every file against its checksum")
-    export = actions.add_parser("export", help="write a model that transformers loads")
-    for action in (inspect, verify, export):
-        action.add_argument("folder", type=Path, help="a checkpoint, or a run's output folder for its newest one")
-    export.add_argument("target", type=Path, nargs="?", help="where to write (OUT/export-<step>)")
-    export.add_argument("--output_dir", type=Path, help="the same as TARGET")
-    export.add_argument("--base", help="LoRA: the base model, if it has moved")
-    export.add_argument("--adapter", action="store_true", help="LoRA: write the adapter, not the merged model")
-    for loads_model in (chat, export):
-        loads_model.add_argument("--trust_remote_code", action="store_true", help="run the model's own code")
-    given = parser.parse_args(argv)
+    names = parser.add_subparsers(dest="command", required=True)
+    names.add_parser("train", help="fine-tune a model, or resume a run")
+    for name, command in commands.items():
+        names.add_parser(name, help=command.summary)
+    return parser
 
-    with console(speaks=True):
-        if given.command == "chat":
-            from .chat import chat as talk
 
-            talk(given.folder, given.system, given.max_new_tokens, given.trust_remote_code)
-            return
-        from . import checkpoint
+def _parse(parser: Parser, words: Sequence[str]) -> argparse.Namespace:
+    """A command that sets the default `training_flags=[]` gets there the words that its parser does not know."""
+    if parser.get_default("training_flags") is None:
+        return parser.parse_args(words)
+    parser.allow_abbrev = False  # A training flag must not pass for the beginning of one of the command's own.
+    given, unknown = parser.parse_known_args(words)
+    given.training_flags = unknown
+    return given
 
-        if given.action == "export":
-            from ..export.from_checkpoint import export_checkpoint
 
-            target = given.target or given.output_dir
-            with quiet_libraries():
-                export_checkpoint(given.folder, target, given.base, given.adapter, given.trust_remote_code)
-        else:
-            {"inspect": checkpoint.inspect, "verify": checkpoint.verify}[given.action](given.folder)
+@contextmanager
+def _same_on_every_rank() -> Iterator[None]:
+    """All ranks have the same command line, so one of them is enough to report a mistake in it."""
+    try:
+        yield
+    except UserError as error:
+        error.on_every_rank = True
+        raise
 
 
 def _rank() -> int:
@@ -96,6 +116,9 @@ def _exit_status(command: Callable[[], None]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
+    except MemoryError:
+        _report(RunError("This machine ran out of host memory (RAM)."))
+        return RunError.exit_status
     except RunError as error:
         _report(error)
         return error.exit_status
@@ -106,8 +129,13 @@ def _report(error: RunError) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         # Launchers send SIGTERM to all ranks when the first one exits, which would replace this rank's status.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if _rank() and error.on_every_rank:
+    if _rank() > 0 and error.on_every_rank:
         time.sleep(1)  # Rank 0 may not have printed yet.
         return
-    prefix = "" if isinstance(error, Stopped) else f"Error on rank {_rank()}: " if _rank() else "Error: "
-    print(f"{prefix}{error}", file=sys.stderr, flush=True)
+    if isinstance(error, Stopped):
+        text = str(error)
+    elif _rank() > 0:
+        text = f"Error on rank {_rank()}: {error}"
+    else:
+        text = f"Error: {error}"
+    print(text, file=sys.stderr, flush=True)
