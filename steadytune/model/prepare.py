@@ -1,6 +1,7 @@
 """From the model flags to a model that is whole, on the CPU, and ready for an engine."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,8 +46,14 @@ class PreparedModel:
 
 
 def prepare_model(
-    config: Config, architecture: Architecture, tokenizer: Any, data: Prepared, world: World
+    config: Config,
+    architecture: Architecture,
+    tokenizer: Any,
+    data: Prepared,
+    world: World,
+    continued: Mapping[str, Any] | None = None,
 ) -> PreparedModel:
+    """`continued` is the identity stored by the run that this one continues, if there is one."""
     name, dtype = config.model_name_or_path, DTYPES[config.precision]
     with world.together():
         model = load_model(
