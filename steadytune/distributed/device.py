@@ -1,21 +1,114 @@
-"""Which device a rank trains on."""
+"""Which device a rank trains on, and why a GPU that is there cannot be used."""
 
+import logging
 import os
+import subprocess
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from ..errors import UserError
+from ..errors import UserError, one_line
+
+logger = logging.getLogger(__name__)
+
+_OLDEST_DRIVER = {12: 525, 13: 580}  # For each major version of CUDA, on Linux.
+_OTHER_BUILD = "(see https://pytorch.org/get-started/locally/)"
+_OR_THE_CPU = "To train on the CPU all the same, add --use_cpu."
+
+
+class Gpu(NamedTuple):
+    name: str
+    driver: str
 
 
 def choose_device(use_cpu: bool) -> torch.device:
-    if use_cpu or not torch.cuda.is_available():
+    if use_cpu:
         return torch.device("cpu")
+    if not torch.cuda.is_available():
+        _refuse_unusable_gpu()
+        return torch.device("cpu")
+    device = torch.device("cuda", _gpu_index())
+    try:
+        _start(device)
+    except RuntimeError as error:
+        if "no kernel image" in str(error):
+            cure = f"This torch was not built for it. Install a build for another version of CUDA {_OTHER_BUILD}."
+        else:
+            cure = "See with nvidia-smi whether another process holds it, or choose one with CUDA_VISIBLE_DEVICES."
+        reason = str(error).partition("\n")[0]  # The other lines are advice on debugging kernels.
+        raise UserError(f"GPU {device.index} cannot run a kernel ({reason}). {cure} {_OR_THE_CPU}") from None
+    return device
+
+
+def warn_if_bf16_is_emulated(device: torch.device) -> None:
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        logger.warning(
+            "The %s has no bf16 arithmetic, so --bf16 is emulated, and several times slower. Use --fp16 on this GPU.",
+            torch.cuda.get_device_name(device),
+        )
+
+
+def nvidia_gpus() -> list[Gpu]:
+    """The GPUs that the driver shows, whether or not torch can use them."""
+    lines = [line for line in _ask_nvidia_smi().splitlines() if line.startswith("0x")]
+    return [Gpu(name.strip(), driver.strip()) for _, name, driver in (line.split(",") for line in lines)]
+
+
+def _ask_nvidia_smi() -> str:
+    # The PCI id, which begins with 0x, tells a GPU's line from a line of an error message.
+    command = ["nvidia-smi", "--query-gpu=pci.device_id,name,driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def _gpu_index() -> int:
     if dist.is_initialized() and torch.cuda.current_device():
-        return torch.device("cuda", torch.cuda.current_device())  # The caller has chosen, as Ray Train does.
-    count = torch.cuda.device_count()
-    index = 0 if count == 1 and dist.is_initialized() else int(os.environ.get("LOCAL_RANK", 0))
-    if index >= count:
-        raise UserError(f"Local rank {index} has no GPU: this node shows {count}. Start no more ranks than GPUs.")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+        return torch.cuda.current_device()  # The caller has chosen, as Ray Train does.
+    count, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    # With --gpus-per-task=1, Slurm shows each task its own GPU, as number 0. Ranks that a launcher starts inside one
+    # task are not tasks: they would all be on that GPU.
+    is_slurm_task = os.environ.get("SLURM_LOCALID") == str(local_rank)
+    if count == 1 and (is_slurm_task or dist.is_initialized()):
+        return 0
+    if local_rank >= count:
+        raise UserError(f"Local rank {local_rank} has no GPU: this node shows {count}. Start no more ranks than GPUs.")
+    return local_rank
+
+
+def _start(device: torch.device) -> None:
+    """torch calls a GPU available even if it is taken or the build has no code for it. The first kernel shows that."""
+    torch.cuda.set_device(device)
+    torch.ones(1, device=device).item()
+
+
+def _refuse_unusable_gpu() -> None:
+    """torch only warns when it cannot start CUDA, and a 7B model would then train on the CPU for months."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles"):  # The last is Slurm's word for no GPU.
+        return
+    if gpus := nvidia_gpus():
+        raise UserError(f"This node has a GPU ({gpus[0].name}), but {_cause_and_cure(gpus[0])} {_OR_THE_CPU}")
+    if "version mismatch" in _ask_nvidia_smi():
+        raise UserError(
+            "The NVIDIA driver that is loaded is not the one that is installed, so no GPU can be used. "
+            f"Restart the node. {_OR_THE_CPU}"
+        )
+
+
+def _cause_and_cure(gpu: Gpu) -> str:
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build {_OTHER_BUILD}."
+    needed = _OLDEST_DRIVER.get(int(torch.version.cuda.split(".")[0]), 0)
+    if int(gpu.driver.split(".")[0]) < needed:
+        return (
+            f"its driver is {gpu.driver}, and this torch was built for CUDA {torch.version.cuda}, which needs {needed} "
+            f"or newer. Update the driver, or install a build of torch for an older CUDA {_OTHER_BUILD}."
+        )
+    reason = "it finds no device"
+    try:
+        torch.cuda.init()  # This raises what is_available() gave, once only, as a warning.
+    except RuntimeError as error:
+        reason = one_line(error)[:300]
+    return f"torch cannot start CUDA ({reason}). Check CUDA_VISIBLE_DEVICES, and that a container was given the GPUs."
