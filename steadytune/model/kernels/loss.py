@@ -7,6 +7,7 @@ import torch
 from .cpu_linear import compute_dtype, product
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
+GRADIENT_BAND = {"cpu": 1 << 22, "cuda": 1 << 25}  # Elements of the head's gradient that one 16-bit product makes.
 
 
 class Logits(NamedTuple):
@@ -119,10 +120,18 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         factor = upstream[0] / ctx.expected
-        return (*(None if each is None else each.mul_(factor) for each in gradients), *[None] * 6)
+        d_hidden, d_weight, d_bias = (None if each is None else each.mul_(factor) for each in gradients)
+        return d_hidden, d_weight, d_bias, None, None, None, None, None, None
 
 
 def _accumulate(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`total + left @ right` in fp32, and in `total`'s memory: nothing else of the head's size is made."""
+    if left.dtype == torch.float32:
+        return left @ right if total is None else total.addmm_(left, right)
     if total is None:
-        return product(left, right).float()
-    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(product(left, right))
+        total = right.new_zeros(len(left), right.shape[1], dtype=torch.float32)
+    # addmm_ takes one dtype, so a 16-bit product needs memory of its own before it is added.
+    rows = max(GRADIENT_BAND[total.device.type] // right.shape[1], 1)
+    for total_band, left_band in zip(total.split(rows), left.split(rows), strict=True):
+        total_band.add_(product(left_band, right))
+    return total

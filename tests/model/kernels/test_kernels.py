@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadytune.data.batching.pack import make_pack
 from steadytune.distributed.world import World
@@ -129,6 +130,36 @@ def test_chunked_loss_matches_cross_entropy(monkeypatch, transform, biased):
     plain = -(logits.log_softmax(1)[range(13), targets] * counts).sum()
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(torch.autograd.grad(0.7 * ours, inputs), torch.autograd.grad(0.7 * plain, inputs))
+
+
+class Allocations(TorchDispatchMode):
+    """The number of elements of each new tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if torch.is_tensor(result) and function._schema.returns[0].alias_info is None:
+            self.sizes.append(result.numel())
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_heads_gradient_is_the_only_tensor_of_its_size_that_the_loss_makes(monkeypatch, dtype):
+    monkeypatch.setattr(cpu_linear, "has_native", lambda dtype: True)  # As on a GPU.
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 4 * 101)
+    monkeypatch.setitem(loss.GRADIENT_BAND, "cpu", 10 * 32)
+    torch.manual_seed(0)
+    hidden, head = ((0.5 * torch.randn(rows, 32)).to(dtype).requires_grad_() for rows in (13, 101))
+    targets, counts = torch.randint(101, (13,)), torch.ones(13)
+    with Allocations() as made:
+        ours = loss.chunked_loss(hidden, head, None, targets, counts, loss.Logits(), 1.0)
+    assert [size for size in made.sizes if size > head.numel() / 4] == [head.numel()]
+    plain = F.cross_entropy(hidden.double() @ head.double().t(), targets, reduction="sum")
+    mine, theirs = (torch.autograd.grad(each, head)[0].double() for each in (ours, plain))
+    assert (mine - theirs).norm() < 4 * torch.finfo(dtype).eps * theirs.norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
