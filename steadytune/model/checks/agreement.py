@@ -38,4 +38,4 @@ def problem_on_any_rank(check: Callable[[], None], world: World) -> str | None:
         check()
     except Exception as error:  # A missing or mismatched build fails in any way, on import or on the call.
         problem = one_line(error)[:200].rstrip(".") or type(error).__name__
-    return next(filter(None, world.gather(problem)), None)
+    return next((each for each in world.gather(problem) if each), None)

@@ -3,7 +3,7 @@
 Each linear layer is called as a module, which LoRA, 4-bit weights and ZeRO-3's hooks rely on.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,10 @@ from .attention import Options, Packed, attend
 from .cpu_linear import compute_dtype
 
 _FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3")
+
+# The kernels, by the names that messages give them. A run uses those that have passed their start-up check.
+NORM, ROTARY, SWIGLU, LOSS = "RMSNorm", "rotary embedding", "SwiGLU", "cross-entropy"
+KERNELS = (NORM, ROTARY, SWIGLU, LOSS)
 
 
 def uses_triton(device: torch.device) -> bool:
@@ -49,6 +53,8 @@ def _attention(layer: Any, *positional: Any, **named: Any) -> tuple[torch.Tensor
     )
     if hasattr(layer, "q_norm"):
         query, key = layer.q_norm(query), layer.k_norm(key)
+    # Under autocast a norm that is not fused gives fp32, and attention needs all three in one dtype.
+    query, key, value = (each.to(compute_dtype(value)) for each in (query, key, value))
     query, key = _kernels(hidden.device).rotary(query, key, cosines[0], sines[0])
     window = getattr(layer, "sliding_window", getattr(layer.config, "sliding_window", None))
     options = Options(layer.scaling, window, dropout=layer.attention_dropout if layer.training else 0.0)
@@ -56,20 +62,25 @@ def _attention(layer: Any, *positional: Any, **named: Any) -> tuple[torch.Tensor
     return layer.o_proj(output.reshape(1, len(output), -1)), None
 
 
-_PARTS: dict[str, Callable[..., Any]] = {"RMSNorm": _norm, "MLP": _mlp, "Attention": _attention}
-_FORWARDS = {family + part: forward for family in _FAMILIES for part, forward in _PARTS.items()}
+_KERNEL_OF_PART = {"RMSNorm": NORM, "MLP": SWIGLU, "Attention": ROTARY}
+_KERNEL_OF_CLASS = {family + part: kernel for family in _FAMILIES for part, kernel in _KERNEL_OF_PART.items()}
+_FORWARDS: dict[str, Callable[..., Any]] = {NORM: _norm, SWIGLU: _mlp, ROTARY: _attention}
 
 
-def fusible(model: nn.Module) -> Iterator[tuple[nn.Module, Callable[..., Any]]]:
-    """Each module that has a fused forward, with that forward. Remote code may reuse a name for something else."""
+def fusible(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Each module that has a fused forward, with the kernel that this forward runs on."""
     module: Any
     for module in model.modules():
-        forward = _FORWARDS.get(type(module).__name__)
-        stock = type(module).__module__.startswith("transformers.models.")
-        if forward and stock and (forward is not _mlp or module.config.hidden_act == "silu"):
-            yield module, partial(forward, module)
+        kernel = _KERNEL_OF_CLASS.get(type(module).__name__)
+        if kernel is None or not type(module).__module__.startswith("transformers.models."):
+            continue  # Remote code may reuse a name for something else.
+        if kernel == SWIGLU and module.config.hidden_act != "silu":
+            continue
+        yield module, kernel
 
 
-def fuse(model: nn.Module) -> None:
-    for module, forward in fusible(model):
-        module.forward = forward
+def fuse(model: nn.Module, kernels: Collection[str] = KERNELS) -> None:
+    """Modules whose kernel is not among `kernels` keep their own forward."""
+    for module, kernel in fusible(model):
+        if kernel in kernels:
+            module.forward = partial(_FORWARDS[kernel], module)

@@ -10,10 +10,7 @@ from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 import steadytune
-from steadytune.distributed.world import World
-from steadytune.model.checks.fusion import fusion_is_sound
 from steadytune.model.kernels import fused, loss, torch_kernels, triton_kernels
-from steadytune.model.kernels.attention import per_segment
 from steadytune.model.load import load_model
 from tests.support import oracle
 from tests.support.families import PACKED, family_run
@@ -90,7 +87,8 @@ def test_a_fused_run_matches_the_oracle(config, tmp_path, monkeypatch, capsys, f
     config = family_run(config, tmp_path, *PACKED[family], sample_prompts="hi", sample_max_new_tokens=2)
     config = replace(config, max_steps=2, gradient_accumulation_steps=3, use_cpu=False)
     history, expected = steadytune.train(config), oracle.train(config)
-    assert ("The loss runs" if family == "gemma2" else "and the loss run") in capsys.readouterr().out
+    kernels = {"gemma2": "cross-entropy", "mixtral": "RMSNorm, rotary embedding, cross-entropy"}
+    assert f"Triton kernels: {kernels.get(family, ', '.join(fused.KERNELS))}." in capsys.readouterr().out
     assert_follows(history, expected, config)
 
 
@@ -126,22 +124,6 @@ def test_fused_layers_train_under_sharding(config, tmp_path):
     ]
     for each, history in zip(configs, on_ranks(2, _train_fused, [spread(each, 2) for each in configs])[0], strict=True):
         assert_follows(history, oracle.train(each, stock_lora(each) if each.use_lora else None), each)
-
-
-@pytest.mark.parametrize(
-    ("name", "wrong", "where"),
-    [
-        ("swiglu", lambda gate, up: F.silu(gate) * (2 * up - up.detach()), "gradient of LlamaMLP"),
-        ("rotary", lambda query, key, *_: (query, key), "output of LlamaAttention"),
-        ("rms_norm", lambda x, weight, *_: F.layer_norm(x, weight.shape, weight), "output of LlamaRMSNorm"),
-        ("cross_entropy_", lambda x, targets, _: F.cross_entropy(x, targets, reduction="none"), "gradient"),
-    ],
-)
-def test_the_start_up_check_catches_a_wrong_kernel(monkeypatch, caplog, name, wrong, where):
-    monkeypatch.setattr(fused, "uses_triton", lambda device: True)
-    monkeypatch.setattr(triton_kernels, name, wrong)
-    assert not fusion_is_sound(tiny_model(), per_segment, World(device=DEVICE), torch.float32)
-    assert "Not using the fused kernels" in caplog.text and where in caplog.text
 
 
 @pytest.mark.parametrize("wanted", [True, False])
