@@ -19,6 +19,10 @@ class Destination:
     def inside(self, name: str) -> "Destination":
         return replace(self, path=self.path / name)
 
+    def is_foreign(self, name: str) -> bool:
+        """Whether the folder has a file of this name that this run did not write, or that was changed since."""
+        return (self.path / name).exists()
+
     @contextmanager
     def publishing(self) -> Iterator[Path]:
         """A draft whose files move into the folder once all are written, so that a failure leaves what was there."""

@@ -42,6 +42,9 @@ class RunFlags:
     plan_gpu_memory: float | None = flag(None, "With --dry_run: plan for GPUs of this many GB.", least=1)
 
     def _check_run(self) -> None:
+        # Trainer takes True for "the newest", and scripts pass False or None for no folder. A run does both anyway.
+        if str(self.resume_from_checkpoint).lower() in ("true", "false", "latest", "none", ""):
+            object.__setattr__(self, "resume_from_checkpoint", None)
         if not (self.output_dir or self.dry_run):
             raise UserError("--output_dir is required.")
         if self.save_strategy == "steps" and not self.save_steps:
