@@ -1,22 +1,17 @@
-"""The three files that can be copied into another training script."""
+"""`resize.py`, `accumulation.py` and `guard.py`, which can be copied into another training script."""
 
 import logging
 import mmap
-import runpy
-import shutil
-import sys
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from steadytune import standalone
 from steadytune.standalone.accumulation import clamp_accumulation
 from steadytune.standalone.guard import prepare_for_training
 from steadytune.standalone.resize import resize_embeddings
+from tests.support.foreign.copies import copy_alone, import_alone
 from tests.support.foreign.stock_models import (
     SIZES,
     blank_model,
@@ -202,21 +197,6 @@ def test_guard_reaches_a_model_inside_other_modules(models):
     prepare_for_training(torch.nn.ModuleDict({"model": with_lora(model)}))
     assert all(module.training for module in model.modules())
     assert model(torch.tensor([[1, 2]])).past_key_values is None
-
-
-def copy_alone(name, parent):
-    folder = parent / f"only-{name}"
-    folder.mkdir()
-    shutil.copy(Path(standalone.__file__).with_name(f"{name}.py"), folder)
-    return folder
-
-
-def import_alone(name, folder):
-    """The copy, as it would load on a machine without steadytune."""
-    with pytest.MonkeyPatch.context() as patch:
-        for module in [module for module in sys.modules if module.partition(".")[0] == "steadytune"]:
-            patch.setitem(sys.modules, module, None)
-        return SimpleNamespace(**runpy.run_path(str(folder / f"{name}.py")))
 
 
 def stock_script(name, folder, model_dir):

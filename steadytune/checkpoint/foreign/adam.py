@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...standalone.reshard import Unreadable, load_dict
 from .names import Names
-from .pickles import load_dict
-from .saved import MOMENTS, AdamState, Saved, Unreadable, from_tensor, zeros
+from .saved import MOMENTS, AdamState, Saved, from_tensor, zeros
 
 # The file numbers its parameters group by group and records no names. Each rule is one way in which trainers have
 # chosen the second group, the one without weight decay: a pattern for the parameter's name, and one for its module's
@@ -106,7 +106,6 @@ def _groupings(model: nn.Module, names: list[str]) -> Iterator[list[list[str]]]:
         return by_class or re.search(name_pattern, name) is not None
 
     for rule in _NO_DECAY_RULES:
-        groups: list[list[str]] = [[], []]
-        for name in names:
-            groups[exempt(name, *rule)].append(name)
-        yield [group for group in groups if group]
+        decayed = [name for name in names if not exempt(name, *rule)]
+        not_decayed = [name for name in names if exempt(name, *rule)]
+        yield [group for group in (decayed, not_decayed) if group]

@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...standalone.reshard import Unreadable
 from ..files import read_json
-from .saved import Saved, Unreadable
+from .saved import Saved
 
 # Constants that transformers 4 saved beside the weights and today's models compute, and the scales that bitsandbytes
 # saves beside a 4-bit weight.
@@ -36,8 +37,9 @@ def trained_weights(model: Any, tensors: Mapping[str, Saved]) -> dict[str, Saved
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     lora_there, lora_here = (any(".lora_" in name for name in names) for names in (tensors, trained))
     if lora_there != lora_here:
-        kinds = ("a whole model", "a LoRA adapter")
-        raise Unreadable(f"it holds {kinds[lora_there]}, and this run trains {kinds[lora_here]}")
+        if lora_there:
+            raise Unreadable("it holds a LoRA adapter, and this run trains a whole model")
+        raise Unreadable("it holds a whole model, and this run trains a LoRA adapter")
     if missing := [name for name in trained if name not in tensors]:
         raise Unreadable(f"it lacks {some(missing)}")
     known = {name for name, _ in (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))}

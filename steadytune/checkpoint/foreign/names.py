@@ -11,7 +11,8 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from .saved import Saved, Unreadable
+from ...standalone.reshard import Unreadable
+from .saved import Saved
 
 _WRAPPERS = re.compile(r"^module\.|_orig_mod\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.")
 # peft leaves the adapter's name out of its files.

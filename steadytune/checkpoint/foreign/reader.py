@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ...errors import UserError
+from ...standalone.reshard import Unreadable, ZeroFiles, find_zero, saved_global_batch
 from ...state import Kind
 from ..files import read_json
 from . import settings
@@ -18,9 +19,9 @@ from .adam import read_adam
 from .detect import recorded_step
 from .fit import check_config, check_none_frozen, some, trained_weights
 from .names import Names
-from .saved import MOMENTS, AdamState, Saved, Unreadable, zeros
+from .saved import MOMENTS, AdamState, Saved, zeros
 from .weights import Weights, read_weights
-from .zero import Zero, find_zero
+from .zero import master_weights, read_zero_adam, working_weights
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def open_foreign(folder: Path, model: nn.Module) -> Foreign:
 
     try:
         if zero is not None:
-            state = zero.adam()
+            state = read_zero_adam(zero)
             state = AdamState({kind: names.translate(each) for kind, each in state.moments.items()}, state.step)
         else:
             state = read_adam(folder, model, names, _as_listed(model, translated, copies[0].in_model_order))
@@ -87,7 +88,7 @@ def open_foreign(folder: Path, model: nn.Module) -> Foreign:
         adam_step=adam.step,
         moments_lost=moments_lost,
         log_history=trainer_state.get("log_history") or [],
-        global_batch=settings.global_batch(folder, zero),
+        global_batch=saved_global_batch(folder, zero),
         total_steps=trainer_state.get("max_steps") or None,
         loss_scale=settings.loss_scale(folder, zero),
         _tensors={"weight": weights, **(adam.moments or dict.fromkeys(MOMENTS, fresh))},
@@ -111,11 +112,11 @@ def _as_listed(model: nn.Module, tensors: Mapping[str, Saved], in_model_order: b
     return listed
 
 
-def _copies_of_weights(folder: Path, zero: Zero | None) -> list[Weights]:
+def _copies_of_weights(folder: Path, zero: ZeroFiles | None) -> list[Weights]:
     """Each copy that can be read, the most precise last."""
     sources: list[Callable[[], Weights]] = [lambda: read_weights(folder)]
     if zero is not None:
-        sources += [zero.working_weights, zero.masters]
+        sources += [lambda: working_weights(zero), lambda: master_weights(zero)]
     copies, problems = [], []
     for source in sources:
         try:
@@ -136,7 +137,7 @@ def _check_moments(adam: AdamState, weights: Mapping[str, Saved]) -> None:
             raise Unreadable(f"they do not have the shape of the weights ({some(misshapen)})")
 
 
-def _step(folder: Path, zero: Zero | None, adam: AdamState) -> int:
+def _step(folder: Path, zero: ZeroFiles | None, adam: AdamState) -> int:
     step = recorded_step(folder)
     if step is None and zero is not None:
         with suppress(Unreadable):

@@ -5,13 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from ...standalone.reshard import cut
 from ...state import Kind
 
 MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
-
-
-class Unreadable(Exception):
-    """Part of a checkpoint cannot be used. The message is a clause that says why; the caller knows what follows."""
 
 
 @dataclass(frozen=True)
@@ -43,14 +40,3 @@ def from_pieces(shape: Sequence[int], pieces: Sequence[torch.Tensor]) -> Saved:
 
 def zeros(shape: Sequence[int]) -> Saved:
     return Saved(tuple(shape), lambda start, stop: torch.zeros(stop - start))
-
-
-def cut(pieces: Sequence[torch.Tensor], start: int, stop: int) -> list[torch.Tensor]:
-    """Views that make up elements `start` to `stop` of `pieces` laid end to end. No data is touched."""
-    parts, offset = [], 0
-    for piece in pieces:
-        low, high = max(start - offset, 0), min(stop - offset, piece.numel())
-        if low < high:
-            parts.append(piece.detach().reshape(-1)[low:high])
-        offset += piece.numel()
-    return parts

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from ...standalone.reshard import Unreadable, load_dict
 from ..files import read_json
-from .pickles import load_dict
-from .saved import Saved, Unreadable, from_tensor
+from .saved import Saved, from_tensor
 
 # FSDP's own file is first because it has the fp32 weights under the names that its optimizer file uses.
 _FILES = (
