@@ -1,32 +1,87 @@
 """The flags that name the data and say how it is labelled."""
 
 from dataclasses import dataclass
+from math import isfinite
 
 from ..errors import UserError
 from .declaration import flag
+
+MAX_WEIGHT = 1_000
+_DEFAULT_LENGTH = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataFlags:
     data_path: tuple[str, ...] = flag((), "Training files or folders.", "train_file", group="Data")
-    dataset_name: str | None = flag(None, "A `datasets` name to train on.")
-    dataset_config_name: str | None = flag(None, "That dataset's configuration.")
-    eval_data_path: tuple[str, ...] = flag((), "Evaluation files or folders.")
-    eval_fraction: float = flag(0.0, "Share of the training rows to hold out for evaluation.", least=0, below=1)
-    template: str = flag("auto", "auto, vicuna, selfrag, selfrag_critic, tokenizer, or a Jinja file.")
-    model_max_length: int | None = flag(
-        None, "Tokens kept from the start of an example: 2048, or the context if shorter.", "max_seq_length", least=2
+    data_weights: tuple[float, ...] = flag(
+        (), "For each --data_path, how often an epoch uses it: 2 repeats it, 0.5 samples half."
     )
+    dataset_name: str | None = flag(None, "A `datasets` name to train on.")
+    dataset_config_name: str | None = flag(None, "That dataset's configuration.", "dataset_config")
+    dataset_train_split: str = flag("train", "The dataset's split to train on.")
+    dataset_test_split: str | None = flag(
+        None, "The dataset's split to evaluate on: with --eval_strategy, test or else validation."
+    )
+    columns: tuple[str, ...] = flag((), "Renames fields, each as OURS=YOURS: instruction=problem output=solution.")
+    dataset_text_field: str | None = flag(None, "The field to train on as plain text, in rows that are not chats.")
+    eval_data_path: tuple[str, ...] = flag((), "Evaluation files or folders.", "validation_file")
+    eval_fraction: float = flag(0.0, "Share of the training rows to hold out for evaluation.", least=0, below=1)
+    validation_split_percentage: float = flag(
+        0.0, "--eval_fraction in percent, used only if no evaluation data is named.", least=0, below=100
+    )
+    max_train_samples: int | None = flag(None, "Train on only the first this many examples.", least=1)
+    max_eval_samples: int | None = flag(None, "Evaluate on only the first this many examples.", least=1)
+    template: str = flag(
+        "auto",
+        "auto, tokenizer, a Jinja file, or a built-in one: alpaca, chatml, llama2, llama3, none, selfrag, "
+        "selfrag_critic, tulu, vicuna.",
+    )
+    chat_template_path: str | None = flag(
+        None, "A Jinja file, or a model whose chat template, added tokens and EOS token are taken."
+    )
+    eos_token: str | None = flag(None, "The token that ends a text, if not the tokenizer's own.")
+    train_on: str = flag("answers", "Which tokens of a chat carry loss.", choices=("answers", "last_answer", "all"))
+    model_max_length: int | None = flag(
+        None,
+        "Tokens kept from the start of an example: 2048, or the context if shorter.",
+        "max_seq_length",
+        "max_length",
+        least=2,
+    )
+    block_size: int | None = flag(None, "Cut plain text into pieces of this many tokens, and lose none.", least=2)
     skip_bad_rows: bool = flag(False, "Drop and count bad rows instead of stopping.")
-    preprocessing_num_workers: int | None = flag(None, "Most processes that tokenize: one per core.", least=1)
+    preprocessing_num_workers: int | None = flag(
+        None, "Most processes that tokenize: one per core.", "dataset_num_proc", least=1
+    )
     overwrite_cache: bool = flag(False, "Tokenize again even if the cache has this data.")
 
     def _check_data(self) -> None:
-        if not (self.data_path or self.dataset_name):
-            raise UserError("Name the training data with --data_path or --dataset_name.")
         if self.data_path and self.dataset_name:
             raise UserError("Give --data_path or --dataset_name, not both.")
         if self.dataset_config_name and not self.dataset_name:
             raise UserError("--dataset_config_name needs --dataset_name.")
         if self.eval_data_path and self.eval_fraction:
             raise UserError("Give --eval_data_path or --eval_fraction, not both.")
+        if self.dataset_test_split and (self.eval_data_path or self.eval_fraction):
+            raise UserError("Give only one of --dataset_test_split, --eval_data_path and --eval_fraction.")
+        if self.validation_split_percentage and self.eval_fraction:
+            raise UserError("Give --validation_split_percentage or --eval_fraction, not both.")
+        if self.chat_template_path and self.template != "auto":
+            raise UserError("Give --template or --chat_template_path, not both.")
+        if self.data_weights:
+            object.__setattr__(self, "data_weights", self._checked_weights())
+        if self.model_max_length is None and (self.block_size or 0) > _DEFAULT_LENGTH:
+            # run_clm.py has no other flag for the length.
+            object.__setattr__(self, "model_max_length", self.block_size)
+
+    def _checked_weights(self) -> tuple[float, ...]:
+        try:
+            weights = tuple(map(float, self.data_weights))
+        except (TypeError, ValueError):
+            raise UserError(f"--data_weights takes numbers, not {' '.join(map(str, self.data_weights))}.") from None
+        sources = len(self.data_path) or 1
+        if len(weights) != sources:
+            raise UserError(f"--data_weights needs one number for each --data_path: {sources}, not {len(weights)}.")
+        if not all(isfinite(weight) and 0 <= weight <= MAX_WEIGHT for weight in weights) or not any(weights):
+            raise UserError(f"--data_weights must be from 0 to {MAX_WEIGHT:,}, and one of them above 0.")
+        return weights

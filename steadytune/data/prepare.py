@@ -19,7 +19,7 @@ from .examples import Example, Examples
 from .labels.chat_format import ChatFormat
 from .labels.encode import Encoder
 from .labels.templates import Template, choose_templates
-from .read.sources import Source, find_files, training_sources
+from .read.sources import Source, evaluation_sources, training_sources
 from .usability import check
 
 __all__ = ["Example", "Examples", "Prepared", "dump_labels", "prepare"]
@@ -47,10 +47,18 @@ class Prepared:
         return counts["text"] == counts["rows"] - counts["bad"]
 
 
-def prepare(config: Config, tokenizer: Any, max_length: int, day: str | None = None) -> Prepared:
+def prepare(
+    config: Config,
+    tokenizer: Any,
+    max_length: int,
+    day: str | None = None,
+    train_rows: Any = None,
+    eval_rows: Any = None,
+) -> Prepared:
     """Tokenizes the data, or finds it in the cache. Any number of processes may call this at once.
 
     `day` is an ISO date to stand for today, so that a template which writes the date gives the tokens it gave then.
+    `train_rows` and `eval_rows` take the place of the data flags, each as a `datasets.Dataset` or a list of dicts.
     """
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(
@@ -84,8 +92,8 @@ def prepare(config: Config, tokenizer: Any, max_length: int, day: str | None = N
         check(summary, sources, what, max_length, config.skip_bad_rows)
         return path, summary
 
-    eval_files = find_files(config.eval_data_path)
-    path, summary = load(training_sources(config), "training data")
+    eval_files = evaluation_sources(config, eval_rows)
+    path, summary = load(training_sources(config, train_rows), "training data")
     train, held_out, eval_summary = Examples(path), None, None
     if eval_files:
         eval_path, eval_summary = load(eval_files, "evaluation data")

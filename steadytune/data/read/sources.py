@@ -15,8 +15,9 @@ import xxhash
 
 from ...config import Config
 from ...errors import UserError
+from .in_memory import given_rows, read_batches
 from .json_rows import read_json
-from .records import MAX_ROW_CHARS, TOO_LONG, BadRow, Record
+from .records import Record
 from .tables import read_csv
 
 logger = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ def _read(file: Any, path: Path) -> Iterator[Record]:
     if start.startswith(b"PAR1"):
         from pyarrow.parquet import ParquetFile
 
-        return _read_batches(ParquetFile(file).iter_batches(batch_size=256))
+        return read_batches(ParquetFile(file).iter_batches(batch_size=256))
     encoding = json.detect_encoding(start)
     head = start.decode(encoding, errors="ignore")
     # Bytes that are not UTF-8 become surrogates, which fail later as bad rows, each with its line.
@@ -87,22 +88,6 @@ def _read(file: Any, path: Path) -> Iterator[Record]:
     # A later line that opens an object shows JSON Lines whose first line is damaged.
     is_json = not content or content.startswith(("[", "{")) or content.partition("\n")[2].startswith('{"')
     return read_json(text, name, content) if is_json else read_csv(text, name, head)
-
-
-def _read_batches(batches: Iterable[Any]) -> Iterator[Record]:
-    number = 0
-    for batch in batches:
-        for row in batch.to_pylist():
-            number += 1
-            size = len(str(row)) if batch.nbytes > MAX_ROW_CHARS else batch.nbytes // len(batch)
-            yield Record(f"row {number}", _without_nulls(row) if size <= MAX_ROW_CHARS else BadRow(TOO_LONG), size)
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct the fields of all the others, as nulls: one tool's arguments in another's call."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 class NamedDataset:
@@ -130,13 +115,27 @@ class NamedDataset:
         )
 
     def records(self) -> Iterator[Record]:
-        return _read_batches(self._rows.with_format("arrow").iter(256))
+        return read_batches(self._rows.with_format("arrow").iter(256))
 
 
-def training_sources(config: Config) -> Sequence[Source]:
+def training_sources(config: Config, rows: Any = None) -> Sequence[Source]:
+    if rows is not None:
+        if config.data_path or config.dataset_name:
+            raise UserError("Give the training data as rows, or with --data_path or --dataset_name, not both.")
+        return [given_rows(rows, "the training rows")]
     if config.dataset_name:
         return [NamedDataset(config.dataset_name, config.dataset_config_name, config.cache_dir)]
+    if not config.data_path:
+        raise UserError("Name the training data with --data_path or --dataset_name.")
     return find_files(config.data_path)
+
+
+def evaluation_sources(config: Config, rows: Any = None) -> Sequence[Source]:
+    if rows is None:
+        return find_files(config.eval_data_path)
+    if config.eval_data_path or config.eval_fraction:
+        raise UserError("Give the evaluation data as rows, or with --eval_data_path or --eval_fraction, not both.")
+    return [given_rows(rows, "the evaluation rows")]
 
 
 def find_files(paths: Iterable[str]) -> list[File]:
