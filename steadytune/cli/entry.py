@@ -12,9 +12,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from .. import __version__, train
+from .. import __version__
 from ..errors import RunError, Stopped, UserError
-from ..report.console import console
+from ..report.console import console, settle_streams, tell_error
 from .flags import Parser, parse_flags
 
 logger = logging.getLogger(__name__)
@@ -31,8 +31,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "eval": Command("evaluate", "measure a model's loss on a file"),
     "chat": Command("chat", "talk to a trained model in the terminal"),
-    "checkpoint": Command("checkpoint", "inspect, verify or export a checkpoint"),
-    "reshard": Command("reshard", "rewrite a DeepSpeed checkpoint for another number of ranks"),
+    "checkpoint": Command("checkpoint", "inspect, verify, export or reshard a checkpoint"),
     "doctor": Command("doctor", "check this machine, its libraries and each engine"),
 }
 
@@ -45,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         words = words[1:]
     if words[:1] == ["train"]:
         return train_command(words[1:])
-    return _exit_status(lambda: _run_other_command(words))
+    return exit_status(lambda: _run_other_command(words))
 
 
 def train_command(argv: Sequence[str], **defaults: Any) -> int:
@@ -57,9 +56,11 @@ def train_command(argv: Sequence[str], **defaults: Any) -> int:
         with console(speaks=_rank() == 0):
             for note in notes:
                 logger.info(note)
-        train(config)
+        from ..training.run import run  # Deferred, so that --help and a mistyped flag do not wait for torch.
 
-    return _exit_status(command)
+        run(config)
+
+    return exit_status(command)
 
 
 def _run_other_command(words: Sequence[str]) -> None:
@@ -79,7 +80,7 @@ def _run_other_command(words: Sequence[str]) -> None:
 def _command_parser(commands: dict[str, Command]) -> Parser:
     parser = Parser(prog="steadytune", description="Supervised fine-tuning with one loss curve on any hardware.")
     parser.add_argument("--version", action="version", version=__version__)
-    names = parser.add_subparsers(dest="command", required=True)
+    names = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     names.add_parser("train", help="fine-tune a model, or resume a run")
     for name, command in commands.items():
         names.add_parser(name, help=command.summary)
@@ -110,11 +111,12 @@ def _rank() -> int:
     return int(os.environ.get("RANK", 0))
 
 
-def _exit_status(command: Callable[[], None]) -> int:
+def exit_status(command: Callable[[], int | None]) -> int:
+    """Run `command`, which may return a status of its own, and report the errors that need no traceback."""
     try:
-        command()
+        return command() or 0
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        tell_error("Interrupted.")
         return 128 + signal.SIGINT
     except MemoryError:
         _report(RunError("This machine ran out of host memory (RAM)."))
@@ -122,7 +124,8 @@ def _exit_status(command: Callable[[], None]) -> int:
     except RunError as error:
         _report(error)
         return error.exit_status
-    return 0
+    finally:
+        settle_streams()
 
 
 def _report(error: RunError) -> None:
@@ -138,4 +141,4 @@ def _report(error: RunError) -> None:
         text = f"Error on rank {_rank()}: {error}"
     else:
         text = f"Error: {error}"
-    print(text, file=sys.stderr, flush=True)
+    tell_error(text)

@@ -1,136 +1,130 @@
-"""From a command line and the launcher's environment to a `Config`."""
+"""From a command line, a configuration file and the launcher's environment to a `Config`."""
 
-import argparse
-import difflib
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import Field, fields
-from types import UnionType
-from typing import Any, NoReturn, get_args, get_origin
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..config import Config
+from ..config.declaration import checked_value
 from ..engines.zero import config as zero_config
 from ..errors import UserError
-from . import other_flags
+from . import other_flags, translations
+from .config_file import read_config_file
 from .launcher import accelerate_settings
+from .parser import Parser, Spelled, split_command_line
+from .values import FIELDS, field_value
+
+__all__ = ["Parser", "parse_flags", "read_defaults"]
+
+# Two ways to say one thing. To give the left flag is to withdraw the right ones from a file or a recipe beneath it.
+_DISPLACES = {
+    "data_path": ("dataset_name", "dataset_config_name", "dataset_train_split", "dataset_test_split"),
+    "dataset_name": ("data_path",),
+    "eval_data_path": ("eval_fraction", "dataset_test_split"),
+    "eval_fraction": ("eval_data_path", "dataset_test_split", "validation_split_percentage"),
+    "dataset_test_split": ("eval_data_path", "eval_fraction"),
+    "validation_split_percentage": ("eval_fraction",),
+    "template": ("chat_template_path",),
+    "chat_template_path": ("template",),
+    "bf16": ("fp16",),
+    "fp16": ("bf16",),
+    "deepspeed": ("fsdp",),
+    "fsdp": ("deepspeed",),
+    "warmup_steps": ("warmup_ratio",),
+    "warmup_ratio": ("warmup_steps",),
+    "num_train_epochs": ("max_steps",),
+    "resume_from_checkpoint": ("init_from_checkpoint",),
+    "init_from_checkpoint": ("resume_from_checkpoint",),
+}
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message[0].upper()}{message[1:]}.")
+@dataclass
+class _Findings:
+    notes: dict[str, str] = field(default_factory=dict)  # By flag, so that each is spoken of once.
+    problems: list[str] = field(default_factory=list)
 
 
 def parse_flags(
-    argv: Sequence[str], environment: Mapping[str, str], defaults: Mapping[str, Any]
+    argv: Sequence[str], environment: MutableMapping[str, str], defaults: Mapping[str, Any]
 ) -> tuple[Config, list[str]]:
-    """The configuration, and what to tell the user about flags that change nothing.
+    """The configuration, and what to tell the user about flags that change nothing or mean something else here.
 
-    A flag that is absent takes its value from the launcher, else from the DeepSpeed file, else from `defaults`.
+    A flag that is absent takes its value from the configuration file, else from the launcher, else from the DeepSpeed
+    file, else from `defaults`. The configuration file's `env` section is set in `environment`.
     """
-    parser = _parser(defaults)
-    namespace, unknown = parser.parse_known_args([_respell(argument) for argument in argv])
-    if unknown:
-        raise UserError(_unknown(unknown))
-    given = vars(namespace)
-    notes = other_flags.settle({name: given.pop(name) for name in list(given) if name in other_flags.NAMES})
-    _translate(given)
+    command_line = split_command_line(argv, defaults)
+    file = read_config_file(command_line.config_file, environment) if command_line.config_file else Spelled()
+    findings = _Findings(problems=[*command_line.problems, *file.problems])
+    on_command_line = {name for name, _ in command_line.flags}
+    file.flags = [(name, words) for name, words in file.flags if name not in on_command_line]
+    spelled = dict([*file.flags, *command_line.flags])
+
+    given = _overlay(_read(file, findings), _read(command_line, findings))
+    if findings.problems:
+        raise UserError(_one_message(findings.problems))
+    translations.settle(spelled, given, findings.notes)
     given = accelerate_settings(environment, given) | given
     if given.get("deepspeed"):
         given = zero_config.stated_flags(zero_config.read(given["deepspeed"]), given) | given
-    return Config(**{**defaults, **given}), notes
+    translations.take_precision_from_dtype(spelled, given, findings.notes)
+    config = Config(**_overlay(defaults, given))
+    translations.compare_with_trl(spelled, {*defaults, *given}, config, findings.notes)
+    return config, list(findings.notes.values())
 
 
-def _parser(defaults: Mapping[str, Any]) -> Parser:
-    parser = Parser(
-        usage="%(prog)s --model_name_or_path MODEL --data_path DATA --output_dir OUT [flags]",
-        description="Fine-tune a causal language model. Rerun the same command to resume, on any hardware.",
-        epilog="Switches stand alone or take True or False. transformers' other flags are accepted where they "
-        "change nothing, and refused by name where they would.",
-        allow_abbrev=False,
-        argument_default=argparse.SUPPRESS,
-        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=44),
-    )
-    for spec in fields(Config):
-        if "group" in spec.metadata:
-            group = parser.add_argument_group(spec.metadata["group"])
-        names = [f"--{name}" for name in (spec.name, *spec.metadata["aliases"])]
-        group.add_argument(
-            *names, dest=spec.name, help=_help(spec, defaults.get(spec.name, spec.default)), **_form(spec)
-        )
-    parser.add_argument("--checkpointing_steps", help=argparse.SUPPRESS)
-    for name in other_flags.NAMES:
-        parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
-    return parser
+def read_defaults(argv: Sequence[str]) -> dict[str, Any]:
+    """A recipe's own flags, as `defaults` for `parse_flags`."""
+    spelled = split_command_line(argv, {})
+    findings = _Findings(problems=spelled.problems)
+    defaults = _read(spelled, findings)
+    if findings.problems:
+        raise UserError(_one_message(findings.problems))
+    return defaults
 
 
-def _form(spec: Field[Any]) -> dict[str, Any]:
-    kind = get_args(spec.type)[0] if isinstance(spec.type, UnionType) else spec.type
-    if kind is bool:
-        return {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
-    if get_origin(kind) is tuple:
-        return {"nargs": "+", "action": "extend", "metavar": "X"}
-    if get_origin(kind) is Mapping:
-        return {"type": json_object, "metavar": "JSON"}
-    return {"type": kind, "metavar": "X" if kind is str else "N"}
+def _read(spelled: Spelled, findings: _Findings) -> dict[str, Any]:
+    """The `Config` fields that one source of flags sets. It goes on after a mistake, to find the others too."""
+    values: dict[str, Any] = {}
+    for name, words in spelled.flags:
+        if name in FIELDS:
+            try:
+                _set_field(values, name, words)
+            except UserError as error:
+                findings.problems.append(str(error))
+    # These come second, because what they mean can depend on the fields, wherever those stand.
+    others = {name: words for name, words in spelled.flags if name not in FIELDS}
+    for name, words in others.items():
+        try:
+            if name in translations.NAMES:
+                note = translations.translate(name, others, values)
+            else:
+                note = other_flags.note_or_refuse(name, words)
+        except UserError as error:
+            findings.problems.append(str(error))
+            continue
+        if note:
+            findings.notes[name] = note
+    return values
 
 
-def _help(spec: Field[Any], default: Any) -> str:
-    choices = f" One of: {', '.join(spec.metadata['choices'])}." if "choices" in spec.metadata else ""
-    shown = "" if default in (None, "", ()) or default is False else f" Default: {default}."
-    return spec.metadata["help"] + choices + shown
+def _set_field(values: dict[str, Any], name: str, words: list[str]) -> None:
+    spec, value = FIELDS[name], field_value(name, words)
+    if isinstance(value, list):
+        value = values.get(spec.name, []) + value  # A flag that takes several values may be repeated.
+    checked_value(spec, value)
+    values[spec.name] = value
 
 
-def boolean(text: str) -> bool:
-    if (value := other_flags.truth(text)) is None:
-        raise argparse.ArgumentTypeError(f"expected True or False, not {text!r}")
-    return value
+def _overlay(beneath: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    displaced = set()
+    for name, value in above.items():
+        if value is not False:  # --fp16 False says nothing against bf16.
+            displaced.update(_DISPLACES.get(name, ()))
+    return {name: value for name, value in beneath.items() if name not in displaced} | dict(above)
 
 
-def json_object(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
-        raise ValueError(text)
-    return value
-
-
-def _respell(argument: str) -> str:
-    """transformers' parser takes dashes for underscores, and --no_X to turn off a switch that is on by default."""
-    name, equals, value = argument.removeprefix("--").partition("=")
-    if not argument.startswith("--") or " " in name:
-        return argument
-    name = name.replace("-", "_")
-    known = _names()
-    if name not in known and name.startswith("no_") and name[3:] in known and not equals:
-        return f"--{name[3:]}=False"
-    return f"--{name}{equals}{value}" if name in known else argument
-
-
-def _names() -> list[str]:
-    own = [name for spec in fields(Config) for name in (spec.name, *spec.metadata["aliases"])]
-    return [*own, "checkpointing_steps", *other_flags.NAMES]
-
-
-def _unknown(arguments: list[str]) -> str:
-    flags = [argument.partition("=")[0] for argument in arguments if argument.startswith("-")]
-    if not flags:
-        return f"Unexpected argument {arguments[0]!r}. Quote a value that holds spaces."
-    name = flags[0].lstrip("-").replace("-", "_").lower()
-    nearest = difflib.get_close_matches(name, _names(), 1) or [each for each in _names() if name in each.split("_")]
-    return f"Unknown flag {flags[0]}. " + (f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags.")
-
-
-def _translate(given: dict[str, Any]) -> None:
-    """Spellings that are more than another name for a field."""
-    if (every := given.pop("checkpointing_steps", None)) is not None:
-        if every != "epoch" and not every.isdecimal():
-            raise UserError(f"--checkpointing_steps takes a number or epoch, not {every!r}.")
-        meaning = (
-            {"save_strategy": "epoch"} if every == "epoch" else {"save_strategy": "steps", "save_steps": int(every)}
-        )
-        for name, value in meaning.items():
-            if given.setdefault(name, value) != value:
-                raise UserError(f"--checkpointing_steps {every} contradicts --{name} {given[name]}.")
-    if given.get("resume_from_checkpoint", "").lower() in ("true", "latest", "none"):
-        del given["resume_from_checkpoint"]  # These ask for what a run does anyway.
-    for name in ("report_to", "lora_target_modules", "fsdp_transformer_layer_cls_to_wrap"):
-        if name in given:
-            given[name] = [part for value in given[name] for part in value.split(",") if part]
+def _one_message(problems: list[str]) -> str:
+    problems = list(dict.fromkeys(problems))
+    if len(problems) == 1:
+        return problems[0]
+    return "\n  ".join([f"{len(problems)} flags need a change (--help lists the flags):", *problems])

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import UserError
-from .other_flags import truth
-
-_FSDP_STRATEGIES = {"1": "full_shard", "2": "shard_grad_op", "3": "no_shard", "4": "hybrid_shard"}
+from .fsdp_config import strategy_name
+from .values import truth
 
 
 def accelerate_settings(environment: Mapping[str, str], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,12 +41,10 @@ def accelerate_settings(environment: Mapping[str, str], given: Mapping[str, Any]
         }
         settings["deepspeed"] = value("ACCELERATE_DEEPSPEED_CONFIG_FILE") or json.dumps({"zero_optimization": zero})
     if truth(value("ACCELERATE_USE_FSDP")):
-        strategy = value("FSDP_SHARDING_STRATEGY").lower() or "full_shard"
+        strategy = strategy_name(value("FSDP_SHARDING_STRATEGY")) or "full_shard"
         if value("FSDP_VERSION") == "2" and truth(value("FSDP_RESHARD_AFTER_FORWARD")) is False:
             strategy = "shard_grad_op"
-        settings["fsdp"] = _FSDP_STRATEGIES.get(strategy, strategy) + " offload" * bool(
-            truth(value("FSDP_OFFLOAD_PARAMS"))
-        )
+        settings["fsdp"] = f"{strategy} offload" if truth(value("FSDP_OFFLOAD_PARAMS")) else strategy
         if classes := value("FSDP_TRANSFORMER_CLS_TO_WRAP"):
             settings["fsdp_transformer_layer_cls_to_wrap"] = classes.split(",")
         if truth(value("FSDP_ACTIVATION_CHECKPOINTING")):

@@ -1,17 +1,22 @@
-"""Flags of transformers, FastChat and Self-RAG that have no field in `Config`: each is harmless, or refused by name."""
+"""Other scripts' flags that mean nothing here: each is harmless, or refused by name."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Sequence
 
-from ..config import Config
 from ..errors import UserError
+from .values import FIELDS, truth
 
-_HARMLESS = {
+# For each reason, the flags that it makes harmless.
+HARMLESS = {
     "data is tokenized once and memory-mapped": """lazy_preprocess dataloader_num_workers dataloader_pin_memory
         dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context
         dataloader_in_order remove_unused_columns label_names""",
-    "examples are packed without padding": "padding_side group_by_length length_column_name",
-    "labels need the fast tokenizer's offsets": "use_slow_tokenizer",
+    "examples are packed without padding": """padding_side group_by_length length_column_name padding_free
+        eval_packing pad_to_multiple_of pad_token""",
+    "examples always come in a seeded random order": "shuffle_dataset",
+    "rows are recognised by their fields, tokenized ones too": "dataset_kwargs",
+    "labels need the fast tokenizer's offsets": "use_slow_tokenizer use_fast_tokenizer",
+    "text is trained on as the file has it": "keep_linebreaks",
+    "--q_lora always holds NF4 in bytes, with its scales quantized too": "use_bnb_nested_quant bnb_4bit_quant_storage",
     "weights are always loaded a piece at a time": "low_cpu_mem_usage",
     "a rerun resumes, and deletes no checkpoint": "overwrite_output_dir",
     "weights are always saved as safetensors": "save_safetensors",
@@ -28,20 +33,19 @@ _HARMLESS = {
     "one rank logs, always in the same detail": """log_level log_level_replica log_on_each_node logging_nan_inf_filter
         include_num_input_tokens_seen include_tokens_per_second skip_memory_metrics""",
     "the engine sets up its own communication and memory": """ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
-        ddp_backend torch_empty_cache_steps half_precision_backend""",
+        ddp_backend torch_empty_cache_steps half_precision_backend ignore_bias_buffers""",
+    "activations stay on the device; --gradient_checkpointing saves their memory": "activation_offloading",
     "there are no callbacks": "restore_callback_states_from_checkpoint",
-    "nothing is uploaded": """hub_token hub_model_id hub_private_repo hub_strategy hub_always_push hub_revision project
-        trackio_space_id trackio_bucket_id trackio_static_space_id""",
+    "only the final model is uploaded": "hub_strategy hub_always_push",
+    "Trackio is not among the trackers": "project trackio_space_id trackio_bucket_id trackio_static_space_id",
 }
 _OFF = ("false", "none", "", "0", "0.0")
 # For each flag, the values that ask for what happens anyway, and why any other is refused.
-_REFUSED: dict[str, tuple[Sequence[str], str]] = {
-    "optim": (("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), "the optimizer is AdamW"),
+REFUSED: dict[str, tuple[Sequence[str], str]] = {
     "adafactor": (_OFF, "the optimizer is AdamW"),
     "optim_args": (_OFF, "AdamW takes --adam_beta1, --adam_beta2 and --adam_epsilon"),
     "optim_target_modules": (_OFF, "the optimizer is AdamW"),
     "label_smoothing_factor": (_OFF, "the loss is plain cross-entropy"),
-    "neftune_noise_alpha": (_OFF, "no noise is added to embeddings"),
     "auto_find_batch_size": (_OFF, "--dry_run estimates what fits"),
     "dataloader_drop_last": (_OFF, "every example is trained on once an epoch"),
     "train_sampling_strategy": (("random", "group_by_length"), "examples come in a seeded random order"),
@@ -54,38 +58,43 @@ _REFUSED: dict[str, tuple[Sequence[str], str]] = {
     "push_to_hub": (_OFF, "upload the output folder afterwards"),
     "full_determinism": (_OFF, "order and dropout are always seeded, and GPU kernels are left to torch"),
     "debug": (_OFF, "a loss that is not finite always stops the run and names its rows"),
-    "fsdp_config": (_OFF, "use --fsdp, --fsdp_transformer_layer_cls_to_wrap and --gradient_checkpointing"),
     "fsdp_min_num_params": (_OFF, "FSDP2 shards the model's blocks"),
     "accelerator_config": (_OFF, "accelerate serves only as a launcher"),
     "parallelism_config": (_OFF, "training is data-parallel only"),
-    "lora_weight_path": (_OFF, "use --init_from_checkpoint"),
+    "datasets": (_OFF, "name one data set with --dataset_name, or mix files with --data_path and --data_weights"),
+    "test_split_size": (_OFF, "use --eval_fraction"),
+    "streaming": (_OFF, "the data is read whole and tokenized before training"),
+    "dataset_streaming": (_OFF, "the data is read whole and tokenized before training"),
+    "truncation_mode": (("keep_start",), "an example that is too long keeps its start"),
+    "packing_strategy": (("bfd",), "packing cuts no example; --block_size cuts long documents into pieces"),
+    "loss_type": (("nll", "chunked_nll"), "the loss is plain cross-entropy"),
+    "router_aux_loss_coef": (("none",), "it is set in the model's config.json"),
+    "model_init_kwargs": ((*_OFF, "{}"), "use --model_revision, --trust_remote_code, --config_name and --bf16"),
+    "model_type": (_OFF, "training starts from a saved model"),
+    "config_overrides": (_OFF, "--config_name takes an edited config.json"),
+    "load_in_8bit": (_OFF, "--load_in_4bit holds the frozen base in 4 bits"),
+    "bnb_4bit_quant_type": (("nf4",), "--q_lora uses NF4"),
+    "lora_task_type": (("causal_lm",), "only causal language models are trained"),
+    "lora_target_parameters": (_OFF, "LoRA adapts whole layers, which --lora_target_modules names"),
+    "token": (_OFF, "set HF_TOKEN, or run `hf auth login`"),
+    "use_auth_token": ((*_OFF, "true"), "set HF_TOKEN, or run `hf auth login`"),
 }
-_REASONS = {name: reason for reason, names in _HARMLESS.items() for name in names.split()}
-_FIELDS = {name for spec in fields(Config) for name in (spec.name, *spec.metadata["aliases"])}
-NAMES = tuple(name for name in (*_REASONS, *_REFUSED, "local_rank") if name not in _FIELDS)
+_SECRET = ("token", "use_auth_token")  # Their values are not repeated in a message.
+_REASONS = {name: reason for reason, names in HARMLESS.items() for name in names.split()}
+NAMES = tuple(name for name in (*_REASONS, *REFUSED, "local_rank") if name not in FIELDS)
 
 
-def truth(text: str) -> bool | None:
-    lowered = text.lower()
-    return (
-        True
-        if lowered in ("true", "t", "yes", "y", "1")
-        else False
-        if lowered in ("false", "f", "no", "n", "0")
-        else None
-    )
-
-
-def settle(given: Mapping[str, list[str]]) -> list[str]:
-    """One note for each flag that changes nothing. Raises for a flag that asks for something else."""
-    notes = []
-    for name, values in given.items():
-        if name in _REASONS:
-            notes.append(f"--{name} has no effect: {_REASONS[name]}.")
-        elif name in _REFUSED:  # --local_rank is the launcher's, and repeats LOCAL_RANK.
-            accepted, reason = _REFUSED[name]
-            value, flag = " ".join(values) if values else "true", " ".join([f"--{name}", *values])
-            if ("false" if truth(value) is False else value.lower()) not in accepted:
-                raise UserError(f"{flag} is not supported: {reason}.")
-            notes.append(f"{flag} has no effect: it asks for the default.")
-    return notes
+def note_or_refuse(name: str, words: Sequence[str]) -> str | None:
+    """What to tell the user about a flag that changes nothing. Raises if it asks for something else."""
+    if name == "local_rank":  # It is the launcher's, and repeats LOCAL_RANK.
+        return None
+    if name in _REASONS:
+        return f"--{name} has no effect: {_REASONS[name]}."
+    accepted, reason = REFUSED[name]
+    flag = f"--{name}" if name in _SECRET else " ".join([f"--{name}", *words])
+    value = " ".join(words).lower() if words else "true"
+    if truth(value) is False:
+        value = "false"
+    if value not in accepted:
+        raise UserError(f"{flag} is not supported: {reason}.")
+    return f"{flag} has no effect: it asks for the default."

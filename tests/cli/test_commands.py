@@ -191,21 +191,11 @@ def test_recipe_trains(llama2, tmp_path, script, said):
     assert said in printed and len(saved_history(tmp_path / "out")) == 2
 
 
-def test_recipes_derive_the_accumulation_and_yield_to_the_caller():
-    def launched(*words, **changes):
-        return shell("bash", "scripts/finetune_7b.sh", *words, STEADYTUNE_PYTHON="echo", **changes)
-
-    assert "--gradient_accumulation_steps 16 " in launched(NUM_GPUS=8) and "Llama-2-7b-hf" in launched(NUM_GPUS=8)
-    assert "the total batch is 129" in launched(NUM_GPUS=3)
-    printed = launched("m", "d", "--per_device_train_batch_size", 4, "--fp16", "--fsdp=full_shard", NUM_GPUS=2)
-    assert "--model_name_or_path m --data_path d" in printed and "--gradient_accumulation_steps 16 " in printed
-    assert "--bf16" not in printed and "--deepspeed" not in printed
-
-
 @pytest.mark.parametrize("source", ["copy", "wheel", pytest.param("git", marks=pytest.mark.full)])
 def test_it_trains_outside_the_checkout(config, tmp_path, source):
     project, site = tmp_path / "project", tmp_path / "site"
-    shutil.copytree(ROOT / "steadytune", project / "steadytune", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("steadytune", "ds_configs"):
+        shutil.copytree(ROOT / name, project / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ["train_mem.py"] if source == "copy" else ["pyproject.toml", "README.md"]:
         shutil.copy(ROOT / name, project)
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site]
@@ -225,7 +215,9 @@ def test_it_trains_outside_the_checkout(config, tmp_path, source):
         shell(*install, f"git+file://{project}", cwd=tmp_path)
     place = {"cwd": tmp_path, "PYTHONPATH": site}
     assert str(site) in shell(sys.executable, "-c", "import steadytune; print(steadytune.__file__)", **place)
-    shell(*command, *arguments(config), **place)
+    assert "ZeRO-3 on 1 rank" in shell(*command, *arguments(config), "--deepspeed", "zero3", **place)
+    templates = [{file.name for file in (root / "steadytune").rglob("*.jinja")} for root in (ROOT, site)]
+    assert templates[0] == templates[1]
     assert column(saved_history(config.output_dir)) == pytest.approx(oracle.train(config).losses, abs=1e-4)
 
 

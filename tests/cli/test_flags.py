@@ -1,4 +1,4 @@
-"""The command line, the launcher's environment and DeepSpeed files."""
+"""The command line and the launcher's environment."""
 
 import json
 import shlex
@@ -11,22 +11,20 @@ import torch
 from transformers import TrainingArguments, get_scheduler
 
 from steadytune import Config, UserError
-from steadytune.cli import flags, main
+from steadytune.cli import entry, main
+from steadytune.cli.parser import known_names
+from steadytune.cli.reference import flag_reference
 from steadytune.engines.layout import choose_layout
-from steadytune.engines.zero import config as zero_config
 from steadytune.schedule import new_plan
+from tests.support.commands import parse
 from tests.support.runs import ROOT
 
 REQUIRED = "--model_name_or_path m --data_path d --output_dir o "
 
 
-def parse(text, environment=None, **defaults):
-    return flags.parse_flags(shlex.split(REQUIRED + text), environment or {}, defaults)
-
-
 def test_every_flag_of_transformers_is_known_and_keeps_its_default():
     theirs = {spec.name: spec.default for spec in fields(TrainingArguments) if spec.init}
-    assert set(theirs) - set(flags._names()) == set()
+    assert set(theirs) - set(known_names()) == set()
     ours = {spec.name: spec.default for spec in fields(Config)}
     differing = {
         name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name] and theirs[name] is not None
@@ -34,10 +32,27 @@ def test_every_flag_of_transformers_is_known_and_keeps_its_default():
     assert differing <= {"eval_strategy", "report_to"}  # Unset here, which means the same without data or trackers.
 
 
+def test_every_flag_of_trls_script_is_known():
+    from trl.scripts.sft import make_parser
+
+    theirs = {action.dest for action in make_parser()._actions} - {"help"}
+    assert len(theirs) > 100 and theirs - set(known_names()) == set()
+
+
+def test_no_flag_is_of_two_kinds():
+    assert len(known_names()) == len(set(known_names()))
+
+
+def test_the_flag_reference_is_current():
+    page = (ROOT / "docs" / "flags.md").read_text()
+    assert page == flag_reference() + "\n", "run: python -m steadytune.cli.reference > docs/flags.md"
+    assert [name for name in known_names() if f"`--{name}`" not in page] == ["config", "local_rank"]
+
+
 def test_the_flag_list_only_grows():
     released = (ROOT / "tests" / "fixtures" / "flags.txt").read_text().split()
-    assert set(released) - set(flags._names()) == set()
-    assert set(flags._names()) - set(released) == set(), "add new flags to tests/fixtures/flags.txt"
+    assert set(released) - set(known_names()) == set()
+    assert set(known_names()) - set(released) == set(), "add new flags to tests/fixtures/flags.txt"
 
 
 @pytest.mark.parametrize(
@@ -52,6 +67,17 @@ def test_the_flag_list_only_grows():
         ("--checkpointing_steps 7", {"save_strategy": "steps", "save_steps": 7}),
         ("--lora_rank 4 --lora_target_modules a,b c", {"lora": True, "lora_target_modules": ("a", "b", "c")}),
         ("--local_rank=1 --resume_from_checkpoint True", {"resume_from_checkpoint": None}),
+        ("--report_to wandb --report-to tensorboard", {"report_to": ("wandb", "tensorboard")}),
+        ("--max_length 9 --use_peft --load_in_4bit", {"model_max_length": 9, "use_lora": True, "q_lora": True}),
+        ("--use_peft False --lora_r 8 --lora_alpha 8", {"lora": False}),
+        ("--attn_implementation kernels-community/flash-attn2", {"flash_attn": True}),
+        ("--attn_implementation flash_attention_2 --flash_attn False", {"flash_attn": False}),
+        ("--torch_dtype bfloat16", {"precision": "bf16"}),
+        ("--dtype bfloat16 --fp16", {"precision": "fp16"}),
+        ("--dtype bfloat16 --bf16 False", {"precision": "fp32"}),
+        ("--assistant_only_loss False", {"train_on": "all"}),
+        ("--assistant_only_loss False --completion_only_loss", {"train_on": "answers"}),
+        ("--assistant_only_loss --train_on last_answer", {"train_on": "last_answer"}),
         ("--lr_scheduler_kwargs '{\"power\": 2}'", {"lr_scheduler_kwargs": {"power": 2}}),
     ],
 )
@@ -66,14 +92,14 @@ def test_train_mems_defaults_yield_to_flags():
 
 
 def test_harmless_flags_are_said_once_each():
-    text = "--lazy_preprocess True --lazy_preprocess --overwrite_output_dir --optim adamw_torch --push_to_hub False"
+    text = "--lazy_preprocess True --lazy_preprocess --overwrite_output_dir --optim adamw_torch --do_predict False"
     config, notes = parse(text)
     assert config == parse("")[0]
     assert [note.split()[0] for note in notes] == [
         "--lazy_preprocess",
         "--overwrite_output_dir",
         "--optim",
-        "--push_to_hub",
+        "--do_predict",
     ]
 
 
@@ -83,7 +109,13 @@ def test_harmless_flags_are_said_once_each():
         ("--learning_rat 1", "Did you mean --learning_rate?"),
         ("--epochs 1", "Did you mean --num_train_epochs?"),
         ("--optim adafactor", "--optim adafactor is not supported"),
-        ("--push_to_hub", "--push_to_hub is not supported"),
+        ("--load_in_8bit", "--load_in_8bit is not supported"),
+        ("--max_steps 1.5", "--max_steps takes a whole number"),
+        ("--lr_scheduler_kwargs [1]", "takes a JSON object"),
+        ("--dtype int8", "--dtype int8 is not supported"),
+        ("--assistant_only_loss --train_on all", "contradicts --train_on all"),
+        ("--fsdp --fsdp_config '{\"xla\": true}'", "--fsdp_config sets xla True"),
+        ("--fsdp --fsdp_config nowhere.json", "Cannot read --fsdp_config"),
         ("--lora_alpha 8", "Give --use_lora or --lora_r with --lora_alpha"),
         ("--q_lora --lora_bias all", "--lora_bias cannot train under --q_lora"),
         ("--dry_run --dump_labels ./d", "would overwrite the data"),
@@ -107,6 +139,69 @@ def test_a_mistake_gets_one_plain_message_and_status_2(capsys, tmp_path, monkeyp
     assert message in error and error.count("\n") == 1
 
 
+def test_every_mistake_is_in_one_message():
+    with pytest.raises(UserError) as caught:
+        parse("--packed 1 --optim sgd --learning_rat 1 --seed x --load_in_8bit --save_strategy often --token hf_secret")
+    heading, *lines = str(caught.value).splitlines()
+    assert heading.startswith("7 flags") and "hf_secret" not in str(caught.value)
+    for flag in ("--packed", "--optim", "--learning_rat", "--seed", "--load_in_8bit", "--save_strategy", "--token"):
+        assert sum(flag in line for line in lines) == 1
+
+
+@pytest.mark.parametrize("flag", ["--tracking_uri", "--steps", "--stage", "--finetuning_type", "--cutoff_len", "-x"])
+def test_no_hint_is_far_fetched(flag):
+    with pytest.raises(UserError, match=rf"^Unknown flag {flag}\.$"):
+        parse(f"{flag} 1")
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("--optim paged_adamw_8bit", "8 bytes of memory for each trained parameter, not 2. That is 6 GB more"),
+        ("--optim paged_adamw_32bit", "not paged"),
+        ("--packing --per_device_train_batch_size 2 --gradient_accumulation_steps 8", "counts examples: 2 x 8 = 16"),
+        ("--use_peft --max_length 9 --bf16 --learning_rate 1", "add: --train_on all (for chats), --lora_dropout 0.05,"),
+        ("--fsdp_config '{\"cpu_offload\": true}'", "no effect without --fsdp"),
+        ("--fsdp --fsdp_config '{\"fsdp_use_orig_params\": true}'", "block by block: fsdp_use_orig_params"),
+    ],
+)
+def test_a_flag_that_means_something_else_here_says_so_once(text, said):
+    assert sum(said in note for note in parse(text)[1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "layout"),
+    [
+        ("", {}, (3, False, False)),
+        ("True", {"reshard_after_forward": False, "cpu_offload": True}, (2, True, False)),
+        ("auto_wrap", {"fsdp_sharding_strategy": "HYBRID_SHARD"}, (3, False, True)),
+        ("hybrid_shard", {"reshard_after_forward": "false"}, (2, False, True)),
+        ("shard_grad_op", {"fsdp_sharding_strategy": 1, "fsdp_offload_params": False}, (2, False, False)),
+    ],
+)
+def test_fsdp_config_sets_the_layout(tmp_path, options, settings, layout):
+    shared = {"fsdp_transformer_layer_cls_to_wrap": "Block", "activation_checkpointing": True, "xla": False}
+    (tmp_path / "fsdp.json").write_text(json.dumps(settings | shared))
+    config, _ = parse(f"--fsdp_config {tmp_path}/fsdp.json --fsdp {options}")
+    chosen = choose_layout(config, 4)
+    assert (chosen.engine, chosen.stage, chosen.offload_weights, chosen.hybrid) == ("fsdp", *layout)
+    assert config.gradient_checkpointing and config.fsdp_transformer_layer_cls_to_wrap == ("Block",)
+
+
+def test_a_full_host_memory_gives_no_traceback(capsys):
+    assert entry.exit_status(lambda: bytearray(2**62)) == 1
+    assert capsys.readouterr().err == "Error: This machine ran out of host memory (RAM).\n"
+
+
+@pytest.mark.parametrize("command", ["", *entry.COMMANDS])
+def test_no_commands_help_needs_torch(command):
+    code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('steadytune', run_name='__main__')"
+    done = subprocess.run(
+        [sys.executable, "-c", code, *command.split(), "-h"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and done.stdout.startswith(f"usage: steadytune {command}"), done.stderr
+
+
 def test_help_is_grouped_and_needs_no_torch():
     code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_path('train.py', run_name='__main__')"
     text = subprocess.run(
@@ -126,47 +221,6 @@ def test_accelerates_environment():
     assert (choose_layout(config, 2).engine, choose_layout(config, 2).stage) == ("fsdp", 2)
     with pytest.raises(UserError, match="--fp16 contradicts accelerate's --mixed_precision bf16"):
         parse("--fp16", environment)
-
-
-def with_file(settings, text=""):
-    config, _ = parse(f"--deepspeed {shlex.quote(json.dumps({'zero_optimization': {'stage': 2}} | settings))} {text}")
-    return config, choose_layout(config, 2)
-
-
-@pytest.mark.parametrize(
-    ("settings", "text", "message"),
-    [
-        ({"fp16": {"enabled": True}}, "--bf16", "fp16.enabled to true, but --fp16 is False"),
-        ({"bf16": {"enabled": False}}, "--bf16", "bf16.enabled to false, but --bf16 is True"),
-        ({"gradient_clipping": 0.5}, "--max_grad_norm 1", "gradient_clipping to 0.5, but --max_grad_norm is 1.0"),
-        ({"optimizer": {"params": {"betas": [0.9, 0.95]}}}, "--adam_beta2 0.99", "betas.1 to 0.95, but --adam_beta2"),
-        (
-            {"gradient_accumulation_steps": 2},
-            "--gradient_accumulation_steps 4",
-            "2, but --gradient_accumulation_steps is 4",
-        ),
-        ({"optimizer": {"type": "Lamb"}}, "", "optimizer.type Lamb"),
-        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "", "offload_param.device nvme"),
-        ({"zero_optimization": {"stage": 3}}, "--q_lora", "4-bit weights cannot be sharded"),
-    ],
-)
-def test_a_deepspeed_file_that_contradicts_a_flag_names_both(settings, text, message):
-    with pytest.raises(UserError, match=message):
-        with_file(settings, text)
-
-
-def test_a_deepspeed_file_fills_in_absent_flags():
-    config, layout = with_file(
-        {
-            "bf16": {"enabled": True},
-            "optimizer": {"params": {"lr": 3e-4}},
-            "train_batch_size": 32,
-            "scheduler": {"type": "WarmupLR"},
-        }
-    )
-    assert (config.precision, config.learning_rate, config.lr_scheduler_type) == ("bf16", 3e-4, "constant_with_warmup")
-    with pytest.raises(UserError, match=r"train_batch_size to 32, but .* is 16"):
-        zero_config.check_totals(layout.zero_settings, config, 2, 10)
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine", "constant", "polynomial", "inverse_sqrt", "cosine_with_restarts"])

@@ -1,10 +1,12 @@
 """Runs commands as a user's shell would."""
 
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+from steadytune.cli.flags import parse_flags
 from tests.support.ranks import free_port
 from tests.support.runs import ROOT
 
@@ -31,3 +33,9 @@ def paths(model, data, out):
 
 def torchrun(ranks):
     return ["torchrun", "--nproc_per_node", ranks, "--master_addr", "127.0.0.1", "--master_port", free_port()]
+
+
+def parse(text, environment=None, **defaults):
+    """The configuration and the notes of a command line that has the required flags and `text`."""
+    words = shlex.split(f"--model_name_or_path m --data_path d --output_dir o {text}")
+    return parse_flags(words, {} if environment is None else environment, defaults)

@@ -1,0 +1,109 @@
+"""Reads a YAML or JSON file of flags into the words that a command line would have."""
+
+import json
+import os
+from collections.abc import MutableMapping
+from typing import Any, ClassVar
+
+import yaml
+
+from ..errors import UserError, one_line
+from .parser import Spelled, hint, known_names
+from .values import FIELDS
+
+_MOST_BYTES = 2**20  # Anything larger is the training data, given in the wrong place.
+_KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves values as text. YAML's own rules make False of `save_strategy: no`, and 7 of `run_name: 007`."""
+
+    yaml_implicit_resolvers: ClassVar[dict[str, list[Any]]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        if is_alias and not isinstance(node, yaml.ScalarNode):
+            # A few lines of these can stand for more than memory holds.
+            raise yaml.YAMLError("an alias (*name) may stand for a single value only")
+        return node
+
+
+def read_config_file(path: str, environment: MutableMapping[str, str]) -> Spelled:
+    """The file's flags. The variables of its `env` section are set in `environment`."""
+    settings = _load(path)
+    _set_variables(settings.pop("env", None) or {}, path, environment)
+    spelled = Spelled()
+    known = set(known_names()) - {"config"}
+    for key, value in settings.items():
+        name = str(key).replace("-", "_")
+        if name not in known:
+            spelled.problems.append(f"Unknown setting {key} in {path}.{hint(name, prefix='')}")
+        elif value == [] and name not in FIELDS:
+            continue  # With no words it would pass for a switch that stands alone.
+        elif isinstance(value, list):
+            spelled.flags.append((name, [_word(item) for item in value]))
+        elif value is not None:
+            spelled.flags.append((name, [_word(value)]))
+    return spelled
+
+
+def _load(path: str) -> dict[Any, Any]:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            content = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read the configuration file {path}: {error.strerror}.") from None
+    if len(content) > _MOST_BYTES:
+        raise UserError(f"{path} is too large for a configuration file (1 MB). Name training data with --data_path.")
+    is_json = path.lower().endswith(".json")
+    try:
+        settings = json.loads(content) if is_json else _typed_sections(yaml.load(content, _TextLoader))
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid {'JSON' if is_json else 'YAML'}: {one_line(error)}") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} must hold flags' names with their values. Name training data with --data_path.")
+    return settings
+
+
+def _typed_sections(settings: Any) -> Any:
+    """A section such as `lr_scheduler_kwargs` goes on as JSON, so no flag's type says what its values are."""
+    if not isinstance(settings, dict):
+        return settings
+    return {
+        key: _typed(value) if isinstance(value, dict) and key != "env" else value for key, value in settings.items()
+    }
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    if value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    for kind in (int, float):
+        try:
+            return kind(value)
+        except ValueError:
+            continue
+    return value
+
+
+def _word(value: Any) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
+
+
+def _set_variables(variables: Any, path: str, environment: MutableMapping[str, str]) -> None:
+    if not isinstance(variables, dict):
+        raise UserError(f"env in {path} must hold variables' names with their values.")
+    for name, value in variables.items():
+        try:
+            environment[str(name)] = "" if value is None else _word(value)
+        except (ValueError, OSError) as error:
+            raise UserError(f"Cannot set the variable {name!r} of {path}: {one_line(error)}.") from None

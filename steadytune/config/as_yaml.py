@@ -1,0 +1,28 @@
+"""A run's whole configuration as a file that --config reads."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields
+
+import yaml
+
+from . import Config
+
+_HEADER = "# Every setting of this run but its secrets. To use them again: steadytune train --config THIS_FILE\n"
+
+
+def config_as_yaml(config: Config) -> str:
+    """One block for each group of flags, in the order of --help."""
+    blocks = [_HEADER]
+    for spec in fields(config):
+        if "group" in spec.metadata:
+            blocks.append(f"\n# {spec.metadata['group']}\n")
+        if spec.repr:  # A secret is declared with repr=False.
+            # By way of JSON, so that tuples become plain lists and a value of any other type becomes text.
+            value = json.loads(json.dumps(getattr(config, spec.name), default=_plain))
+            blocks.append(yaml.safe_dump({spec.name: value}, allow_unicode=True, width=120))
+    return "".join(blocks)
+
+
+def _plain(value: object) -> object:
+    return dict(value) if isinstance(value, Mapping) else str(value)
