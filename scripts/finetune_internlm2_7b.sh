@@ -10,5 +10,5 @@ ENGINE=
 recipe use_lora True
 recipe learning_rate 2e-4
 recipe lr_scheduler_type cosine
-given sample_prompts "$@" >/dev/null || set -- "$@" --sample_prompts "Who are you?"
+recipe sample_prompts "Who are you?"
 launch "$@"

@@ -1,0 +1,127 @@
+"""What the recipes in scripts/ run: python -m steadytune.cli.recipe start RECIPE_FLAGS -- CALLER_ARGUMENTS.
+
+`start` checks the flags once and starts the ranks. Each of them runs this module again, with `rank` for `start`.
+"""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import UserError
+from ..report.console import console
+from .entry import exit_status, train_command
+from .flags import parse_flags, read_defaults
+
+logger = logging.getLogger(__spec__.name)  # __name__ is "__main__" when the recipes run this.
+
+_LEADING_ARGUMENTS = ("model_name_or_path", "data_path", "output_dir")
+
+
+@dataclass(frozen=True)
+class Job:
+    """The caller's flags, and the recipe's beneath them."""
+
+    flags: list[str]
+    defaults: dict[str, Any]
+    output_dir: str
+    note: str | None
+
+
+def main(argv: Sequence[str]) -> int:
+    role, *words = argv
+    return exit_status(lambda: _start(words) if role == "start" else _train(words))
+
+
+def read_job(words: Sequence[str], environment: MutableMapping[str, str], ranks: int) -> Job:
+    """`ranks` counts those of all nodes. The gradient accumulation follows from it, unless the caller sets that."""
+    boundary = words.index("--")
+    flags = _name_leading_arguments(words[boundary + 1 :])
+    defaults = read_defaults(words[:boundary])
+    defaults.setdefault("per_device_train_batch_size", _count(environment, "BATCH", 1))
+    config, _ = parse_flags(flags, environment, defaults)
+
+    total = _count(environment, "TOTAL_BATCH", 128)
+    ranks, batch = config.plan_gpus or ranks, config.per_device_train_batch_size
+    accumulation = max((total + ranks * batch // 2) // (ranks * batch), 1)  # To the nearest whole number.
+    defaults["gradient_accumulation_steps"] = accumulation
+    config, _ = parse_flags(flags, environment, defaults)
+    reached = accumulation * ranks * batch
+    note = None
+    if config.gradient_accumulation_steps == accumulation and reached != total:
+        note = f"{ranks} x {batch} does not divide {total}, so the total batch is {reached}."
+    return Job(flags, defaults, config.output_dir, note)
+
+
+def _name_leading_arguments(words: Sequence[str]) -> list[str]:
+    """MODEL, DATA and OUT may come first, without their flags."""
+    rest, named = list(words), []
+    for name in _LEADING_ARGUMENTS:
+        if rest and not rest[0].startswith("-"):
+            named.append(f"--{name}={rest.pop(0)}")
+    return named + rest
+
+
+def _start(words: Sequence[str]) -> int:
+    job = read_job(words, os.environ, ranks=1)  # A mistake in the flags then shows once, and before torch loads.
+    least_nodes, most_nodes = _nodes(os.environ)
+    restarts = _count(os.environ, "MAX_RESTARTS", 3, least=0)
+    grace = _count(os.environ, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT", 600, least=0)
+    gpus = _count(os.environ, "NUM_GPUS", 0) or _visible_gpus()
+    if gpus == 1 and most_nodes == 1:
+        return _train(words)
+
+    options = ["--nproc_per_node", str(gpus), "--max_restarts", str(restarts), "--rdzv_backend", "c10d"]
+    if most_nodes == 1:
+        options += ["--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"]
+    elif endpoint := os.environ.get("RDZV_ENDPOINT"):
+        name = os.environ.get("RDZV_ID") or job.output_dir or "steadytune"
+        options += ["--nnodes", f"{least_nodes}:{most_nodes}", "--rdzv_endpoint", endpoint, "--rdzv_id", name]
+    else:
+        raise UserError("With more than one node, set RDZV_ENDPOINT to HOST:PORT of the first, the same on every node.")
+
+    from .torchrun import run_ranks
+
+    # -P keeps the working directory off the import path, where a user's tokenize.py would replace Python's.
+    rank_command = [sys.executable, "-P", "-u", "-m", __spec__.name, "rank", *words]
+    return run_ranks(options, rank_command, grace, one_node=most_nodes == 1)
+
+
+def _train(words: Sequence[str]) -> int:
+    # Only now is the number of ranks known, since an elastic run starts on the nodes that have come.
+    job = read_job(words, os.environ, ranks=int(os.environ.get("WORLD_SIZE", 1)))
+    if job.note and int(os.environ.get("RANK", 0)) == 0:
+        with console(speaks=True):
+            logger.info(job.note)
+    return train_command(job.flags, **job.defaults)
+
+
+def _visible_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count() or 1
+
+
+def _nodes(environment: Mapping[str, str]) -> tuple[int, int]:
+    text = environment.get("NNODES") or "1"
+    if match := re.fullmatch(r"([0-9]{1,9})(?::([0-9]{1,9}))?", text):
+        least, most = int(match[1]), int(match[2] or match[1])
+        if 1 <= least <= most:
+            return least, most
+    raise UserError(f"NNODES must be a number of nodes, or a range such as 2:4, not {text!r}.")
+
+
+def _count(environment: Mapping[str, str], name: str, default: int, least: int = 1) -> int:
+    text = environment.get(name)
+    if not text:
+        return default
+    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < least:
+        raise UserError(f"{name} must be a whole number of at least {least}, not {text!r}.")
+    return int(text)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
