@@ -1,11 +1,13 @@
 """Estimates of memory and disk, from a model's configuration alone. docs/memory.md gives the method."""
 
+import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
 from ..config import Config
 from ..model import lora
-from ..model.architecture import Architecture, blocks
+from ..model.architecture import Architecture, blocks, skeleton
 from ..model.kernels.loss import CHUNK_LOGITS
 from ..model.outline import resized_skeleton, trained_token_rows
 from ..model.parameters import DTYPES, trained
@@ -15,6 +17,8 @@ from .zero import config as zero_config
 GB = 1e9
 USABLE = 0.93  # Of a GPU's memory, after the CUDA context and NCCL's buffers.
 _FOUR_BIT_BYTES = 0.516  # With the block scales.
+_GPUS_IN_A_NODE = 8  # Where no launcher says.
+_PINNED_ROUNDING = 4 / 3  # Of many tensors of mixed sizes, each in a pinned block whose size is a power of two.
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,13 @@ class Sizes:
 
 
 def measure(config: Config, architecture: Architecture, tokenizer: Any) -> Sizes:
-    model = resized_skeleton(config, architecture, tokenizer)
+    """With None for the tokenizer, the vocabulary is the one in the model's configuration."""
+    if tokenizer is None:
+        model, tokens = skeleton(architecture.config, config.trust_remote_code), []
+    else:
+        model = resized_skeleton(config, architecture, tokenizer)
+        tokens = trained_token_rows(config, architecture, tokenizer)
     text = model.config.get_text_config()
-    tokens = trained_token_rows(config, architecture, tokenizer)
     units = blocks(model, config.fsdp_transformer_layer_cls_to_wrap if config.fsdp else ())
     per_block = [_count(unit.parameters()) for unit in units]
     outside, head = _count(model.parameters()) - sum(per_block), _count(model.get_output_embeddings().parameters())
@@ -70,49 +78,139 @@ def _count(parameters: Any) -> int:
 
 def estimate(sizes: Sizes, config: Config, layout: Layout, tokens: int, device: str) -> dict[str, float]:
     """Bytes at one rank's peak, by use, for micro-batches of `tokens`. Offloaded state counts only on a CPU."""
-    width, ranks = DTYPES[config.precision].itemsize, layout.ranks
-    frozen = (sizes.total - sizes.trained) * width - config.q_lora * sizes.linear * (width - _FOUR_BIT_BYTES)
-    block_trained = sizes.block if not config.lora else sizes.trained / max(sizes.layers, 1)
-    weights = gradients = optimizer = buffers = 0.0
-    if layout.engine == "torch":
-        weights, gradients, optimizer = frozen + 4 * sizes.trained, 4 * sizes.trained, 8 * sizes.trained
-        # Autocast keeps a 16-bit copy of each weight for the backward pass.
-        buffers = (width == 2) * 2 * (block_trained + sizes.head if config.gradient_checkpointing else sizes.trained)
-    elif layout.engine == "fsdp":
-        weights, gradients, optimizer = (
-            each / ranks for each in (frozen + 4 * sizes.trained, 4 * sizes.trained, 8 * sizes.trained)
-        )
-        gathered = sizes.outside + 2 * sizes.block if layout.stage == 3 else sizes.total
-        buffers = width * gathered + (width + 4) * max(block_trained, sizes.outside * (not config.lora))
+    parts = state_bytes(sizes, config, layout, device)
+    parts["activations"] = activation_bytes(sizes, config, layout, tokens, _recomputed_blocks(sizes, config))
+    parts["buffers"] = _engine_buffers(sizes, config, layout, device) + _loss_buffers(sizes, config, tokens, device)
+    return parts
+
+
+def state_bytes(sizes: Sizes, config: Config, layout: Layout, device: str) -> dict[str, float]:
+    """What a rank holds from one step to the next."""
+    width, shards, frozen = _width(config), _shards(config, layout), _frozen_bytes(sizes, config)
+    whole_gradient = 0  # ZeRO-1 shards the gradient only once the backward passes are over.
+    if layout.engine == "zero":
+        weights = frozen + width * sizes.trained
+        if layout.stage == 3:
+            weights /= shards
+        if layout.stage == 1:
+            whole_gradient = width * sizes.trained
+        optimizer = 12 * sizes.trained / shards  # The fp32 master weights, and Adam's two moments.
     else:
-        weights = (frozen + width * sizes.trained) / (ranks if layout.stage == 3 else 1)
-        gradients = sizes.trained * (4 / ranks + width * (layout.stage == 1))
-        optimizer = 12 * sizes.trained / ranks
-        buffers = _zero_buffers(sizes, config, layout)
+        weights = (frozen + 4 * sizes.trained) / shards
+        optimizer = 8 * sizes.trained / shards
+    gradients = whole_gradient + 4 * sizes.trained / shards
     if device != "cpu" and layout.offload_optimizer:
-        gradients, optimizer = sizes.trained * width * (layout.stage == 1), 0
+        gradients, optimizer = whole_gradient, 0
     if device != "cpu" and layout.offload_weights:
         weights = 0
-
-    per_layer = tokens * (width * (8 * sizes.hidden + 4 * sizes.inner) + 8 * sizes.hidden)
-    if config.gradient_checkpointing:
-        residual = 4 if layout.engine == "torch" and not config.lora else width
-        activations = tokens * sizes.layers * sizes.hidden * residual + 1.5 * per_layer
-    else:
-        activations = (sizes.layers + 0.5) * per_layer
-    loss = min(tokens * sizes.vocabulary, CHUNK_LOGITS[device]) * (4 + width) + sizes.head_trains * sizes.head * (
-        4 + width
-    )
-    parts = {"weights": weights, "gradients": gradients, "optimizer": optimizer, "activations": activations}
-    return parts | {"buffers": buffers + loss}
+    return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
 
 
-def _zero_buffers(sizes: Sizes, config: Config, layout: Layout) -> float:
-    zero = zero_config.resolve(layout.zero_settings, config, sizes.hidden)["zero_optimization"]
-    width = DTYPES[config.precision].itemsize
+def activation_bytes(sizes: Sizes, config: Config, layout: Layout, tokens: int, recomputed: int) -> float:
+    """A block that is recomputed keeps only its input, until the backward pass comes to it."""
+    width = _width(config)
+    whole_block = tokens * (width * (8 * sizes.hidden + 4 * sizes.inner) + 8 * sizes.hidden)
+    under_autocast = layout.engine == "torch" and not config.lora  # The residual stream is then in fp32.
+    block_input = tokens * sizes.hidden * (4 if under_autocast else width)
+    kept_blocks = max(sizes.layers - recomputed, 1)
+    return recomputed * block_input + (kept_blocks + 0.5) * whole_block  # The half is the backward pass's own.
+
+
+def host_bytes(sizes: Sizes, config: Config, layout: Layout) -> float:
+    """What one rank keeps in host memory under offload, for a run on GPUs. Pinning is taken to be on."""
+    width, shards = _width(config), _shards(config, layout)
+    share = sizes.trained / shards
+    moments = 8 * share
+    if layout.engine == "fsdp":
+        weights_and_gradients = _frozen_bytes(sizes, config) / shards + 8 * share
+        return moments + _PINNED_ROUNDING * weights_and_gradients if layout.offload_weights else 0
+    total = 0.0
+    if layout.offload_optimizer and layout.stage == 3:
+        # The masters and the optimizer's gradient, in groups; and a second gradient that micro-batches add to.
+        group = min(_zero_section(sizes, config, layout).get("sub_group_size", 1e9), share)
+        total += moments + 2 * math.ceil(share / group) * _pinned(4 * group) + _pinned(4 * share)
+    elif layout.offload_optimizer:
+        # The masters and the optimizer's gradient, and a copy of each in the computing dtype.
+        total += moments + 2 * _pinned(4 * share) + 2 * _pinned(width * share)
+    if layout.offload_weights:
+        # Each weight's shard, and a flat copy of those that train. torch keeps pinned blocks that are freed.
+        total += _PINNED_ROUNDING * width * sizes.total / shards + _pinned(width * share)
+    return total
+
+
+def _pinned(size: float) -> int:
+    """torch rounds each block of pinned memory up to a power of two."""
+    return 2 ** math.ceil(math.log2(size))
+
+
+def _width(config: Config) -> int:
+    return DTYPES[config.precision].itemsize
+
+
+def _recomputed_blocks(sizes: Sizes, config: Config) -> int:
+    return sizes.layers if config.gradient_checkpointing else 0
+
+
+def ranks_in_a_node(config: Config, layout: Layout) -> int:
+    launched = None if config.plan_gpus else os.environ.get("LOCAL_WORLD_SIZE")
+    return min(int(launched or _GPUS_IN_A_NODE), layout.ranks)
+
+
+def _shards(config: Config, layout: Layout) -> int:
+    """The number of ranks that divide one copy of the state between them."""
+    if layout.engine == "torch":
+        return 1
+    return ranks_in_a_node(config, layout) if layout.hybrid else layout.ranks
+
+
+def _frozen_bytes(sizes: Sizes, config: Config) -> float:
+    frozen = sizes.total - sizes.trained
+    if config.q_lora:
+        return (frozen - sizes.linear) * _width(config) + sizes.linear * _FOUR_BIT_BYTES
+    return frozen * _width(config)
+
+
+def _loss_buffers(sizes: Sizes, config: Config, tokens: int, device: str) -> float:
+    """A chunk of logits and the head's gradient, each in fp32 and in the computing dtype."""
+    elements = min(tokens * sizes.vocabulary, CHUNK_LOGITS[device])
+    if sizes.head_trains:
+        elements += sizes.head
+    return elements * (4 + _width(config))
+
+
+def _engine_buffers(sizes: Sizes, config: Config, layout: Layout, device: str) -> float:
+    width = _width(config)
+    trained_in_block = sizes.trained / max(sizes.layers, 1) if config.lora else sizes.block
+    if layout.engine == "zero":
+        return _zero_buffers(sizes, config, layout, device)
+    if layout.engine == "fsdp":
+        gathered = sizes.outside + 2 * sizes.block if layout.stage == 3 else sizes.total
+        being_reduced = trained_in_block if config.lora else max(trained_in_block, sizes.outside)
+        return width * gathered + (width + 4) * being_reduced
+    if width == 4:
+        return 0
+    # Autocast keeps a 16-bit copy of each weight for the backward pass.
+    return width * (trained_in_block + sizes.head if config.gradient_checkpointing else sizes.trained)
+
+
+def _zero_section(sizes: Sizes, config: Config, layout: Layout) -> dict[str, Any]:
+    return zero_config.resolve(layout.zero_settings, config, sizes.hidden)["zero_optimization"]
+
+
+def _zero_buffers(sizes: Sizes, config: Config, layout: Layout, device: str) -> float:
+    """Where the file is silent, the sizes are DeepSpeed's defaults."""
+    zero, width = _zero_section(sizes, config, layout), _width(config)
     buckets = 2 * width * min(zero.get("reduce_bucket_size", 5e8), sizes.trained)
+    # The step copies the gradient into one flat fp32 tensor: all of it, or under ZeRO-3 a group at a time.
+    flattened = sizes.trained / layout.ranks
+    if layout.stage == 3:
+        flattened = min(zero.get("sub_group_size", 1e9), flattened)
+    if layout.offload_optimizer and device != "cpu":
+        flattened = 0
     if layout.stage < 3:
-        return buckets + 4 * sizes.trained / layout.ranks  # The step flattens the gradient into one tensor.
-    held = min(zero.get("stage3_max_reuse_distance", 1e9), zero.get("stage3_max_live_parameters", 1e9), sizes.total)
-    flattened = 4 * min(zero.get("sub_group_size", 1e9), sizes.trained / layout.ranks)
-    return buckets + flattened + width * (sizes.head + zero.get("stage3_prefetch_bucket_size", 5e7) + held)
+        return buckets + 4 * flattened
+    # Each module that runs prefetches one more bucket, so gathered weights pile up to the limit on live ones.
+    prefetched = zero.get("stage3_max_live_parameters", 1e9) if zero.get("stage3_prefetch_bucket_size", 5e7) else 0
+    kept_for_reuse = zero.get("stage3_max_reuse_distance", 1e9)
+    gathered = min(sizes.head + max(prefetched, kept_for_reuse, sizes.block), sizes.total)
+    return buckets + 4 * flattened + width * gathered

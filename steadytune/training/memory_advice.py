@@ -4,89 +4,199 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 
 from ..config import Config
-from ..engines.layout import Layout
-from ..engines.memory import GB, USABLE, Sizes, estimate
+from ..engines.layout import Layout, choose_layout
+from ..engines.memory import GB, USABLE, Sizes, estimate, host_bytes, measure, ranks_in_a_node
+from ..model.architecture import Architecture, read_architecture
 from ..schedule import Plan
 from .inputs import Inputs
 
 logger = logging.getLogger(__name__)
 
+_GIB = 2**30  # GPUs are sold in these, as "GB".
+_TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")
+
+
+class Workload(NamedTuple):
+    """What a run's memory depends on besides its flags."""
+
+    architecture: Architecture
+    tokenizer: Any
+    lengths: np.ndarray  # Of the examples.
+    max_length: int
+    global_batch: int
+
 
 @dataclass(frozen=True)
-class MemoryAdvice:
+class Setup:
+    """A way to run, and the flags that lead to it from the user's own."""
+
     config: Config
     layout: Layout
-    inputs: Inputs
-    plan: Plan
     sizes: Sizes
-    device: torch.device
+    flags: tuple[str, ...] = ()
 
-    @property
-    def _device_type(self) -> str:
-        return "cuda" if self.config.plan_gpus or self.config.plan_gpu_memory else self.device.type
+    def adding(self, flag: str, **changes: Any) -> "Setup":
+        return replace(self, config=replace(self.config, **changes), flags=(*self.flags, flag))
 
-    def _parts(self, config: Config, layout: Layout) -> dict[str, float]:
-        tokens = largest_micro_batch(config, layout, self.inputs, self.plan)
-        return estimate(self.sizes, config, layout, tokens, self._device_type)
+    def on_engine(self, deepspeed: str | None) -> "Setup":
+        """Under this DeepSpeed file or, given None, with no engine flag."""
+        flags = list(self.flags)
+        if deepspeed:
+            flags.append(f"--deepspeed {deepspeed}")
+        elif self.config.deepspeed:
+            flags.append("and no --deepspeed")
+        if self.config.fsdp:
+            flags.append("and no --fsdp")
+        config = replace(self.config, deepspeed=deepspeed, fsdp="", fsdp_transformer_layer_cls_to_wrap=())
+        return Setup(config, choose_layout(config, self.layout.ranks), self.sizes, tuple(flags))
+
+
+class Planner:
+    def __init__(self, setup: Setup, workload: Workload, device: torch.device) -> None:
+        self._setup, self._workload, self._device = setup, workload, device
+        self._for_elsewhere = bool(setup.config.plan_gpus or setup.config.plan_gpu_memory)
+        self._device_type = "cuda" if self._for_elsewhere else device.type
 
     def summary(self) -> str:
-        parts = self._parts(self.config, self.layout)
+        parts = self._parts(self._setup)
         detail = ", ".join(f"{name} {size / GB:.1f}" for name, size in parts.items())
         holder = "GPU" if self._device_type == "cuda" else "process"
-        return f"about {sum(parts.values()) / GB:.1f} GB per {holder} ({detail})"
+        return f"about {sum(parts.values()) / GB:.1f} GB per {holder} ({detail}){self._host_need(self._setup)}"
 
     def tell_whether_it_fits(self) -> None:
-        if self.config.plan_gpu_memory:
-            capacity = self.config.plan_gpu_memory * 2**30  # GPUs are sold in GiB.
-        elif self.device.type == "cuda":
-            capacity = torch.cuda.get_device_properties(self.device).total_memory
+        if self._setup.config.plan_gpu_memory:
+            capacity = self._setup.config.plan_gpu_memory * _GIB
+        elif self._device.type == "cuda":
+            capacity = torch.cuda.get_device_properties(self._device).total_memory
         else:
             return
-        if sum(self._parts(self.config, self.layout).values()) <= USABLE * capacity:
-            logger.info("The run should fit a GPU of %.0f GB.", capacity / 2**30)
+        if self._need(self._setup) <= USABLE * capacity:
+            logger.info("The run should fit a GPU of %.0f GB.", capacity / _GIB)
+        else:
+            advice = self._advice(USABLE * capacity)
+            logger.warning("The run will not fit a GPU of %.0f GB. %s", capacity / _GIB, advice)
+        if not self._for_elsewhere and self._host_bytes(self._setup) > (present := psutil.virtual_memory().total):
+            logger.warning(
+                "Offload needs about %.0f GB of host memory, and this node has %.0f GB. Use more nodes, or --use_lora.",
+                self._host_bytes(self._setup) / GB,
+                present / GB,
+            )
+
+    def _advice(self, room: float) -> str:
+        def first_that_fits(setups: Iterator[Setup]) -> Setup | None:
+            return next((setup for setup in setups if self._need(setup) <= room), None)
+
+        def describe(setup: Setup) -> str:
+            flags = " ".join(setup.flags)
+            return f"With {flags} it needs about {self._need(setup) / GB:.1f} GB{self._host_need(setup)}."
+
+        same_training = first_that_fits(_savings(self._setup))
+        if same_training and not same_training.layout.offload_optimizer:
+            return describe(same_training)
+        # Offload is slow, and the host may be too small for it, so the user is shown an adapter as well.
+        options = [describe(setup) for setup in (same_training, first_that_fits(self._adapters())) if setup]
+        return " ".join(options) or "Lower --model_max_length, or use larger GPUs."
+
+    def _adapters(self) -> Iterator[Setup]:
+        """Ways to run that change what is trained, from the fastest to the smallest."""
+        if self._setup.config.q_lora:
             return
-        advice = "Lower --model_max_length, train an adapter with --use_lora or --q_lora, or use larger GPUs."
-        for flags, config, layout in savings(self.config, self.layout):
-            size = sum(self._parts(config, layout).values())
-            if size <= USABLE * capacity:
-                advice = f"With {' '.join(flags)} it needs about {size / GB:.1f} GB."
-                break
-        logger.warning("The run will not fit a GPU of %.0f GB. %s", capacity / 2**30, advice)
+        setup = self._setup
+        if not setup.config.lora:
+            setup = setup.adding("--use_lora", use_lora=True)
+            setup = replace(setup, sizes=measure(setup.config, self._workload.architecture, self._workload.tokenizer))
+            yield setup
+            yield from (saving for saving in _savings(setup) if not saving.layout.offload_optimizer)
+        if self._setup.config.lora_bias == "none":  # Biases cannot train beside 4-bit weights, which cannot be sharded.
+            setup = replace(setup, flags=()).adding("--q_lora", q_lora=True).on_engine(None)
+            yield setup
+            yield from _savings(setup)
+
+    def _parts(self, setup: Setup) -> dict[str, float]:
+        tokens = _largest_micro_batch(setup, self._workload)
+        return estimate(setup.sizes, setup.config, setup.layout, tokens, self._device_type)
+
+    def _need(self, setup: Setup) -> float:
+        return sum(self._parts(setup).values())
+
+    def _host_bytes(self, setup: Setup) -> float:
+        """Of one node."""
+        if self._device_type == "cpu":
+            return 0  # There the estimate has it all.
+        return host_bytes(setup.sizes, setup.config, setup.layout) * ranks_in_a_node(setup.config, setup.layout)
+
+    def _host_need(self, setup: Setup) -> str:
+        size = self._host_bytes(setup)
+        return f", and {math.ceil(size / GB):,} GB of host memory per node" if size else ""
 
 
-def largest_micro_batch(config: Config, layout: Layout, inputs: Inputs, plan: Plan) -> int:
-    """A rank's tokens in a step that is three standard deviations above the mean, within the budget."""
-    lengths, count = inputs.data.train.lengths, math.ceil(plan.global_batch / layout.ranks)
-    likely = min(count * lengths.mean() + 3 * np.sqrt(count) * lengths.std(), count * lengths.max())
-    return int(min(max(likely, lengths.max()), config.per_device_train_batch_size * inputs.data.max_length))
+class MemoryAdvice(Planner):
+    """The planner for a run whose data has been read."""
 
-
-def savings(config: Config, layout: Layout) -> Iterator[tuple[list[str], Config, Layout]]:
-    """Ever more flags that save memory. Those that keep the loss curve come first."""
-    flags: list[str] = []
-    if config.precision == "fp32":
-        config = replace(config, bf16=True)
-        yield (flags := [*flags, "--bf16"]), config, layout
-    if not config.gradient_checkpointing:
-        config = replace(config, gradient_checkpointing=True)
-        yield (flags := [*flags, "--gradient_checkpointing"]), config, layout
-    if (batch := config.per_device_train_batch_size) > 1:
-        steps = batch * config.gradient_accumulation_steps
-        config = replace(config, per_device_train_batch_size=1, gradient_accumulation_steps=steps)
-        yield (
-            (flags := [*flags, f"--per_device_train_batch_size 1 --gradient_accumulation_steps {steps}"]),
-            config,
-            layout,
+    def __init__(
+        self, config: Config, layout: Layout, inputs: Inputs, plan: Plan, sizes: Sizes, device: torch.device
+    ) -> None:
+        data = inputs.data
+        workload = Workload(
+            inputs.architecture, inputs.tokenizer, data.train.lengths, data.max_length, plan.global_batch
         )
-    if config.q_lora:
-        return
-    instead = " (in place of --fsdp)" * bool(config.fsdp)
-    settings = {"zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_max_reuse_distance": 0}}
-    for name, offload in (("zero3", False), ("zero3_offload", True)):
-        sharded = Layout("zero", layout.ranks, 3, offload, offload, zero_settings=settings)
-        yield [*flags, f"--deepspeed ds_configs/{name}.json{instead}"], config, sharded
+        super().__init__(Setup(config, layout, sizes), workload, device)
+
+
+def has_only_a_config(config: Config) -> bool:
+    """Whether a dry run plans for other hardware, with a model folder that has no tokenizer to read the data with."""
+    folder = Path(config.model_name_or_path)
+    if not (config.plan_gpus or config.plan_gpu_memory) or config.tokenizer_name or config.dump_labels:
+        return False
+    return folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
+
+def plan_from_config(config: Config, layout: Layout, device: torch.device) -> None:
+    architecture = read_architecture(config)
+    sizes, length = measure(config, architecture, None), architecture.max_length
+    global_batch = config.per_device_train_batch_size * config.gradient_accumulation_steps * layout.ranks
+    workload = Workload(architecture, None, np.array([length]), length, global_batch)
+    planner = Planner(Setup(config, layout, sizes), workload, device)
+    lines = {
+        "Data": f"not read, as {config.model_name_or_path} has no tokenizer (see --tokenizer_name); "
+        f"every example is taken to have {length:,} tokens",
+        "Model": f"{sizes.total:,} parameters, {sizes.trained:,} trained; {config.precision}, {layout}",
+        "Memory": planner.summary(),
+        "Disk": f"about {sizes.checkpoint_bytes / GB:.2f} GB per checkpoint",
+    }
+    logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items()))
+    planner.tell_whether_it_fits()
+
+
+def _largest_micro_batch(setup: Setup, workload: Workload) -> int:
+    """A rank's tokens in a step that is three standard deviations above the mean, within the budget."""
+    lengths, count = workload.lengths, math.ceil(workload.global_batch / setup.layout.ranks)
+    likely = min(count * lengths.mean() + 3 * np.sqrt(count) * lengths.std(), count * lengths.max())
+    budget = setup.config.per_device_train_batch_size * workload.max_length
+    return int(min(max(likely, lengths.max()), budget))
+
+
+def _savings(setup: Setup) -> Iterator[Setup]:
+    """Ever more flags that save memory and keep the loss curve, the cheapest first."""
+    if setup.config.precision == "fp32":
+        setup = setup.adding("--bf16", bf16=True)
+        yield setup
+    if not setup.config.gradient_checkpointing:
+        setup = setup.adding("--gradient_checkpointing", gradient_checkpointing=True)
+        yield setup
+    if setup.config.per_device_train_batch_size > 1:
+        steps = setup.config.per_device_train_batch_size * setup.config.gradient_accumulation_steps
+        flags = f"--per_device_train_batch_size 1 --gradient_accumulation_steps {steps}"
+        setup = setup.adding(flags, per_device_train_batch_size=1, gradient_accumulation_steps=steps)
+        yield setup
+    if not setup.config.q_lora:
+        yield setup.on_engine("zero3")
+        yield setup.on_engine("zero3_offload")
