@@ -1,0 +1,117 @@
+"""Runs one check on every rank, and keeps what came of it: as a row on the console, and in the JSON report."""
+
+import io
+import json
+import logging
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from ...distributed.world import World
+from ...errors import RunError, UserError, one_line
+
+logger = logging.getLogger(__name__)
+
+Status = Literal["failed", "warning", "ok", "skipped"]
+_WORST_FIRST: tuple[Status, ...] = ("failed", "warning", "ok", "skipped")
+_LONGEST_DETAIL, _LONGEST_LOG = 600, 8000  # Characters.
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    detail: str
+    cure: str = ""
+    figures: dict[str, float] | None = None  # The detail's numbers, unrounded.
+    log: str = ""  # What a check that failed has printed, and its traceback.
+
+
+class Report:
+    """The file is written again at each check, so that it names the one in which a crash or a hang came."""
+
+    def __init__(self, path: Path, world: World, about: dict[str, Any]) -> None:
+        self.world = world
+        self.failed: list[str] = []
+        self._path = path
+        self._content: dict[str, Any] = {"passed": False, "unfinished": None, **about, "checks": []}
+        self._save()
+        _print_row("Check", "Result", "Details")
+
+    def check(self, name: str, function: Callable[[], Finding], cure: str = "") -> bool:
+        """Call it on every rank. `cure` is for an exception that `function` raises. Returns whether the check held."""
+        self._content["unfinished"] = name
+        self._save()
+        began = time.monotonic()
+        own = _attempt(function, cure)
+        try:
+            finding = _worst(self.world.gather(own))
+        except RuntimeError as error:
+            raise self._ranks_parted(name, own, error, time.monotonic() - began) from None
+        self.add(name, finding, time.monotonic() - began)
+        return finding.status != "failed"
+
+    def add(self, name: str, finding: Finding, seconds: float = 0.0) -> None:
+        self._content["checks"].append({"name": name, **asdict(finding), "seconds": round(seconds, 2)})
+        self._content["unfinished"] = None
+        self._save()
+        _print_row(name, "FAILED" if finding.status == "failed" else finding.status, finding.detail)
+        if finding.cure:
+            _print_row("", "", f"Cure: {finding.cure}")
+        if finding.status == "failed":
+            self.failed.append(name)
+
+    def note(self, key: str, value: Any) -> None:
+        self._content[key] = value
+
+    def finish(self) -> None:
+        """Raises the same error on every rank if a check has failed."""
+        self._content["passed"] = not self.failed
+        self._save()
+        if self.failed:
+            error = RunError(f"These checks failed: {'; '.join(self.failed)}. For a bug report, attach {self._path}.")
+            error.on_every_rank = True
+            raise error
+        logger.info("No check failed. The report is in %s.", self._path)
+
+    def _ranks_parted(self, name: str, own: Finding, error: RuntimeError, seconds: float) -> RunError:
+        """A rank has died, or waits in a collective that this one has left. No further check can run."""
+        if own.status != "failed":
+            cure = "Read that rank's message. If it is only slow, raise --timeout."
+            own = Finding("failed", "another rank has stopped answering", cure, log=one_line(error))
+        self.add(name, own, seconds)
+        return RunError(f'The ranks lost each other in the check "{name}": {own.detail.rstrip(".")}. {own.cure}')
+
+    def _save(self) -> None:
+        if not self.world.leads:
+            return
+        try:
+            self._path.write_text(json.dumps(self._content, indent=2) + "\n")
+        except OSError as error:
+            raise UserError(f"Cannot write {self._path}: {error.strerror}. Name another file with --json.") from None
+
+
+def _attempt(function: Callable[[], Finding], cure: str) -> Finding:
+    printed = io.StringIO()
+    try:
+        with redirect_stdout(printed), redirect_stderr(printed):
+            return function()
+    except Exception as error:  # A broken library or driver fails in any way.
+        log = printed.getvalue() + traceback.format_exc()
+        return Finding("failed", one_line(error)[:_LONGEST_DETAIL], cure, log=log[-_LONGEST_LOG:])
+
+
+def _worst(findings: list[Finding]) -> Finding:
+    """Of one check on all ranks. It names the ranks, unless they all had the same result."""
+    worst = min(findings, key=lambda finding: _WORST_FIRST.index(finding.status))
+    ranks = [str(rank) for rank, finding in enumerate(findings) if finding.status == worst.status]
+    if len(ranks) == len(findings):
+        return worst
+    return replace(worst, detail=f"on rank {', '.join(ranks)}: {worst.detail}")
+
+
+def _print_row(name: str, status: str, detail: str) -> None:
+    logger.info("%-36s %-8s %s", name, status, detail)
