@@ -12,10 +12,10 @@ from transformers.utils import cached_file
 from ..config import Config
 from ..config.lora import ADAPTER_CONFIG
 from ..errors import UserError, one_line
+from .adapter_weights import MANIFEST, WEIGHT_FILES, weights_file
 
 logger = logging.getLogger(__name__)
 
-_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _DOWNLOADED = ["adapter_*", "tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "chat_template.*"]
 # Our flag for each of peft's settings.
 _FLAGS = {
@@ -27,8 +27,8 @@ _FLAGS = {
     "use_dora": "use_dora",
 }
 _LIST_FLAGS = {"target_modules": "lora_target_modules", "modules_to_save": "lora_modules_to_save"}
-# These make an adapter depend on more than the token at hand, or add layers to the base.
-_UNSUPPORTED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config")
+# These make an adapter depend on more than the token at hand, or add layers or biases to the base.
+_UNSUPPORTED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "lora_bias", "megatron_config")
 # Any other way of initializing an adapter also rewrites the base's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
@@ -55,9 +55,8 @@ def resolve_adapter(config: Config) -> Config:
     changes = _own_flags(config, settings, folder) | {"use_lora": True, "lora_weight_path": str(folder)}
     if as_model:
         changes |= _base_of(settings, folder)
-    elif settings.revision and not config.model_revision:
-        if settings.base_model_name_or_path == config.model_name_or_path:
-            changes["model_revision"] = settings.revision
+    elif settings.base_model_name_or_path == config.model_name_or_path:
+        changes["model_revision"] = config.model_revision or settings.revision
     checkpoint = _checkpoint_with_weights(config, folder, bool(as_checkpoint))
     changes["init_from_checkpoint"] = checkpoint
     # A command that starts from a checkpoint and gives LoRA flags describes its run itself, tokenizer included.
@@ -88,11 +87,6 @@ def read_settings(folder: Path) -> Any:
             "it as a plain LoRA adapter first, with peft's save_pretrained(path_initial_model_for_weight_conversion=)."
         )
     return settings
-
-
-def weights_file(folder: Path) -> Path | None:
-    """None for one of our checkpoints, which keeps the adapter's weights with the optimizer state."""
-    return next((folder / name for name in _WEIGHT_FILES if (folder / name).is_file()), None)
 
 
 def _adapter_as_model(config: Config) -> Path | None:
@@ -152,8 +146,8 @@ def _checkpoint_with_weights(config: Config, folder: Path, named_as_checkpoint: 
         raise UserError(f"Give the adapter {folder} or --init_from_checkpoint {config.init_from_checkpoint}, not both.")
     if weights_file(folder) or config.resume_from_checkpoint:
         return None
-    if not (folder / "manifest.json").is_file():
-        raise UserError(f"The adapter in {folder} has no {_WEIGHT_FILES[0]}.")
+    if not (folder / MANIFEST).is_file():
+        raise UserError(f"The adapter in {folder} has no {WEIGHT_FILES[0]}.")
     return str(folder)
 
 

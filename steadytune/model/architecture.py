@@ -4,15 +4,18 @@ import copy
 import logging
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
+from transformers import AutoConfig, PretrainedConfig
 
 from ..config import Config
 from ..errors import UserError, one_line
 from . import internlm2
+from .adapter_weights import stored_shapes
+from .wrappers import as_causal_lm, auto_class, is_supported, language_model
 
 logger = logging.getLogger(__name__)
 
@@ -28,26 +31,41 @@ class Architecture:
 
 
 def read_architecture(config: Config) -> Architecture:
+    revision = None if config.config_name else config.model_revision
     model_config, from_internlm2 = load_config(
-        config.config_name or config.model_name_or_path, config.cache_dir, config.trust_remote_code
+        config.config_name or config.model_name_or_path, config.cache_dir, config.trust_remote_code, revision
     )
+    if not is_supported(model_config):
+        raise UserError(
+            f"{model_config.model_type} is not a causal language model, nor an image-text model with one inside."
+        )
+    if config.lora_weight_path and not _is_for_wrapper(Path(config.lora_weight_path)):
+        model_config = as_causal_lm(model_config)
     context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
     max_length = config.model_max_length or min(_DEFAULT_LENGTH, context or _DEFAULT_LENGTH)
     scaled = bool(context and max_length > context and _stretch(model_config.get_text_config(), context, max_length))
     return Architecture(model_config, max_length, from_internlm2, from_internlm2 or scaled or bool(config.config_name))
 
 
-def load_config(name: str, cache_dir: str | None, trust_remote_code: bool) -> tuple[Any, bool]:
+def _is_for_wrapper(adapter: Path) -> bool:
+    """Whether the adapter's tensors are named as in an image-text model, and not as in its language part alone."""
+    return any(".language_model." in name or ".text_model." in name for name in stored_shapes(adapter))
+
+
+def load_config(
+    name: str, cache_dir: str | None, trust_remote_code: bool, revision: str | None = None
+) -> tuple[Any, bool]:
     """The configuration, and whether it was translated from InternLM2's."""
     try:
-        raw, _ = PretrainedConfig.get_config_dict(name, cache_dir=cache_dir)
+        raw, _ = PretrainedConfig.get_config_dict(name, cache_dir=cache_dir, revision=revision)
         if not raw:
             raise OSError("it has no config.json")
         if raw.get("quantization_config"):
             raise UserError(f"{name} is already quantized. Name the original model; --q_lora quantizes it as it loads.")
         if raw.get("model_type") == "internlm2":
             return internlm2.llama_config(raw), True
-        return AutoConfig.from_pretrained(name, cache_dir=cache_dir, trust_remote_code=trust_remote_code), False
+        options = {"cache_dir": cache_dir, "revision": revision, "trust_remote_code": trust_remote_code}
+        return AutoConfig.from_pretrained(name, **options), False
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"Cannot load a model configuration from {name}: {one_line(error)}") from None
 
@@ -64,21 +82,26 @@ def _stretch(config: Any, context: int, max_length: int) -> bool:
     factor = math.ceil(max_length / context)
     config.rope_parameters = {**rope, "rope_type": "linear", "factor": float(factor)}
     config.max_position_embeddings = context * factor
+    try:
+        type(config).from_dict(config.to_dict())
+    except Exception:  # Phi-3 takes no such scaling, and says so only when its configuration is read again.
+        raise UserError(f"{beyond}, and {config.model_type} allows no linear RoPE scaling. Lower the length.") from None
     logger.warning("%s, so linear RoPE scaling is on, with factor %d.", beyond, factor)
     return True
 
 
 def skeleton(model_config: Any, trust_remote_code: bool) -> Any:
     """The model on the meta device: names and shapes, and no memory."""
+    loader = auto_class(model_config)
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(model_config), trust_remote_code=trust_remote_code)
+            return loader.from_config(copy.deepcopy(model_config), trust_remote_code=trust_remote_code)
     except ValueError as error:
-        raise UserError(f"{model_config.model_type} is not a causal language model: {one_line(error)[:200]}") from None
+        raise UserError(f"Cannot build a {model_config.model_type} model: {one_line(error)[:300]}") from None
 
 
 def blocks(model: nn.Module, class_names: tuple[str, ...] = ()) -> list[nn.Module]:
-    """The model's repeated layers, or its modules of the named classes."""
+    """The language model's repeated layers, or its modules of the named classes."""
     if class_names:
         present = {type(module).__name__ for module in model.modules()}
         if missing := set(class_names) - present:
@@ -88,5 +111,15 @@ def blocks(model: nn.Module, class_names: tuple[str, ...] = ()) -> list[nn.Modul
                 f"have. Its blocks are {usual}; leave the flag out to shard those."
             )
         return [module for module in model.modules() if type(module).__name__ in class_names]
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    lists = [module for module in language_model(model).modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
+
+
+def linear_layers(model: nn.Module) -> dict[str, Any]:
+    """The linear layers of the blocks, GPT-2's transposed ones included."""
+    inside = {module for block in blocks(model) for module in block.modules()}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if module in inside and (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
+    }

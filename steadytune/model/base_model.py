@@ -6,7 +6,8 @@ from typing import Any
 
 from ..errors import UserError
 from ..standalone.resize import resize_embeddings
-from .load import load_model, weights_fingerprint
+from .fingerprint import sample_fingerprint, whole_digest
+from .load import load_model
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,22 @@ class BaseModelRef:
     quantized: bool
     vocabulary: int  # Before any resize.
     fingerprint: str
+    digest: dict[str, Any] | None = None  # Some checkpoints have only the fingerprint.
+    revision: str | None = None
 
     def load(self, config: Any) -> Any:
         """With the rows of new tokens as placeholders: an adapter has its own."""
         stored = copy.deepcopy(config)
         stored.get_text_config().vocab_size = self.vocabulary
-        model = load_model(self.name, stored, self.from_internlm2, self.cache_dir, self.trust_remote_code)
-        if weights_fingerprint(model) != self.fingerprint:
+        model = load_model(
+            self.name, stored, self.from_internlm2, self.cache_dir, self.trust_remote_code, self.revision
+        )
+        if not self._matches(model):
             raise UserError(f"{self.name} is not the model that the adapter was trained on. Name that with --base.")
         resize_embeddings(model, config.get_text_config().vocab_size)
         return model
+
+    def _matches(self, model: Any) -> bool:
+        if self.digest is None:
+            return sample_fingerprint(model) == self.fingerprint
+        return whole_digest(model, self.name, self.digest["rows"]) == self.digest

@@ -48,11 +48,13 @@ def llama_config(raw: Mapping[str, Any]) -> Any:
     )
 
 
-def llama_weights(name: str, config: Any, cache_dir: str | None) -> dict[str, torch.Tensor]:
+def llama_weights(
+    name: str, config: Any, cache_dir: str | None, revision: str | None = None
+) -> dict[str, torch.Tensor]:
     """Only the three attention projections are copied. The rest stays mapped from the files."""
     groups = config.num_attention_heads // config.num_key_value_heads
     weights = {}
-    for key, tensor in _stored(name, cache_dir):
+    for key, tensor in _stored(name, cache_dir, revision):
         if ".attention.wqkv." in key:
             heads = tensor.view(config.num_key_value_heads, groups + 2, config.head_dim, *tensor.shape[1:])
             for target, part in zip(LORA_TARGETS["wqkv"], heads.split([groups, 1, 1], dim=1), strict=True):
@@ -64,9 +66,11 @@ def llama_weights(name: str, config: Any, cache_dir: str | None) -> dict[str, to
     return weights
 
 
-def _stored(name: str, cache_dir: str | None) -> Iterator[tuple[str, torch.Tensor]]:
+def _stored(name: str, cache_dir: str | None, revision: str | None) -> Iterator[tuple[str, torch.Tensor]]:
     def find(file: str, needed: bool = False) -> Any:
-        return cached_file(name, file, cache_dir=cache_dir, _raise_exceptions_for_missing_entries=needed)
+        return cached_file(
+            name, file, cache_dir=cache_dir, revision=revision, _raise_exceptions_for_missing_entries=needed
+        )
 
     for single in ("model.safetensors", "pytorch_model.bin"):
         if index := find(f"{single}.index.json"):

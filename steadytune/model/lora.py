@@ -1,7 +1,8 @@
 """LoRA and QLoRA through peft and bitsandbytes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,45 +10,33 @@ from torch import nn
 
 from ..config import Config
 from ..errors import UserError, one_line
-from .architecture import blocks
-from .internlm2 import LORA_TARGETS
+from .adapter_weights import load_adapter_weights
+from .architecture import linear_layers
+from .lora_settings import given_settings, new_settings
+from .wrappers import freeze_towers, tower_modules
 
-_DEFAULT_RANK = 16
 _FOUR_BITS = {"quant_type": "nf4", "compress_statistics": True}
 
 
-def add_adapter(model: Any, config: Config, tokens: Sequence[int], from_internlm2: bool) -> Any:
-    """Freeze `model` and give it an adapter in fp32. The rows of `tokens` train too, in the embedding and the head."""
-    from peft import LoraConfig, get_peft_model
+def add_adapter(
+    model: Any, config: Config, tokens: Sequence[int], from_internlm2: bool, stock_targets: bool = False
+) -> Any:
+    """Freeze `model` and give it a fresh adapter in fp32.
 
-    targets: Any = list(config.lora_target_modules)
-    if from_internlm2:
-        targets = [name for target in targets for name in LORA_TARGETS.get(target, (target,))]
-    if targets in ([], ["all-linear"]):
-        targets = "all-linear"
-    else:
-        names = [f".{name}" for name, _ in model.named_modules()]
-        # peft is content if any one target matches.
-        if missing := [target for target in targets if not any(name.endswith(f".{target}") for name in names)]:
-            present = sorted({name.rpartition(".")[2] for name in linear_layers(model)})
-            raise UserError(
-                f"--lora_target_modules names {', '.join(missing)}, which this model does not have. "
-                f"Its blocks have {', '.join(present)}."
-            )
-    settings = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=config.lora_r or _DEFAULT_RANK,
-        lora_alpha=int(config.lora_alpha) if float(config.lora_alpha).is_integer() else config.lora_alpha,
-        lora_dropout=config.lora_dropout,
-        bias=config.lora_bias,
-        target_modules=targets,
-        **_token_rows(model, tokens, targets),
-    )
-    torch.manual_seed(config.seed)
+    The rows of `tokens` train too, in the embedding and the head. `stock_targets` is as in `new_settings`.
+    """
+    from peft import get_peft_model
+
     try:
+        if config.lora_weight_path:
+            settings = given_settings(model, Path(config.lora_weight_path), tokens)
+        else:
+            settings = new_settings(model, config, tokens, from_internlm2, stock_targets)
+        settings.revision = config.model_revision
+        torch.manual_seed(config.seed)
         adapted = get_peft_model(model, settings)
-    except ValueError as error:
-        raise UserError(f"peft cannot adapt this model: {one_line(error)}") from None
+    except (ValueError, TypeError) as error:
+        raise UserError(f"peft cannot adapt this model: {one_line(error)[:400]}") from None
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
@@ -55,37 +44,39 @@ def add_adapter(model: Any, config: Config, tokens: Sequence[int], from_internlm
         # Under autocast peft would widen each adapter's input, only to have it narrowed again into a copy that is kept.
         if hasattr(module, "cast_input_dtype_enabled"):
             module.cast_input_dtype_enabled = False
+        if getattr(module, "lora_magnitude_vector", None):
+            _measure_magnitudes(module)
+    freeze_towers(adapted)
     return adapted
 
 
-def _token_rows(model: Any, tokens: Sequence[int], targets: Any) -> dict[str, Any]:
-    if not tokens:
-        return {}
-    names = {module: name for name, module in model.named_modules()}
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if targets != "all-linear" and any(
-        f".{names[end]}".endswith(f".{name}") for end in (embedding, head) for name in targets
-    ):
-        raise UserError(
-            "--lora_target_modules names the embedding or the head, whose rows for the new tokens train in full. "
-            "peft cannot do both: leave them out of the flag."
-        )
-    rows = {names[embedding]: list(tokens)}
-    if head.weight is embedding.weight:  # peft carries the rows over to a tied head.
-        return {"trainable_token_indices": rows}
-    if head.bias is not None:  # peft's token rows leave out the bias, whose new entries would be lost.
-        return {"trainable_token_indices": rows, "modules_to_save": [names[head]]}
-    return {"trainable_token_indices": rows | {names[head]: list(tokens)}}
+def _measure_magnitudes(layer: Any) -> None:
+    """peft takes DoRA's first magnitudes in the base's stored dtype, whose rounding would change the model."""
+    if type(layer.base_layer) is nn.Linear:
+        layer.lora_magnitude_vector["default"].weight.data = layer.base_layer.weight.data.float().norm(dim=1)
 
 
-def linear_layers(model: nn.Module) -> dict[str, Any]:
-    """The linear layers of the blocks, GPT-2's transposed ones included."""
-    inside = {module for block in blocks(model) for module in block.modules()}
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if module in inside and (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
-    }
+def fill_adapter(model: Any, config: Config) -> dict[str, torch.Tensor]:
+    """Load the weights of the adapter that the run goes on training, if there is one.
+
+    Returns the tensors that belong to the adapter and do not train: its layers in a wrapper's towers, and a whole
+    embedding that it brings.
+    """
+    own = set(load_adapter_weights(model, Path(config.lora_weight_path))) if config.lora_weight_path else set()
+    for name, module in tower_modules(model).items():
+        if "default" in name.split("."):  # peft keeps what it adds to a layer under the adapter's name.
+            own.update(module.parameters())
+    return {name: each.detach() for name, each in model.named_parameters() if each in own and not each.requires_grad}
+
+
+def adapter_tensors(model: Any, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The contents of an adapter's file. `weights` are under the parameter names of `model`, a peft model."""
+    from peft import get_peft_model_state_dict
+
+    tensors = get_peft_model_state_dict(model, state_dict=dict(weights), save_embedding_layers=False)
+    # Weights of the base itself, which the adapter replaces. peft loads them under the names that they have here.
+    replaced = {name: value for name, value in weights.items() if name.endswith(".weight") and ".default" not in name}
+    return tensors | replaced
 
 
 def require_bitsandbytes() -> None:

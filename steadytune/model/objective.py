@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..data.batching.pack import Pack
 from .kernels import fused
 from .kernels.attention import IMPLEMENTATION, Call, Kernel, Packed, per_segment
 from .kernels.loss import Logits, chunked_loss, plain_loss
+from .noise import Neftune
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class ForwardMode:
     packed: bool
     share: bool = False
     kernel: Kernel = per_segment
-    fused: bool = False
+    fused: frozenset[str] = frozenset()  # The fused kernels that passed their check.
+    noise: Neftune | None = None
 
 
 class Objective(nn.Module):
@@ -58,7 +60,18 @@ class Objective(nn.Module):
         """
         if not isinstance(work, Pack):
             return work()
-        return self._packed(work, expected) if self.mode.packed else self._unpacked(work)
+        with self._noise(work):
+            return self._packed(work, expected) if self.mode.packed else self._unpacked(work)
+
+    def _noise(self, pack: Pack) -> AbstractContextManager[Any]:
+        noise = self.mode.noise
+        if noise is None or not self.training:
+            return nullcontext()
+
+        def add(_module: nn.Module, _inputs: Any, embeddings: torch.Tensor) -> torch.Tensor:
+            return noise.add(embeddings, pack)
+
+        return self.inner.get_input_embeddings().register_forward_hook(add)
 
     def _packed(self, pack: Pack, expected: float) -> torch.Tensor:
         model = self.inner
@@ -69,26 +82,30 @@ class Objective(nn.Module):
             packed=Packed(pack, self.mode.kernel, self.calls),
         )
         hidden = outputs.last_hidden_state.squeeze(0).index_select(0, pack.sources)
-        head, triton = model.get_output_embeddings(), self.mode.fused and fused.uses_triton(hidden.device)
-        loss = _head_loss(head, hidden, pack, Logits.of(model.config), expected, triton)
+        text, triton = model.config.get_text_config(), fused.LOSS in self.mode.fused
+        loss = _head_loss(model.get_output_embeddings(), hidden, pack, Logits.of(text), expected, triton)
         if wants_router_loss(model.config):
             examples = zip(*(layer.split(pack.query_lengths) for layer in outputs.router_logits), strict=True)
             for router_logits, supervised in zip(examples, pack.supervised, strict=True):
-                loss = loss + router_loss(model, router_logits) * (model.config.router_aux_loss_coef * supervised)
+                loss = loss + router_loss(model, router_logits) * (text.router_aux_loss_coef * supervised)
         return loss
 
     def _unpacked(self, pack: Pack) -> torch.Tensor:
         model = self.inner
         _forget_longest(model)
-        outputs = model(input_ids=pack.input_ids[None], use_cache=False)
+        balanced = wants_router_loss(model.config)
+        # A wrapper does not read this setting from its language model's configuration.
+        options = {"output_router_logits": True} if balanced else {}
+        outputs = model(input_ids=pack.input_ids[None], use_cache=False, **options)
         loss = plain_loss(outputs.logits[0, pack.sources], pack.targets, pack.counts)
-        if wants_router_loss(model.config):
-            loss = loss + outputs.aux_loss * (model.config.router_aux_loss_coef * pack.supervised[0])
+        if balanced:
+            loss = loss + outputs.aux_loss * (model.config.get_text_config().router_aux_loss_coef * pack.supervised[0])
         return loss
 
 
 def wants_router_loss(config: Any) -> bool:
-    return bool(getattr(config, "output_router_logits", False) and getattr(config, "router_aux_loss_coef", 0))
+    text = config.get_text_config()
+    return bool(getattr(text, "output_router_logits", False) and getattr(text, "router_aux_loss_coef", 0))
 
 
 def router_loss(model: Any, router_logits: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -100,6 +117,8 @@ def router_loss(model: Any, router_logits: tuple[torch.Tensor, ...]) -> torch.Te
 def _head_loss(
     head: Any, hidden: torch.Tensor, pack: Pack, transform: Logits, expected: float, triton: bool
 ) -> torch.Tensor:
+    if isinstance(getattr(head, "modules_to_save", None), nn.ModuleDict):  # peft's copy, which trains in full.
+        head = head.modules_to_save["default"]
     # peft's wrapper for trained token rows presents the merged matrix as its weight.
     plain = head.original_module if hasattr(head, "token_adapter") else head
     if type(plain) is not nn.Linear:

@@ -1,13 +1,22 @@
 """The model that a run will train, as far as that is known without its weights."""
 
 import copy
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..config import Config
 from . import identity, lora
+from .adapter_weights import stored_vocabulary
 from .architecture import Architecture, skeleton
+from .experts import router_modules
 from .tokenizer import added_token_ids
+from .wrappers import as_causal_lm, freeze_towers, tower_modules
+
+# The identity stored by the run that this one continues, which fixes what would otherwise be chosen afresh. That of
+# another trainer's run has no "adapter", and at most the "settings" of its "model".
+Continued = Mapping[str, Any] | None
 
 
 def base_name(config: Config) -> str:
@@ -22,20 +31,80 @@ def trained_token_rows(config: Config, architecture: Architecture, tokenizer: An
     return sorted({*added_token_ids(config, tokenizer), *range(stored_rows, len(tokenizer))})
 
 
+def vocabulary_rows(config: Config, tokenizer: Any) -> int:
+    """The least number of rows that the embedding needs."""
+    brought = stored_vocabulary(Path(config.lora_weight_path)) if config.lora_weight_path else 0
+    return max(len(tokenizer), brought)
+
+
+def continued_architecture(architecture: Architecture, continued: Continued) -> Architecture:
+    """A run that began on a wrapper's language part alone stays on it, since its parameters have those names."""
+    saved = continued.get("model", {}).get("settings", {}) if continued else {}
+    if identity.holds_language_part(saved, architecture.config.to_dict()):
+        return replace(architecture, config=as_causal_lm(architecture.config))
+    return architecture
+
+
+def continued_untrained_tokens(continued: Mapping[str, Any]) -> list[int]:
+    return list((continued.get("adapter") or {}).get("untrained_tokens") or ())
+
+
+def keeps_stock_targets(model: Any, continued: Continued) -> bool:
+    """Whether the run that this one continues has adapters on a router or a tower, as peft would place them."""
+    if continued is None:
+        return False
+    if "adapter" not in continued:
+        return True
+    adapted = continued["adapter"]["flags"]["lora_target_modules"] if continued["adapter"] else ()
+    return any(name in adapted for name in _spared_layers(model))
+
+
+def _spared_layers(model: Any) -> list[str]:
+    """The names that only routers and the layers of towers go by."""
+    spared = router_modules(model) | tower_modules(model)
+    others = identity.last_parts(name for name, _ in model.named_modules() if name not in spared)
+    return [name for name in identity.last_parts(spared) if name not in others]
+
+
 def resized_skeleton(config: Config, architecture: Architecture, tokenizer: Any) -> Any:
     """The model on the meta device, with a row for each token and no adapter."""
     model_config = copy.deepcopy(architecture.config)
     text = model_config.get_text_config()
-    text.vocab_size = max(text.vocab_size, len(tokenizer))
-    return skeleton(model_config, config.trust_remote_code)
+    text.vocab_size = max(text.vocab_size, vocabulary_rows(config, tokenizer))
+    model = skeleton(model_config, config.trust_remote_code)
+    freeze_towers(model)
+    return model
 
 
-def outline_identity(config: Config, architecture: Architecture, tokenizer: Any) -> dict[str, Any]:
-    """The "model" and "adapter" parts of a run's identity. The hash of the weights is None."""
-    model = resized_skeleton(config, architecture, tokenizer)
+def outline_model(config: Config, architecture: Architecture, tokenizer: Any, continued: Continued = None) -> Any:
+    """The model on the meta device, with its parameters named and frozen as in training.
+
+    Without `continued` it lacks the rows of tokens that look untrained, which only the weights can tell.
+    """
+    model = resized_skeleton(config, continued_architecture(architecture, continued), tokenizer)
+    return _with_adapter(model, config, architecture, tokenizer, continued) if config.lora else model
+
+
+def outline_identity(
+    config: Config, architecture: Architecture, tokenizer: Any, continued: Continued = None
+) -> dict[str, Any]:
+    """The "model" and "adapter" parts of a run's identity. The hashes of the weights are None."""
+    model = resized_skeleton(config, continued_architecture(architecture, continued), tokenizer)
     known: dict[str, Any] = {"model": identity.model_identity(base_name(config), model.config, None), "adapter": None}
-    if config.lora:
-        tokens = trained_token_rows(config, architecture, tokenizer)
-        adapted = lora.add_adapter(model, config, tokens, architecture.from_internlm2)
-        known["adapter"] = identity.adapter_identity(adapted, config.q_lora, tokens)
+    if not config.lora:
+        return known
+    spared = _spared_layers(model)
+    model = _with_adapter(model, config, architecture, tokenizer, continued)
+    if config.lora_weight_path:
+        known["adapter"] = identity.adapter_identity(model, config, [])
+    elif continued is not None:
+        known["adapter"] = identity.adapter_identity(model, config, continued_untrained_tokens(continued))
+    else:
+        known["adapter"] = identity.adapter_identity(model, config, None) | {"undecided_layers": spared}
     return known
+
+
+def _with_adapter(model: Any, config: Config, architecture: Architecture, tokenizer: Any, continued: Continued) -> Any:
+    untrained = continued_untrained_tokens(continued or {})
+    tokens = list(dict.fromkeys([*untrained, *trained_token_rows(config, architecture, tokenizer)]))
+    return lora.add_adapter(model, config, tokens, architecture.from_internlm2, keeps_stock_targets(model, continued))

@@ -2,7 +2,11 @@
 
 from dataclasses import replace
 
-from tests.support.runs import write_model
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from tests.support.runs import TINY, write_model
+from tests.support.tokenizers import byte_level_tokenizer
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -39,6 +43,7 @@ PACKED = {
     "gpt2": ("gpt2", {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}),
     "mixtral": ("mixtral", EXPERTS),
     "mixtral_aux": ("mixtral", BALANCED),
+    "gpt_oss": ("gpt_oss", {**EXPERTS, "head_dim": 8, "sliding_window": 11, "max_position_embeddings": 131072}),
     "cohere": ("cohere", {"logit_scale": 0.5}),
     "granite": ("granite", {"logits_scaling": 2.0}),
 }
@@ -51,6 +56,52 @@ UNPACKED = {
         {"max_position_embeddings": 32, "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
     ),
 }
+
+_TOWER = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+# The language model's settings, the vision tower's, and the wrapper's own.
+WRAPPERS = {
+    "gemma3": (
+        {"head_dim": 8, "sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]},
+        {**_TOWER, "image_size": 4, "patch_size": 2, "vision_use_head": False},
+        {"mm_tokens_per_image": 4},
+    ),
+    "qwen3_5": (
+        {
+            "head_dim": 16,
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_key_head_dim": 4,
+            "linear_value_head_dim": 4,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+        },
+        {
+            "depth": 1,
+            "hidden_size": 8,
+            "intermediate_size": 12,
+            "num_heads": 2,
+            "patch_size": 2,
+            "out_hidden_size": 8,
+            "num_position_embeddings": 4,
+        },
+        {},
+    ),
+    "mistral3": (
+        {"model_type": "mistral", "head_dim": 8},
+        {**_TOWER, "model_type": "pixtral", "head_dim": 4, "image_size": 4, "patch_size": 2},
+        {"tie_word_embeddings": False},
+    ),
+}
+
+
+def write_wrapper(folder, model_type, dtype=torch.float32, tokenizer=None, **changes):
+    """An image-text model. `changes` are to its language model."""
+    text, vision, own = WRAPPERS[model_type]
+    config = AutoConfig.for_model(model_type, text_config=TINY | text | changes, vision_config=dict(vision), **own)
+    torch.manual_seed(0)
+    AutoModelForImageTextToText.from_config(config).to(dtype).save_pretrained(folder)
+    (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
+    return folder
 
 
 def family_run(config, folder, model_type, settings, **changes):

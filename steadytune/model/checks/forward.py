@@ -19,9 +19,11 @@ from ...errors import one_line
 from ..architecture import blocks
 from ..kernels.attention import Call, Kernel, attend, flash, per_segment, reference, torch_varlen
 from ..kernels.loss import Logits, plain_loss
+from ..noise import Neftune
 from ..objective import ForwardMode, Objective, router_loss, wants_router_loss
+from ..wrappers import language_model
 from .agreement import Disagreement, agree, pack_with_shared_prefix, problem_on_any_rank, rounding
-from .fusion import fusion_is_sound
+from .fusion import sound_kernels
 
 logger = logging.getLogger(__name__)
 
@@ -46,21 +48,25 @@ def choose_forward_mode(model: Any, config: Config, longest: int, world: World, 
             )
             return None
 
+    noise = Neftune(config.neftune_noise_alpha, config.seed) if config.neftune_noise_alpha else None
     calls = world.on_leader(compare)
     if calls is None:
-        return ForwardMode(packed=False)
+        return ForwardMode(packed=False, noise=noise)
     kernel = _choose_kernel(config.flash_attn, calls, world, dtype)
-    fuse = config.fused_kernels and fusion_is_sound(model, kernel, world, dtype)
-    return ForwardMode(True, share, kernel, fuse)
+    kernels = sound_kernels(model, kernel, world, dtype) if config.fused_kernels else frozenset()
+    return ForwardMode(True, share, kernel, kernels, noise)
 
 
 def _why_not_share(model: Any, config: Config) -> str | None:
     if wants_router_loss(model.config):
         return "the router's loss is taken over each whole example"
-    rates = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
+    if config.neftune_noise_alpha:
+        return "NEFTune draws its noise for each example"
+    modules = list(language_model(model).modules())
+    rates = [module.p for module in modules if isinstance(module, nn.Dropout)]
     rates += [
         value
-        for module in model.modules()
+        for module in modules
         for name, value in vars(module).items()
         if isinstance(value, float) and ("drop" in name or "jitter" in name)
     ]
@@ -109,7 +115,7 @@ def check_model(model: Any, share: bool, longest: int, device: torch.device) -> 
     window = getattr(settings, "sliding_window", None) if "sliding_attention" in kinds else None
     if window and window < longest and not any(call.options.window for call in calls):
         raise Disagreement("it applies its sliding window only through the attention mask")
-    agree("logits", Logits.of(model.config)(probe), own.logits[2, 0], 1e-4)
+    agree("logits", Logits.of(settings)(probe), own.logits[2, 0], 1e-4)
     agree("hidden states", seen[1][-1], seen[0][1, -2], 1e-3)  # Of the last supervised position.
     targets = ids[:2, 1:].flatten()
     agree("loss", loss, plain_loss(own.logits[:2, :-1].flatten(0, 1), targets, torch.ones_like(targets)), 1e-4)
@@ -157,6 +163,9 @@ def _in_fp32(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 def _choose_kernel(prefer_flash: bool, calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
+    if any(call.has_sinks for call in calls):
+        logger.info("Attention runs on torch's SDPA, an example at a time, as the other kernels take no sinks.")
+        return per_segment
     if world.device.type != "cuda" or dtype == torch.float32:
         if prefer_flash:
             reason = "a GPU" if world.device.type != "cuda" else "--bf16 or --fp16"

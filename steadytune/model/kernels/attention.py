@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from ...data.batching.pack import Pack
 from .cpu_linear import compute_dtype
 
 IMPLEMENTATION = "steadytune"
+_ALIGNMENT = 8  # SDPA's fused kernels need a head size that is a multiple of this.
 
 
 class Options(NamedTuple):
@@ -36,6 +37,7 @@ class Call(NamedTuple):
     head_size: int
     value_size: int
     options: Options
+    has_sinks: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +109,40 @@ def per_segment(
                 enable_gqa=len(q) != len(k),
             )
             outputs.append(output.squeeze(0).transpose(0, 1))
+    return torch.cat(outputs).to(dtype)
+
+
+def with_sinks(
+    sinks: torch.Tensor, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack, options: Options
+) -> torch.Tensor:
+    """gpt-oss's attention: each head has a learned logit that takes part in the softmax and brings no value.
+
+    SDPA has no such argument, so the sink becomes one more key, which every query sees. The heads gain dimensions that
+    are zero, except that in the first of them the queries hold the sink's logit and the new key holds 1.
+    """
+    if options.softcap:
+        raise NotImplementedError("attention sinks together with soft-capping")
+    dtype, device, size = value.dtype, query.device, value.shape[-1]
+    if device.type == "cpu":
+        query, key, value = query.float(), key.float(), value.float()
+    logits = (sinks.float() / options.scale).to(query.dtype)[None, :, None].expand(len(query), -1, 1)
+    sink_key = key.new_zeros(query.shape[1], 1, key.shape[-1] + _ALIGNMENT)
+    sink_key[..., key.shape[-1]] = 1
+    query = F.pad(torch.cat([query, logits], dim=-1), (0, _ALIGNMENT - 1))
+    groups = query.shape[1] // key.shape[1]
+    key, value = (F.pad(each, (0, _ALIGNMENT)).repeat_interleave(groups, dim=1) for each in (key, value))
+    outputs = []
+    with torch.autocast(device.type, enabled=False):
+        for q, k, v in _segments(query, key, value, pack):
+            shape = (q.shape[1], k.shape[1], options.window)
+            if ("sinks", shape) not in pack.masks:
+                seen = F.pad(visible(*shape, device), (0, 1), value=True)
+                pack.masks["sinks", shape] = q.new_zeros(seen.shape).masked_fill_(~seen, -math.inf)
+            k, v = torch.cat([k, sink_key], dim=1), F.pad(v, (0, 0, 0, 1))
+            output = F.scaled_dot_product_attention(
+                q[None], k[None], v[None], pack.masks["sinks", shape], options.dropout, scale=options.scale
+            )
+            outputs.append(output[0, :, :, :size].transpose(0, 1))
     return torch.cat(outputs).to(dtype)
 
 
@@ -187,15 +223,18 @@ def _attention(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """transformers builds no mask for an implementation that has registered no mask function."""
     options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, dropout)
     if packed.calls is not None:
-        packed.calls.append(Call(query.shape[1], key.shape[1], query.shape[-1], value.shape[-1], options))
+        sizes = (query.shape[1], key.shape[1], query.shape[-1], value.shape[-1])
+        packed.calls.append(Call(*sizes, options, has_sinks=s_aux is not None))
+    kernel = packed.kernel if s_aux is None else partial(with_sinks, s_aux)
     # Under autocast the rotary embedding leaves queries and keys in fp32, and a 4-bit layer may leave values so too.
     query, key, value = (each.squeeze(0).transpose(0, 1).to(compute_dtype(value)) for each in (query, key, value))
-    return attend(packed.kernel, query, key, value, packed.pack, options)[None], None
+    return attend(kernel, query, key, value, packed.pack, options)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -1,0 +1,70 @@
+"""Language models that ship inside an image-text model. The language part trains, and the other towers stay frozen."""
+
+import copy
+from typing import Any
+
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+
+def auto_class(config: Any) -> Any:
+    """The class that loads a model whole. AutoModelForCausalLM drops some wrappers' towers, and refuses others."""
+    wraps = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and config.get_text_config() is not config
+    saved_as_causal = config.architectures == [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)]
+    own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if wraps and not saved_as_causal and not own_code and not config.is_encoder_decoder:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def is_supported(config: Any) -> bool:
+    """transformers would refuse the others with a list of every class that it has."""
+    known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    return known or auto_class(config) is AutoModelForImageTextToText
+
+
+def as_causal_lm(config: Any) -> Any:
+    """A configuration that loads what AutoModelForCausalLM makes of a wrapper: for Qwen3.5, the language part alone."""
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    if causal is None or auto_class(config) is AutoModelForCausalLM:
+        return config
+    config = copy.deepcopy(config)
+    config.architectures = [causal]
+    return config
+
+
+def language_model(model: Any) -> Any:
+    """The part of a wrapper that reads text. Any other model is returned as it is."""
+    config = getattr(model, "config", None)
+    if config is None or config.get_text_config() is config:
+        return model
+    kind = type(config.get_text_config())
+    parts = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+    return next((part for part in parts if type(part.config) is kind), model)
+
+
+def tower_modules(model: Any) -> dict[str, nn.Module]:
+    """The modules that serve images or sound, by name."""
+    language = language_model(model)
+    if language is model:
+        return {}
+    parts = (language, model.get_input_embeddings(), model.get_output_embeddings())
+    for_text = {module for part in parts for module in part.modules()}
+    return {name: module for name, module in model.named_modules() if for_text.isdisjoint(module.modules())}
+
+
+def freeze_towers(model: Any) -> list[nn.Parameter]:
+    """Text gives them no gradient: DDP would wait for one, and weight decay would wear them down.
+
+    Returns the parameters that were not frozen before.
+    """
+    parameters = [each for module in tower_modules(model).values() for each in module.parameters(recurse=False)]
+    thawed = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in thawed:
+        parameter.requires_grad_(False)
+    return thawed
