@@ -205,7 +205,7 @@ def _require_torch_file(path: Path) -> None:
 #     rank 0: a a a a     rank 1: a b b b     rank 2: b c c .
 #
 # ZeRO-3 pads and cuts each parameter on its own, and a rank lays its shares end to end. A buffer is closed once it has
-# `sub_group_size` values on one rank, so the number of buffers depends on the rank count:
+# `sub_group_size` values on one rank, so the number of buffers depends on the rank count. It holds one dtype only:
 #
 #     rank 0: a a b b c   rank 1: a a b b c   rank 2: a . . . .
 # ---------------------------------------------------------------------------------------------------------------------
@@ -220,7 +220,10 @@ class Layout:
     offload: bool = False
     sub_group_size: int = 0
     round_robin: bool = False
-    aligned: bool = False
+    alignment: int = 1
+    """With `parameter_alignment`, each parameter starts at a multiple of this many values: 16 bytes."""
+    bf16_optimizer: bool = False
+    """For ZeRO-1 in bf16 with fp32 gradients, DeepSpeed uses a class that has no loss scale and fewer options."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any], ranks: int) -> "Layout":
@@ -228,12 +231,15 @@ class Layout:
         stage = zero.get("stage", 0)
         offload = (zero.get("offload_optimizer") or {}).get("device", "none") != "none" or bool(zero.get("cpu_offload"))
         if stage == 3:
-            return cls(ranks, stage, offload, sub_group_size=int(float(zero.get("sub_group_size", 1e9))))
-        bf16 = config.get("bf16", config.get("bfloat16", {})).get("enabled")
-        if stage == 1 and bf16 and not offload and config.get("data_types", {}).get("grad_accum_dtype") == "fp32":
-            return cls(ranks, stage)  # DeepSpeed then runs its BF16_Optimizer, which ignores the two options below.
-        round_robin, aligned = bool(zero.get("round_robin_gradients")), bool(zero.get("parameter_alignment"))
-        return cls(ranks, stage, offload, round_robin=round_robin, aligned=aligned)
+            try:
+                return cls(ranks, stage, offload, sub_group_size=int(float(zero.get("sub_group_size", 1e9))))
+            except (TypeError, ValueError):
+                raise Unreadable(f"sub_group_size must be a number, not {zero['sub_group_size']!r}") from None
+        fp32_gradients = config.get("data_types", {}).get("grad_accum_dtype") == "fp32"
+        if stage == 1 and _training_dtype(config) == torch.bfloat16 and fp32_gradients and not offload:
+            return cls(ranks, stage, bf16_optimizer=True)
+        alignment = 16 // _training_dtype(config).itemsize if zero.get("parameter_alignment") else 1
+        return cls(ranks, stage, offload, round_robin=bool(zero.get("round_robin_gradients")), alignment=alignment)
 
     def __str__(self) -> str:
         return f"ZeRO-{self.stage} on {self.ranks} {'rank' if self.ranks == 1 else 'ranks'}"
@@ -247,6 +253,12 @@ class Layout:
         if not self.round_robin:
             return list(range(count))
         return [position for rank in range(self.ranks) for position in range(rank, count, self.ranks)]
+
+
+def _training_dtype(config: Mapping[str, Any]) -> torch.dtype:
+    if config.get("bf16", config.get("bfloat16", {})).get("enabled"):
+        return torch.bfloat16
+    return torch.float16 if config.get("fp16", {}).get("enabled") else torch.float32
 
 
 class Sharded(NamedTuple):
@@ -284,13 +296,9 @@ def _plan_buffers(layout: Layout, groups: Sequence[Shapes], dtypes: Mapping[str,
             continue
         if not shapes:
             raise Unreadable("one of its parameter groups is all frozen, which only ZeRO-3 accepts")
-        if len({dtypes[name] for name in shapes}) > 1:
-            raise Unreadable("it trains some parameters in fp32 beside 16-bit ones, which only ZeRO-3 does")
         listed = list(shapes)
         names = [listed[position] for position in layout.order(len(listed))]
-        # With `parameter_alignment`, each parameter starts at a multiple of 16 bytes.
-        alignment = 16 // dtypes[names[0]].itemsize if layout.aligned else 1
-        gaps = [-math.prod(shapes[name]) % alignment for name in names[:-1]]
+        gaps = [-math.prod(shapes[name]) % layout.alignment for name in names[:-1]]
         buffers.append(_Buffer(index, {name: shapes[name] for name in names}, [*gaps, 0]))
     return buffers
 
@@ -485,6 +493,28 @@ def _check_convertible(source: ZeroFiles, config: Mapping[str, Any]) -> None:
             raise Unreadable(f"its optimizer is not a plain Adam: it keeps {', '.join(sorted(map(str, state)))}")
 
 
+def _warn_of_adapter_dtype(source: ZeroFiles, layout: Layout) -> None:
+    """ZeRO-3 gives each dtype its own buffers, and the files of the other stages do not show which it will meet."""
+    if source.layout.stage == 3 or layout.stage != 3 or _training_dtype(source.engine["ds_config"]) == torch.float32:
+        return
+    for shapes in source.engine["param_shapes"]:
+        adapter = [name for name in shapes if ".lora_" in name]
+        if 0 < len(adapter) < len(shapes):
+            logger.warning(
+                "This run trains other weights beside its LoRA adapter. Under ZeRO-3, give `get_peft_model` the "
+                "argument `autocast_adapter_dtype=False`, or DeepSpeed will find that the parameter groups differ."
+            )
+            return
+
+
+class _Bounds(NamedTuple):
+    """ZeRO-1 and -2: one rank's partition of a buffer. The size includes the padding."""
+
+    start: int
+    size: int
+    padding: int
+
+
 class _Writer:
     """Makes the files of `layout`, one at a time, from those of `source`."""
 
@@ -494,47 +524,61 @@ class _Writer:
         self.masters = source.masters()
         if missing := [name for name in self.masters if name not in self.module]:
             raise Unreadable(f"its model's state dict lacks {missing[0]}")
-        dtypes = {name: self.module[name].dtype for name in self.masters}
-        self.buffers = _plan_buffers(layout, self._parameter_groups(), dtypes)
+        self.dtypes = {name: self.module[name].dtype for name in self.masters}
+        self.buffers = _plan_buffers(layout, self._parameter_groups(), self.dtypes)
 
     def _parameter_groups(self) -> list[Shapes]:
         """The parameters of each of the optimizer's groups, in the order in which the script listed them."""
         saved_buffers = iter(self.source.engine["param_shapes"])
         groups: list[Shapes] = []
         for group in self.source.adam(0).groups:
-            stored = [item for _ in group["params"] for item in next(saved_buffers).items()]
-            positions = self.source.layout.order(len(stored))
-            groups.append(dict(item for _, item in sorted(zip(positions, stored, strict=True))))
+            shapes = {name: shape for _ in group["params"] for name, shape in next(saved_buffers).items()}
+            positions = dict(zip(shapes, self.source.layout.order(len(shapes)), strict=True))
+            if self.source.layout.stage == 3 and self.layout.stage != 3:
+                positions = self._before_sorting_by_dtype(positions)
+            groups.append({name: shapes[name] for name in sorted(shapes, key=positions.__getitem__)})
         return groups
+
+    def _before_sorting_by_dtype(self, positions: dict[str, int]) -> dict[str, int]:
+        """ZeRO-3 sorts a group by dtype, as when peft keeps an adapter in fp32. The model's order stands in."""
+        if len({self.dtypes[name] for name in positions}) < 2:
+            return positions
+        in_model = [name for name in self.module if name in positions]
+        if sorted(in_model, key=lambda name: str(self.dtypes[name])) != list(positions):
+            raise Unreadable(
+                "a parameter group mixes dtypes and is not in the model's order, so it must stay on ZeRO-3"
+            )
+        return {name: position for position, name in enumerate(in_model)}
 
     # The optimizer file.
 
     def optimizer_file(self, rank: int) -> dict[str, Any]:
-        saved = self.source.optimizers[0]
-        # ZeRO-3 does not use `clip_grad`, and keeps it here for the way back.
-        zero = {
-            key: saved[key] for key in ("loss_scaler", "dynamic_loss_scale", "overflow", "clip_grad") if key in saved
-        }
-        if "loss_scaler" not in zero:  # BF16_Optimizer has none.
-            unit_scale = _stand_in("deepspeed.runtime.fp16.loss_scaler.LossScaler", cur_scale=1.0, dynamic=False)
-            zero |= {"loss_scaler": unit_scale, "dynamic_loss_scale": False, "overflow": False}
-        zero["zero_stage"] = self.layout.stage
-        version = self.source.engine["ds_version"]
+        saved, version = self.source.optimizers[0], self.source.engine["ds_version"]
+        zero: dict[str, Any] = {}
+        if "clip_grad" in saved:  # ZeRO-3 does not use it, and keeps it here for the way back.
+            zero["clip_grad"] = saved["clip_grad"]
+        if not self.layout.bf16_optimizer:
+            no_scaling = _stand_in("deepspeed.runtime.fp16.loss_scaler.LossScaler", cur_scale=1.0, dynamic=False)
+            zero["loss_scaler"] = saved.get("loss_scaler", no_scaling)
+            zero["dynamic_loss_scale"] = saved.get("dynamic_loss_scale", False)
+            zero["overflow"] = saved.get("overflow", False)
+            zero["zero_stage"] = self.layout.stage
+
+        weights = [self._partition(buffer, self.masters, rank) for buffer in self.buffers]
         if self.layout.stage == 3:
             zero["partition_count"] = self.layout.ranks
             zero["optimizer_state_dict"] = self._adam(rank)
-            zero["fp32_flat_groups"] = [self._partition(buffer, self.masters, rank) for buffer in self.buffers]
+            zero["fp32_flat_groups"] = weights
         else:
-            bounds = [self._bounds(buffer, rank) for buffer in self.buffers]
+            paddings = [self._bounds(buffer, rank).padding for buffer in self.buffers]
+            if not self.layout.bf16_optimizer:
+                # The weights are saved without the padding at a group's end, and the moments with it.
+                weights = [part[: len(part) - padding] for part, padding in zip(weights, paddings, strict=True)]
+                zero["param_alignment_paddings"] = [buffer.gaps for buffer in self.buffers]
             zero["partition_count"] = [self.layout.ranks for _ in self.buffers]
             zero["base_optimizer_state"] = self._adam(rank)
-            # DeepSpeed saves the weights without the padding at a group's end, and the moments with it.
-            zero["single_partition_of_fp32_groups"] = [
-                self._partition(buffer, self.masters, rank)[: size - padding]
-                for buffer, (_, size, padding) in zip(self.buffers, bounds, strict=True)
-            ]
-            zero["group_paddings"] = [padding for _, _, padding in bounds]
-            zero["param_alignment_paddings"] = [buffer.gaps for buffer in self.buffers]
+            zero["single_partition_of_fp32_groups"] = weights
+            zero["group_paddings"] = paddings
             zero["param_slice_mappings"] = [self._addresses(buffer, rank) for buffer in self.buffers]
             zero["ds_version"] = version
         return {"optimizer_state_dict": zero, "ds_config": self.config, "ds_version": version}
@@ -576,12 +620,11 @@ class _Writer:
         pieces = cut(tensor.pieces, rank * size, (rank + 1) * size)
         return [*pieces, torch.zeros(size - sum(map(len, pieces)), dtype=dtype)]
 
-    def _bounds(self, buffer: _Buffer, rank: int) -> tuple[int, int, int]:
-        """ZeRO-1 and -2: where a rank's partition starts, its size, and how much of it is padding."""
+    def _bounds(self, buffer: _Buffer, rank: int) -> _Bounds:
         values = sum(map(math.prod, buffer.shapes.values())) + sum(buffer.gaps)
         size = 2 * math.ceil(values / (2 * self.layout.ranks))
         start = rank * size
-        return start, size, min(max(start + size - values, 0), size)
+        return _Bounds(start, size, padding=min(max(start + size - values, 0), size))
 
     def _addresses(self, buffer: _Buffer, rank: int) -> dict[str, _StandIn]:
         """ZeRO-1 and -2: where each parameter lies in a rank's partition. DeepSpeed's `ds_to_universal` reads this."""
@@ -849,6 +892,7 @@ def reshard(
             raise Unreadable(f"the target {target} is within it")
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise Unreadable(f"the target {target} already exists")
+        _warn_of_adapter_dtype(zero, layout)
         with _appearing_whole(target.resolve()) as partial:
             _write_zero(zero.folder, partial / zero.folder.name, config, layout)
             _copy_trainer_files(zero, partial, ranks)
@@ -987,7 +1031,9 @@ def _newest_whole(output_dir: Path) -> Path | None:
     for path in _matching(output_dir, ("*", "checkpoints/checkpoint_*")):
         if path.is_dir() and (named := _CHECKPOINT_NAME.fullmatch(path.name)):
             by_kind.setdefault(named[1], []).append((int(named[2]), path))
-    if not by_kind and _tags(output_dir) and not (output_dir / "training_args.bin").exists():
+    # Under ZeRO-3, `Trainer.save_model` may leave DeepSpeed's files in the output folder too, with no random state.
+    final_model = (output_dir / "training_args.bin").exists() and not _matching(output_dir, _RANDOM_STATES)
+    if not by_kind and _tags(output_dir) and not final_model:
         raise Unreadable("it is a checkpoint itself. Name the folder that holds it, or convert it with `reshard`")
 
     whole, problems = [], {}
@@ -1083,15 +1129,15 @@ def _warn_of_best_checkpoint(folder: Path, layout: Layout) -> None:
 # 9. The command line
 # ---------------------------------------------------------------------------------------------------------------------
 
-SUMMARY = "Convert a DeepSpeed checkpoint for another number of GPUs or another ZeRO stage."
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Convert a DeepSpeed checkpoint for another GPU count or ZeRO stage.")
     parser.add_argument("source", type=Path, help="a checkpoint, such as out/checkpoint-1200; it is only read")
     parser.add_argument("target", type=Path, help="the new folder to write")
     parser.add_argument("--ranks", type=int, required=True, help="the number of GPUs to resume on")
     parser.add_argument("--stage", type=int, choices=(1, 2, 3), help="the ZeRO stage to resume with, if it changes")
     parser.add_argument("--deepspeed", metavar="FILE", help="the DeepSpeed config to resume with, if it changes")
+    return parser.parse_args(argv)
 
 
 def run_command(arguments: argparse.Namespace) -> str:
@@ -1104,10 +1150,8 @@ def run_command(arguments: argparse.Namespace) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=SUMMARY)
-    add_arguments(parser)
     try:
-        print(run_command(parser.parse_args(argv)))
+        print(run_command(_parse_arguments(argv)))
     except ReshardError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

@@ -1,6 +1,5 @@
 """With `reshard.py` copied alone, stock scripts resume on another layout and follow their unbroken run."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -48,6 +47,9 @@ OTHER_MOVES = [
     ("trainer-zero2-lora", 3, 3),
     ("trainer-zero3-lora-bf16", 3, 3),
     ("trainer-zero3-lora-bf16", 1, 2),
+    ("trainer-zero3-mixed-dtypes", 3, 3),
+    ("trainer-zero3-mixed-dtypes", 1, 2),
+    ("trainer-zero2-lora-and-embedding", 3, 3),
     ("accelerate-zero3-lora", 3, 3),
     ("accelerate-zero3-lora", 1, 2),
     ("trainer-zero2-fp16", 3, 2),
@@ -65,9 +67,6 @@ MOVES = [
     )
     for move in QUICK_MOVES + OTHER_MOVES
 ]
-# What the files may differ in: the config has each run's own batch sizes, and no resume needs the rest. The last is
-# the frozen tied head, which DeepSpeed overlooks when it leaves out the base model.
-INCIDENTAL = re.compile(r"/(ds_config|shared_params|clip_grad|module/base_model.model.lm_head.weight)\b")
 
 
 def resumed_script(name, stage):
@@ -122,8 +121,10 @@ def test_the_files_are_those_that_deepspeed_writes_on_that_layout(unbroken, resu
     assert {path.name for path in (tmp_path / last).glob("r*_state*")} == {
         path.name for path in theirs.glob("r*_state*")
     }
-    found, expected = (
-        {path: value for path, value in read_files(folder).items() if not INCIDENTAL.search(path)}
-        for folder in (tmp_path / last, theirs)
-    )
+    ignored = ["/ds_config/", "/clip_grad"]  # Each run has its own batch sizes; DeepSpeed's config sets the clipping.
+    if "round-robin" in name:
+        ignored.append("/param_slice_mappings/")  # DeepSpeed's own are wrong here: they overlook the shuffle.
+    if SCRIPTS[name].lora and SCRIPTS[name].precision == "bf16":
+        ignored.append("/module/.*lora_")  # An adapter that was in fp32 stays so, and is cast as it loads.
+    found, expected = (read_files(folder, ignored) for folder in (tmp_path / last, theirs))
     assert_same_values(found, expected, tolerance=1e-3 if SCRIPTS[name].precision == "fp32" else 0.2)

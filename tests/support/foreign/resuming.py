@@ -1,12 +1,13 @@
 """Stock Trainer, TRL and accelerate scripts under ZeRO, whose only addition is the call to a copied `reshard.py`."""
 
+import re
 from dataclasses import dataclass, field
 
+import peft
 import torch
 import transformers
 
 from tests.support.foreign.copies import import_alone
-from tests.support.foreign.stock_models import with_lora
 from tests.support.foreign.writers import ON_CPU, random_rows, start_deepspeed, zero_config
 from tests.support.tokenizers import byte_level_tokenizer
 
@@ -23,7 +24,8 @@ class Script:
     stage: int
     precision: str = "fp32"
     model: str = "llama"
-    lora: bool = False
+    lora: dict | None = None
+    fp32_adapter: bool = True
     frozen: tuple = ()
     options: dict = field(default_factory=dict)
     sections: dict = field(default_factory=dict)
@@ -38,6 +40,8 @@ class Script:
 # Sub-groups this small give 2 ranks and 3 a different number of buffers.
 SUB_GROUPS = {"sub_group_size": 300}
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
+_LORA = {"r": 3, "target_modules": ["q_proj", "v_proj", "down_proj"]}
+_LORA_AND_EMBEDDING = _LORA | {"modules_to_save": ["embed_tokens", "lm_head"]}
 _FROZEN = ("model.embed_tokens.weight", "model.layers.0.mlp.up_proj.weight")
 # The scale doubles every other update, so that a scaler that started over would show.
 _FP16 = {"fp16": {"enabled": True, "initial_scale_power": 5, "loss_scale_window": 2}}
@@ -52,7 +56,7 @@ _OWN_OPTIMIZER = {
 QUICK_SCRIPTS = {
     "trainer-zero3": Script("trainer", 3, options=SUB_GROUPS),
     "trainer-zero2-bf16": Script("trainer", 2, "bf16", model="tied"),
-    "trl-zero3-lora": Script("trl", 3, model="tied", lora=True),
+    "trl-zero3-lora": Script("trl", 3, model="tied", lora=_LORA),
     "accelerate-zero2-frozen": Script("accelerate", 2, frozen=_FROZEN),
 }
 SCRIPTS = QUICK_SCRIPTS | {
@@ -64,9 +68,12 @@ SCRIPTS = QUICK_SCRIPTS | {
     },
     "trainer-zero1-frozen": Script("trainer", 1, frozen=_FROZEN),
     "trainer-zero1-fp32-gradients": Script("trainer", 1, "bf16", sections={"data_types": {"grad_accum_dtype": "fp32"}}),
-    "trainer-zero2-lora": Script("trainer", 2, model="tied", lora=True),
-    "trainer-zero3-lora-bf16": Script("trainer", 3, "bf16", lora=True),
-    "accelerate-zero3-lora": Script("accelerate", 3, model="tied", lora=True),
+    "trainer-zero2-lora": Script("trainer", 2, model="tied", lora=_LORA),
+    "trainer-zero3-lora-bf16": Script("trainer", 3, "bf16", lora=_LORA),
+    # Under ZeRO-3 the first has an adapter in fp32 and tables in bf16, in one parameter group.
+    "trainer-zero3-mixed-dtypes": Script("trainer", 3, "bf16", lora=_LORA_AND_EMBEDDING),
+    "trainer-zero2-lora-and-embedding": Script("trainer", 2, "bf16", lora=_LORA_AND_EMBEDDING, fp32_adapter=False),
+    "accelerate-zero3-lora": Script("accelerate", 3, model="tied", lora=_LORA),
     "trainer-zero2-fp16": Script("trainer", 2, "fp16", sections=_FP16),
     "trainer-zero2-round-robin": Script("trainer", 2, options={"round_robin_gradients": True}),
     "trainer-zero2-aligned": Script("trainer", 2, "bf16", options={"parameter_alignment": True}),
@@ -100,7 +107,10 @@ def _load(script, model_dir):
     model.config.use_cache = False
     for name in script.frozen:
         model.get_parameter(name).requires_grad_(False)
-    return with_lora(model, r=3, target_modules=["q_proj", "v_proj", "down_proj"]) if script.lora else model
+    if script.lora is None:
+        return model
+    config = peft.LoraConfig(task_type="CAUSAL_LM", **script.lora)
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=script.fp32_adapter)
 
 
 def _with_trainer(script, model_dir, out, resume):
@@ -175,7 +185,12 @@ def _with_accelerate(script, model_dir, out, resume):
     return losses, model
 
 
-def read_files(folder):
+# Entries that are no state, and that DeepSpeed itself saves or not with the stage and the rank: the list of tied names,
+# an empty list of frozen parameters, and a frozen tied head that it overlooks when it leaves out the base model.
+_NO_STATE = [r"/shared_params\b", r"/frozen_param_\w+$", r"/module/base_model.model.lm_head.weight$"]
+
+
+def read_files(folder, ignored=()):
     """Every value in DeepSpeed's files under `folder`, by its path, as DeepSpeed itself would load it."""
     values = {}
 
@@ -183,7 +198,7 @@ def read_files(folder):
         if isinstance(value, dict) and value:
             for key, item in value.items():
                 add(f"{path}/{key}", item)
-            if "param_shapes/" in path:
+            if "/param_shapes/" in path:
                 values[path] = list(value)  # The order is that of the buffer.
         elif isinstance(value, list) and value:
             for index, item in enumerate(value):
@@ -195,7 +210,8 @@ def read_files(folder):
 
     for file in sorted(folder.glob("*/*_states.pt")):
         add(f"{file.parent.name}/{file.name}", torch.load(file, weights_only=False))
-    return values
+    left_out = re.compile("|".join([*_NO_STATE, *ignored]))
+    return {path: value for path, value in values.items() if not left_out.search(path)}
 
 
 def assert_same_values(found, expected, tolerance=0.0):
