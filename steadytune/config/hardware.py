@@ -18,14 +18,25 @@ class HardwareFlags:
     fsdp: str = flag("", 'FSDP2 options, such as "full_shard auto_wrap" or "full_shard auto_wrap offload".')
     fsdp_transformer_layer_cls_to_wrap: tuple[str, ...] = flag((), "Classes that FSDP2 shards: the model's blocks.")
     gradient_checkpointing: bool = flag(
-        False, "Recompute activations in the backward pass to save memory.", "activation_checkpointing"
+        False,
+        "Recompute activations in the backward pass to save memory; with --auto_fit, only as many as needed.",
+        "activation_checkpointing",
+    )
+    auto_fit: bool | None = flag(
+        None,
+        "Measure the memory, and choose the fastest micro-batch size, recomputation and sharding that fit. "
+        "On in train_mem.py, and with --memory_limit.",
+        "auto_find_batch_size",
+    )
+    memory_limit: float | None = flag(
+        None, "GB that --auto_fit may use on each rank: of the GPU, or without one of resident memory.", least=0.001
     )
     flash_attn: bool = flag(False, "Prefer flash-attn's kernel to torch's.", "use_flash_attn")
     share_prefixes: bool = flag(True, "Compute tokens that examples begin with in common only once.")
     fused_kernels: bool = flag(True, "Run norms, rotary embedding, SwiGLU and the loss on fused kernels.")
     cuda_graphs: bool = flag(False, "Accepted, and has no effect.")
     use_cpu: bool = flag(False, "Train on the CPU even if there is a GPU.", "no_cuda")
-    ddp_find_unused_parameters: bool = flag(False, "Let DDP train a model that skips some parameters.")
+    ddp_find_unused_parameters: bool = flag(False, "Has no effect: DDP always allows unused parameters.")
     ddp_timeout: int = flag(1800, "Seconds that a rank waits for the others within a step.", least=1)
 
     @property
@@ -33,6 +44,11 @@ class HardwareFlags:
         if self.bf16:
             return "bf16"
         return "fp16" if self.fp16 else "fp32"
+
+    @property
+    def fits(self) -> bool:
+        """Whether --auto_fit is on."""
+        return self.memory_limit is not None if self.auto_fit is None else self.auto_fit
 
     def _check_hardware(self) -> None:
         if self.bf16 and self.fp16:

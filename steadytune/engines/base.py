@@ -21,6 +21,9 @@ class Engine(Protocol):
     replica: tuple[int, int]
     """This rank's place among the ranks that hold the same slices, and their number."""
 
+    def keep(self, weights: bool, gradients: bool) -> None:
+        """From the next step on, gather sharded weights, or reduce gradients, once a step and not each micro-batch."""
+
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
         """Add `weight` times the pack's loss to the gradient, summed over ranks. Returns that share of the loss.
 

@@ -17,8 +17,10 @@ from ..data.batching.pack import Pack
 from ..distributed.world import World
 from ..model.objective import Objective
 from ..schedule import Plan
+from .base import Update
 from .layout import Layout
 from .replicated import ReplicatedEngine
+from .threads import optimizer_threads
 
 
 class FsdpEngine(ReplicatedEngine):
@@ -30,8 +32,9 @@ class FsdpEngine(ReplicatedEngine):
         self._shards = int(os.environ.get("LOCAL_WORLD_SIZE", hosts.count(hosts[0]))) if layout.hybrid else world.size
         super().__init__(objective, config, plan, world)
         self.replica = (world.rank // self._shards, world.size // self._shards)
+        self.keep(weights=False, gradients=False)
 
-    def _wrap(self, config: Config) -> nn.Module:
+    def _place(self) -> None:
         device, copies = self._world.device, self._world.size // self._shards
         sizes = {"replicate": copies, "shard": self._shards} if copies > 1 else {"shard": self._shards}
         mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
@@ -40,9 +43,27 @@ class FsdpEngine(ReplicatedEngine):
         # Inner units first, and each widened only when its turn comes, so that no rank holds the whole model.
         for unit in [*reversed(self._units), self._objective]:
             self._cast(unit, None)
-            reshard = self._layout.stage == 3 and unit is not self._objective  # The root is needed again at once.
-            fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=reshard)
-        return self._objective
+            fully_shard(unit, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=False)
+
+    def keep(self, weights: bool, gradients: bool) -> None:
+        # Without resharding after the forward pass, all weights are gathered at the peak anyway.
+        self._keep_weights, self._keep_gradients = weights or self._layout.stage < 3, gradients
+        unit: Any
+        for unit in self._units:
+            unit.set_reshard_after_forward(not self._keep_weights, recurse=False)
+
+    def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
+        root: Any = self._objective
+        root.set_reshard_after_backward(last or not self._keep_weights)
+        root.set_reshard_after_backward(last, recurse=False)  # The embedding is needed again at once.
+        root.set_requires_gradient_sync(last or not self._keep_gradients)
+        # Until the nodes have summed their gradients, FSDP2 holds them on the device, which offload is there to spare.
+        root.set_requires_all_reduce(last or self._layout.offload_optimizer)
+        return super().backward(pack, weight, last)
+
+    def update(self, loss: torch.Tensor, rate: float) -> Update:
+        with optimizer_threads(self._layout.offload_optimizer):
+            return super().update(loss, rate)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()  # Weights are gathered in the computing dtype.

@@ -28,8 +28,9 @@ class Layout:
         if self.engine == "torch" and self.ranks == 1:
             return "one process"
         name = {"torch": "DDP", "zero": f"ZeRO-{self.stage}", "fsdp": "FSDP2"}[self.engine]
-        offload = " with offload" * (self.offload_optimizer or self.offload_weights)
-        return f"{name}{offload} on {self.ranks} rank{'s' * (self.ranks > 1)}"
+        if self.offload_optimizer or self.offload_weights:
+            name += " with offload"
+        return f"{name} on 1 rank" if self.ranks == 1 else f"{name} on {self.ranks} ranks"
 
 
 def choose_layout(config: Config, ranks: int) -> Layout:

@@ -1,15 +1,13 @@
 """One device, or DDP: every rank holds the fp32 weights, and autocast lowers the arithmetic."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ..config import Config
 from ..data.batching.pack import Pack
@@ -20,37 +18,30 @@ from ..schedule import Plan
 from ..state import Counters, Kind, Slice
 from . import base
 from .base import Update
+from .buckets import GradientBuckets
 from .loss_scale import LossScale
 
 
 class ReplicatedEngine:
-    """Also the base of the FSDP2 engine, which differs in `_wrap`, `_autocast` and `_local`."""
+    """Also the base of the FSDP2 engine, which places the weights and reduces the gradients in its own way."""
 
     def __init__(self, objective: Objective, config: Config, plan: Plan, world: World) -> None:
         self.replica = (world.rank, world.size)
         self._objective, self._world, self._max_norm = objective, world, plan.max_grad_norm
         self._dtype = DTYPES[config.precision]
         self._scaler = LossScale() if config.fp16 else None
-        self._module = self._wrap(config)
+        self._buckets: GradientBuckets | None = None
+        self._place()
         self._parameters = trained(objective.model)
         self._optimizer = base.make_adamw(objective.model, plan)
         base.create_moments(self._optimizer, list(self._parameters.values()))
 
-    def _wrap(self, config: Config) -> nn.Module:
+    def _place(self) -> None:
+        """Every rank has loaded the same weights, so none are sent."""
         self._cast(self._objective, self._world.device)
         self._objective.to(self._world.device)
-        if self._world.size == 1:
-            return self._objective
-        # torch renamed this argument after 2.11.
-        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        return DistributedDataParallel(
-            self._objective,
-            **buffers,
-            init_sync=False,  # Every rank has loaded the same weights.
-            gradient_as_bucket_view=True,
-            find_unused_parameters=config.ddp_find_unused_parameters,
-        )
+        if self._world.size > 1:
+            self._buckets = GradientBuckets(trained(self._objective.model).values(), self._world.size)
 
     def _cast(self, module: nn.Module, device: torch.device | None) -> None:
         for parameter in module.parameters():
@@ -66,16 +57,33 @@ class ReplicatedEngine:
         """Where this rank's part of a tensor starts, and that part."""
         return 0, tensor
 
+    def keep(self, weights: bool, gradients: bool) -> None:
+        """Replicas have nothing to gather, and always reduce once a step."""
+
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
         factor = weight * self._world.size * (self._scaler.scale if self._scaler else 1)  # Ranks are averaged.
-        module = self._module
-        with module.no_sync() if isinstance(module, DistributedDataParallel) and not last else nullcontext():
-            with self._autocast():
-                loss = module(pack.to(self._world.device), factor)
-            (loss * factor).backward()
+        if self._buckets and last:
+            self._buckets.expect_last_backward()
+        with self._autocast():
+            loss = self._objective(pack.to(self._world.device), factor)
+        (loss * factor).backward()
         return loss.detach() * weight
 
+    def discard(self) -> None:
+        """Drop the step's gradient so far, after a failure on any rank. Every rank must call this."""
+        if self._buckets:
+            self._buckets.finish()  # Other ranks may have sent theirs, and would wait for this one's.
+        self._zero_gradients()
+
+    def _zero_gradients(self) -> None:
+        if self._buckets:
+            self._buckets.zero()
+        else:
+            self._optimizer.zero_grad()
+
     def update(self, loss: torch.Tensor, rate: float) -> Update:
+        if self._buckets:
+            self._buckets.finish()
         gradients = []
         for parameter in self._parameters.values():
             if parameter.grad is None:  # torch would skip it, while DeepSpeed decays it and counts the step.
@@ -94,7 +102,7 @@ class ReplicatedEngine:
             self._optimizer.step()
         if self._scaler and math.isfinite(total):
             self._scaler.update(overflow=not math.isfinite(norm))
-        self._optimizer.zero_grad()
+        self._zero_gradients()
         return Update(total, norm)
 
     def infer(self, work: Pack | Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -116,3 +124,5 @@ class ReplicatedEngine:
 
     def close(self) -> None:
         self._optimizer.state.clear()
+        if self._buckets:
+            self._buckets.close()

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,15 +15,18 @@ from ..data.examples import Examples
 from ..data.prepare import Prepared
 from ..distributed.world import World
 from ..engines.base import Engine
+from ..engines.choice import Choice
 from ..engines.fsdp import FsdpEngine
 from ..engines.layout import Layout
-from ..engines.recompute import enable_activation_checkpointing
+from ..engines.recompute import Recomputation
 from ..engines.replicated import ReplicatedEngine
 from ..engines.zero.engine import ZeroEngine, allows_fp16
 from ..model.architecture import blocks
 from ..model.objective import Objective
 from ..model.prepare import PreparedModel
 from ..schedule import Plan
+from .fitting.gauge import Gauge
+from .fitting.start import auto_fit
 from .step import Stepper
 
 logger = logging.getLogger(__name__)
@@ -35,7 +38,8 @@ class Hardware:
     engine: Engine
     stepper: Stepper
     evaluation: Batcher | None
-    record: dict[str, Any]  # The manifest's "hardware".
+    record: dict[str, Any]  # The manifest's "hardware". Running out of memory changes it between steps.
+    gauge: Gauge | None  # Present where --auto_fit has a limit to keep. Between steps, its peak is the last step's.
 
 
 @contextmanager
@@ -50,21 +54,41 @@ def set_up_hardware(
 ) -> Iterator[Hardware]:
     """`saved` is the record of the checkpoint that the run resumes from, or empty. No state is loaded yet."""
     objective = Objective(prepared.model, prepared.mode)
-    if config.gradient_checkpointing:
-        enable_activation_checkpointing(objective.inner)
-    with world.together():
-        units = blocks(prepared.model, config.fsdp_transformer_layer_cls_to_wrap) if layout.engine == "fsdp" else []
+    recomputation = Recomputation(objective.inner)
+    if config.gradient_checkpointing and not recomputation.blocks:
+        logger.warning("%s has no activation checkpointing, so it trains without.", type(objective.inner).__name__)
+    flagged = Choice(
+        tokens=config.per_device_train_batch_size * data.max_length,
+        recomputed=len(recomputation.blocks) if config.gradient_checkpointing else 0,
+    )
+    recomputation.set(flagged.recomputed)
     training = make_batcher(data.train, config.per_device_train_batch_size, data, prepared, world)
     evaluation = None
     if data.eval is not None:
         evaluation = make_batcher(data.eval, config.per_device_eval_batch_size, data, prepared, world)
-    record = {
-        "layout": str(layout),
-        "precision": config.precision,
-        "per_device_batch": config.per_device_train_batch_size,
-    }
-    with closing(build_engine(objective, config, plan, world, layout, units)) as engine:
-        yield Hardware(objective, engine, Stepper(config, plan, world, engine, training), evaluation, record)
+
+    with ExitStack() as stack:
+        auto = None
+        if config.fits:
+            auto = stack.enter_context(auto_fit(config, layout, objective, training, plan, world, saved))
+            layout = auto.layout
+        elif config.memory_limit:
+            logger.info("--memory_limit has no effect with --auto_fit False.")
+        with world.together():
+            named = config.fsdp_transformer_layer_cls_to_wrap if config.fsdp else ()
+            units = blocks(prepared.model, named) if layout.engine == "fsdp" else []
+        engine = stack.enter_context(closing(build_engine(objective, config, plan, world, layout, units)))
+        record = {
+            "layout": str(layout),
+            "precision": config.precision,
+            "per_device_batch": config.per_device_train_batch_size,
+        }
+        fitter = auto.start(engine, recomputation, flagged, record) if auto else None
+        gauge = fitter.gauge if fitter else None
+        if fitter and gauge and evaluation:
+            evaluation = evaluation.resized(fitter.choice.tokens)  # What fits with gradients fits without.
+        stepper = Stepper(config, plan, world, engine, training, fitter)
+        yield Hardware(objective, engine, stepper, evaluation, record, gauge)
 
 
 def fit_to_device(config: Config, layout: Layout, device: torch.device) -> Config:

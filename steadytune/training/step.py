@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from ..distributed.world import World
 from ..engines.base import Engine, Update
 from ..errors import RunError
 from ..schedule import Plan
+from .fitting.failures import Dropped, attempt, is_out_of_memory
+from .fitting.fitter import Fitter
 
 logger = logging.getLogger(__name__)
 
@@ -36,21 +39,45 @@ class Stepper:
     plan: Plan
     world: World
     engine: Engine
-    batcher: Batcher
+    batcher: Batcher  # With a fitter, its budget gives way to the fitter's choice.
+    fitter: Fitter | None = None
 
     def updates(self, first_step: int) -> Iterator[StepResult]:
         """Makes one update each time that it is advanced, from `first_step` to the end of the plan."""
-        plan = self.plan
-        steps = range(first_step, plan.total_steps)
-        indices = (step_examples(plan.examples, plan.global_batch, plan.order_seed, step) for step in steps)
-        for step, batch in zip(steps, self.batcher.batches(indices), strict=True):
-            yield self.take(step, batch)
+        step = first_step
+        while step < self.plan.total_steps:
+            batcher = self._batcher()
+            for batch in batcher.batches(map(self._examples, range(step, self.plan.total_steps))):
+                yield self.take(step, batch)
+                step += 1
+                if self._batcher().dealer != batcher.dealer:
+                    break  # The next batch has been prepared already, for the old budget.
+
+    def _batcher(self) -> Batcher:
+        return self.batcher.resized(self.fitter.choice.tokens) if self.fitter else self.batcher
+
+    def _examples(self, step: int) -> np.ndarray:
+        return step_examples(self.plan.examples, self.plan.global_batch, self.plan.order_seed, step)
 
     def take(self, step: int, batch: Batch) -> StepResult:
+        if not self.fitter:
+            return self._update(step, batch, self._backward(step, batch))
+        while True:
+            try:
+                with self.fitter.watching(step, batch):
+                    losses = attempt(partial(self._backward, step, batch), self.engine, self.world, is_out_of_memory)
+                    return self._update(step, batch, losses)
+            except Dropped as cause:
+                self.fitter.back_off(step, batch, cause)
+                batch = self._batcher().batch(self._examples(step))
+
+    def _backward(self, step: int, batch: Batch) -> list[torch.Tensor]:
         # Dropout is a function of the step, so a resumed run needs no saved generator.
         torch.manual_seed(int(np.random.SeedSequence([self.plan.seed, step, self.world.rank]).generate_state(1)[0]))
+        return [self.engine.backward(pack, 1 / batch.supervised, pack is batch.packs[-1]) for pack in batch.packs]
+
+    def _update(self, step: int, batch: Batch, losses: list[torch.Tensor]) -> StepResult:
         rate = self.plan.rate(step)
-        losses = [self.engine.backward(pack, 1 / batch.supervised, pack is batch.packs[-1]) for pack in batch.packs]
         update = self.engine.update(torch.stack(losses).sum(), rate)
         if math.isfinite(update.grad_norm):
             return StepResult(update.loss, update.grad_norm, rate, batch.tokens, batch.supervised)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -30,6 +30,14 @@ class Batcher:
     dealer: Dealer
     rank: int
     share: bool
+
+    @property
+    def packs_examples(self) -> bool:
+        """A model that cannot keep packed examples apart has a budget of 0, so that each goes alone."""
+        return self.dealer.budget > 0
+
+    def resized(self, tokens: int) -> "Batcher":
+        return replace(self, dealer=replace(self.dealer, budget=tokens)) if self.packs_examples else self
 
     def batch(self, indices: np.ndarray) -> Batch:
         share, shared = self.share, np.zeros_like(indices)

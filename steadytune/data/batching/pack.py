@@ -66,6 +66,15 @@ def offsets(lengths: Sequence[int]) -> torch.Tensor:
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
 
+def _joined(positions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Each position and its target token in one integer, so that `np.unique` can count equal predictions."""
+    return positions << 32 | targets
+
+
+def _parted(joined: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return joined >> 32, joined & 0xFFFFFFFF
+
+
 def make_pack(examples: Sequence[Example], share: bool) -> Pack:
     """With `share`, each example reuses the positions that it has in common with the one before it."""
     ids, positions, paths, predictions = [], [], [], []
@@ -81,8 +90,9 @@ def make_pack(examples: Sequence[Example], share: bool) -> Pack:
             positions.append(np.arange(common, len(tokens)))
             paths.append(path)
         before = np.flatnonzero(example.labels[1:] != IGNORED)
-        predictions.append(path[before] << 32 | example.labels[before + 1])
+        predictions.append(_joined(path[before], example.labels[before + 1]))
     distinct, counts = np.unique(np.concatenate(predictions), return_counts=True)
+    sources, targets = _parted(distinct)
     query_lengths, key_lengths = [len(each) for each in ids], [len(each) for each in paths]
     return Pack(
         input_ids=torch.from_numpy(np.concatenate(ids)),
@@ -92,8 +102,8 @@ def make_pack(examples: Sequence[Example], share: bool) -> Pack:
         key_index=None if query_lengths == key_lengths else torch.from_numpy(np.concatenate(paths)),
         query_offsets=offsets(query_lengths),
         key_offsets=offsets(key_lengths),
-        sources=torch.from_numpy(distinct >> 32),
-        targets=torch.from_numpy(distinct & 0xFFFFFFFF),
+        sources=torch.from_numpy(sources),
+        targets=torch.from_numpy(targets),
         counts=torch.from_numpy(counts).float(),
         rows=[example.row for example in examples],
         supervised=[len(each) for each in predictions],

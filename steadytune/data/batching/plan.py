@@ -60,10 +60,10 @@ class Dealer:
         members, own_lengths, own_shared = self._by_rank(self.owners(lengths, shared), lengths, shared)
         bins = _fit(own_lengths, own_shared, self.budget)
         count, own = int(bins.max()) + 1, bins[rank]
-        if count > 1:
-            # Sharded ranks wait for each other at every layer, so even micro-batches are faster than full ones.
-            even = max(own_lengths[rank].max(), (own_lengths[rank] - own_shared[rank]).sum() / count)
-            for budget in np.geomspace(max(even, 1) * 1.02, self.budget, 6)[:-1] if even * 1.02 < self.budget else ():
+        # Sharded ranks wait for each other at every layer, so even micro-batches are faster than full ones.
+        even = max(own_lengths[rank].max(), (own_lengths[rank] - own_shared[rank]).sum() / count, 1) * 1.02
+        if count > 1 and even < self.budget:
+            for budget in np.geomspace(even, self.budget, 6)[:-1]:
                 tighter = _fit(own_lengths[[rank]], own_shared[[rank]], int(budget))[0]
                 if tighter.max() < count:
                     own = tighter
@@ -80,7 +80,7 @@ class Dealer:
             # In sorted order, two examples share the least of what the neighbours between them share.
             with_previous[1:] = np.minimum.reduceat(np.append(shared, 0), order + 1)[:-1]
         table = np.zeros((3, self.ranks, sizes.max()), np.int64)
-        table[:, owners[order], column] = order, lengths[order], with_previous * (column > 0)
+        table[:, owners[order], column] = order, lengths[order], np.where(column > 0, with_previous, 0)
         return table
 
 
@@ -107,7 +107,7 @@ def _fit(lengths: np.ndarray, shared: np.ndarray, budget: int) -> np.ndarray:
     for column in range(lengths.shape[1]):
         length = lengths[:, column, None]
         common[:, :width] = np.minimum(common[:, :width], shared[:, column, None])
-        added = length - common[:, :width] * (common[:, :width] >= LEAST_SHARE * length)
+        added = length - np.where(common[:, :width] >= LEAST_SHARE * length, common[:, :width], 0)
         fits = (tokens[:, :width] + added <= budget) & (keys[:, :width] + length <= KEYS_PER_TOKEN * budget)
         chosen = np.where(fits | (tokens[:, :width] == 0), added, np.iinfo(np.int64).max).argmin(axis=1)
         tokens[ranks, chosen] += added[ranks, chosen]

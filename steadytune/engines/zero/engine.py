@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ...config import Config
 from ...data.batching.pack import Pack
 from ...distributed.world import World
 from ...errors import UserError, one_line
+from ...model.architecture import blocks
 from ...model.objective import Objective
 from ...model.parameters import DTYPES, trained
 from ...schedule import Plan
@@ -20,8 +22,10 @@ from .. import base
 from ..base import Update
 from ..layout import Layout
 from ..loss_scale import overflow_at_smallest_scale
+from ..threads import optimizer_threads
 from . import config as zero_config
 from . import internals
+from .blocks import can_gather_whole, gather_whole, releasable_linear_weights, with_block_buckets
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -38,6 +42,13 @@ def allows_fp16(device: torch.device) -> bool:
     return import_deepspeed(device).get_accelerator().is_fp16_supported()
 
 
+def _settings(layout: Layout, config: Config, hidden_size: int, units: list[nn.Module]) -> dict[str, Any]:
+    block = max((sum(each.numel() for each in unit.parameters()) for unit in units), default=0)
+    block_trained = max((sum(each.numel() for each in trained(unit).values()) for unit in units), default=0)
+    settings = with_block_buckets(layout.zero_settings, block, block_trained, hidden_size)
+    return zero_config.resolve(settings, config, hidden_size)
+
+
 class ZeroEngine:
     replica = (0, 1)
 
@@ -48,12 +59,14 @@ class ZeroEngine:
             str(world.device.index or 0) if world.device.type == "cuda" else os.environ.get("LOCAL_RANK", "0")
         )
         self._objective, self._world, self._fp16 = objective, world, config.fp16
-        self._parameters = trained(objective.model)
+        self._layout, self._parameters = layout, trained(objective.model)
+        self._pinned: internals.PinnedWeights | None = None
+        self._keep_gradients = False
+        self._unreduced: ExitStack | None = None  # Open during a step whose gradients are reduced at its end.
         originals = {name: parameter.data for name, parameter in self._parameters.items()}
         dtype = DTYPES[config.precision]
-        settings = zero_config.resolve(
-            layout.zero_settings, config, objective.inner.config.get_text_config().hidden_size
-        )
+        units = blocks(objective.inner)
+        settings = _settings(layout, config, objective.inner.config.get_text_config().hidden_size, units)
         deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
         internals.use_default_group()
         try:
@@ -61,6 +74,9 @@ class ZeroEngine:
         except (ValueError, AssertionError, TypeError) as error:
             raise UserError(f"DeepSpeed rejects its file: {one_line(error)}") from None
 
+        if layout.stage == 3 and can_gather_whole(units, settings):
+            for unit in units:
+                gather_whole(unit)
         buffers = {buffer: buffer.data for buffer in objective.buffers()}
         partition = self._partitioner(deepspeed, settings, dtype) if layout.stage == 3 else None
         for parameter in objective.parameters():
@@ -91,12 +107,27 @@ class ZeroEngine:
         deepspeed.zero.Init(module=seed, config_dict_or_path=settings, dtype=dtype)
         return seed[0].convert_to_zero_parameters
 
+    def keep(self, weights: bool, gradients: bool) -> None:
+        if self._pinned:
+            self._pinned.release()
+        pins = weights and self._layout.stage == 3
+        self._pinned = internals.PinnedWeights(self._zero, self._objective.parameters()) if pins else None
+        self._keep_gradients = gradients
+
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
         factor = weight * self._world.size  # Ranks are averaged.
+        if self._keep_gradients and not last and not self._unreduced:
+            self._unreduced = ExitStack()
+            self._unreduced.enter_context(self._engine.coalesce_grad_reduction())
         self._engine.set_gradient_accumulation_boundary(last)
-        loss = self._engine(pack.to(self._world.device), factor * (self._zero.loss_scale if self._fp16 else 1))
-        self._engine.backward(loss * factor)
-        if not last:
+        releases_weights = self._layout.stage == 3 and not self._pinned
+        with releasable_linear_weights() if releases_weights else nullcontext():
+            loss = self._engine(pack.to(self._world.device), factor * (self._zero.loss_scale if self._fp16 else 1))
+            self._engine.backward(loss * factor)
+        if self._unreduced and last:
+            self._unreduced.close()
+            self._unreduced = None
+        elif not self._unreduced and not last:
             self._engine.step()  # Between boundaries this only counts the micro-batch.
         return loss.detach() * weight
 
@@ -107,7 +138,8 @@ class ZeroEngine:
         for group in self._adam.param_groups:
             group["lr"] = rate
         try:
-            self._engine.step()
+            with optimizer_threads(self._layout.offload_optimizer):
+                self._engine.step()
         except Exception as error:  # DeepSpeed raises a plain Exception for this.
             raise overflow_at_smallest_scale() if "loss scale already at minimum" in str(error) else error from None
         norm = math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())

@@ -1,6 +1,7 @@
 """Every use of DeepSpeed's private attributes. The version range in pyproject.toml is as narrow as it is for them."""
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -60,6 +61,27 @@ def refresh_working_weights(zero: Any) -> None:
         zero._reassign_or_swap_out_partitioned_parameters(group)
     if zero.persistent_parameters:
         zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
+
+
+class PinnedWeights:
+    """Has ZeRO-3 keep each weight, once gathered, until the optimizer's step partitions them all."""
+
+    _PREFETCH_LIMIT = "_PartitionedParameterCoordinator__max_n_available_params"
+
+    def __init__(self, zero: Any, parameters: Iterable[Any]) -> None:
+        self._zero, self._coordinator = zero, zero._get_param_coordinator()
+        # A module's hooks leave a parameter alone that is marked as another module's to release.
+        self._marked = [parameter for parameter in parameters if not parameter.is_external_param]
+        for parameter in self._marked:
+            parameter.is_external_param = True
+        self._limit = getattr(self._coordinator, self._PREFETCH_LIMIT)
+        setattr(self._coordinator, self._PREFETCH_LIMIT, sys.maxsize)
+
+    def release(self) -> None:
+        for parameter in self._marked:
+            parameter.is_external_param = False
+        setattr(self._coordinator, self._PREFETCH_LIMIT, self._limit)
+        self._zero._partition_all_parameters()
 
 
 def loss_scale(zero: Any) -> dict[str, float]:

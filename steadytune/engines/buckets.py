@@ -1,0 +1,75 @@
+"""DDP's gradients: views of a few flat tensors, each averaged over ranks as soon as the backward pass has filled it.
+
+torch's DistributedDataParallel does the same. But it holds a second copy of the gradients while they accumulate unless
+they are never freed, and it cannot go on after a backward pass has failed on one rank.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+BUCKET_ELEMENTS = 1 << 24
+
+
+class GradientBuckets:
+    """Every rank sends every bucket once a step, and in the same order, whichever gradients it has computed."""
+
+    def __init__(self, parameters: Iterable[nn.Parameter], ranks: int) -> None:
+        self._ranks = ranks
+        self._groups = list(_grouped(reversed(list(parameters))))  # The backward pass reaches the last layers first.
+        self._buckets: list[torch.Tensor] = []
+        self._hooks = []
+        self._missing: list[int] = []  # How many gradients each bucket waits for, during a step's last backward pass.
+        self._sent: list[Any] = []
+        for index, group in enumerate(self._groups):
+            sizes = [parameter.numel() for parameter in group]
+            self._buckets.append(group[0].new_zeros(sum(sizes)))
+            for parameter, part in zip(group, self._buckets[index].split(sizes), strict=True):
+                parameter.grad = part.view_as(parameter)
+                self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._arrived, index)))
+
+    def expect_last_backward(self) -> None:
+        self._missing = [len(group) for group in self._groups]
+
+    def _arrived(self, index: int, _: torch.Tensor) -> None:
+        if not self._missing:
+            return
+        self._missing[index] -= 1
+        while len(self._sent) < len(self._buckets) and not self._missing[len(self._sent)]:
+            self._send_next()
+
+    def _send_next(self) -> None:
+        bucket = self._buckets[len(self._sent)]
+        self._sent.append(dist.all_reduce(bucket.div_(self._ranks), async_op=True))
+
+    def finish(self) -> None:
+        """Send what is left, and wait for all of it."""
+        while len(self._sent) < len(self._buckets):
+            self._send_next()
+        for work in self._sent:
+            work.wait()
+        self._missing, self._sent = [], []
+
+    def zero(self) -> None:
+        for bucket in self._buckets:
+            bucket.zero_()
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+def _grouped(parameters: Iterable[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    group, size = [], 0
+    for parameter in parameters:
+        group.append(parameter)
+        size += parameter.numel()
+        if size >= BUCKET_ELEMENTS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
