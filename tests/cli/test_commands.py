@@ -15,16 +15,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from steadytune.cli import train_command
 from tests.support import oracle
-from tests.support.commands import environment, paths, shell, torchrun
+from tests.support.commands import FASTCHAT, environment, paths, shell, torchrun
 from tests.support.ranks import free_port, on_ranks
 from tests.support.runs import ROOT, arguments, column, saved_history, spread, tiny_model, write_chats, write_model
 from tests.support.tokenizers import write_llama_tokenizer
 
-FASTCHAT = """--bf16 True --num_train_epochs 3 --per_device_train_batch_size 2 --per_device_eval_batch_size 2
-    --gradient_accumulation_steps 16 --evaluation_strategy no --save_strategy steps --save_steps 1200
-    --save_total_limit 10 --learning_rate 2e-5 --weight_decay 0. --warmup_ratio 0.03 --lr_scheduler_type cosine
-    --logging_steps 1 --fsdp "full_shard auto_wrap" --fsdp_transformer_layer_cls_to_wrap LlamaDecoderLayer --tf32 True
-    --model_max_length 2048 --gradient_checkpointing True --lazy_preprocess True"""
 FASTCHAT_LORA = """--lora_r 8 --lora_alpha 16 --lora_dropout 0.05 --num_train_epochs 3 --fp16 True
     --per_device_train_batch_size 2 --per_device_eval_batch_size 2 --gradient_accumulation_steps 1
     --evaluation_strategy steps --eval_steps 1500 --logging_strategy steps --logging_steps 1 --save_strategy steps

@@ -127,6 +127,18 @@ def test_a_failure_is_restarted_but_not_a_mistake_or_a_stop(tmp_path, status, at
 
 
 @pytest.mark.full
+def test_restarted_ranks_do_not_see_the_store_of_those_before(tmp_path):
+    code = """import os, torch.distributed as dist
+store, rank, _ = next(dist.rendezvous("env://"))
+if rank == 0:
+    print("visits:", store.add("visits", 1), flush=True)
+    exit(1)"""
+    with running(launching(code, grace=5), tmp_path / "log") as process:
+        process.wait(600)
+    assert (tmp_path / "log").read_text().count("visits: 1") == 3
+
+
+@pytest.mark.full
 def test_ranks_outlive_torchruns_own_30_seconds_after_a_signal(tmp_path):
     code = (
         "import signal, time; signal.pthread_sigmask(signal.SIG_BLOCK, [15]); print('ready', flush=True); "
@@ -160,7 +172,7 @@ def test_a_killed_rank_is_restarted(config, tmp_path):
         wait_until(lambda: newest_step(config) >= 4, process, log)
         psutil.Process(process.pid).children()[-1].kill()
         assert process.wait(900) == 0, log.read_text()
-    assert "Resum" in log.read_text()
+    assert "Resuming from" in log.read_text()
     assert column(saved_history(config.output_dir)) == pytest.approx(oracle.train(config).losses, abs=1e-4)
 
 
