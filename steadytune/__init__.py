@@ -1,20 +1,25 @@
 """Supervised fine-tuning whose loss curve depends on data, seed and hyperparameters, and not on the hardware."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from .config import Config
 from .errors import RunError, Stopped, UserError
+from .training.callbacks import Callback
 
 __version__ = "0.1.0"
-__all__ = ["Config", "RunError", "Stopped", "UserError", "train"]
+__all__ = ["Callback", "Config", "RunError", "Stopped", "UserError", "train"]
 
 
-def train(config: Config) -> list[dict[str, Any]]:
+def train(
+    config: Config, *, train_rows: Any = None, eval_rows: Any = None, callbacks: Sequence[Callback] = ()
+) -> list[dict[str, Any]]:
     """Run or resume the training that `config` describes, and return its log history.
 
     Call it on every rank. It joins the default process group if there is one, and otherwise makes one from the
-    launcher's environment.
+    launcher's environment. `train_rows` and `eval_rows`, each a `datasets.Dataset` or a list of dicts, take the place
+    of the data flags, and must be the same on every rank.
     """
-    from .training.run import run  # Deferred, so that --help and a mistyped flag do not wait for torch.
+    from .training.api import train_from_python  # Deferred, so that --help and a mistyped flag do not wait for torch.
 
-    return run(config)
+    return train_from_python(config, train_rows, eval_rows, callbacks)

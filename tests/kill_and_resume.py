@@ -1,6 +1,6 @@
 """Kill a run at seeded random moments, restart it on a random layout each time, and compare it with an unbroken run.
 
-python -m tests.kill_and_resume --kills 50
+python -m tests.kill_and_resume --kills 200
 """
 
 import argparse
@@ -56,6 +56,7 @@ def kill_and_resume(folder, kills, seed):
         save_strategy="steps",
         save_steps=1,
         save_total_limit=2,
+        background_save=True,
     )
     report = {"kills": 0, "kills in a save": 0, "failed restarts": 0}
 
@@ -98,12 +99,12 @@ def kill_and_resume(folder, kills, seed):
 
 def passed(report):
     sound = not report["failed restarts"] and not report["damaged checkpoints"] and report["equal steps and rates"]
-    return sound and report["largest loss difference"] < 1e-4
+    return sound and report["kills in a save"] > 0 and report["largest loss difference"] < 1e-4
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:

@@ -1,42 +1,107 @@
-"""A folder that receives an export's files."""
+"""A folder that receives a run's files. A file that the run did not write is moved aside, never replaced."""
 
-import re
+import filecmp
+import logging
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 from . import files, store
+from .model_files import weight_files
+from .written import Version, Written
 
-_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+logger = logging.getLogger(__name__)
+
+ASIDE = "moved-aside"
+_EXPORT_ADVICE = "`steadytune checkpoint export` can write the model from a checkpoint."
 
 
 @dataclass(frozen=True)
 class Destination:
     path: Path
+    run_id: str | None = None  # Without one, every file in the folder is someone else's, and no record is kept.
+    step: int = 0  # How far the run has come.
 
     def inside(self, name: str) -> "Destination":
         return replace(self, path=self.path / name)
 
     def is_foreign(self, name: str) -> bool:
         """Whether the folder has a file of this name that this run did not write, or that was changed since."""
-        return (self.path / name).exists()
+        return os.path.lexists(self.path / name) and not self._record().has(self.path, name)
 
     @contextmanager
-    def publishing(self) -> Iterator[Path]:
+    def publishing(self, advice: str = _EXPORT_ADVICE) -> Iterator[Path]:
         """A draft whose files move into the folder once all are written, so that a failure leaves what was there."""
-        draft = store.draft_folder(self.path, "export")
-        with files.writing(self.path, "`steadytune checkpoint export` can write the model from a checkpoint."):
+        draft = store.draft_folder(self.path, "files")
+        with files.writing(self.path, advice):
+            shutil.rmtree(draft, ignore_errors=True)
             try:
-                draft.mkdir(parents=True, exist_ok=True)
+                draft.mkdir(parents=True)
                 yield draft
-                names = {path.name for path in draft.iterdir()}
-                for name in sorted(names):
-                    files.sync(draft / name)
-                    (draft / name).replace(self.path / name)
-                for stale in self.path.iterdir():
-                    if _WEIGHT_FILE.fullmatch(stale.name) and stale.name not in names:
-                        stale.unlink()
+                self._publish(draft)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
+
+    def _record(self) -> Written:
+        found = Written.read(self.path)
+        if found and self.run_id and found.run_id == self.run_id:
+            return found
+        return Written(self.run_id)
+
+    def _publish(self, draft: Path) -> None:
+        record = self._record()
+        names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
+        is_model = bool(weight_files(draft))
+        # An earlier model may have other shards than this one, and they would be loaded in its place.
+        old_weights = [path.name for path in weight_files(self.path)] if is_model else []
+        in_the_way = sorted({*old_weights, *(name for name in names if os.path.lexists(self.path / name))})
+        foreign = [name for name in in_the_way if not record.has(self.path, name)]
+        if old_weights and (record.superseded or set(foreign) & set(old_weights)):
+            self._move_aside(in_the_way)  # With its configuration and tokenizer, so that it still loads.
+        else:
+            self._move_aside([name for name in foreign if not _same(self.path / name, draft / name)])
+
+        for name in names:
+            files.sync(draft / name)
+        versions = {name: Version.of(draft / name) for name in names} if self.run_id else {}
+        for name, version in versions.items():
+            record.files.setdefault(name, []).append(version)
+        self._write(record)
+        for name in names:
+            _move(draft / name, self.path / name)
+        for stale in set(old_weights) - set(names):
+            (self.path / stale).unlink(missing_ok=True)
+            record.files.pop(stale, None)
+        record.files |= {name: [version] for name, version in versions.items()}
+        if is_model:
+            record.model_step, record.superseded = self.step, False
+        self._write(record)
+        files.sync(self.path)
+
+    def _write(self, record: Written) -> None:
+        if self.run_id:
+            record.write(self.path)
+
+    def _move_aside(self, names: list[str]) -> None:
+        if not names:
+            return
+        for number in count(1):
+            aside = self.path / (ASIDE if number == 1 else f"{ASIDE}-{number}")
+            if not aside.is_file() and not any(os.path.lexists(aside / name) for name in names):
+                break
+        for name in names:
+            _move(self.path / name, aside / name)
+        logger.warning("To make room, and lose nothing, %s went to %s.", ", ".join(names), aside)
+
+
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(target)
+
+
+def _same(present: Path, new: Path) -> bool:
+    return present.is_file() and new.is_file() and filecmp.cmp(present, new, shallow=False)

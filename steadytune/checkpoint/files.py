@@ -1,5 +1,7 @@
 """Durable files. The safetensors library writes only tensors that are all in memory, so streaming is done here."""
 
+import errno
+import hashlib
 import json
 import math
 import os
@@ -45,7 +47,8 @@ def write_tensors(
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for entry in entries:
-        span = [offset, offset := offset + entry.size]
+        span = [offset, offset + entry.size]
+        offset += entry.size
         header[entry.name] = {"dtype": _CODES[entry.dtype], "shape": entry.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -79,10 +82,8 @@ def _write(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
 
 
 def describe(path: Path) -> dict[str, Any]:
-    digest, buffer = xxhash.xxh3_128(), memoryview(bytearray(1 << 20))
     with open(path, "rb", buffering=0) as file:
-        while count := file.readinto(buffer):
-            digest.update(buffer[:count])
+        digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
         return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
 
 
@@ -90,7 +91,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """The object in `path`, or an empty one: a writer that was killed leaves such files missing or cut short."""
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return {}
     return content if isinstance(content, dict) else {}
 
@@ -110,6 +111,10 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Some file systems cannot flush a folder, and keep its names safe in their own way.
+        if not (error.errno in (errno.EINVAL, errno.ENOTSUP) and path.is_dir()):
+            raise
     finally:
         os.close(descriptor)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import xxhash
 
-from ..distributed.world import World
 from ..errors import UserError
 from . import files
 
@@ -61,33 +60,6 @@ def read_manifest(folder: Path) -> Manifest:
     if checksum != _checksum(content):
         raise Damaged(f"{NAME} does not match its checksum")
     return Manifest(**{name: value for name, value in content.items() if name not in ("format", "version")})
-
-
-def find_damage(folder: Path, world: World) -> str | None:
-    """What is wrong with the checkpoint, if anything. The ranks divide its files between them."""
-    problem = None
-    with world.together():
-        try:
-            expected = read_manifest(folder).files
-            for name in sorted(expected, key=lambda name: -expected[name]["bytes"])[world.rank :: world.size]:
-                _check_file(folder / name, expected[name])
-        except Damaged as damage:
-            problem = str(damage)
-    return next(filter(None, world.gather(problem)), None)
-
-
-def _check_file(path: Path, expected: dict[str, Any]) -> None:
-    try:
-        if (size := path.stat().st_size) != expected["bytes"]:
-            raise Damaged(f"{path.name} has {size:,} bytes, and should have {expected['bytes']:,}")
-        if files.describe(path) != expected:
-            raise Damaged(f"{path.name} does not match its checksum")
-    except FileNotFoundError:
-        raise Damaged(f"{path.name} is missing") from None
-    except PermissionError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except OSError as error:
-        raise Damaged(f"{path.name} cannot be read ({error.strerror})") from None
 
 
 CONSTANTS = "constants.safetensors"

@@ -1,45 +1,173 @@
-"""trainer_state.json: the log of a run, whole across resumes."""
+"""trainer_state.json: all that a run knows of itself, whole across resumes. Nothing else reads or writes that file."""
 
-from dataclasses import asdict, dataclass, field
+import math
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
 
 from ..schedule import Plan
-from .files import read_json, write_json
+from . import files
 
 NAME = "trainer_state.json"
 
 
-def read_state(folder: Path) -> dict[str, Any]:
-    return read_json(folder / NAME)
+class Evaluation(NamedTuple):
+    loss: float  # First, so that the smallest evaluation is the best one, and among equals the earliest.
+    step: int
 
 
 @dataclass
-class History:
+class StepFigures:
+    """A column for each figure, and a row for each step. Steps from before an import or an upgrade have no row."""
+
+    step: list[int] = field(default_factory=list)
+    loss: list[float] = field(default_factory=list)
+    learning_rate: list[float] = field(default_factory=list)
+    grad_norm: list[float | None] = field(default_factory=list)  # None where an fp16 overflow skipped the update.
+    tokens: list[int] = field(default_factory=list)
+
+
+@dataclass
+class RunState:
     plan: Plan
-    identity: dict[str, Any]
+    identity: dict[str, Any]  # Its "data", "model" and "adapter", as in the manifest.
+    run_id: str | None = None  # None in the files of release 0.1, and of other trainers.
     step: int = 0
-    entries: list[dict[str, Any]] = field(default_factory=list)
+    log_history: list[dict[str, Any]] = field(default_factory=list)
+    figures: StepFigures = field(default_factory=StepFigures)
+    seconds: float = 0.0
+    first_eval_loss: float | None = None  # Before the first update.
+    best_checkpoint: str | None = None
     resumes: list[int] = field(default_factory=list)
     named_start: str | None = None  # The last --resume_from_checkpoint.
+    initial_weights: str | None = None  # --init_from_checkpoint, or "" for none. None where it was not recorded.
     plain_text: bool = False
+    label_flags: dict[str, Any] = field(default_factory=dict)  # So that `steadytune eval` labels rows as the run did.
     finished: bool = False
-    merged: bool = False  # Whether OUT/merged is of this step.
+    exported_step: int | None = None  # Whose weights a finished run exported.
+    merged: bool = False  # Whether OUT/merged is of the same weights.
 
-    def add(self, **values: float | None) -> dict[str, Any]:
-        self.entries.append({"step": self.step, "epoch": self.step / self.plan.steps_per_epoch, **values})
-        return self.entries[-1]
+    @property
+    def epoch(self) -> float:
+        return self.step / self.plan.steps_per_epoch
+
+    def add_step(self, loss: float, learning_rate: float, grad_norm: float | None, tokens: int) -> None:
+        self.step += 1
+        self.figures.step.append(self.step)
+        self.figures.loss.append(loss)
+        self.figures.learning_rate.append(learning_rate)
+        self.figures.grad_norm.append(grad_norm)
+        self.figures.tokens.append(tokens)
+
+    def mean_loss(self) -> float:
+        """Over the steps since the last training entry."""
+        logged = next((entry.get("step", 0) for entry in reversed(self.log_history) if "loss" in entry), 0)
+        return fmean(self.figures.loss[-max(self.step - logged, 1) :])
+
+    def log_step(self) -> dict[str, Any]:
+        figures = self.figures
+        return self._log(
+            loss=figures.loss[-1],
+            mean_loss=self.mean_loss(),
+            learning_rate=figures.learning_rate[-1],
+            grad_norm=figures.grad_norm[-1],
+        )
+
+    def log_evaluation(self, loss: float) -> dict[str, Any]:
+        return self._log(eval_loss=loss)
+
+    def _log(self, **values: float | None) -> dict[str, Any]:
+        entry = {"step": self.step, "epoch": self.epoch, **values}
+        self.log_history.append(entry)
+        return entry
+
+    @property
+    def evaluated(self) -> bool:
+        """Whether the log has an evaluation of this step."""
+        return any(entry.get("step") == self.step and "eval_loss" in entry for entry in self.log_history[-2:])
+
+    def evaluations(self) -> list[Evaluation]:
+        """Those of trained weights: as in transformers, the one before the first update cannot be the best."""
+        found = []
+        for entry in self.log_history:
+            loss, step = entry.get("eval_loss"), entry.get("step")
+            if isinstance(loss, int | float) and isinstance(step, int) and step > 0:
+                found.append(Evaluation(math.inf if math.isnan(loss) else loss, step))
+        return found
+
+    def best(self) -> Evaluation | None:
+        return min(self.evaluations(), default=None)
+
+    def out_of_patience(self, patience: int | None) -> bool:
+        """Whether the last `patience` evaluations, or more, have all failed to beat an earlier one."""
+        evaluations = self.evaluations()
+        if not patience or not evaluations:
+            return False
+        best = min(evaluations)
+        return sum(each.step > best.step for each in evaluations) >= patience
+
+    def leads_to(self, later: "RunState") -> bool:
+        """Whether `later` is this state, trained further."""
+        log, losses = self.log_history, self.figures.loss
+        same_log = later.log_history[: len(log)] == log and later.figures.loss[: len(losses)] == losses
+        same_data = self.identity["data"]["fingerprint"] == later.identity["data"]["fingerprint"]
+        return same_log and same_data and self.step <= later.step
 
     def write(self, folder: Path) -> None:
-        own = {
-            name: getattr(self, name)
-            for name in ("finished", "merged", "resumes", "named_start", "plain_text", "identity")
-        }
+        own = _SHAPE.dump_python(self)
+        best = self.best()
         content = {
-            "global_step": self.step,
+            "global_step": own.pop("step"),
             "max_steps": self.plan.total_steps,
-            "epoch": self.step / self.plan.steps_per_epoch,
-            "log_history": self.entries,
-            "steadytune": own | {"plan": asdict(self.plan)},
+            "epoch": self.epoch,
+            "best_metric": best.loss if best else None,
+            "best_global_step": best.step if best else None,
+            "best_model_checkpoint": own.pop("best_checkpoint"),
+            "log_history": own.pop("log_history"),
+            "steadytune": own,
         }
-        write_json(folder / NAME, content)
+        files.write_json(folder / NAME, content)
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunState | None":
+        """None if the file is missing, damaged, or another trainer's."""
+        content = files.read_json(folder / NAME)
+        own = content.get("steadytune")
+        if not isinstance(own, dict):
+            return None
+        values = own | {
+            "step": content.get("global_step"),
+            "log_history": content.get("log_history"),
+            "best_checkpoint": content.get("best_model_checkpoint"),
+        }
+        try:
+            state = _SHAPE.validate_python(values)
+        except ValidationError:
+            return None
+        return state if _is_whole(state) else None
+
+
+_SHAPE = TypeAdapter(RunState)
+_IDENTITY = {"data": {"fingerprint", "examples", "tokens"}, "model": {"name", "weights", "vocabulary", "settings"}}
+
+
+def _is_whole(state: RunState) -> bool:
+    """What the types alone do not show."""
+    for part, names in _IDENTITY.items():
+        if not isinstance(state.identity.get(part), dict) or not names <= state.identity[part].keys():
+            return False
+    lengths = {len(getattr(state.figures, column.name)) for column in fields(StepFigures)}
+    return "adapter" in state.identity and len(lengths) == 1 and min(state.plan.examples, state.plan.global_batch) > 0
+
+
+def stated_step(folder: Path) -> int:
+    """The step in any trainer's file, or 0."""
+    step = files.read_json(folder / NAME).get("global_step")
+    return step if isinstance(step, int) else 0
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    return files.read_json(folder / NAME)

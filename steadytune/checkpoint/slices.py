@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +29,43 @@ def owned(engine: Engine, kind: Kind) -> Iterator[Slice]:
             yield Slice(name, start + first, values[first:last])
 
 
-def write_state(folder: Path, engine: Engine, world: World) -> dict[str, dict[str, Any]]:
+def owned_state(engine: Engine) -> dict[str, Slice]:
+    """Views of all that this rank saves, by their keys in its file."""
+    return {f"{kind}/{part.name}": part for kind in KINDS for part in owned(engine, kind)}
+
+
+def write_state(folder: Path, slices: Mapping[str, Slice], world: World) -> dict[str, dict[str, Any]]:
     """Write this rank's file, and return its line of the manifest."""
-    parts = {f"{kind}/{part.name}": part for kind in KINDS for part in owned(engine, kind)}
-    entries = [Entry(key, torch.float32, (len(part.values),)) for key, part in parts.items()]
-    starts = json.dumps({part.name: part.start for part in parts.values()})
+
+    def checked() -> Iterator[torch.Tensor]:
+        for key, part in slices.items():
+            if not _is_finite(part.values):
+                raise RunError(
+                    f"Training has diverged: {key} has values that are not finite, so this step is not saved. Earlier "
+                    "checkpoints are intact. Lower --learning_rate, and rerun."
+                )
+            yield part.values
+
+    entries = [Entry(key, torch.float32, (len(part.values),)) for key, part in slices.items()]
+    starts = json.dumps({part.name: part.start for part in slices.values()})
     name = f"state-{world.rank:05d}-of-{world.size:05d}.safetensors"
-    return {name: write_tensors(folder / name, entries, (part.values for part in parts.values()), {"starts": starts})}
+    return {name: write_tensors(folder / name, entries, checked(), {"starts": starts})}
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    """NaN carries through to both extremes, and they need no temporary of the tensor's size."""
+    return not len(values) or bool(torch.stack(values.aminmax()).isfinite().all())
+
+
+def first_not_finite(path: Path) -> str | None:
+    """The key of a tensor in a state file that has NaN or infinity."""
+    with safe_open(path, "pt") as file:
+        keys = file.keys()
+    for key in keys:
+        with safe_open(path, "pt") as file:  # Opened for each, so that pages that were read do not stay mapped.
+            if not _is_finite(file.get_tensor(key)):
+                return key
+    return None
 
 
 class SavedState:

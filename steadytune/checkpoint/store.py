@@ -1,14 +1,9 @@
-"""The output folder: who may write to it, which checkpoints it holds, and how one comes and goes."""
+"""Which checkpoints a folder holds, and how one comes and goes."""
 
-import errno
-import fcntl
 import logging
+import os
 import re
-import secrets
 import shutil
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -16,57 +11,15 @@ from ..distributed.world import World
 from ..errors import UserError
 from . import files, manifest
 from .foreign import foreign_step
-from .manifest import Damaged, Manifest, find_damage, read_manifest
+from .manifest import Damaged, Manifest, read_manifest
+from .model_files import holds_model as holds_model
+from .verify import find_damage
 
 logger = logging.getLogger(__name__)
 
-_VISIBLE_WITHIN = 10.0  # Seconds for a network file system to show a new file.
 
-
-@contextmanager
-def claim(out: Path, world: World) -> Iterator[None]:
-    """Hold the output folder for this run, once every rank has been seen to share it."""
-    with ExitStack() as stack:
-        marker = world.on_leader(lambda: _lock(out, stack))
-        try:
-            deadline = time.monotonic() + _VISIBLE_WITHIN
-            while not (seen := marker in _names(out)) and time.monotonic() < deadline:
-                time.sleep(0.2)
-            blind = [str(rank) for rank, sees in enumerate(world.gather(seen)) if not sees]
-        finally:
-            if world.leads:
-                (out / marker).unlink(missing_ok=True)
-        with world.together():
-            if blind:
-                raise UserError(
-                    f"Rank {', '.join(blind)} cannot see the folder {out} that rank 0 writes to. Each rank saves its "
-                    "own part of a checkpoint, so --output_dir must be on a file system that all nodes share."
-                )
-        yield
-
-
-def _names(folder: Path) -> list[str]:
+def names_in(folder: Path) -> list[str]:
     return [path.name for path in folder.iterdir()] if folder.is_dir() else []
-
-
-def _lock(out: Path, stack: ExitStack) -> str:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context((out / ".lock").open("a"))
-        try:
-            # The system releases this kind of lock when the process dies, and forked workers do not inherit it.
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise UserError(f"Another run is writing to {out}. Stop it, or give another --output_dir.") from None
-            logger.warning("The file system of %s has no locks, so nothing keeps a second run out of it.", out)
-        for leftover in out.glob(".steadytune-*"):  # Of a run that was killed while writing or deleting.
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-        marker = out / f".steadytune-{secrets.token_hex(8)}"
-        marker.touch()
-    except OSError as error:
-        raise UserError(f"Cannot write to --output_dir {out}: {error.strerror}.") from None
-    return marker.name
 
 
 def is_ours(folder: Path) -> bool:
@@ -76,7 +29,7 @@ def is_ours(folder: Path) -> bool:
 def checkpoints(out: Path) -> list[Path]:
     """Ours and other trainers', newest first."""
     found = []
-    for name in _names(out):
+    for name in names_in(out):
         folder = out / name
         if not (named := re.fullmatch(r"(checkpoint-|step_|epoch_)(\d+)", name)) or not folder.is_dir():
             continue
@@ -97,45 +50,40 @@ def locate(path: Path) -> Path:
 
 
 def set_aside(folder: Path, why: str) -> Path:
-    names = (folder.with_name(f"{folder.name}.{why}{f'-{number}' * (number > 1)}") for number in count(1))
-    return folder.rename(next(name for name in names if not name.exists()))
+    for number in count(1):
+        aside = folder.with_name(f"{folder.name}.{why}" if number == 1 else f"{folder.name}.{why}-{number}")
+        if not aside.exists():
+            break
+    return folder.rename(aside)
 
 
 def draft_folder(out: Path, name: str) -> Path:
     return out / f".steadytune-{name}"
 
 
-def commit(draft: Path, final: Path, after_step: int) -> None:
-    """Publish a checkpoint in one rename. Those beyond `after_step` belong to a course that this run has left."""
-    left = [folder for folder in _written_here(final.parent) if _step(folder) > after_step]
-    for folder in {*left, *[final] * final.exists()}:
-        logger.warning("%s is not part of this run, and is now %s.", folder.name, set_aside(folder, "superseded").name)
+def commit(draft: Path, final: Path) -> None:
+    """Publish a checkpoint in one rename."""
+    if os.path.lexists(final):
+        supersede(final)
     files.sync(draft)
     draft.rename(final)
     files.sync(final.parent)
 
 
-def prune(out: Path, keep: int) -> None:
-    for folder in [folder for folder in _written_here(out) if not folder.is_symlink()][keep:]:
-        try:
-            manifest.read_manifest(folder)
-        except (manifest.Damaged, UserError):
-            continue
-        # Renamed first, so that a kill leaves no half of a checkpoint.
-        shutil.rmtree(folder.rename(draft_folder(out, f"old-{folder.name}")))
+def supersede(folder: Path) -> None:
+    aside = set_aside(folder, "superseded")
+    logger.warning("%s is not on the course that this run takes, and is now %s.", folder.name, aside.name)
 
 
-def _written_here(out: Path) -> list[Path]:
-    return [folder for folder in checkpoints(out) if is_ours(folder) and folder.name.startswith("checkpoint-")]
+def remove(folder: Path) -> None:
+    # Renamed first, so that a kill leaves no half of a checkpoint.
+    shutil.rmtree(folder.rename(draft_folder(folder.parent, f"old-{folder.name}")))
 
 
-def _step(folder: Path) -> int:
-    return int(folder.name.removeprefix("checkpoint-"))
-
-
-def holds_model(folder: Path) -> bool:
-    names = ("model.safetensors", "model.safetensors.index.json", "adapter_model.*", "pytorch_model*.bin")
-    return any(any(folder.glob(name)) for name in names)
+def saved_by_steadytune(out: Path) -> dict[int, Path]:
+    """Those checkpoints in `out` that a run of ours would have named so, by step."""
+    ours = [folder for folder in checkpoints(out) if is_ours(folder) and folder.name.startswith("checkpoint-")]
+    return {int(folder.name.removeprefix("checkpoint-")): folder for folder in ours}
 
 
 def open_checkpoint(path: Path, verified: bool) -> tuple[Path, Manifest]:

@@ -1,38 +1,89 @@
-"""`steadytune checkpoint inspect|verify|export`, in one CPU process."""
+"""`steadytune checkpoint inspect|verify|export|reshard`, each in one CPU process."""
 
+import argparse
 import logging
 import math
+from os.path import expanduser
 from pathlib import Path
 
-from ..checkpoint.manifest import VERSION
-from ..checkpoint.run_state import read_state
-from ..checkpoint.store import open_checkpoint
+from ..report.console import quiet_libraries
+from . import reshard
 
 logger = logging.getLogger(__name__)
 
 
-def inspect(path: Path) -> None:
-    folder, manifest = open_checkpoint(path, verified=False)
+def _path(text: str) -> Path:
+    return Path(expanduser(text))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    inspect = actions.add_parser("inspect", help="describe a checkpoint")
+    verify = actions.add_parser("verify", help="check that a checkpoint is fit to resume from")
+    export = actions.add_parser("export", help="write a model that transformers loads")
+    for action in (inspect, verify, export):
+        action.add_argument("folder", type=_path, help="a checkpoint, or a run's output folder for its newest one")
+    export.add_argument("target", type=_path, nargs="?", help="where to write (OUT/export-<step>)")
+    export.add_argument("--output_dir", type=_path, help="the same as TARGET")
+    export.add_argument("--base", type=expanduser, help="the base model, if it has moved")
+    export.add_argument("--adapter", action="store_true", help="LoRA: write the adapter, not the merged model")
+    export.add_argument("--trust_remote_code", action="store_true", help="run the model's own code")
+    reshard.add_arguments(
+        actions.add_parser("reshard", help="convert a DeepSpeed checkpoint for another GPU count or ZeRO stage")
+    )
+
+
+def run(given: argparse.Namespace) -> None:
+    actions = {"inspect": _inspect, "verify": _verify, "export": _export, "reshard": reshard.run}
+    actions[given.action](given)
+
+
+def _inspect(given: argparse.Namespace) -> None:
+    from ..checkpoint.manifest import VERSION
+    from ..checkpoint.run_state import RunState
+    from ..checkpoint.store import open_checkpoint
+
+    folder, manifest = open_checkpoint(given.folder, verified=False)
     plan, data, adapter = manifest.plan, manifest.identity["data"], manifest.identity["adapter"]
-    losses = [entry for entry in read_state(folder).get("log_history", []) if "loss" in entry]
     lines = {
         "Checkpoint": f"{folder}, format {VERSION}",
         "Step": "{} of {}, after {epoch} epochs and {examples_seen:,} examples".format(
             manifest.step, plan["total_steps"], **manifest.position
         ),
-        "Last loss": losses and f"{losses[-1]['loss']:.4f} at step {losses[-1]['step']}",
-        "Model": f"{manifest.base['name']} ({manifest.identity['model']['settings']['model_type']})",
-        "Adapter": adapter and ", ".join(f"{flag} {value}" for flag, value in adapter["flags"].items()),
+    }
+    if state := RunState.read(folder):
+        losses = {entry["step"]: entry["loss"] for entry in state.log_history if "loss" in entry}
+        losses |= dict(zip(state.figures.step, state.figures.loss, strict=True))
+        if losses:
+            lines["Last loss"] = f"{losses[max(losses)]:.4f} at step {max(losses)}"
+        if evaluations := state.evaluations():
+            last, best = evaluations[-1], min(evaluations)
+            lines["Evaluation"] = f"loss {last.loss:.4f} at step {last.step}; best {best.loss:.4f} at step {best.step}"
+    lines["Model"] = f"{manifest.base['name']} ({manifest.identity['model']['settings']['model_type']})"
+    if adapter:
+        lines["Adapter"] = ", ".join(f"{flag} {value}" for flag, value in adapter["flags"].items())
+    lines |= {
         "Trains": f"{sum(map(math.prod, manifest.shapes.values())):,} parameters; Adam's step is {manifest.adam_step}",
         "Data": f"{data['examples']:,} examples, {data['tokens']:,} tokens, fingerprint {data['fingerprint']}",
         "Plan": "global batch {global_batch}, seed {seed}, {lr_scheduler_type} from {learning_rate:g}".format(**plan),
         "Saved by": "{layout} in {precision}".format(**manifest.hardware),
-        "Loss scale": manifest.loss_scale and f"{manifest.loss_scale['scale']:g}",
-        "Size": f"{sum(file['bytes'] for file in manifest.files.values()):,} bytes in {len(manifest.files)} files",
     }
-    logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items() if text))
+    if manifest.loss_scale:
+        lines["Loss scale"] = f"{manifest.loss_scale['scale']:g}"
+    lines["Size"] = f"{sum(file['bytes'] for file in manifest.files.values()):,} bytes in {len(manifest.files)} files"
+    logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items()))
 
 
-def verify(path: Path) -> None:
-    folder, manifest = open_checkpoint(path, verified=True)
+def _verify(given: argparse.Namespace) -> None:
+    from ..checkpoint.store import open_checkpoint
+
+    folder, manifest = open_checkpoint(given.folder, verified=True)
     logger.info("%s is whole: its %d files match their checksums.", folder, len(manifest.files))
+
+
+def _export(given: argparse.Namespace) -> None:
+    from ..export.from_checkpoint import export_checkpoint
+
+    target = given.target or given.output_dir
+    with quiet_libraries():
+        export_checkpoint(given.folder, target, given.base, given.adapter, given.trust_remote_code)

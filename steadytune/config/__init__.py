@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 
 from .data import DataFlags
 from .declaration import checked_value
+from .export import ExportFlags
 from .hardware import HardwareFlags
 from .lora import LoraFlags
 from .model import ModelFlags
@@ -13,7 +14,7 @@ from .run import RunFlags
 
 # A dataclass takes the fields of its last base first, so --help lists the groups from right to left.
 @dataclass(frozen=True, kw_only=True)
-class Config(RunFlags, LoraFlags, HardwareFlags, OptimizationFlags, DataFlags, ModelFlags):
+class Config(ExportFlags, RunFlags, LoraFlags, HardwareFlags, OptimizationFlags, DataFlags, ModelFlags):
     """A run's settings. Paths may be `Path` objects, and a field that holds several values also takes a single one."""
 
     def __post_init__(self) -> None:

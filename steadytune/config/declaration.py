@@ -1,6 +1,6 @@
 """How a flag is declared, and the rules that its value is held to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field, field
 from numbers import Real
 from os import PathLike, fspath
@@ -33,6 +33,8 @@ def checked_value(spec: Field[Any], value: Any) -> Any:
 def _items(name: str, value: Any) -> Sequence[Any]:
     if value is None:
         return []
+    if isinstance(value, Mapping):
+        return [f"{key}={item}" for key, item in value.items()]
     if not isinstance(value, Iterable) or isinstance(value, str):
         return [value]
     items = []

@@ -11,7 +11,8 @@ class RunFlags:
     output_dir: str = flag("", "Folder for checkpoints, logs and the final model (OUT).", group="Checkpoints")
     save_strategy: str = flag("steps", "When to save a checkpoint.", choices=STRATEGIES)
     save_steps: float = flag(500, "Updates between checkpoints; below 1, a share of all updates.", least=0)
-    save_total_limit: int | None = flag(None, "Keep only this many of the newest checkpoints.", least=0)
+    save_total_limit: int | None = flag(None, "Keep only this many checkpoints: the newest, and the best.", least=0)
+    background_save: bool = flag(True, "Write checkpoints while training goes on, from a copy in host memory.")
     resume_from_checkpoint: str | None = flag(None, "Resume from this folder, not the newest checkpoint in OUT.")
     init_from_checkpoint: str | None = flag(None, "Start a new run from this checkpoint's weights.")
 
@@ -24,6 +25,10 @@ class RunFlags:
     )
     eval_steps: float | None = flag(None, "Updates between evaluations: --logging_steps.", least=0)
     eval_on_start: bool = flag(False, "Evaluate before the first update too.")
+    load_best_model_at_end: bool = flag(False, "Export the weights with the lowest evaluation loss, not the last ones.")
+    metric_for_best_model: str | None = flag(None, "What makes a model the best: only eval_loss.")
+    greater_is_better: bool | None = flag(None, "Must stay False, since the metric is a loss.")
+    early_stopping_patience: int | None = flag(None, "Stop after this many evaluations with no new best.", least=1)
     per_device_eval_batch_size: int = flag(8, "As --per_device_train_batch_size, for evaluation.", least=1)
     logging_strategy: str = flag("steps", "When to log.", choices=STRATEGIES)
     logging_steps: float = flag(500, "Updates between log entries; below 1, a share of all updates.", least=0)
@@ -41,6 +46,10 @@ class RunFlags:
     plan_gpus: int | None = flag(None, "With --dry_run: plan for this many GPUs.", least=1)
     plan_gpu_memory: float | None = flag(None, "With --dry_run: plan for GPUs of this many GB.", least=1)
 
+    @property
+    def needs_evaluation(self) -> bool:
+        return self.load_best_model_at_end or self.early_stopping_patience is not None
+
     def _check_run(self) -> None:
         # Trainer takes True for "the newest", and scripts pass False or None for no folder. A run does both anyway.
         if str(self.resume_from_checkpoint).lower() in ("true", "false", "latest", "none", ""):
@@ -51,6 +60,19 @@ class RunFlags:
             raise UserError("--save_steps must be above 0.")
         if self.logging_strategy == "steps" and not self.logging_steps:
             raise UserError("--logging_steps must be above 0.")
+        if self.load_best_model_at_end and self.save_strategy == "no":
+            raise UserError("--load_best_model_at_end reads a checkpoint, so --save_strategy cannot be no.")
+        if self.needs_evaluation and self.eval_strategy == "no":
+            raise UserError(
+                "--load_best_model_at_end and --early_stopping_patience need an --eval_strategy other than no."
+            )
+        if self.needs_evaluation and (
+            self.metric_for_best_model not in (None, "eval_loss", "loss") or self.greater_is_better
+        ):
+            raise UserError(
+                "The best model is the one with the lowest eval_loss, and no other metric is computed. Drop "
+                "--metric_for_best_model and --greater_is_better."
+            )
         if self.dump_labels and not self.dry_run:
             raise UserError("--dump_labels needs --dry_run.")
         if (self.plan_gpus or self.plan_gpu_memory) and not self.dry_run:

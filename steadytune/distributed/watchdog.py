@@ -1,47 +1,136 @@
-"""Ends a rank whose peer has failed.
+"""Ends a rank whose peer has failed or frozen.
 
-gloo notices a dead peer at once. NCCL does not: the survivors would sit in a collective until its timeout, deaf to
-SIGTERM, with their GPUs paid for.
+gloo notices a dead peer at once. NCCL does not, and neither notices a peer that is alive and stuck: the others would
+sit in a collective, deaf to SIGTERM, with their GPUs paid for. A fixed timeout is no cure, since tokenizing or an
+export can keep one rank busy for hours. So a thread on each rank tells rank 0 every second whether its rank has made
+progress, and rank 0 answers with the state of the run.
 """
 
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from enum import IntEnum
+from typing import Any, NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 
 PEER_FAILED = "Another rank has failed or stopped answering. Saved checkpoints are intact."
+HEAD_START = 10.0  # Seconds that other timeouts allow beyond this one, so that the message which names a rank wins.
 _BEAT, _GRACE = 1.0, 10.0  # Seconds. The grace lets a rank that is not stuck end by itself.
-_RUNNING, _DONE, _FAILED = range(3)
+_LEAST_BYTES = 1 << 14  # In one beat. Less is this thread's own reading, or a tracker's.
+
+
+class State(IntEnum):
+    RUNNING, DONE, FAILED, FROZEN = range(4)
+
+
+class Beat(NamedTuple):
+    state: int
+    progressed: int
+    waiting: int
+
+
+class Activity:
+    """Whether the thread that makes this is getting anywhere."""
+
+    def __init__(self) -> None:
+        self._clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._process = psutil.Process()
+        self._seconds, self._bytes = 0.0, 0
+        self.waiting = False  # For other ranks. `World` sets it.
+
+    def progressed(self) -> bool:
+        """Since the last call: the thread has computed, or the process has read or written, as in a download."""
+        seconds, moved = time.clock_gettime(self._clock), self._bytes
+        with suppress(psutil.Error, OSError, ValueError, AttributeError):  # Some kernels keep no such counters.
+            counters = self._process.io_counters()
+            moved = counters.read_chars + counters.write_chars
+        progressed = seconds > self._seconds or moved - self._bytes >= _LEAST_BYTES
+        self._seconds, self._bytes = seconds, moved
+        return progressed
+
+
+class _Silent(Exception):
+    """These ranks have frozen."""
+
+
+class _Watcher:
+    def __init__(self, group: Any, timeout: float, activity: Activity) -> None:
+        self._group, self._timeout, self._activity = group, timeout, activity
+        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._progressed_at = time.monotonic()
+        self.state, self.leaving = State.RUNNING, threading.Event()
+
+    def watch(self) -> None:
+        state, message = State.RUNNING, PEER_FAILED
+        try:
+            while state == State.RUNNING:
+                self.leaving.wait(_BEAT)
+                beat = Beat(self.state, self._activity.progressed(), self._activity.waiting)
+                state = self._collect(beat) if self._rank == 0 else self._report(beat)
+        except _Silent as silent:
+            state = State.FROZEN
+            message = (
+                f"Rank {', '.join(map(str, silent.args))} has made no progress for {self._timeout:g} s "
+                "(--ddp_timeout). Saved checkpoints are intact."
+            )
+        except RuntimeError:
+            state = State.FAILED
+        if state == State.DONE or (state == State.FAILED and self.leaving.wait(_GRACE)):
+            return
+        with suppress(OSError, ValueError):
+            print(f"Error on rank {self._rank}: {message}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    def _report(self, beat: Beat) -> State:
+        answer, patience = torch.zeros(1, dtype=torch.int64), self._timeout + HEAD_START / 2
+        _finish(dist.isend(torch.tensor(beat, dtype=torch.int64), 0, self._group), 0, patience)
+        _finish(dist.irecv(answer, 0, self._group), 0, patience)
+        return State(int(answer))
+
+    def _collect(self, own: Beat) -> State:
+        beats, others = [own], range(1, self._size)
+        for rank in others:
+            received = torch.zeros(len(own), dtype=torch.int64)
+            _finish(dist.irecv(received, rank, self._group), rank, self._timeout)
+            beats.append(Beat(*received.tolist()))
+        if any(beat.progressed for beat in beats):
+            self._progressed_at = time.monotonic()
+        elif time.monotonic() - self._progressed_at > self._timeout:
+            stuck = [rank for rank, beat in enumerate(beats) if not beat.waiting]
+            raise _Silent(*stuck or range(self._size))
+        state = State(max(beat.state for beat in beats))
+        for rank in others:
+            _finish(dist.isend(torch.tensor([state]), rank, self._group), rank, self._timeout)
+        return state
+
+
+def _finish(work: Any, peer: int, seconds: float) -> None:
+    try:
+        work.wait(timedelta(seconds=seconds))
+    except RuntimeError as error:
+        if "Timed out" in str(error):  # gloo has one type of error for this and for a closed connection.
+            raise _Silent(peer) from None
+        raise
 
 
 @contextmanager
-def watch_peers(group: Any) -> Iterator[None]:
+def watch_peers(group: Any, timeout: float, activity: Activity) -> Iterator[None]:
     """`group` is a gloo group that nothing else uses."""
-    leaving, state = threading.Event(), _RUNNING
-
-    def watch() -> None:
-        worst = torch.tensor(_RUNNING)
-        try:
-            while worst == _RUNNING:
-                leaving.wait(_BEAT)
-                dist.all_reduce(worst.fill_(state), dist.ReduceOp.MAX, group=group)
-        except RuntimeError:
-            worst.fill_(_FAILED)
-        if worst == _FAILED and not leaving.wait(_GRACE):
-            print(f"Error on rank {dist.get_rank()}: {PEER_FAILED}", file=sys.stderr, flush=True)
-            os._exit(1)
-
-    thread = threading.Thread(target=watch, daemon=True)
+    watcher = _Watcher(group, timeout, activity)
+    thread = threading.Thread(target=watcher.watch, daemon=True)
     thread.start()
+    outcome = State.FAILED
     try:
         yield
-        state = _DONE
+        outcome = State.DONE
     finally:
-        state = state or _FAILED
-        leaving.set()
+        watcher.state = outcome
+        watcher.leaving.set()
         thread.join(_GRACE)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from ..errors import RunError, UserError, one_line
 from .device import choose_device
-from .watchdog import watch_peers
+from .watchdog import HEAD_START, Activity, watch_peers
 
 T = TypeVar("T")
 
-# Tokenizing or exporting can keep one rank busy for hours. A rank that dies closes its sockets, which ends the wait.
-_PATIENCE = timedelta(days=7)
+# Tokenizing or exporting can keep one rank busy for hours. The watchdog ends a wait in which no rank makes progress.
+_PATIENCE = timedelta(days=365)
 
 
 @dataclass(frozen=True)
@@ -26,28 +26,50 @@ class World:
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
     control: Any = None  # A gloo group for decisions, so that they never wait on a GPU or meet NCCL's timeout.
+    activity: Activity = field(default_factory=Activity, compare=False)
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
+    @contextmanager
+    def for_another_thread(self) -> Iterator["World"]:
+        """The same ranks on a group of their own, since the collectives of two threads come in no fixed order."""
+        if self.size == 1:
+            yield self
+            return
+        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        yield replace(self, control=group, activity=Activity())
+        dist.destroy_process_group(group)  # Not after an error, when a collective on it may never end.
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self.activity.waiting = True
+        try:
+            yield
+        finally:
+            self.activity.waiting = False
+
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.control)
+            with self._waiting():
+                dist.all_gather_object(values, value, group=self.control)
         return values
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values, 0, group=self.control)
+            with self._waiting():
+                dist.broadcast_object_list(values, 0, group=self.control)
         return values[0]
 
     def largest(self, value: int) -> int:
         tensor = torch.tensor(value)
         if self.size > 1:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
+            with self._waiting():
+                dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
         return int(tensor)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -84,16 +106,18 @@ class World:
 def join_world(use_cpu: bool, timeout: int, needs_group: bool) -> Iterator[World]:
     """Join the process group that exists, or make one for the length of the block."""
     device = choose_device(use_cpu)
+    seconds = min(timeout, _PATIENCE.total_seconds())
+    limit = timedelta(seconds=seconds + HEAD_START)
     owned = not dist.is_initialized() and (needs_group or int(os.environ.get("WORLD_SIZE", 1)) > 1)
     if owned:
-        _start_group(device, timedelta(seconds=timeout))
+        _start_group(device, limit)
     if not dist.is_initialized():
         yield World(device=device)
         return
-    control = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    world, agreed = World(dist.get_rank(), dist.get_world_size(), device, control), None
-    watched = device.type == "cuda" and world.size > 1
-    with watch_peers(dist.new_group(backend="gloo", timeout=_PATIENCE)) if watched else nullcontext():
+    beats, activity, agreed = dist.new_group(backend="gloo", timeout=limit), Activity(), None
+    with watch_peers(beats, seconds, activity) if dist.get_world_size() > 1 else nullcontext():
+        control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        world = World(dist.get_rank(), dist.get_world_size(), device, control, activity)
         try:
             yield world
         except RunError as error:
@@ -101,8 +125,9 @@ def join_world(use_cpu: bool, timeout: int, needs_group: bool) -> Iterator[World
             if not error.on_every_rank:
                 raise
             agreed = error
-        dist.barrier(control)
-    dist.destroy_process_group(None if owned else control)
+        world.largest(0)  # No rank closes its sockets while another still needs them.
+    for group in [None] if owned else [control, beats]:
+        dist.destroy_process_group(group)
     if agreed:
         raise agreed
 

@@ -2,25 +2,30 @@
 
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
-from ..checkpoint.run_state import History
+from ..checkpoint.run_state import RunState
+
+_SMOOTHED_OVER = 1 / 25  # Of all steps, on each side.
 
 
-def loss_figure(history: History) -> Figure:
+def loss_figure(state: RunState) -> Figure:
     figure = Figure(figsize=(8, 5.5), layout="constrained")
     losses, rates = figure.subplots(2, sharex=True, height_ratios=(3, 1))
-    for key, label, marker in (("loss", "training", "."), ("eval_loss", "evaluation", "o")):
-        if entries := [entry for entry in history.entries if key in entry]:
-            steps, values = ([entry[name] for entry in entries] for name in ("step", key))
-            losses.plot(steps, values, marker=marker if len(steps) < 200 else None, label=label)
-    for index, step in enumerate(history.resumes):
-        losses.axvline(step, color="grey", linestyle=":", label=None if index else "resumed")
-    # Up to the last resume another plan may have held, so only the log knows those rates.
-    known = {entry["step"]: entry["learning_rate"] for entry in history.entries if "learning_rate" in entry}
-    since = max(history.resumes, default=0)
-    known |= {step + 1: history.plan.rate(step) for step in range(since, history.step, history.step // 1000 + 1)}
-    rates.plot(sorted(known), [known[step] for step in sorted(known)], color="tab:green")
+    steps, values = _series(state, "loss", state.figures.loss)
+    if steps:
+        marker = "." if len(steps) < 200 else None
+        losses.plot(steps, values, marker=marker, color="tab:blue", alpha=0.3, linewidth=0.8, label="training")
+        losses.plot(steps, _smoothed(values), color="tab:blue", label="training, smoothed")
+    evaluations = {each.step: each.loss for each in state.evaluations()}
+    if state.first_eval_loss is not None:
+        evaluations = {0: state.first_eval_loss} | evaluations
+    if evaluations:
+        losses.plot(list(evaluations), list(evaluations.values()), marker="o", color="tab:orange", label="evaluation")
+    for index, step in enumerate(state.resumes):
+        losses.axvline(step, color="grey", linestyle=":", label="resumed" if index == 0 else None)
+    rates.plot(*_series(state, "learning_rate", state.figures.learning_rate), color="tab:green")
     losses.set_ylabel("loss")
     rates.set(xlabel="step", ylabel="learning rate")
     if losses.get_legend_handles_labels()[0]:
@@ -28,5 +33,21 @@ def loss_figure(history: History) -> Figure:
     return figure
 
 
-def write_plot(history: History, out: Path) -> None:
-    loss_figure(history).savefig(out / "loss.png", dpi=110)
+def _series(state: RunState, name: str, column: list[float]) -> tuple[list[int], list[float]]:
+    """Every step's value, and the log's for steps from before an import or an upgrade."""
+    values = {entry["step"]: entry[name] for entry in state.log_history if name in entry}
+    values |= dict(zip(state.figures.step, column, strict=True))
+    steps = sorted(values)
+    return steps, [values[step] for step in steps]
+
+
+def _smoothed(values: list[float]) -> np.ndarray:
+    """The mean of each value and its neighbours on both sides, so that the line does not lag."""
+    reach = max(round(_SMOOTHED_OVER * len(values)), 1)
+    sums, index = np.cumsum([0.0, *values]), np.arange(len(values))
+    first, stop = np.maximum(index - reach, 0), np.minimum(index + reach + 1, len(values))
+    return (sums[stop] - sums[first]) / (stop - first)
+
+
+def write_plot(state: RunState, folder: Path) -> None:
+    loss_figure(state).savefig(folder / "loss.png", dpi=110)

@@ -3,15 +3,20 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol, Self
 
+from ..checkpoint.run_state import RunState
 from ..config import Config
-from ..errors import UserError, one_line
+from ..errors import Stopped, UserError, one_line
+from .console import printable
 
 logger = logging.getLogger(__name__)
+
+
+Outcome = Literal["finished", "stopped", "failed"]
 
 
 class Tracker(Protocol):
@@ -19,48 +24,61 @@ class Tracker(Protocol):
 
     def text(self, step: int, text: str) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, outcome: Outcome) -> None: ...
 
 
 class _TensorBoard:
-    def __init__(self, config: Config, step: int) -> None:
+    def __init__(self, config: Config, state: RunState) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # purge_step hides what a killed run logged after its last checkpoint.
         folder = config.logging_dir or Path(config.output_dir, "runs")
-        self._writer = SummaryWriter(str(folder), purge_step=step + 1 if step else 0, flush_secs=30)
+        self._writer = SummaryWriter(str(folder), purge_step=state.step + 1 if state.step else 0)
 
     def numbers(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self._writer.add_scalar(name, value, step)
+        self._writer.flush()
 
     def text(self, step: int, text: str) -> None:
-        self._writer.add_text("samples", text, step)
+        # TensorBoard renders Markdown, in which only an indented block is shown as it is.
+        self._writer.add_text("samples", "\n".join(f"    {line}" for line in text.split("\n")), step)
+        self._writer.flush()
 
-    def close(self) -> None:
+    def close(self, outcome: Outcome) -> None:
         self._writer.close()
 
 
 class _Wandb:
-    def __init__(self, config: Config, step: int) -> None:
+    def __init__(self, config: Config, state: RunState) -> None:
         import wandb
 
-        folder = os.environ.get("WANDB_DIR", config.output_dir)
-        project = os.environ.get("WANDB_PROJECT", "steadytune")
-        self._run = wandb.init(project=project, name=config.run_name, dir=folder, config=asdict(config))
+        self._run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "steadytune"),
+            id=os.environ.get("WANDB_RUN_ID", state.run_id),
+            resume="allow",
+            name=config.run_name,
+            dir=os.environ.get("WANDB_DIR", config.output_dir),
+            config={spec.name: getattr(config, spec.name) for spec in fields(config) if spec.repr},  # No secrets.
+            allow_val_change=True,
+        )
+        # Given wandb's own step, a point waits for the next one, and steps that a resume repeats are dropped.
+        self._run.define_metric("*", step_metric="train/global_step")
 
     def numbers(self, step: int, values: Mapping[str, float]) -> None:
-        self._run.log(dict(values), step=step)
+        self._run.log({**values, "train/global_step": step})
 
     def text(self, step: int, text: str) -> None:
-        self._run.log({"samples": text}, step=step)
+        self._run.log({"samples": text, "train/global_step": step})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, outcome: Outcome) -> None:
+        if outcome == "stopped":
+            self._run.mark_preempting()
+        self._run.finish(exit_code=0 if outcome == "finished" else 1)
 
 
 class _Mlflow:
-    def __init__(self, config: Config, step: int) -> None:
+    def __init__(self, config: Config, state: RunState) -> None:
         import mlflow
 
         out, local = Path(config.output_dir).resolve(), "MLFLOW_TRACKING_URI" not in os.environ
@@ -69,7 +87,12 @@ class _Mlflow:
         existing = client.get_experiment_by_name(name)
         artifacts = (out / "mlruns").as_uri() if local else None
         experiment = existing.experiment_id if existing else client.create_experiment(name, artifacts)
-        self._run = client.create_run(experiment, run_name=config.run_name).info.run_id
+        if earlier := client.search_runs([experiment], f"tags.steadytune_run = '{state.run_id}'"):
+            self._run = earlier[0].info.run_id
+            client.update_run(self._run, status="RUNNING")
+        else:
+            tags = {"steadytune_run": state.run_id}
+            self._run = client.create_run(experiment, tags=tags, run_name=config.run_name).info.run_id
 
     def numbers(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
@@ -78,11 +101,13 @@ class _Mlflow:
     def text(self, step: int, text: str) -> None:
         self._client.log_text(self._run, text, f"samples/step-{step}.txt")
 
-    def close(self) -> None:
-        self._client.set_terminated(self._run)
+    def close(self, outcome: Outcome) -> None:
+        self._client.set_terminated(
+            self._run, {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[outcome]
+        )
 
 
-_TRACKERS: dict[str, Callable[[Config, int], Tracker]] = {
+_TRACKERS: dict[str, Callable[[Config, RunState], Tracker]] = {
     "tensorboard": _TensorBoard,
     "wandb": _Wandb,
     "mlflow": _Mlflow,
@@ -90,8 +115,11 @@ _TRACKERS: dict[str, Callable[[Config, int], Tracker]] = {
 
 
 def tracker_names(config: Config) -> list[str]:
-    default = "all" if config.with_tracking else "tensorboard" if config.logging_dir else "none"
-    names = [name.lower() for name in config.report_to] or [default]
+    names = [name.lower() for name in config.report_to]
+    if not names and config.with_tracking:
+        names = ["all"]
+    elif not names and config.logging_dir:
+        names = ["tensorboard"]
     if "all" in names:
         return [name for name in _TRACKERS if find_spec(name)]
     names = [name for name in dict.fromkeys(names) if name != "none"]
@@ -106,11 +134,13 @@ def tracker_names(config: Config) -> list[str]:
 class Trackers:
     """A tracker that fails is dropped with a warning: it is not worth the run."""
 
-    def __init__(self, config: Config, step: int, active: bool) -> None:
+    def __init__(self, config: Config, state: RunState, active: bool) -> None:
         self._open: dict[str, Tracker] = {}
-        for name in tracker_names(config) if active else ():
+        if not active:
+            return
+        for name in tracker_names(config):
             try:
-                self._open[name] = _TRACKERS[name](config, step)
+                self._open[name] = _TRACKERS[name](config, state)
             except Exception as error:
                 logger.warning("%s did not start, and training goes on without it: %s", name, one_line(error))
 
@@ -123,10 +153,16 @@ class Trackers:
         self._each(lambda tracker: tracker.numbers(int(entry["step"] or 0), values))
 
     def text(self, step: int, text: str) -> None:
-        self._each(lambda tracker: tracker.text(step, text))
+        self._each(lambda tracker: tracker.text(step, printable(text)))
 
-    def close(self) -> None:
-        self._each(lambda tracker: tracker.close())
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        outcome: Outcome = "finished"
+        if error is not None:
+            outcome = "stopped" if isinstance(error, Stopped) else "failed"
+        self._each(lambda tracker: tracker.close(outcome))
 
     def _each(self, action: Callable[[Tracker], None]) -> None:
         for name, tracker in list(self._open.items()):

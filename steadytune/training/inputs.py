@@ -2,8 +2,9 @@
 
 import logging
 from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config import Config
 from ..data.prepare import Prepared, prepare
@@ -15,8 +16,8 @@ from ..model.tokenizer import load_tokenizer
 from ..report.console import colours
 from ..report.data import describe_data
 from ..report.trackers import tracker_names
+from .candidates import data_settings
 from .samples import read_prompts
-from .start import first_day
 
 logger = logging.getLogger(__name__)
 
@@ -29,26 +30,44 @@ class Inputs:
     prompts: list[str]
 
 
-def read_inputs(config: Config, world: World) -> Inputs:
+class Rows(NamedTuple):
+    """Data that a Python caller has in memory: each a `datasets.Dataset` or a list of dicts."""
+
+    train: Any = None
+    eval: Any = None
+
+
+def read_inputs(config: Config, rows: Rows, world: World, full_report: bool) -> Inputs:
     with world.together():
         _check_flags(config)
         prompts = read_prompts(config)
         architecture = read_architecture(config)
         tokenizer = load_tokenizer(config)
-    day = world.on_leader(lambda: first_day(config))
+    seed, day = world.on_leader(lambda: data_settings(config))
+    day = world.broadcast(day or date.today().isoformat())  # Ranks may start on either side of midnight.
+    config = replace(config, data_seed=seed)
     # Rank 0 fills the cache with every core. The others then find it, or on another node fill their own.
     with world.together():
         if world.leads:
-            data = prepare(config, tokenizer, architecture.max_length, day)
-            logger.info(describe_data(data, tokenizer, full=config.dry_run, colour=colours()))
+            data = prepare(config, tokenizer, architecture.max_length, day, *rows)
+            logger.info(describe_data(data, tokenizer, full=full_report, colour=colours()))
     with world.together():
         if not world.leads:
-            data = prepare(replace(config, overwrite_cache=False), tokenizer, architecture.max_length, day)
+            data = prepare(replace(config, overwrite_cache=False), tokenizer, architecture.max_length, day, *rows)
     fingerprints = world.gather(data.train.fingerprint)
     with world.together():
         if others := [str(rank) for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
             raise UserError(f"Rank {', '.join(others)} reads other data than rank 0. Give every node the same files.")
+        _check_evaluation(config, data)
     return Inputs(architecture, tokenizer, data, prompts)
+
+
+def label_flags(config: Config, inputs: Inputs) -> dict[str, Any]:
+    """Those that the export's own files do not carry."""
+    flags = {name: getattr(config, name) for name in ("use_special_tokens", "train_on", "model_max_length")}
+    if not Path(config.template).exists():  # A template from a file is the export's own from now on.
+        flags["template"] = config.template if config.template != "auto" else inputs.data.template_name
+    return flags
 
 
 def _check_flags(config: Config) -> None:
@@ -57,6 +76,8 @@ def _check_flags(config: Config) -> None:
         logger.info("--logging_dir has no effect without TensorBoard in --report_to.")
     if config.run_name and not {"wandb", "mlflow"} & set(trackers):
         logger.info("--run_name has no effect without wandb or MLflow in --report_to.")
+    if (config.metric_for_best_model or config.greater_is_better) and not config.needs_evaluation:
+        logger.info("--metric_for_best_model and --greater_is_better have no effect without --load_best_model_at_end.")
     if config.cuda_graphs:
         logger.info("--cuda_graphs has no effect: micro-batches are not recorded as CUDA graphs.")
     sources = {Path(path).expanduser().resolve() for path in (*config.data_path, *config.eval_data_path)}
@@ -64,10 +85,13 @@ def _check_flags(config: Config) -> None:
         raise UserError(f"--dump_labels {config.dump_labels} would overwrite the data, or become part of it.")
     if config.q_lora:
         require_bitsandbytes()
-    if config.output_dir and Path(config.output_dir).resolve() == Path(config.model_name_or_path).resolve():
-        raise UserError("--output_dir is the model's own folder, whose weights the run would replace. Name another.")
-    evaluates = config.eval_strategy not in (None, "no") or config.eval_on_start or config.eval_steps
-    if evaluates and not (config.eval_data_path or config.eval_fraction):
-        logger.warning(
-            "There is nothing to evaluate on. Give --eval_data_path or --eval_fraction to see a held-out loss."
-        )
+
+
+def _check_evaluation(config: Config, data: Prepared) -> None:
+    if data.eval is not None:
+        return
+    advice = "Give --eval_data_path or --eval_fraction"
+    if config.needs_evaluation:
+        raise UserError(f"--load_best_model_at_end and --early_stopping_patience need evaluation data. {advice}.")
+    if config.eval_strategy not in (None, "no") or config.eval_on_start or config.eval_steps:
+        logger.warning("There is nothing to evaluate on. %s to see a held-out loss.", advice)

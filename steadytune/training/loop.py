@@ -1,110 +1,146 @@
-"""For each step: backward, update, log, evaluate, save. The loop decides when, and the engine how."""
+"""For each step: update, log, evaluate, save. The loop decides when, and the engine how."""
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from ..checkpoint.run_state import History
+from ..checkpoint.run_state import RunState
 from ..config import Config
-from ..data.batching.batches import Batcher
+from ..data.batching.batches import Batch, Batcher
 from ..distributed.signals import StopRequest
 from ..distributed.world import World
-from ..engines.base import Engine
 from ..errors import Stopped
 from ..report.progress import Progress
-from ..report.trackers import Trackers
-from ..schedule import Plan
+from .hardware import Hardware
+from .listeners import Listeners
 from .samples import Sampler
 from .saving import Saver
-from .step import Stepper, StepResult
+from .step import StepResult
 
 logger = logging.getLogger(__name__)
 
 _EVAL_MICRO_BATCHES = 16  # Examples are dealt this many per-device batches at a time.
 
 
+def evaluation_batches(batcher: Batcher, config: Config, world: World) -> Iterator[Batch]:
+    count, size = len(batcher.examples), config.per_device_eval_batch_size * world.size * _EVAL_MICRO_BATCHES
+    return batcher.batches(np.arange(first, min(first + size, count)) for first in range(0, count, size))
+
+
 @dataclass
 class Loop:
     config: Config
-    plan: Plan
+    state: RunState
     world: World
-    engine: Engine
-    stepper: Stepper
-    evaluation: Batcher | None
-    history: History
+    hardware: Hardware
     saver: Saver
     sampler: Sampler
-    trackers: Trackers
+    listeners: Listeners
     stop: StopRequest
 
     def run(self) -> None:
-        plan, history = self.plan, self.history
-        self._stop_if_asked()
-        self._review(self.config.eval_on_start if not history.step else self._evaluation_due(), sample=True)
-        progress = Progress(history.step, plan.total_steps, self.world.leads and not self.config.disable_tqdm)
-        try:
-            began = time.monotonic()
-            for result in self.stepper.updates(history.step):
-                history.step += 1
-                logged = self._log(result)
-                seconds = time.monotonic() - began
-                progress.advance(history.step, result.loss, result.learning_rate, result.tokens, seconds, logged)
-                last = history.step == plan.total_steps
-                if not last:
-                    self._stop_if_asked()  # Before evaluating, which could outlast the launcher's grace period.
-                save = plan.due(self.config.save_strategy, self.config.save_steps, history.step)
-                self._review(self._evaluation_due(), sample=save or last)
-                if save:
-                    self.saver.save(history.step)
-                began = time.monotonic()
-        finally:
-            progress.close()
+        state, total = self.state, self.state.plan.total_steps
+        self._stop_if_signalled()
+        if state.step == 0:
+            self._evaluate_untrained()
+        elif self._evaluation_due():  # A signal came between this step and its evaluation.
+            self._evaluate_and_log()
+        self._sample()
 
-    def _log(self, result: StepResult) -> bool:
-        config, step = self.config, self.history.step
-        due = self.plan.due(config.logging_strategy, config.logging_steps, step) or (
-            step == 1 and config.logging_first_step
-        )
-        if due:
-            entry = self.history.add(loss=result.loss, learning_rate=result.learning_rate, grad_norm=result.grad_norm)
-            self.trackers.entry(entry)
-        return due
+        progress = Progress(state.step, total, bar=self.world.leads and not self.config.disable_tqdm)
+        with closing(progress), closing(self.hardware.stepper.updates(state.step)) as updates:
+            while state.step < total and not self._ends_early():
+                began = time.monotonic()
+                self._record(next(updates), progress, began)
+                self._after_update()
+                state.seconds += time.monotonic() - began
+        if self.config.save_strategy != "no":
+            self.saver.save(state, wait=True)
+        self.saver.release_memory()
+
+    def _record(self, result: StepResult, progress: Progress, began: float) -> None:
+        config, state = self.config, self.state
+        state.add_step(result.loss, result.learning_rate, result.grad_norm, result.tokens)
+        due = state.plan.due(config.logging_strategy, config.logging_steps, state.step)
+        logged = due or (state.step == 1 and config.logging_first_step)
+        seconds = time.monotonic() - began
+        progress.advance(state.step, state.mean_loss(), result.learning_rate, result.tokens, seconds, logged)
+        if logged:
+            self.listeners.logged(state.log_step())
+
+    def _after_update(self) -> None:
+        config, state = self.config, self.state
+        last = state.step == state.plan.total_steps
+        self.saver.check()
+        if not last:
+            self._stop_if_signalled()  # Before evaluating, which could outlast the launcher's grace period.
+        evaluate = self._evaluation_due()
+        if evaluate:
+            self._evaluate_and_log()
+        save = state.plan.due(config.save_strategy, config.save_steps, state.step)
+        if evaluate and config.load_best_model_at_end and (best := state.best()) and best.step == state.step:
+            save = True  # Whatever the schedule, or these weights could not be exported.
+        if evaluate or save or last:
+            self._sample()
+        if save:
+            self.saver.save(state, wait=last)
+
+    def _ends_early(self) -> bool:
+        patience = self.config.early_stopping_patience
+        if self.state.evaluated and self.state.out_of_patience(patience):
+            logger.info("Stopping early at step %d: no better evaluation in the last %d.", self.state.step, patience)
+            return True
+        if self.world.largest(self.listeners.want_stop):
+            logger.info("Stopping early at step %d, as a callback has asked.", self.state.step)
+            return True
+        return False
 
     def _evaluation_due(self) -> bool:
-        config, step = self.config, self.history.step
-        if any(entry.get("step") == step and "eval_loss" in entry for entry in self.history.entries[-2:]):
-            return False  # The checkpoint that this run resumed from has it.
+        config, state = self.config, self.state
+        if self.hardware.evaluation is None or state.evaluated:
+            return False
         strategy = config.eval_strategy or ("steps" if config.eval_steps else "epoch")
-        return self.plan.due(strategy, config.eval_steps or config.logging_steps, step)
+        return state.plan.due(strategy, config.eval_steps or config.logging_steps, state.step)
 
-    def _review(self, evaluate: bool, sample: bool) -> None:
-        step = self.history.step
-        if evaluate and self.evaluation:
-            loss = self._evaluate(self.evaluation)
-            logger.info("step %d/%d  eval_loss %.4f", step, self.plan.total_steps, loss)
-            self.trackers.entry(self.history.add(eval_loss=loss))
-            sample = True
-        if sample and self.sampler.prompts:
-            text = self.sampler.sample()
-            logger.info("Samples at step %d:\n%s", step, text)
-            self.trackers.text(step, text)
+    def _evaluate_untrained(self) -> None:
+        """The closing lines compare with this loss. As in transformers, only --eval_on_start puts it in the log."""
+        config, state = self.config, self.state
+        if self.hardware.evaluation is None or (config.eval_strategy == "no" and not config.eval_on_start):
+            return
+        state.first_eval_loss = self._evaluate()
+        if config.eval_on_start:
+            self.listeners.evaluated(state.log_evaluation(state.first_eval_loss))
 
-    def _evaluate(self, batcher: Batcher) -> float:
-        indices = np.arange(len(batcher.examples))
-        size = self.config.per_device_eval_batch_size * self.world.size * _EVAL_MICRO_BATCHES
-        total = torch.zeros((), dtype=torch.float64, device=self.world.device)
-        for batch in batcher.batches(np.split(indices, range(size, len(indices), size))):
+    def _evaluate_and_log(self) -> None:
+        self.listeners.evaluated(self.state.log_evaluation(self._evaluate()))
+
+    def _evaluate(self) -> float:
+        batcher, device = self.hardware.evaluation, self.world.device
+        assert batcher is not None
+        total = torch.zeros((), dtype=torch.float64, device=device)
+        for batch in evaluation_batches(batcher, self.config, self.world):
             for pack in batch.packs:
-                total += self.engine.infer(pack.to(self.world.device))
-            self._stop_if_asked()  # A resumed run makes up for the evaluation.
-        return self.world.sum(total).item() / int(batcher.examples.supervised.sum())
+                total += self.hardware.engine.infer(pack.to(device))
+            self._stop_if_signalled()  # A resumed run makes up for the evaluation.
+        loss = self.world.sum(total).item() / int(batcher.examples.supervised.sum())
+        logger.info("step %d/%d  eval_loss %.4f", self.state.step, self.state.plan.total_steps, loss)
+        return loss
 
-    def _stop_if_asked(self) -> None:
-        if received := self.stop.agreed():
-            step = self.history.step
-            self.saver.save(step)
-            state = f"after step {step}, which is saved" if step else "before the first step"
-            raise Stopped(f"Stopped by {received.name} {state}. Rerun the same command to go on.", 128 + received)
+    def _sample(self) -> None:
+        if self.sampler.prompts:
+            text = self.sampler.sample()
+            logger.info("Samples at step %d:\n%s", self.state.step, text)
+            self.listeners.trackers.text(self.state.step, text)
+
+    def _stop_if_signalled(self) -> None:
+        received = self.stop.agreed()
+        if received is None:
+            return
+        self.saver.save(self.state, wait=True)
+        when = f"after step {self.state.step}, which is saved" if self.state.step else "before the first step"
+        raise Stopped(f"Stopped by {received.name} {when}. Rerun the same command to go on.", 128 + received)

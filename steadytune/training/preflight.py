@@ -3,52 +3,35 @@
 import logging
 import math
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from ..checkpoint import store
-from ..checkpoint.manifest import Damaged, read_manifest
 from ..config import Config
 from ..data.prepare import dump_labels
 from ..engines.layout import Layout
 from ..engines.memory import GB, Sizes, measure
-from ..engines.zero import config as zero_config
-from ..schedule import Plan, new_plan
+from ..schedule import Plan
 from .inputs import Inputs
 from .memory_advice import MemoryAdvice
-from .start import FIXED_BY_CHECKPOINT
+from .start import Start
 
 logger = logging.getLogger(__name__)
 
 _FEW_UPDATES = 20
 
 
-def dry_run(config: Config, layout: Layout, inputs: Inputs, device: torch.device) -> None:
-    step = 0
-    kept: dict[str, int] = {}
-    saved = [Path(config.resume_from_checkpoint)] if config.resume_from_checkpoint else []
-    for folder in (saved or (store.checkpoints(Path(config.output_dir)) if config.output_dir else []))[:1]:
-        with suppress(Damaged):
-            manifest = read_manifest(store.locate(folder))
-            same = manifest.identity["data"]["fingerprint"] == inputs.data.train.fingerprint
-            logger.info(
-                "Checkpoint  %s %s", folder, "would be resumed" if same else "has other data, and would be refused"
-            )
-            step, kept = (
-                (manifest.step, {name: manifest.plan[name] for name in FIXED_BY_CHECKPOINT}) if same else (0, {})
-            )
-    plan = new_plan(config, len(inputs.data.train), layout.ranks, kept)
-    if not kept:
-        zero_config.check_totals(layout.zero_settings, config, layout.ranks, plan.total_steps)
-    before_run(config, layout, inputs, plan, step, device)
+def dry_run(config: Config, layout: Layout, inputs: Inputs, start: Start, device: torch.device) -> None:
+    if not start.finished:
+        before_run(config, layout, inputs, start, device)
     if config.dump_labels:
         dump_labels(inputs.data.train, config.dump_labels)
     logger.info("Dry run: no weights were loaded and nothing was trained.")
 
 
-def before_run(config: Config, layout: Layout, inputs: Inputs, plan: Plan, step: int, device: torch.device) -> None:
+def before_run(config: Config, layout: Layout, inputs: Inputs, start: Start, device: torch.device) -> None:
+    plan, step = start.state.plan, start.state.step
     sizes = measure(config, inputs.architecture, inputs.tokenizer)
     memory = MemoryAdvice(config, layout, inputs, plan, sizes, device)
     lines = {
@@ -87,15 +70,23 @@ def _warn_few_updates(config: Config, layout: Layout, plan: Plan) -> None:
             f"For {epochs * per_epoch}, try --per_device_train_batch_size {batch} --gradient_accumulation_steps 1 "
             f"--num_train_epochs {epochs}."
         )
-    updates = f"{plan.total_steps} update{'s' * (plan.total_steps > 1)}"
+    updates = "1 update" if plan.total_steps == 1 else f"{plan.total_steps} updates"
     logger.warning("This run makes only %s, so the model will learn little. %s", updates, advice)
+
+
+def _saves_left(config: Config, plan: Plan, step: int) -> int:
+    if config.save_strategy == "no" or step >= plan.total_steps:
+        return 0
+    every = config.save_steps * plan.total_steps if config.save_steps < 1 else config.save_steps
+    interval = plan.steps_per_epoch if config.save_strategy == "epoch" else math.ceil(every)
+    return math.ceil(plan.total_steps / interval) - step // interval
 
 
 def _warn_disk(config: Config, sizes: Sizes, plan: Plan, step: int) -> None:
     if not config.output_dir:
         return
     out = Path(config.output_dir).resolve()
-    saves = sum(plan.due(config.save_strategy, config.save_steps, done + 1) for done in range(step, plan.total_steps))
+    saves = _saves_left(config, plan, step)
     if config.save_total_limit:  # The oldest goes only when the newest is complete.
         present = sum(map(store.is_ours, store.checkpoints(out)))
         saves = min(saves, max(config.save_total_limit + 1 - present, 1))

@@ -1,152 +1,173 @@
-"""Wires a run together: flags, data, model, starting point, engine, loop, export."""
+"""Wires a run together: flags, data, starting point, model, engine, loop, export."""
 
 import logging
-import re
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..checkpoint import files, store
 from ..checkpoint.destination import Destination
-from ..checkpoint.run_state import History
+from ..checkpoint.lock import claim
+from ..checkpoint.run_state import RunState
 from ..checkpoint.slices import load_state
 from ..config import Config
-from ..data.prepare import Prepared
+from ..config.as_yaml import config_as_yaml
 from ..distributed.signals import StopRequest
-from ..distributed.watchdog import PEER_FAILED
-from ..distributed.world import World, join_world
+from ..distributed.world import World
 from ..engines.layout import Layout, choose_layout
-from ..engines.zero import config as zero_config
-from ..errors import RunError, one_line
+from ..errors import RunError
 from ..export.from_engine import export_run
+from ..model.adapters import resolve_adapter
+from ..model.outline import base_name
 from ..model.prepare import PreparedModel, prepare_model
-from ..report.console import console, quiet_libraries
-from ..report.plot import write_plot
+from ..report.summary import closing_lines
 from ..report.trackers import Trackers
-from ..schedule import Plan, new_plan
-from . import finished, preflight
-from . import start as resume
-from .hardware import fit_to_device, set_up_hardware
-from .inputs import Inputs, read_inputs
+from . import finish, memory_advice, output_folder, preflight
+from .callbacks import Callback
+from .hardware import Hardware, fit_to_device, set_up_hardware
+from .inputs import Inputs, Rows, label_flags, read_inputs
+from .kept import KeptCheckpoints
+from .listeners import Listeners
 from .loop import Loop
+from .process import joined_process
 from .samples import Sampler
 from .saving import Saver
+from .start import Start, announce, announce_changes, confirm_start, decide_start
 
 logger = logging.getLogger(__name__)
 
 
-def run(config: Config) -> list[dict[str, Any]]:
-    sharded = bool(config.deepspeed or config.fsdp) and not config.dry_run
-    with (
-        quiet_libraries(),
-        _explained(),
-        join_world(config.use_cpu, config.ddp_timeout, needs_group=sharded) as world,
-        console(speaks=world.leads),
-    ):
+def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] = ()) -> list[dict[str, Any]]:
+    as_given = config
+    with joined_process(config, builds_engine=not config.dry_run) as world, ExitStack() as stack:
         with world.together():
+            config = resolve_adapter(config)
             layout = choose_layout(config, config.plan_gpus or world.size)
-        if config.dry_run:
-            inputs = read_inputs(config, world)
-            world.on_leader(lambda: preflight.dry_run(config, layout, inputs, world.device))
+        if config.dry_run and memory_advice.has_only_a_config(config):
+            world.on_leader(lambda: memory_advice.plan_from_config(config, layout, world.device))
             return []
-        with store.claim(Path(config.output_dir), world):
+        if not config.dry_run:
+            stack.enter_context(claim(Path(config.output_dir), world))
             config = fit_to_device(config, layout, world.device)
-            inputs = read_inputs(config, world)
-            prepared = prepare_model(config, inputs.architecture, inputs.tokenizer, inputs.data, world)
-            if (entries := world.on_leader(lambda: finished.log_if_finished(config, prepared.identity))) is not None:
-                return entries
-            with StopRequest(world) as stop:  # Not earlier, so that a download can still be interrupted.
-                return _train(config, layout, inputs, prepared, world, stop)
+        inputs = read_inputs(config, rows or Rows(), world, full_report=config.dry_run)
+        start = decide_start(config, layout, inputs, world)
+        if config.dry_run:
+            announce(start, config)
+            world.on_leader(lambda: preflight.dry_run(config, layout, inputs, start, world.device))
+            return []
+        job = _Run(config, as_given, layout, inputs, start, world, callbacks)
+        state = job.confirm_finished() if start.finished else job.train()
+        finish.mention_stale_merge(state, Path(config.output_dir))
+        return state.log_history
 
 
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise RunError(
-            f"Out of memory. --dry_run suggests flags that fit, and a resume may use them. ({one_line(error)[:200]})"
-        ) from None
-    except torch.distributed.DistBackendError as error:
-        raise RunError(f"The ranks cannot communicate. Saved checkpoints are intact. ({one_line(error)})") from None
-    except RuntimeError as error:
-        if not re.search(r"Connection (closed|reset) by (remote )?peer|gloo.*(Broken pipe|Timed out)", str(error)):
-            raise
-        raise RunError(PEER_FAILED) from None
+@dataclass(frozen=True)
+class _Run:
+    """A run whose start has been decided. No weights are loaded yet."""
 
+    config: Config
+    as_given: Config  # Before an adapter or the device had their say.
+    layout: Layout
+    inputs: Inputs
+    start: Start
+    world: World
+    callbacks: Sequence[Callback]
 
-def _train(
-    config: Config, layout: Layout, inputs: Inputs, prepared: PreparedModel, world: World, stop: StopRequest
-) -> list[dict[str, Any]]:
-    out, data = Path(config.output_dir), inputs.data
-    start = resume.find_start(config, prepared.identity, prepared.model, world)
-    with world.together():
-        plan = new_plan(config, len(data.train), world.size, start.kept)
-        finished.refuse_to_overwrite(out, start.folder, prepared.identity)
-        if start.folder is None:
-            zero_config.check_totals(layout.zero_settings, config, world.size, plan.total_steps)
-    world.on_leader(lambda: preflight.before_run(config, layout, inputs, plan, start.step, world.device))
+    def confirm_finished(self) -> RunState:
+        if base_name(self.config) != self.start.state.identity["model"]["name"]:
+            self._load_model()  # Only its weights can tell whether this is the same model, moved.
+        announce(self.start, self.config)
+        return self.start.state
 
-    history = _history(config, plan, prepared, data, start)
-    with ExitStack() as stack:
-        hardware = stack.enter_context(set_up_hardware(config, layout, data, prepared, plan, world, start.before))
-        objective, engine = hardware.objective, hardware.engine
-        resume.announce(start, config, plan, hardware.record, prepared.identity)
-        if start.state is not None:
-            with world.together():
-                load_state(engine, start.state, start.kinds)
-            engine.restored(start.counters)
-        saver = Saver(out, world, engine, prepared, plan, history, hardware.record, config.save_total_limit, start.step)
-        loop = Loop(
-            config=config,
-            plan=plan,
-            world=world,
-            engine=engine,
-            stepper=hardware.stepper,
-            evaluation=hardware.evaluation,
-            history=history,
-            saver=saver,
-            sampler=Sampler(
-                inputs.prompts,
-                config.sample_max_new_tokens,
-                history.plain_text,
-                prepared.assets,
-                objective,
-                engine,
-                world,
-            ),
-            trackers=stack.enter_context(closing(Trackers(config, start.step, world.leads))),
-            stop=stop,
+    def train(self) -> RunState:
+        config, start, world = self.config, self.start, self.world
+        model = self._load_model()
+        announce(start, config)
+        world.on_leader(lambda: preflight.before_run(config, self.layout, self.inputs, start, world.device))
+        state = self._first_state(model)
+        out = Destination(Path(config.output_dir), state.run_id)
+        with (
+            StopRequest(world) as stop,  # Not earlier, so that a download can still be interrupted.
+            set_up_hardware(
+                config, self.layout, self.inputs.data, model, state.plan, world, start.hardware
+            ) as hardware,
+        ):
+            announce_changes(start, hardware.record)
+            if start.reader is not None:
+                with world.together():
+                    load_state(hardware.engine, start.reader, start.kinds)
+                hardware.engine.restored(start.counters)
+            kept = world.on_leader(lambda: self._take_over(out, state))
+            with Trackers(config, state, world.leads) as trackers, self._leaving_a_log(state, out):
+                listeners = Listeners(trackers, self.callbacks)
+                saver = Saver(config, out, model, hardware, kept, state.step, listeners.saved)
+                prompts, most = self.inputs.prompts, config.sample_max_new_tokens
+                sampler = Sampler(prompts, most, state.plain_text, model.assets, hardware, world)
+                with saver.running(world):
+                    Loop(config, state, world, hardware, saver, sampler, listeners, stop).run()
+                    self._export(model, state, out, hardware, saver, kept)
+                state.finished, state.merged = True, config.merge_lora
+                world.on_leader(lambda: finish.write_state_and_plot(state, out))
+        logger.info(closing_lines(state, out.path, kept.folder))
+        return state
+
+    def _load_model(self) -> PreparedModel:
+        inputs, start, world = self.inputs, self.start, self.world
+        model = prepare_model(self.config, inputs.architecture, inputs.tokenizer, inputs.data, world, start.continued)
+        with world.together():
+            confirm_start(start, self.config, model.identity)
+        return model
+
+    def _first_state(self, model: PreparedModel) -> RunState:
+        state = replace(
+            self.start.state,
+            identity=model.identity,
+            plain_text=self.inputs.data.plain_text,
+            label_flags=label_flags(self.config, self.inputs),
         )
+        if 0 < state.step < state.plan.total_steps:
+            state.resumes.append(state.step)
+        return state
+
+    def _take_over(self, out: Destination, state: RunState) -> KeptCheckpoints:
+        record = self.start.record
+        assert record is not None
+        output_folder.take_over(out.path, record, state.step, self.start.damaged)
+        with out.publishing(advice="") as draft:
+            (draft / "run_config.yaml").write_text(config_as_yaml(self.as_given), encoding="utf-8")
+        return KeptCheckpoints.find(out.path, state, record.inherited, self.start.checkpoint)
+
+    @contextmanager
+    def _leaving_a_log(self, state: RunState, out: Destination) -> Iterator[None]:
+        first_step = state.step
         try:
-            loop.run()
-        finally:
-            if world.leads and history.step > start.step:
-                with suppress(OSError):  # A full disk has its own message, which this must not replace.
-                    history.write(out)
-                    write_plot(history, out)
-        export_run(Destination(out), prepared, engine, world, config.merge_lora)
-    history.finished, history.merged = True, config.merge_lora
-    with world.together(), files.writing(out):
-        if world.leads:
-            history.write(out)
-            if history.step == start.step:
-                write_plot(history, out)
-    logger.info("Finished at step %d. The model is in %s. Try it with: steadytune chat %s", history.step, out, out)
-    return history.entries
+            yield
+        except Exception:
+            if self.world.leads and state.step > first_step:
+                with suppress(RunError):  # The run's own error must not give way to one from here.
+                    finish.write_state_and_plot(state, out)
+            raise
 
-
-def _history(config: Config, plan: Plan, prepared: PreparedModel, data: Prepared, start: resume.Start) -> History:
-    before = start.trainer_state.get("steadytune", {})
-    return History(
-        plan=plan,
-        identity=prepared.identity,
-        step=start.step,
-        entries=list(start.trainer_state.get("log_history", [])),
-        resumes=before.get("resumes", []) + [start.step] * (0 < start.step < plan.total_steps),
-        named_start=resume.named_start(config) or before.get("named_start"),
-        plain_text=data.plain_text,
-    )
+    def _export(
+        self,
+        model: PreparedModel,
+        state: RunState,
+        out: Destination,
+        hardware: Hardware,
+        saver: Saver,
+        kept: KeptCheckpoints,
+    ) -> None:
+        config, engine = self.config, hardware.engine
+        finish.check_updates_were_made(config, state, engine)
+        saver.note_best(state)
+        state.exported_step = state.step
+        if config.load_best_model_at_end:
+            state.exported_step = finish.load_best_weights(state, kept, engine, self.world)
+        try:
+            export_run(replace(out, step=state.step), model, engine, self.world, config.merge_lora)
+        except RunError as error:
+            if error.on_every_rank:  # Under --save_strategy no, the engine has the only copy of the weights.
+                with suppress(RunError):
+                    saver.save(state, wait=True)
+            raise

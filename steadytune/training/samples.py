@@ -10,23 +10,22 @@ from transformers import GenerationConfig
 
 from ..config import Config
 from ..distributed.world import World
-from ..engines.base import Engine
 from ..errors import UserError
 from ..model.assets import ModelAssets
-from ..model.objective import Objective
+from .hardware import Hardware
 
 
 def read_prompts(config: Config) -> list[str]:
     prompts = []
     for text in config.sample_prompts:
         try:
-            is_file = Path(text).is_file()
-        except (OSError, ValueError):  # Too long for a file name.
+            is_file = Path(text).expanduser().is_file()
+        except (OSError, ValueError, RuntimeError):  # Too long for a file name, or `~` before no user's.
             is_file = False
         if not is_file and text.endswith(".txt") and " " not in text:
             raise UserError(f"--sample_prompts names the file {text}, which does not exist.")
         try:
-            prompts += Path(text).read_text(encoding="utf-8-sig").splitlines() if is_file else [text]
+            prompts += Path(text).expanduser().read_text(encoding="utf-8-sig").splitlines() if is_file else [text]
         except (OSError, UnicodeError) as error:
             raise UserError(f"Cannot read --sample_prompts {text} as UTF-8 text: {error}") from None
     return [prompt for prompt in prompts if prompt.strip()]
@@ -61,21 +60,20 @@ class Sampler:
     max_new_tokens: int
     plain_text: bool
     assets: ModelAssets
-    objective: Objective
-    engine: Engine
+    hardware: Hardware
     world: World
 
     def sample(self) -> str:
         """Every rank must call this, because sharded weights are gathered for each token."""
-        generated = [self.engine.infer(partial(self._generate, prompt)).tolist() for prompt in self.prompts]
+        generated = [self.hardware.engine.infer(partial(self._generate, prompt)).tolist() for prompt in self.prompts]
         answers = [answer_text(self.assets.tokenizer, ids, self.assets.generation.eos_token_id) for ids in generated]
         return "\n".join(f"> {prompt}\n{answer}" for prompt, answer in zip(self.prompts, answers, strict=True))
 
     def _generate(self, prompt: str) -> torch.Tensor:
-        model, stops = self.objective.inner, self.assets.generation.eos_token_id
+        model, stops = self.hardware.objective.inner, self.assets.generation.eos_token_id
         ids = prompt_ids(self.assets.tokenizer, [{"role": "user", "content": prompt}], self.plain_text)
         inputs = torch.tensor([ids], device=self.world.device)
-        with self.objective.own_attention():
+        with self.hardware.objective.own_attention():
             outputs = model.generate(
                 inputs,
                 attention_mask=torch.ones_like(inputs),

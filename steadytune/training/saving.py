@@ -1,85 +1,129 @@
-"""Writes a checkpoint, so that it appears whole or not at all."""
+"""Saves a run's checkpoints: from a copy in host memory while training goes on, where there is room for one."""
 
+import copy
 import logging
-import shutil
+import socket
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from ..checkpoint import files, store
-from ..checkpoint.manifest import CONSTANTS, Manifest
-from ..checkpoint.run_state import History
-from ..checkpoint.slices import write_state
+import torch
+
+from ..checkpoint import files
+from ..checkpoint.destination import Destination
+from ..checkpoint.run_state import RunState
+from ..checkpoint.slices import owned_state
+from ..checkpoint.write import Snapshot, write_checkpoint
+from ..config import Config
+from ..distributed import host_memory
 from ..distributed.world import World
-from ..engines.base import Engine
-from ..errors import RunError
 from ..model.prepare import PreparedModel
-from ..schedule import Plan
+from ..state import Slice
+from .hardware import Hardware
+from .kept import KeptCheckpoints
 
 logger = logging.getLogger(__name__)
 
+_SHARE_OF_FREE_MEMORY = 0.7  # That the copy may take. The run's own use still moves, and the writes need cache.
 
-@dataclass
+
 class Saver:
-    out: Path
-    world: World
-    engine: Engine
-    prepared: PreparedModel
-    plan: Plan
-    history: History
-    hardware: dict[str, Any]
-    limit: int | None
-    saved_step: int  # Of this run's newest checkpoint, or where it started.
+    """Every rank makes the same calls, in the same order."""
 
-    def save(self, step: int) -> None:
-        if step == self.saved_step:
+    def __init__(
+        self,
+        config: Config,
+        out: Destination,
+        model: PreparedModel,
+        hardware: Hardware,
+        kept: KeptCheckpoints,
+        first_step: int,
+        on_saved: Callable[[int, Path], None],
+    ) -> None:
+        self._config, self._out, self._model, self._hardware = config, out, model, hardware
+        self._kept, self._on_saved = kept, on_saved
+        self._saved_step = first_step  # Of the newest checkpoint, which may be on its way, or where the run started.
+        self._in_background: bool | None = None if config.background_save else False  # Decided at the first save.
+        self._copies: dict[str, torch.Tensor] = {}  # Kept between saves, since fresh memory is slow to fill.
+        self._pending: Future[Path] | None = None
+
+    @contextmanager
+    def running(self, world: World) -> Iterator["Saver"]:
+        """However the block ends, a save that is under way is finished first."""
+        self._world = world
+        with world.for_another_thread() as self._writers, ThreadPoolExecutor(1) as self._thread:
+            yield self
+
+    def save(self, state: RunState, wait: bool) -> None:
+        """With `wait`, nothing follows that a background save could run beside, so no copy is made."""
+        self.wait()
+        if state.step == self._saved_step:
             return
-        final = self.out / f"checkpoint-{step}"
-        world, draft, began = self.world, store.draft_folder(self.out, final.name), time.monotonic()
-        advice = "Earlier checkpoints are intact. Make room or mend the disk, and rerun the same command."
-        try:
-            with world.together(), files.writing(final, advice):
-                draft.mkdir(exist_ok=True)
-                written = write_state(draft, self.engine, world)
-            written = {name: entry for each in world.gather(written) for name, entry in each.items()}
-            with world.together(), files.writing(final, advice):
-                if world.leads:
-                    self._describe(draft, step, written)
-                    store.commit(draft, final, self.saved_step)
-        except RunError:
-            if world.leads:
-                shutil.rmtree(draft, ignore_errors=True)
-            raise
-        self.saved_step = step
-        logger.info("Saved %s in %.1f s.", final, time.monotonic() - began)
-        with world.together(), files.writing(self.out):
-            if world.leads:
-                self.history.write(self.out)
-                if self.limit:
-                    store.prune(self.out, self.limit)
+        began, engine = time.monotonic(), self._hardware.engine
+        self._saved_step = state.step
+        self._kept.own[state.step] = self._out.path / f"checkpoint-{state.step}"
+        self.note_best(state)
+        slices = owned_state(engine)
+        if wait or not self._has_room_for(slices):
+            snapshot = Snapshot(state, engine.counters(), slices, self._hardware.record)
+            self._on_saved(state.step, self._write(snapshot, self._world, began, None))
+            return
+        snapshot = Snapshot(copy.deepcopy(state), engine.counters(), self._copy(slices), dict(self._hardware.record))
+        self._pending = self._thread.submit(self._write, snapshot, self._writers, began, time.monotonic() - began)
 
-    def _describe(self, draft: Path, step: int, written: dict[str, dict[str, Any]]) -> None:
-        self.prepared.assets.write(draft)
-        if self.prepared.adapter:
-            self.prepared.adapter.save_pretrained(str(draft))
-        if constants := self.prepared.constants:
-            entries = [files.Entry(name, value.dtype, tuple(value.shape)) for name, value in constants.items()]
-            files.write_tensors(draft / CONSTANTS, entries, iter(constants.values()), {})
-        self.history.write(draft)
-        for path in sorted(draft.rglob("*")):
-            if path.is_file() and path.name not in written:
-                files.sync(path)
-                written[path.relative_to(draft).as_posix()] = files.describe(path)
-        epoch, index = divmod(step, self.plan.steps_per_epoch)
-        Manifest(
-            step=step,
-            position={"epoch": epoch, "examples_seen": index * self.plan.global_batch},
-            **self.engine.counters()._asdict(),
-            plan=asdict(self.plan),
-            identity=self.history.identity,
-            hardware=self.hardware,
-            base=asdict(self.prepared.base),
-            shapes={name: list(shape) for name, shape in self.prepared.shapes.items()},
-            files=written,
-        ).write(draft)
+    def note_best(self, state: RunState) -> None:
+        best = state.best()
+        folder = self._kept.folder(best.step) if best else None
+        state.best_checkpoint = str(folder.resolve()) if folder else None
+
+    def check(self) -> None:
+        """Take up the background save's result if all ranks have it, so that they raise its error at the same step."""
+        if self._pending is not None and not self._world.largest(not self._pending.done()):
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            self._on_saved(self._saved_step, pending.result())
+
+    def release_memory(self) -> None:
+        self.wait()
+        self._copies.clear()
+
+    def _has_room_for(self, slices: dict[str, Slice]) -> bool:
+        if self._in_background is None:
+            shortage = self._shortage(sum(part.values.nbytes for part in slices.values()))
+            if shortage:
+                logger.info("Training waits while checkpoints are saved: %s.", shortage)
+            self._in_background = not shortage
+        return self._in_background
+
+    def _shortage(self, needed: int) -> str | None:
+        if getattr(self._config, "memory_limit", None) and self._world.device.type == "cpu":
+            return "a copy of the state would not stay under --memory_limit"
+        ranks = self._world.gather((socket.gethostname(), needed, host_memory.available_bytes()))
+        for host in dict.fromkeys(host for host, _, _ in ranks):
+            total = sum(size for name, size, _ in ranks if name == host)
+            free = min(available for name, _, available in ranks if name == host)
+            if total > _SHARE_OF_FREE_MEMORY * free:
+                return f"a copy of the state takes {total / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} GB is free"
+        return None
+
+    def _copy(self, slices: dict[str, Slice]) -> dict[str, Slice]:
+        if not self._copies:
+            self._copies = {key: torch.empty(len(part.values)) for key, part in slices.items()}
+        return {key: part._replace(values=self._copies[key].copy_(part.values)) for key, part in slices.items()}
+
+    def _write(self, snapshot: Snapshot, world: World, began: float, paused: float | None) -> Path:
+        folder = write_checkpoint(self._out.path, snapshot, self._model, world)
+        pause = "" if paused is None else f", of which training waited {paused:.1f} s"
+        logger.info("Saved %s in %.1f s%s.", folder, time.monotonic() - began, pause)
+        with world.together(), files.writing(self._out.path):
+            if world.leads:
+                with self._out.publishing(advice="The checkpoints are intact.") as draft:
+                    snapshot.state.write(draft)
+                if self._config.save_total_limit:
+                    self._kept.prune(snapshot.state, self._config.save_total_limit)
+        return folder

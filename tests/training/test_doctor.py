@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from steadytune import UserError
-from steadytune.checkpoint import store
+from steadytune.checkpoint import lock
 from steadytune.cli import main
 from steadytune.distributed import world
 from steadytune.engines import base
@@ -81,7 +81,7 @@ def test_a_wrong_kernel_is_named(tmp_path, monkeypatch, kernels):
 
 
 def _each_in_its_own_folder(folder):
-    store._VISIBLE_WITHIN = 0.2
+    lock._VISIBLE_WITHIN = 0.2
     own = folder / os.environ["RANK"]
     own.mkdir()
     os.chdir(own)

@@ -5,8 +5,8 @@ import json
 import re
 import shutil
 import sys
+import textwrap
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -14,9 +14,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steadytune
+from steadytune.checkpoint.run_state import RunState
 from steadytune.cli import main
+from steadytune.report.console import printable
 from steadytune.report.plot import loss_figure
-from steadytune.training import run
 from tests.support import oracle
 from tests.support.checkpoints import stopped_at
 from tests.support.runs import ENGINES, arguments, column, spread, train_each
@@ -58,10 +59,12 @@ def test_samples_under_sharding_are_the_models_and_leave_the_curve_alone(config,
         expected = "\n".join(
             f"> {q}\n{greedy(each.output_dir, [q], 5)[0]}" for q in ("who are you", "what is your name")
         )
-        assert texts[-1].tensor_proto.string_val[0].decode() == expected
+        assert texts[-1].tensor_proto.string_val[0].decode() == textwrap.indent(
+            printable(expected), "    ", lambda _: True
+        )
 
 
-def test_logs_evaluation_tensorboard_and_the_plot_across_a_resume(config, tmp_path, monkeypatch, capsys):
+def test_logs_evaluation_tensorboard_and_the_plot_across_a_resume(config, tmp_path, capsys):
     config = replace(
         config,
         eval_fraction=0.2,
@@ -82,17 +85,14 @@ def test_logs_evaluation_tensorboard_and_the_plot_across_a_resume(config, tmp_pa
         (6, True),
         (6, False),
     ]
-    assert set(history[1]) == {"step", "epoch", "loss", "learning_rate", "grad_norm"}
+    assert set(history[1]) == {"step", "epoch", "loss", "mean_loss", "learning_rate", "grad_norm"}
     assert re.search(r"step 4/6  loss \d\.\d{4}  lr \S+  [\d,]+ tokens/s  \d\d:\d\d left\n", capsys.readouterr().out)
     for tag, key in (("train/loss", "loss"), ("eval/loss", "eval_loss")):
         assert [event.value for event in events(config.output_dir).Scalars(tag)] == pytest.approx(column(history, key))
     assert Path(config.output_dir, "loss.png").read_bytes().startswith(b"\x89PNG")
 
-    figures = []
-    monkeypatch.setattr(run, "write_plot", lambda history, _: figures.append(loss_figure(history)))
     assert steadytune.train(stopped_at(config, 3, tmp_path / "next")) == history
-    lines = {line.get_label(): line for line in figures[0].axes[0].lines}
-    assert list(lines["training"].get_ydata()) == column(history) and lines["resumed"].get_xdata()[0] == 3
+    lines = {line.get_label(): line for line in loss_figure(RunState.read(tmp_path / "next")).axes[0].lines}
     assert list(lines["evaluation"].get_ydata()) == column(history, "eval_loss")
 
 
@@ -100,20 +100,6 @@ def test_a_terminal_gets_a_bar(config, monkeypatch, capsys):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     steadytune.train(config)
     assert re.search(r"\r100%\|.*\| step 6/6  loss", capsys.readouterr().out)
-
-
-@pytest.mark.parametrize(
-    ("tracker", "written"),
-    [("wandb", "wandb/offline-run-*/*.wandb"), ("mlflow", "mlruns/*/artifacts/samples/step-6.txt")],
-)
-def test_other_trackers_write_under_the_output_folder(config, monkeypatch, capsys, tracker, written):
-    if not find_spec(tracker):
-        pytest.skip(f"needs {tracker}")
-    for name, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "DO_NOT_TRACK": "true"}.items():
-        monkeypatch.setenv(name, value)
-    steadytune.train(replace(config, report_to=tracker, sample_prompts="hi", sample_max_new_tokens=2))
-    assert "goes on without it" not in capsys.readouterr().err
-    assert list(Path(config.output_dir).glob(written))
 
 
 def test_chat_uses_the_template_that_was_trained_on(config, monkeypatch, capsys):

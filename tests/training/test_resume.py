@@ -173,7 +173,7 @@ def test_a_template_that_writes_the_date_resumes_on_another_day(config, tmp_path
     (tmp_path / "dated.jinja").write_text("{{ strftime_now('%Y') }}" + turns + prompt)
     config = replace(config, template=str(tmp_path / "dated.jinja"), **SAVING)
     with monkeypatch.context() as patch:
-        patch.setattr(inputs, "first_day", lambda _: "1999-12-31")
+        patch.setattr(inputs, "data_settings", lambda _: (config.seed, "1999-12-31"))
         expected = steadytune.train(config)
     assert steadytune.train(stopped_at(config, 2, tmp_path / "later", overwrite_cache=True)) == expected
     assert steadytune.train(replace(config, output_dir=tmp_path / "today")) != expected
@@ -244,12 +244,12 @@ def test_init_from_checkpoint_starts_anew_from_the_weights(saved, tmp_path):
 
 def test_a_named_checkpoint_starts_a_branch_and_a_rerun_goes_on_with_it(saved, capsys):
     out = Path(saved.output_dir)
-    branch = replace(saved, resume_from_checkpoint=out / "checkpoint-3", learning_rate=1e-4, max_steps=5)
+    branch = replace(saved, resume_from_checkpoint=out / "checkpoint-3", learning_rate=1e-4)
     first = steadytune.train(branch)
-    assert column(first, "step") == [1, 2, 3, 4, 5] and first[-1]["learning_rate"] < 1e-4
+    assert column(first, "step") == [1, 2, 3, 4, 5, 6] and first[-1]["learning_rate"] < 1e-4
     assert sorted(path.name for path in out.glob("*.superseded")) == [f"checkpoint-{n}.superseded" for n in (4, 5, 6)]
-    assert steadytune.train(replace(branch, max_steps=7))[:5] == first
-    assert "checkpoint-5 at step 5 of 7" in capsys.readouterr().out
+    assert steadytune.train(replace(branch, max_steps=7))[:6] == first
+    assert "checkpoint-6 at step 6 of 7" in capsys.readouterr().out
 
 
 def test_a_format_1_checkpoint_still_resumes(tmp_path):

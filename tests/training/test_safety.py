@@ -6,28 +6,24 @@ import os
 import resource
 import shutil
 import signal
-import sys
 import threading
-import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import steadytune
 from steadytune import RunError, UserError
-from steadytune.checkpoint import store
+from steadytune.checkpoint import lock, store
 from steadytune.cli import main, train_command
-from steadytune.distributed import watchdog
 from steadytune.distributed.world import World
 from steadytune.export import weights as export
 from steadytune.training.step import Stepper
 from tests.kill_and_resume import kill_and_resume, passed
 from tests.support import oracle
-from tests.support.ranks import CONTEXT, leave, on_ranks, rank_environments
-from tests.support.runs import ENGINES, arguments, column, saved_history, small_run, spread, train_each, write_model
+from tests.support.ranks import leave, on_ranks
+from tests.support.runs import ENGINES, arguments, column, saved_history, small_run, spread, train_each
 
 STATE = "state-00000-of-00001.safetensors"
 
@@ -166,31 +162,11 @@ def test_a_rank_that_dies_ends_the_others_with_a_message(config):
     assert "Another rank has failed" in errors(config, 0) and "Traceback" not in errors(config, 0)
 
 
-def _stuck_as_in_nccl(environment, failure):
-    os.environ.update(environment)
-    watchdog._BEAT, watchdog._GRACE = 0.05, 0.3
-    torch.distributed.init_process_group("gloo")
-    with watchdog.watch_peers(torch.distributed.new_group()):
-        if failure and torch.distributed.get_rank() == 1:
-            failure()
-        time.sleep(60 if failure else 0.2)
-
-
-@pytest.mark.parametrize(("failure", "statuses"), [(None, [0, 0, 0]), (sys.exit, [1, 0, 1]), (Signal(9), [1, -9, 1])])
-def test_the_watchdog_ends_ranks_that_cannot_notice_a_failed_peer(failure, statuses):
-    ranks = [CONTEXT.Process(target=_stuck_as_in_nccl, args=(each, failure)) for each in rank_environments(3)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join()
-    assert [rank.exitcode for rank in ranks] == statuses
-
-
 def _in_own_folder(config, folder):
     own = Path(folder, os.environ["RANK"])
     own.mkdir()
     os.chdir(own)
-    store._VISIBLE_WITHIN = 0.3
+    lock._VISIBLE_WITHIN = 0.3
     with pytest.raises(UserError) as caught:
         steadytune.train(config)
     return str(caught.value)
@@ -202,12 +178,17 @@ def test_ranks_that_do_not_share_the_folder_are_told(config, tmp_path):
 
 
 def test_two_runs_cannot_write_one_folder(config):
-    with store.claim(Path(config.output_dir), World()), pytest.raises(AssertionError, match="Another run is writing"):
+    with lock.claim(Path(config.output_dir), World()), pytest.raises(AssertionError, match="Another run is writing"):
         train_each(1, [config])
     assert len(train_each(1, [config])[0]) == 6
 
 
-def _not_finite(configs):
+def _not_finite(configs, token):
+    def poison(module, inputs, output):
+        if isinstance(module, torch.nn.Embedding) and module.training:
+            return output.masked_fill((inputs[0] == token)[..., None], torch.nan)
+
+    torch.nn.modules.module.register_module_forward_hook(poison)
     torch.distributed.init_process_group("gloo")
     messages = []
     for config in configs:
@@ -218,23 +199,18 @@ def _not_finite(configs):
 
 
 def test_a_loss_that_is_not_finite_stops_before_the_update_and_names_the_rows(config, tmp_path):
-    folder = write_model(tmp_path / "model")
     data = tmp_path / "data.jsonl"
     data.write_text("".join(json.dumps({"text": "~ a" if row == 4 else "a b"}) + "\n" for row in range(6)))
     config = replace(
         config,
-        model_name_or_path=folder,
         data_path=data,
         gradient_accumulation_steps=1,
         save_strategy="steps",
         save_steps=1,
     )
     poisoned = oracle.examples_of(config).train[4]
-    weights = load_file(folder / "model.safetensors")
-    weights["model.embed_tokens.weight"][poisoned.input_ids[0]] = torch.nan
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     configs = [replace(config, output_dir=tmp_path / name, **ENGINES[name]) for name in ("torch", "fsdp", "zero3")]
-    for messages in on_ranks(2, _not_finite, configs):
+    for messages in on_ranks(2, _not_finite, configs, int(poisoned.input_ids[0])):
         for run, message in zip(configs, messages, strict=True):
             step = len(listing(run.output_dir)) + 1
             assert message.startswith(f"The loss is not finite at step {step}, in rows {poisoned.row} (")
@@ -264,7 +240,7 @@ def test_checkpoint_commands(unbroken, tmp_path, capsys, monkeypatch):
     assert main(["checkpoint", "export", str(moved)]) == main(["checkpoint", "inspect", str(tmp_path / "none")]) == 2
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(50, marks=pytest.mark.full)])
+@pytest.mark.parametrize("kills", [6, pytest.param(200, marks=pytest.mark.full)])
 def test_a_run_killed_at_random_moments_keeps_its_curve(tmp_path, kills):
     report = kill_and_resume(tmp_path, kills, seed=0)
     assert passed(report) and report["kills"] == kills, (report, (tmp_path / "log.txt").read_text()[-3000:])

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ...checkpoint import store
+from ...checkpoint import lock
 from ...distributed.world import World
 from ...engines.memory import GB
 from ...errors import UserError
@@ -30,7 +30,7 @@ def scratch(output_dir: Path, world: World) -> Iterator[Path]:
 
 
 def check_folder(folder: Path, world: World) -> Finding:
-    with store.claim(folder, world), world.together():
+    with lock.claim(folder, world), world.together():
         try:
             rate = _write_rate(folder / f"rank-{world.rank}")
         except OSError as error:

@@ -1,0 +1,42 @@
+"""The weight files of a model or an adapter in a folder, whoever wrote them."""
+
+import re
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from . import files
+
+_WEIGHTS = re.compile(r"(model|adapter_model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        return []
+    return sorted(path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name))
+
+
+def holds_model(folder: Path) -> bool:
+    return bool(weight_files(folder))
+
+
+def is_cut_short(path: Path) -> bool:
+    """Whether a weight file or an index is unusable, as after a full disk or a broken copy."""
+    if path.suffix == ".json":
+        return not isinstance(files.read_json(path).get("weight_map"), dict)
+    if path.suffix != ".safetensors":
+        return False
+    try:
+        with safe_open(path, "pt"):  # This checks the header against the size, and reads no tensor.
+            return False
+    except (SafetensorError, OSError):
+        return True
+
+
+def holds_whole_model(folder: Path) -> bool:
+    paths = weight_files(folder)
+    if not paths or any(map(is_cut_short, paths)):
+        return False
+    shards = {path.name for path in paths if "-of-" in path.name}
+    indexes = [files.read_json(path) for path in paths if path.suffix == ".json"]
+    return shards == {name for index in indexes for name in index["weight_map"].values()}

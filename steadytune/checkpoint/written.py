@@ -1,0 +1,60 @@
+"""steadytune_files.json: which files of a folder a run wrote, so that it replaces those and no others."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from . import files
+
+NAME = "steadytune_files.json"
+
+
+@dataclass(frozen=True)
+class Version:
+    """A file's content. The time saves reading a model again to see that nobody has changed it."""
+
+    bytes: int
+    xxh3_128: str
+    modified_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Version":
+        return cls(**files.describe(path), modified_ns=path.stat().st_mtime_ns)
+
+    def matches(self, path: Path) -> bool:
+        status = path.stat()
+        if status.st_size != self.bytes:
+            return False
+        return status.st_mtime_ns == self.modified_ns or files.describe(path)["xxh3_128"] == self.xxh3_128
+
+
+@dataclass
+class Written:
+    run_id: str | None
+    # While a file is being replaced it has two versions, so that either is known after a kill.
+    files: dict[str, list[Version]] = field(default_factory=dict)
+    model_step: int = 0  # How far the run had come when the folder's model was written.
+    superseded: bool = False  # The run has gone back to before that model, which is therefore kept.
+    # The run began under release 0.1 or another trainer, which left checkpoints and files with no record.
+    inherited: bool = False
+
+    def has(self, folder: Path, name: str) -> bool:
+        """Whether the file is as the run wrote it."""
+        path = folder / name
+        if path.is_symlink() or not path.is_file():
+            return False
+        return any(version.matches(path) for version in self.files.get(name, []))
+
+    def write(self, folder: Path) -> None:
+        files.write_json(folder / NAME, asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Written | None":
+        try:
+            return _SHAPE.validate_python(files.read_json(folder / NAME))
+        except ValidationError:
+            return None
+
+
+_SHAPE = TypeAdapter(Written)

@@ -1,0 +1,45 @@
+"""The lines that a run ends with."""
+
+import math
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ..checkpoint.run_state import RunState
+
+_CLEARLY_WORSE = 1.02  # Times the best evaluation loss. Less than this is usual between neighbouring evaluations.
+
+
+def closing_lines(state: RunState, out: Path, checkpoint_at: Callable[[int], Path | None]) -> str:
+    figures = state.figures
+    work = f"{sum(figures.tokens):,} tokens in {tqdm.format_interval(state.seconds)}"
+    if figures.step and figures.step[0] > 1:
+        work += f", counted from step {figures.step[0]}"
+    lines = {"Trained": work}
+    if skipped := figures.grad_norm.count(None):
+        lines["Skipped"] = f"{skipped:,} of {len(figures.step):,} updates, whose fp16 gradient overflowed"
+    lines |= _evaluations(state, checkpoint_at)
+    of_step = "" if state.exported_step == state.step else f", with the weights of step {state.exported_step}"
+    lines["Model"] = f"{out}{of_step}. Try it with: steadytune chat {shlex.quote(str(out))}"
+    return "\n".join([f"Finished at step {state.step}.", *(f"{label:<11} {text}" for label, text in lines.items())])
+
+
+def _evaluations(state: RunState, checkpoint_at: Callable[[int], Path | None]) -> dict[str, str]:
+    evaluations = state.evaluations()
+    if not evaluations:
+        return {}
+    last, best = evaluations[-1], min(evaluations)
+    before = "" if state.first_eval_loss is None else f"{state.first_eval_loss:.4f} before training, "
+    lines = {"Evaluation": f"loss {before}{last.loss:.4f} at step {last.step}"}
+    lines["Best"] = f"step {best.step}, with {best.loss:.4f}"
+    if state.exported_step == state.step and math.isfinite(best.loss) and last.loss > _CLEARLY_WORSE * best.loss:
+        lines["Best"] += ", which is clearly better than the model that was exported"
+        if folder := checkpoint_at(best.step):
+            lines[""] = (
+                f"Rerun with --load_best_model_at_end, or: steadytune checkpoint export {shlex.quote(str(folder))}"
+            )
+        else:
+            lines[""] = "That step has no checkpoint. A run with --load_best_model_at_end saves and exports its best."
+    return lines

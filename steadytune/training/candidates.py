@@ -1,0 +1,86 @@
+"""Finds the checkpoint that a command resumes from. Nothing here changes a file."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from ..checkpoint import store
+from ..checkpoint.manifest import Damaged, read_manifest
+from ..checkpoint.model_files import holds_model
+from ..checkpoint.run_state import RunState
+from ..checkpoint.verify import find_damage
+from ..config import Config
+from ..distributed.world import World
+from ..errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def absolute(path: str | None) -> str | None:
+    return str(Path(path).resolve()) if path else None
+
+
+def choose(config: Config, world: World) -> tuple[Path | None, dict[Path, str]]:
+    """The first good candidate, and what is wrong with those before it."""
+    damaged: dict[Path, str] = {}
+    for folder in world.on_leader(lambda: _candidates(config)):
+        problem = find_damage(folder, world) if store.is_ours(folder) else None
+        if problem is None:
+            if config.resume_from_checkpoint and not folder.resolve().is_relative_to(_named(config)):
+                logger.info("%s continues --resume_from_checkpoint %s.", folder, config.resume_from_checkpoint)
+            return folder, damaged
+        damaged[folder] = problem
+    with world.together():
+        if config.resume_from_checkpoint and len(damaged) == 1:
+            raise UserError("{} is damaged: {}.".format(*damaged.popitem()))
+        if config.output_dir:
+            for folder in sorted(Path(config.output_dir).glob("checkpoint-*.damaged*")):
+                damaged[folder] = "it was set aside earlier"
+        if damaged:
+            listing = "".join(f"\n  {folder.name}: {problem}" for folder, problem in damaged.items())
+            raise UserError(
+                f"Every checkpoint in {config.output_dir} is damaged:{listing}\n"
+                "Restore one, or give a new --output_dir to start over."
+            )
+    return None, {}
+
+
+def _named(config: Config) -> Path:
+    return Path(config.resume_from_checkpoint or "").resolve()
+
+
+def _candidates(config: Config) -> list[Path]:
+    """Newest first."""
+    present = store.checkpoints(Path(config.output_dir)) if config.output_dir else []
+    if not config.resume_from_checkpoint:
+        return present
+    # A requeued job names the checkpoint that it first started from, and must not lose what it has done since.
+    states = filter(None, map(RunState.read, present))
+    if any(state.named_start == str(_named(config)) for state in states):
+        return list(filter(store.is_ours, present))
+    return [store.locate(Path(config.resume_from_checkpoint))]
+
+
+def verified(path: Path, world: World) -> Path:
+    """The checkpoint at or in `path`, which must be good."""
+    folder = world.on_leader(lambda: store.locate(path))
+    problem = find_damage(folder, world) if store.is_ours(folder) else None
+    with world.together():
+        if problem:
+            raise UserError(f"{folder} is damaged: {problem}.")
+    return folder
+
+
+def data_settings(config: Config) -> tuple[int, str | None]:
+    """The seed and the date to prepare the data with: those of the run that this command continues, if there is one.
+
+    The seed draws the held-out rows, and some templates write the date.
+    """
+    for folder in _candidates(config):
+        with suppress(Damaged):
+            manifest = read_manifest(folder)
+            return manifest.plan["order_seed"], manifest.identity["data"].get("day")
+    state = RunState.read(Path(config.output_dir)) if config.output_dir else None
+    if state and state.finished and holds_model(Path(config.output_dir)):
+        return state.plan.order_seed, state.identity["data"].get("day")
+    return config.order_seed, None

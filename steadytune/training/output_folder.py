@@ -1,0 +1,173 @@
+"""Keeps a run from harming a model or an input in its output folder. Other files are moved aside as it writes."""
+
+import logging
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from fnmatch import fnmatch
+from pathlib import Path
+
+from ..checkpoint import files, store
+from ..checkpoint.model_files import holds_model, holds_whole_model, weight_files
+from ..checkpoint.run_state import RunState, stated_step
+from ..checkpoint.written import Written
+from ..config import Config
+from ..errors import UserError
+from ..model.architecture import Architecture
+from .identity import differences
+
+logger = logging.getLogger(__name__)
+
+_FOLDER_INPUTS = ("model_name_or_path", "tokenizer_name", "config_name", "lora_weight_path")
+_FILE_INPUTS = ("deepspeed", "template", "data_path", "eval_data_path", "sample_prompts")
+# What a run may write, apart from weights and checkpoints. Most of it is copied from the base model.
+_OUTPUTS = """config.json generation_config.json adapter_config.json tokenizer*.json tokenizer.model vocab.* merges.txt
+    special_tokens_map.json added_tokens.json chat_template.* *processor_config.json trainer_state.json
+    steadytune_files.json"""
+
+
+def _model_folders(config: Config, architecture: Architecture) -> list[Path]:
+    """Where this run will write a model."""
+    out = Path(config.output_dir)
+    folders = [out]
+    if config.merge_lora:
+        folders.append(out / "merged")
+    if config.lora and architecture.altered:
+        folders.append(out / "base")
+    return folders
+
+
+def check_inputs_are_safe(config: Config, architecture: Architecture) -> None:
+    """A rerun needs its inputs where they are, so they can be neither replaced nor moved aside."""
+    out = Path(config.output_dir).resolve()
+    existing = next(folder for folder in (out, *out.parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise UserError(f"Cannot write to --output_dir {config.output_dir}: {existing} is no folder that allows it.")
+    targets = [folder.resolve() for folder in _model_folders(config, architecture)]
+    for flag, path in _inputs(config, _FOLDER_INPUTS):
+        if path in targets:
+            raise UserError(
+                f"--{flag} is read from {path}, where this run would write its model. Give another --output_dir."
+            )
+    for flag, path in _inputs(config, _FILE_INPUTS):
+        if path.parent in targets and any(fnmatch(path.name, pattern) for pattern in _OUTPUTS.split()):
+            raise UserError(
+                f"--{flag} names {path}, and this run would write a file of its own there. Move that file out of "
+                "--output_dir, or rename it."
+            )
+
+
+def _inputs(config: Config, flags: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
+    for flag in flags:
+        value = getattr(config, flag)
+        for text in value if isinstance(value, tuple) else [value]:
+            if text and os.path.exists(text):  # It may also be a name on the Hub, a prompt, or JSON.
+                path = Path(text)
+                yield flag, path.resolve()
+                yield flag, path.parent.resolve() / path.name  # A link is replaced too.
+
+
+def judge(config: Config, architecture: Architecture, state: RunState, checkpoint: Path | None) -> Written:
+    """The record that the output folder has under this run, with the run's id. Raises where a model is at stake.
+
+    `state` is the run as it begins, and `checkpoint` is what it resumes from.
+    """
+    out = Path(config.output_dir)
+    if checkpoint is not None and (_is_in(checkpoint, out) or holds_model(out) or store.checkpoints(out)):
+        record = _record_to_go_on(out, state, checkpoint)
+    else:
+        record = _record_to_begin(out, state)
+    last_step = max(state.step, state.plan.total_steps)
+    if holds_whole_model(out) and last_step < record.model_step:
+        raise UserError(
+            f"{out} holds this run's model of step {record.model_step}, and this command would replace it with one of "
+            f"step {last_step}. Give another --output_dir."
+        )
+    for folder in _model_folders(config, architecture):
+        _check_model_is_ours(folder, record if folder == out else Written.read(folder), record)
+    if holds_model(out) and state.step < record.model_step:
+        record.superseded = True
+    return record
+
+
+def _is_in(checkpoint: Path, out: Path) -> bool:
+    return out.resolve() in (checkpoint.resolve().parent, checkpoint.parent.resolve())
+
+
+def _record_to_begin(out: Path, state: RunState) -> Written:
+    """For a new run, or a branch of one in a folder of its own."""
+    if holds_model(out):
+        kind = "a model" if holds_whole_model(out) else "a damaged model"
+        raise UserError(
+            f"{out} holds {kind}, and no checkpoint to resume from. Give another --output_dir, or delete that folder. "
+            "To train a model further, name it as --model_name_or_path."
+        )
+    found, present = Written.read(out), RunState.read(out)
+    record = Written(run_id=secrets.token_hex(8))
+    if found and not (present and differences(present.identity, state.identity)):
+        record.files = found.files  # Of an earlier try at this run, which ended before it saved anything.
+    return record
+
+
+def _record_to_go_on(out: Path, state: RunState, checkpoint: Path) -> Written:
+    found, present, inside = Written.read(out), RunState.read(out), _is_in(checkpoint, out)
+    if state.run_id and found:
+        same_run = found.run_id == state.run_id
+    elif state.run_id or not inside:
+        same_run = _is_same_run(state, present)
+    elif found:
+        same_run = found.inherited
+    else:  # Release 0.1 and other trainers gave a run no id, so the folder that holds its checkpoint counts as its own.
+        same_run = present is None or not differences(present.identity, state.identity)
+    others = [] if inside else store.checkpoints(out)
+    if (holds_model(out) and not same_run) or (others and not _is_same_run(state, RunState.read(others[0]))):
+        raise UserError(f"{out} holds the work of another run than {checkpoint}. Give another --output_dir.")
+    if found and same_run:
+        return found
+    run_id = state.run_id or secrets.token_hex(8)
+    return Written(run_id, model_step=stated_step(out) if holds_model(out) else 0, inherited=same_run or not found)
+
+
+def _is_same_run(state: RunState, other: RunState | None) -> bool:
+    if other is None:
+        return False
+    if state.run_id:
+        return state.run_id == other.run_id
+    return bool(state.log_history) and state.leads_to(other)
+
+
+def _check_model_is_ours(folder: Path, own_record: Written | None, run: Written) -> None:
+    if not holds_whole_model(folder):
+        return  # What is left of a damaged one is moved aside.
+    names = [path.name for path in weight_files(folder)]
+    recorded = own_record and any(name in own_record.files for name in names)
+    if own_record and own_record.run_id == run.run_id and all(own_record.has(folder, name) for name in names):
+        return
+    if run.inherited and not recorded:
+        return  # Nothing shows who wrote it, so it is moved aside.
+    raise UserError(
+        f"{folder} holds a model that this run did not write, or that was changed since. Move it away, or give "
+        "another --output_dir."
+    )
+
+
+def take_over(out: Path, record: Written, step: int, damaged: Mapping[Path, str]) -> None:
+    """Carry out what was decided, once nothing else can refuse the run. It begins after `step`."""
+    with files.writing(out):
+        record.write(out)
+        if record.superseded:
+            logger.warning(
+                "The run goes on from step %d, before the model in %s (step %d). That model is moved aside at the end.",
+                step,
+                out,
+                record.model_step,
+            )
+            if merged := Written.read(out / "merged"):
+                replace(merged, superseded=True).write(out / "merged")
+        for folder in damaged:
+            logger.warning("%s is kept as %s.", folder.name, store.set_aside(folder, "damaged").name)
+        # Left in place, these would be taken for the run's newest when it is next resumed.
+        for later_step, folder in store.saved_by_steadytune(out).items():
+            if later_step > step:
+                store.supersede(folder)

@@ -1,0 +1,59 @@
+"""What a process sets up before it trains or evaluates: its place among the ranks, its console, its messages."""
+
+import errno
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..config import Config
+from ..distributed.watchdog import PEER_FAILED
+from ..distributed.world import World, join_world
+from ..errors import RunError, one_line
+from ..report.console import console, quiet_libraries
+
+# torch raises a plain RuntimeError for both of these.
+_NO_HOST_MEMORY = re.compile(r"can't allocate memory|Cannot allocate memory|std::bad_alloc|can't start new thread")
+_LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|gloo.*(Broken pipe|Timed out)")
+
+
+@contextmanager
+def joined_process(config: Config, builds_engine: bool) -> Iterator[World]:
+    sharded = bool(config.deepspeed or config.fsdp) and builds_engine
+    with (
+        quiet_libraries(),
+        _explained(),
+        join_world(config.use_cpu, config.ddp_timeout, needs_group=sharded) as world,
+        console(speaks=world.leads),
+    ):
+        yield world
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise _out_of("GPU memory", error) from None
+    except torch.distributed.DistBackendError as error:
+        raise RunError(f"The ranks cannot communicate. Saved checkpoints are intact. ({one_line(error)})") from None
+    except MemoryError as error:
+        raise _out_of("host memory", error) from None
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise _out_of("host memory", error) from None
+        raise
+    except RuntimeError as error:
+        if _NO_HOST_MEMORY.search(str(error)):
+            raise _out_of("host memory", error) from None
+        if _LOST_PEER.search(str(error)):
+            raise RunError(PEER_FAILED) from None
+        raise
+
+
+def _out_of(memory: str, error: BaseException) -> RunError:
+    return RunError(
+        f"Out of {memory}. Saved checkpoints are intact. --dry_run suggests flags that fit, and a resume may use "
+        f"them. ({one_line(error)[:200]})"
+    )

@@ -1,0 +1,226 @@
+"""A run replaces only what the same run wrote, and never changes its course without a word."""
+
+import errno
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import steadytune
+from steadytune import RunError, UserError
+from tests.support.checkpoints import SAVING, contents, stopped_at
+from tests.support.runs import ZERO3, column, saved_history, small_run, write_model
+
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def original(llama, chats, tmp_path_factory):
+    config = small_run(llama, chats, tmp_path_factory.mktemp("original") / "out", **SAVING)
+    steadytune.train(config)
+    return config
+
+
+@pytest.fixture
+def finished(original, tmp_path):
+    """A copy of a run of 6 steps, with a checkpoint at each."""
+    return replace(original, output_dir=shutil.copytree(original.output_dir, tmp_path / "finished"))
+
+
+def refused(config, message):
+    """By the dry run as by the real one, and with every file left as it was."""
+    Path(config.output_dir).mkdir(exist_ok=True)
+    Path(config.output_dir, ".lock").touch()
+    before = contents(config.output_dir)
+    for dry_run in (True, False):
+        with pytest.raises(UserError, match=message):
+            steadytune.train(replace(config, dry_run=dry_run))
+    assert contents(config.output_dir) == before
+
+
+def checkpoint(config, step):
+    return Path(config.output_dir, f"checkpoint-{step}")
+
+
+def test_a_model_without_checkpoints_is_safe_from_another_run_on_the_same_data(config, original):
+    steadytune.train(replace(config, learning_rate=1e-4))
+    refused(replace(config, resume_from_checkpoint=checkpoint(original, 2)), "work of another run")
+
+
+def test_a_checkpoint_copied_in_from_another_run_does_not_replace_the_model(config, original):
+    steadytune.train(replace(config, max_steps=2))
+    shutil.copytree(checkpoint(original, 4), checkpoint(config, 4))
+    refused(config, "work of another run")
+
+
+def test_a_finished_model_outlives_a_stopped_extension_whose_checkpoints_were_deleted(finished):
+    state = Path(finished.output_dir, "trainer_state.json")
+    content = json.loads(state.read_text())
+    content["steadytune"]["finished"] = False  # As each save of an extension leaves it.
+    state.write_text(json.dumps(content))
+    for step in range(1, 7):
+        shutil.rmtree(checkpoint(finished, step))
+    refused(finished, "holds a model, and no checkpoint")
+
+
+def test_a_model_is_not_replaced_by_one_of_fewer_steps(finished):
+    refused(replace(finished, resume_from_checkpoint=checkpoint(finished, 2), max_steps=3), "of step 6.*of step 3")
+
+
+def test_a_model_that_the_user_put_in_its_place_is_safe(finished, tmp_path):
+    shutil.copy(write_model(tmp_path / "other", seed=1) / WEIGHTS, finished.output_dir)
+    refused(replace(finished, max_steps=7), "did not write, or that was changed since")
+
+
+@pytest.mark.parametrize(("name", "flags"), [("merged", {"merge_lora": True}), ("base", {"model_max_length": 300})])
+def test_the_runs_own_base_is_safe_inside_the_folder(config, name, flags):
+    base = shutil.copytree(config.model_name_or_path, Path(config.output_dir, name))
+    refused(replace(config, use_lora=True, **flags), "did not write")
+    refused(replace(config, model_name_or_path=base, use_lora=True, **flags), "--model_name_or_path is read from")
+
+
+def test_inputs_that_the_export_would_replace_are_refused(config):
+    out = Path(config.output_dir)
+    shutil.copytree(config.model_name_or_path, out, ignore=shutil.ignore_patterns(WEIGHTS, "config.json"))
+    refused(replace(config, tokenizer_name=out), "--tokenizer_name is read from")
+    refused(replace(config, deepspeed=shutil.copy(ZERO3, out / "config.json")), "--deepspeed names")
+
+
+def test_other_files_in_the_way_are_moved_aside_and_named(config, capsys):
+    out, names = Path(config.output_dir), ["config.json", "tokenizer.json", "trainer_state.json", "loss.png"]
+    out.mkdir()
+    for name in [*names, "notes.txt"]:
+        (out / name).write_text(f"my {name}")
+    steadytune.train(config)
+    said = capsys.readouterr().err
+    for name in names:
+        assert (out / "moved-aside" / name).read_text() == f"my {name}" and name in said
+    assert (out / "notes.txt").exists() and json.loads((out / "config.json").read_text())["model_type"] == "llama"
+
+
+def test_an_extension_replaces_its_own_files_and_keeps_one_that_was_edited(finished):
+    out = Path(finished.output_dir)
+    before = (out / WEIGHTS).read_bytes()
+    (out / "generation_config.json").write_text('{"temperature": 0.5}')
+    steadytune.train(replace(finished, max_steps=7))
+    assert (out / WEIGHTS).read_bytes() != before
+    assert [path.name for path in (out / "moved-aside").iterdir()] == ["generation_config.json"]
+
+
+def test_a_roll_back_keeps_the_old_model_and_an_extension_stays_on_the_new_course(finished, capsys):
+    out = Path(finished.output_dir)
+    before = (out / WEIGHTS).read_bytes()
+    slower = replace(finished, learning_rate=1e-4, lr_scheduler_type="constant", save_strategy="no")
+    rolled_back = steadytune.train(replace(slower, resume_from_checkpoint=checkpoint(finished, 3)))
+    assert steadytune.train(replace(slower, max_steps=7))[:6] == rolled_back
+    assert (out / "moved-aside" / WEIGHTS).read_bytes() == before and (out / "moved-aside" / "config.json").exists()
+    assert "checkpoint-6.superseded" in capsys.readouterr().err
+
+
+def test_the_limit_spares_another_runs_checkpoints(config, original):
+    run = replace(config, save_strategy="steps", save_steps=3, save_total_limit=1, max_steps=3, learning_rate=1e-4)
+    steadytune.train(run)
+    shutil.copytree(checkpoint(original, 1), checkpoint(run, 1))
+    steadytune.train(replace(run, max_steps=4))
+    assert sorted(path.name for path in Path(run.output_dir).glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-4"]
+
+
+def test_init_from_checkpoint_is_never_ignored(finished, original, tmp_path):
+    for source in (checkpoint(original, 2), checkpoint(finished, 2), tmp_path / "nowhere"):
+        for steps in (6, 7):
+            refused(replace(finished, init_from_checkpoint=source, max_steps=steps), "starts a new run, but")
+    requeued = replace(finished, output_dir=tmp_path / "new", init_from_checkpoint=checkpoint(original, 2), max_steps=1)
+    first = steadytune.train(requeued)
+    assert steadytune.train(replace(requeued, max_steps=2))[:1] == first
+
+
+def test_a_stale_merged_model_is_mentioned(config, capsys):
+    config = replace(config, use_lora=True, **SAVING)
+    steadytune.train(replace(config, max_steps=1, merge_lora=True))
+    assert "merged is not" not in capsys.readouterr().err
+    steadytune.train(replace(config, max_steps=2))
+    assert "merged is not the model that this run ended with" in capsys.readouterr().err
+
+
+def test_the_dry_run_decides_as_the_run_does(original, tmp_path, capsys):
+    stopped = stopped_at(original, 2, tmp_path / "stopped")
+    refused(replace(stopped, use_lora=True), "trained the whole model")
+    refused(
+        replace(stopped, model_name_or_path=write_model(tmp_path / "one", num_hidden_layers=1)), "num_hidden_layers"
+    )
+    state = shutil.copytree(checkpoint(original, 3), checkpoint(stopped, 3)) / "state-00000-of-00001.safetensors"
+    state.write_bytes(state.read_bytes()[:-4] + b"1234")
+    capsys.readouterr()
+    steadytune.train(replace(stopped, dry_run=True))
+    printed = capsys.readouterr()
+    assert "checkpoint-2 would be resumed" in printed.out and "checkpoint-3 is damaged" in printed.err
+    assert state.exists()
+    steadytune.train(replace(original, dry_run=True))
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_a_finished_rerun_needs_no_weights(config, tmp_path):
+    config = replace(config, model_name_or_path=shutil.copytree(config.model_name_or_path, tmp_path / "model"))
+    history = steadytune.train(config)
+    Path(config.model_name_or_path, WEIGHTS).unlink()
+    assert steadytune.train(config) == history
+
+
+def test_another_seed_keeps_the_checkpoints_held_out_rows(config, tmp_path, capsys):
+    config = replace(config, eval_fraction=0.3, **SAVING)
+    expected = steadytune.train(config)
+    assert steadytune.train(stopped_at(config, 1, tmp_path / "next", seed=7)) == expected
+    assert "seed, 42, stays" in capsys.readouterr().err
+    assert steadytune.train(replace(config, seed=7)) == expected
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        lambda content: "{",
+        lambda content: json.dumps(content | {"steadytune": 5}),
+        lambda content: json.dumps(content | {"steadytune": {"finished": True}}),
+        lambda content: json.dumps(content | {"steadytune": content["steadytune"] | {"identity": {}}}),
+        lambda content: json.dumps(content | {"log_history": None, "global_step": "six"}),
+    ],
+)
+def test_a_damaged_state_file_is_written_again_from_the_checkpoint(finished, harm):
+    path, history = Path(finished.output_dir, "trainer_state.json"), saved_history(finished.output_dir)
+    path.write_text(harm(json.loads(path.read_text())))
+    assert steadytune.train(finished) == history == saved_history(finished.output_dir)
+
+
+def test_a_model_that_was_cut_short_is_exported_again(finished, original):
+    path = Path(finished.output_dir, WEIGHTS)
+    path.write_bytes(path.read_bytes()[:-100])
+    steadytune.train(finished)
+    torch.testing.assert_close(load_file(path), load_file(Path(original.output_dir, WEIGHTS)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("call", ["rename", "fsync"])
+def test_a_file_system_that_cannot_save_shows_before_training(config, monkeypatch, capsys, call):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    steadytune.train(replace(config, dry_run=True))  # Fills the data cache.
+    monkeypatch.setattr(os, call, unsupported)
+    with pytest.raises(UserError, match="Checkpoints cannot be saved"):
+        steadytune.train(replace(config, **SAVING))
+    assert "step 1/" not in capsys.readouterr().out
+
+
+def test_a_failed_export_saves_the_only_copy_of_the_weights(config):
+    blocked = Path(config.output_dir, "merged")
+    blocked.parent.mkdir()
+    blocked.write_text("a file where the folder should go")
+    config = replace(config, use_lora=True, merge_lora=True)
+    with pytest.raises(RunError, match="Cannot write"):
+        steadytune.train(config)
+    blocked.unlink()
+    assert checkpoint(config, 6).is_dir() and column(steadytune.train(config), "step") == [1, 2, 3, 4, 5, 6]
+    assert (blocked / WEIGHTS).exists()
