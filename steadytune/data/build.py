@@ -3,43 +3,35 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
-from .examples import SCHEMA, Columns
-from .labels.encode import Encoded, Encoder, Tally
-from .read.records import BadRow, Record, parse_json
+from .examples import SCHEMA, Columns, Encoded
+from .labels.encode import Encoder
+from .read.names import Renames, RowNotes
+from .read.records import BadRow, Document, Record, parse_json
 from .read.shapes import parse_row
 from .read.sources import Source
+from .summary import Summary
 from .workers import map_in_order
 
 logger = logging.getLogger(__name__)
 
-SHOWN_BAD_ROWS = 20
 _CHUNK_ROWS = 1_000
 _CHUNK_CHARS = 1_000_000
 _PROGRESS_SECONDS = 15
 
 
-@dataclass
-class Summary(Tally):
-    """A tally with the first bad rows: the source's number, as a cached file may have moved, and "place: cause"."""
-
-    problems: list[tuple[int, str]] = field(default_factory=list)
-
-
-def build(sources: Sequence[Source], encoder: Encoder, path: Path, workers: int | None) -> Summary:
+def build(sources: Sequence[Source], renames: Renames, encoder: Encoder, path: Path, workers: int | None) -> Summary:
     total, reported = Summary(), time.monotonic()
-    chunks = _chunks((number, record) for number, source in enumerate(sources) for record in source.records())
+    chunks = _chunks((number, record) for number, source in enumerate(sources) for record in source.records(renames))
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, SCHEMA) as writer:
-        for columns, summary in map_in_order(partial(_encode_chunk, encoder), chunks, workers):
+        for columns, summary in map_in_order(partial(_encode_chunk, renames, encoder), chunks, workers):
             if len(columns.rows):
                 writer.write_batch(columns._replace(rows=columns.rows + total.counts["rows"]).to_arrow())
             total.add(summary)
-            total.problems = (total.problems + summary.problems)[:SHOWN_BAD_ROWS]
             if time.monotonic() - reported > _PROGRESS_SECONDS:
                 reported = time.monotonic()
                 logger.info("Tokenized %s rows so far.", f"{total.counts['rows']:,}")
@@ -59,25 +51,42 @@ def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, R
         yield chunk
 
 
-def _encode_chunk(encoder: Encoder, records: list[tuple[int, Record]]) -> tuple[Columns, Summary]:
+def _encode_chunk(renames: Renames, encoder: Encoder, records: list[tuple[int, Record]]) -> tuple[Columns, Summary]:
     """Rows are numbered from the start of the chunk. Blank ones get no number, and bad ones keep theirs."""
     summary = Summary()
     rows: list[int] = []
     examples: list[Encoded] = []
-    for source, (place, value, _) in records:
+    for source, record in records:
+        if record.warning:
+            summary.note_warning(source, f"{record.place}: {record.warning}")
         try:
-            if isinstance(value, BadRow):
-                raise value
-            conversation = parse_row(parse_json(value) if isinstance(value, str) else value)
-            if conversation is None:
-                continue
-            encoded = encoder.encode(conversation, summary)
-            examples += encoded
-            rows += [summary.counts["rows"]] * len(encoded)
+            encoded = _encode_row(record, renames, encoder, summary)
         except BadRow as error:
-            summary.counts["bad"] += 1
-            if len(summary.problems) < SHOWN_BAD_ROWS:
-                summary.problems.append((source, f"{place}: {error}".encode(errors="backslashreplace").decode()))
+            summary.note_bad_row(source, f"{record.place}: {error}")
+            encoded = []
+        if encoded is None:
+            continue
+        examples += encoded
+        rows += [summary.counts["rows"]] * len(encoded)
         summary.counts["rows"] += 1
+        summary.rows_by_source[str(source)] += 1
     summary.counts["examples"] = len(examples)
     return Columns.gather(rows, examples), summary
+
+
+def _encode_row(record: Record, renames: Renames, encoder: Encoder, summary: Summary) -> list[Encoded] | None:
+    """None for a blank row."""
+    value = record.value
+    if isinstance(value, BadRow):
+        raise value
+    if isinstance(value, Document):
+        return encoder.encode(value, summary)
+    notes = RowNotes()
+    contents = parse_row(parse_json(value) if isinstance(value, str) else value, renames, notes)
+    if contents is None:
+        return None
+    if not contents:
+        summary.counts["rejected"] += 1
+    examples = [example for content in contents for example in encoder.encode(content, summary)]
+    summary.note_row(notes)
+    return examples

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import shutil
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +11,8 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from ..errors import RunError, UserError
-from .build import Summary
+from .read.files import file_digest
+from .summary import Summary
 
 logger = logging.getLogger(__name__)
 
@@ -22,9 +22,8 @@ _EXAMPLES, _SUMMARY = "examples.arrow", "summary.json"
 def cache_root(cache_dir: str | None) -> Path:
     from huggingface_hub.constants import HF_HOME
 
-    return (
-        Path(cache_dir or os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")).expanduser() / "steadytune"
-    )
+    parent = cache_dir or os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")
+    return Path(parent).expanduser() / "steadytune"
 
 
 def cache_key(*parts: object) -> str:
@@ -37,12 +36,16 @@ def cache_key(*parts: object) -> str:
 
 def cached(folder: Path, make: Callable[[Path], Summary], overwrite: bool) -> tuple[Path, Summary]:
     """The examples' file in `folder` and its summary. `make` writes the file if it is not there whole."""
-    stale = _stamp(folder)
+    before = _stamp(folder)
     summary = None if overwrite else _load(folder)
     if summary is None:
         with _lock(folder):
-            # What another rank wrote while this one waited is fresh, so it serves --overwrite_cache too.
-            summary = (None if _stamp(folder) == stale else _load(folder)) or _store(folder, make)
+            if _stamp(folder) != before:
+                # What another rank wrote while this one waited is fresh, so it serves --overwrite_cache too.
+                summary = _load(folder)
+            elif before and not overwrite:
+                logger.warning("The data cache in %s is damaged, so the data is tokenized again.", folder)
+            summary = summary or _store(folder, make)
     return folder / _EXAMPLES, summary
 
 
@@ -67,17 +70,19 @@ def _lock(folder: Path) -> FileLock:
     return lock
 
 
+def _checksum(key: str, examples: Path, summary: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps([key, file_digest(examples), summary]).encode())
+
+
 def _load(folder: Path) -> Summary | None:
+    """None unless every byte is as it was written."""
     try:
         saved = json.loads((folder / _SUMMARY).read_text())
-        whole = (folder / _EXAMPLES).stat().st_size == saved["bytes"]
-    except (OSError, ValueError):
+        if saved["checksum"] != _checksum(folder.name, folder / _EXAMPLES, saved["summary"]):
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
         return None
-    return (
-        Summary(Counter(saved["counts"]), Counter(saved["literals"]), list(map(tuple, saved["problems"])))
-        if whole
-        else None
-    )
+    return Summary.from_json(saved["summary"])
 
 
 def _store(folder: Path, make: Callable[[Path], Summary]) -> Summary:
@@ -87,7 +92,8 @@ def _store(folder: Path, make: Callable[[Path], Summary]) -> Summary:
         summary = make(draft / _EXAMPLES)
         with (draft / _EXAMPLES).open("rb") as file:
             os.fsync(file.fileno())
-        (draft / _SUMMARY).write_text(json.dumps({**vars(summary), "bytes": (draft / _EXAMPLES).stat().st_size}))
+        checksum = _checksum(folder.name, draft / _EXAMPLES, vars(summary))
+        (draft / _SUMMARY).write_text(json.dumps({"summary": vars(summary), "checksum": checksum}))
         folder.mkdir(exist_ok=True)
         # File by file, the summary last: a run that reads the old entry meanwhile never finds it missing.
         for name in (_EXAMPLES, _SUMMARY):

@@ -1,19 +1,55 @@
-"""What makes two runs' data the same data."""
+"""What makes two runs' data the same data, and what to say where it is not."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from .prepare import Prepared
 
+# The events of a `Summary` that steadytune's first release labelled in another way. Its checkpoints record no flags.
+_CORRECTIONS = {
+    "marked_out": 'answers marked "loss", "loss_weight", "loss_mask" or "train" carry no loss',
+    "empty_answers": "empty answers carry no loss",
+    "rejected": 'rows rejected by their "label" are dropped',
+    "chosen": '"chosen" is the last answer',
+    "reasoning_field": 'a "reasoning" field belongs to the answer',
+    "messages_in_cells": "a list of messages in a table's cell is read as messages",
+    "tokens": '"input_ids" are trained on as they are',
+    "bad": "bad rows, which now include those with images or a single message, are dropped",
+}
+
 
 def data_identity(data: Prepared) -> dict[str, Any]:
-    sizes = {"examples": len(data.train), "tokens": int(data.train.lengths.sum())}
-    return sizes | {"fingerprint": data.train.fingerprint, "day": data.day}
+    """Only the fingerprint decides. The rest explains a difference."""
+    counts = data.summary.counts
+    return {
+        "examples": len(data.train),
+        "tokens": int(data.train.lengths.sum()),
+        "fingerprint": data.train.fingerprint,
+        "day": data.day,
+        "flags": data.flags,
+        "corrections": {event: counts[event] for event in _CORRECTIONS if counts[event]},
+    }
 
 
 def data_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
     if saved["fingerprint"] == current["fingerprint"]:
         return []
-    sizes = [f"{each['examples']:,} examples of {each['tokens']:,} tokens" for each in (saved, current)]
-    detail = f"it had {sizes[0]}, and now has {sizes[1]}" if sizes[0] != sizes[1] else "in its tokens, labels or order"
-    return [f"the data differs ({detail}; the template, the tokenizer and the max length count too)"]
+    before, now = (f"{each['examples']:,} examples of {each['tokens']:,} tokens" for each in (saved, current))
+    detail = f"it had {before}, and now has {now}" if before != now else "in its tokens, labels or order"
+    return [f"the data differs ({detail}; {_cause(saved, current)})"]
+
+
+def _cause(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str:
+    if "flags" not in saved and current.get("corrections"):
+        found = "; ".join(f"{_CORRECTIONS[event]}, in {count:,}" for event, count in current["corrections"].items())
+        return (
+            f"an earlier release of steadytune began the run, and labels have been corrected since: {found}. "
+            "To finish on the old labels, use that release, or pass over a field as it did with --columns unused=FIELD"
+        )
+    now = current.get("flags", {})
+    changed = [
+        f"--{name} was {value}, and is now {now[name]}"
+        for name, value in saved.get("flags", {}).items()
+        if now.get(name, value) != value
+    ]
+    return "; ".join(changed) or "the template, the tokenizer and the max length count too"

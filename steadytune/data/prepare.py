@@ -2,29 +2,44 @@
 
 import json
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from os import PathLike
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from ..config import Config
 from ..errors import UserError
-from .build import Summary, build
-from .cache import cache_key, cache_root, cached
+from .cache import cache_root
 from .examples import Example, Examples
 from .labels.chat_format import ChatFormat
-from .labels.encode import Encoder
+from .labels.encode import Labelling
 from .labels.templates import Template, choose_templates
-from .read.sources import Source, evaluation_sources, training_sources
-from .usability import check
+from .read.names import Renames
+from .read.sources import evaluation_groups, training_groups
+from .selection import first_examples, hold_out, weighted
+from .summary import Summary
+from .tokenized import Loader
 
 __all__ = ["Example", "Examples", "Prepared", "dump_labels", "prepare"]
 
 logger = logging.getLogger(__name__)
+
+# Besides the files, the tokenizer and the max length, these decide the training examples.
+_DECIDING_FLAGS = (
+    *("template", "chat_template_path", "eos_token", "use_special_tokens", "train_on", "block_size"),
+    *("dataset_train_split", "columns", "dataset_text_field", "data_weights", "max_train_samples"),
+    *("eval_fraction", "validation_split_percentage"),
+)
+
+
+class Share(NamedTuple):
+    """What one --data_path adds to the training examples."""
+
+    name: str
+    weight: float
+    examples: int
+    supervised: int
 
 
 @dataclass(frozen=True)
@@ -33,18 +48,15 @@ class Prepared:
     eval: Examples | None
     chat_template: str
     template_name: str
+    plain_text: bool  # Whether the model learns to continue text, and no template.
     stop_token_ids: list[int]
     template_token_ids: list[int]
     max_length: int
     day: str
-    summary: Summary  # Of the training files, held-out rows included.
-    eval_summary: Summary | None  # Of --eval_data_path.
-
-    @property
-    def plain_text(self) -> bool:
-        """Whether every usable training row is text with no template."""
-        counts = self.summary.counts
-        return counts["text"] == counts["rows"] - counts["bad"]
+    summary: Summary  # Of the training files, rows that are held out or not sampled included.
+    eval_summary: Summary | None  # Of evaluation data that is not held out.
+    shares: list[Share]
+    flags: dict[str, str]  # As a checkpoint records them, to tell what changed.
 
 
 def prepare(
@@ -60,77 +72,123 @@ def prepare(
     `day` is an ISO date to stand for today, so that a template which writes the date gives the tokens it gave then.
     `train_rows` and `eval_rows` take the place of the data flags, each as a `datasets.Dataset` or a list of dicts.
     """
+    _check_tokenizer(tokenizer)
+    day = day or date.today().isoformat()
+    labelling = _labelling(config, tokenizer, max_length, day)
+    loader = Loader(config, tokenizer, Renames.parse(config.columns, config.dataset_text_field), labelling)
+    cache = cache_root(config.cache_dir)
+    groups, eval_groups = training_groups(config, train_rows, cache), evaluation_groups(config, eval_rows, cache)
+
+    data = loader.load(groups, "training data")
+    chosen, evaluation, eval_summary = data.everything, None, None
+    if eval_groups:
+        eval_data = loader.load(eval_groups, "evaluation data")
+        evaluation = eval_data.select(first_examples(eval_data.everything, config.max_eval_samples))
+        eval_summary = eval_data.summary
+    elif fraction := config.eval_fraction or config.validation_split_percentage / 100:
+        # Before weighting, so that no copy of a held-out row is trained on.
+        chosen, held = hold_out(chosen, data.examples.units(), fraction, config.order_seed)
+        evaluation = data.select(first_examples(held, config.max_eval_samples))
+    if config.data_weights:
+        chosen = weighted(chosen, data.examples.units(), config.data_weights, config.order_seed)
+        if not any(map(len, chosen)):
+            raise UserError("--data_weights leaves nothing to train on: the sources above 0 have no usable rows.")
+    chosen = first_examples(chosen, config.max_train_samples)
+    shares = [
+        Share(group.name, weight, len(indices), int(data.examples.supervised[indices].sum()))
+        for group, weight, indices in zip(groups, config.data_weights or [1.0] * len(groups), chosen, strict=True)
+    ]
+
+    summary = data.summary
+    _tell_of_idle_flags(config, loader.renames, summary, eval_summary, evaluates=evaluation is not None)
+    chat = ChatFormat(_template_to_export(labelling.templates, summary), tokenizer)
+    # Tokenized rows are taken to follow the template that the user or the tokenizer names.
+    names_a_template = config.template != "auto" or bool(tokenizer.chat_template)
+    templated = summary.templated or (summary.counts["tokens"] > 0 and names_a_template)
+    template_tokens = list(chat.emitted) if summary.templated else [tokenizer.eos_token]
+    return Prepared(
+        train=data.select(chosen),
+        eval=evaluation,
+        chat_template=chat.template.source,
+        template_name=chat.template.name,
+        plain_text=not templated,
+        stop_token_ids=_stop_token_ids(config, tokenizer, chat, summary),
+        template_token_ids=sorted(tokenizer.convert_tokens_to_ids(template_tokens)),
+        max_length=max_length,
+        day=day,
+        summary=summary,
+        eval_summary=eval_summary,
+        shares=shares,
+        flags={"model_max_length": str(max_length)}
+        | {name: _spelled(getattr(config, name)) for name in _DECIDING_FLAGS},
+    )
+
+
+def _check_tokenizer(tokenizer: Any) -> None:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(
             f"{type(tokenizer).__name__} gives no token offsets, which labels need. "
             "Name a tokenizer that has a tokenizer.json with --tokenizer_name."
         )
     if tokenizer.eos_token is None:
-        raise UserError("The tokenizer has no EOS token. Set eos_token in its tokenizer_config.json.")
-    day = day or date.today().isoformat()
+        raise UserError("The tokenizer has no EOS token. Name one with --eos_token.")
+
+
+def _labelling(config: Config, tokenizer: Any, max_length: int, day: str) -> Labelling:
     for_chats, for_instructions = (
         replace(template, day=day) if "strftime_now" in template.source else template
         for template in choose_templates(config, tokenizer)
     )
-    templates = (for_chats, for_instructions)
-    settings = cache_key(
-        tokenizer.backend_tokenizer.to_str(),
-        tokenizer.special_tokens_map,
-        templates,
-        max_length,
-        config.use_special_tokens,
-    )
+    block_size = config.block_size
+    if block_size and block_size > max_length:
+        logger.warning(
+            "--block_size %d is beyond the max length, so pieces have %d tokens. --model_max_length raises that.",
+            block_size,
+            max_length,
+        )
+        block_size = max_length
+    return Labelling((for_chats, for_instructions), max_length, block_size, config.use_special_tokens, config.train_on)
 
-    def load(sources: Sequence[Source], what: str) -> tuple[Path, Summary]:
-        def make(path: Path) -> Summary:
-            encoder = Encoder(tokenizer, templates, max_length, config.use_special_tokens)
-            return build(sources, encoder, path, config.preprocessing_num_workers)
 
-        key = cache_key(settings, [source.digest() for source in sources])
-        path, summary = cached(cache_root(config.cache_dir) / key, make, config.overwrite_cache)
-        # Bad rows are cached too, so that neither the other ranks nor a rerun with --skip_bad_rows tokenize again.
-        check(summary, sources, what, max_length, config.skip_bad_rows)
-        return path, summary
+def _tell_of_idle_flags(
+    config: Config, renames: Renames, summary: Summary, eval_summary: Summary | None, evaluates: bool
+) -> None:
+    both = Summary()
+    both.add(summary)
+    both.add(eval_summary or Summary())
+    for ours, theirs in renames.pairs:
+        if theirs not in both.renamed:
+            logger.warning("--columns %s=%s has no effect: no usable row has that field.", ours, theirs)
+    if renames.text_field and renames.text_field not in both.renamed:
+        logger.info("--dataset_text_field has no effect: the rows are chats, or lack that field.")
+    if config.block_size and not (both.counts["text"] or both.counts["tokens"]):
+        logger.info("--block_size has no effect: no row is plain text.")
+    if config.validation_split_percentage and eval_summary:
+        logger.info("--validation_split_percentage has no effect: evaluation data is given.")
+    if config.max_eval_samples and not evaluates:
+        logger.info("--max_eval_samples has no effect: there is no evaluation data.")
 
-    eval_files = evaluation_sources(config, eval_rows)
-    path, summary = load(training_sources(config, train_rows), "training data")
-    train, held_out, eval_summary = Examples(path), None, None
-    if eval_files:
-        eval_path, eval_summary = load(eval_files, "evaluation data")
-        held_out = Examples(eval_path)
-    elif config.eval_fraction:
-        held = _hold_out(train.rows, config.eval_fraction, config.order_seed)
-        train, held_out = Examples(path, ~held), Examples(path, held)
 
-    counts = summary.counts
-    chat = ChatFormat(_template_to_export(templates, summary), tokenizer)
-    templated = counts["chat"] + counts["sharegpt"] + counts["instruction"] > 0
-    if templated and not chat.stop_tokens:
+def _stop_token_ids(config: Config, tokenizer: Any, chat: ChatFormat, summary: Summary) -> list[int]:
+    stops = list(chat.stop_tokens)
+    if summary.templated and not stops:
         logger.warning(
             "The template ends answers with %r, which is not one token here, so generation will not stop at it. "
             "Add it with --add_tokens.",
             chat.closing.strip(),
         )
-    stops = chat.stop_tokens + [tokenizer.eos_token] * (counts["text"] > 0 or not chat.stop_tokens)
-    return Prepared(
-        train=train,
-        eval=held_out,
-        chat_template=chat.template.source,
-        template_name=chat.template.name,
-        stop_token_ids=tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops))),
-        template_token_ids=sorted(
-            tokenizer.convert_tokens_to_ids(list(chat.emitted) if templated else [tokenizer.eos_token])
-        ),
-        max_length=max_length,
-        day=day,
-        summary=summary,
-        eval_summary=eval_summary,
-    )
+    if not stops or config.eos_token or summary.counts["text"] or summary.counts["tokens"]:
+        stops.append(tokenizer.eos_token)
+    return tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops)))
+
+
+def _spelled(value: Any) -> str:
+    return " ".join(map(str, value if isinstance(value, tuple) else [value])) if value else "not given"
 
 
 def _template_to_export(templates: tuple[Template, Template], summary: Summary) -> Template:
     for_chats, for_instructions = templates
-    chats, instructions = summary.counts["chat"] + summary.counts["sharegpt"], summary.counts["instruction"]
+    chats, instructions = summary.chats, summary.counts["instruction"]
     template = for_instructions if instructions > chats else for_chats
     if chats and instructions and for_chats != for_instructions:
         logger.warning(
@@ -141,17 +199,6 @@ def _template_to_export(templates: tuple[Template, Template], summary: Summary) 
             template.name,
         )
     return template
-
-
-def _hold_out(rows: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Which examples to evaluate on. The examples of one row stay together, as they share their text."""
-    distinct = np.unique(rows)
-    if len(distinct) < 2:
-        raise UserError("--eval_fraction needs at least 2 usable rows, and the data has 1.")
-    count = min(max(round(fraction * len(distinct)), 1), len(distinct) - 1)
-    # PCG64's raw stream is fixed across NumPy versions, which its shuffles are not.
-    order = np.argsort(np.random.PCG64(seed).random_raw(len(distinct)), kind="stable")
-    return np.isin(rows, distinct[order[:count]])
 
 
 def dump_labels(examples: Examples, path: str | PathLike[str]) -> None:

@@ -4,38 +4,77 @@ import logging
 from collections.abc import Sequence
 
 from ..errors import UserError
-from .build import Summary
+from .labels.encode import Labelling
 from .read.sources import Source
+from .summary import Summary
 
 logger = logging.getLogger(__name__)
 
+_LOSS_THAT_MATTERS = 0.05  # As a share of all tokens.
 
-def check(summary: Summary, sources: Sequence[Source], what: str, max_length: int, skip_bad_rows: bool) -> None:
+
+def check(summary: Summary, sources: Sequence[Source], what: str, labelling: Labelling, skip_bad_rows: bool) -> None:
     """Stops the run if the data has bad rows that were not waived, or nothing to learn."""
-    rows, bad = summary.counts["rows"], summary.counts["bad"]
-    if not rows:
-        raise UserError(f"The {what} ({', '.join(map(str, sources[:3]))}{', ...' * (len(sources) > 3)}) has no rows.")
-    if bad:
-        lines = [f"  {sources[source]}, {problem}" for source, problem in summary.problems]
-        lines += [f"  ... and {bad - len(lines):,} more"] * (bad > len(lines))
-        report = "\n".join([f"The {what} has {_count(bad, 'bad row')} out of {rows:,}:", *lines])
-        if bad == rows:
+    counts = summary.counts
+    if not counts["rows"]:
+        more = ", ..." if len(sources) > 3 else ""
+        raise UserError(f"The {what} ({', '.join(map(str, sources[:3]))}{more}) has no rows.")
+    if counts["doubtful"]:
+        title = f"The {what} has {counted(counts['doubtful'], 'row')} that may not be read as you meant:"
+        logger.warning("%s", _listing(title, summary.warnings, counts["doubtful"], sources))
+    if bad := counts["bad"]:
+        title = f"The {what} has {counted(bad, 'bad row')} out of {counts['rows']:,}:"
+        report = _listing(title, summary.problems, bad, sources)
+        if bad == counts["rows"]:
             raise UserError(report)
         if not skip_bad_rows:
             raise UserError(f"{report}\nFix them, or drop them with --skip_bad_rows.")
         logger.warning("%s\nThey are skipped.", report)
-    if not summary.counts["examples"]:
+    if not counts["examples"] and not counts["nothing_to_learn"]:
+        raise UserError(f"Every usable row of the {what} is rejected, or has only masked answers.")
+    if not counts["examples"]:
         raise UserError(
-            f"No row of the {what} has an answer within its first {max_length:,} tokens, so there is nothing to learn. "
-            "Raise --model_max_length (--max_seq_length)."
+            f"No row of the {what} has an answer within its first {labelling.max_length:,} tokens, so there is nothing "
+            "to learn. Raise --model_max_length (--max_seq_length)."
         )
-    if cut := summary.counts["answers_cut"]:
+    _warn_of_losses(summary, what, labelling)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def _listing(title: str, first: list[tuple[int, str]], total: int, sources: Sequence[Source]) -> str:
+    lines = [title, *(f"  {sources[source]}, {text}" for source, text in first)]
+    if total > len(first):
+        lines.append(f"  ... and {total - len(first):,} more")
+    return "\n".join(lines)
+
+
+def _warn_of_losses(summary: Summary, what: str, labelling: Labelling) -> None:
+    counts = summary.counts
+    if summary.lost_share >= _LOSS_THAT_MATTERS:
+        remedy = "Raise --model_max_length."
+        if counts["text"] and not labelling.block_size:
+            remedy = (
+                f"Cut plain text into pieces with --block_size {labelling.max_length}, or raise --model_max_length."
+            )
+        logger.warning(
+            "The %s loses %s to the max length of %s. %s",
+            what,
+            summary.lost_tokens,
+            f"{labelling.max_length:,}",
+            remedy,
+        )
+    if counts["answers_cut"]:
         logger.warning(
             "The template leaves out part of %s of the %s, such as the reasoning. That part is not learned.",
-            _count(cut, "answer"),
+            counted(counts["answers_cut"], "answer"),
             what,
         )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    if counts["prompts_marked"] and labelling.train_on != "all":
+        logger.warning(
+            "The %s asks for loss on %s of the user, the system or a tool. Only --train_on all puts loss on those.",
+            what,
+            counted(counts["prompts_marked"], "turn"),
+        )

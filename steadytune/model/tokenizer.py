@@ -1,5 +1,7 @@
 """Loads the tokenizer and adds the tokens that the flags name."""
 
+import logging
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -7,8 +9,11 @@ from typing import Any
 from tokenizers import AddedToken
 
 from ..config import Config
-from ..errors import UserError
+from ..data.labels.templates import marker_tokens
+from ..errors import UserError, one_line
 from .internlm2_tokenizer import is_internlm2, load_internlm2_tokenizer
+
+logger = logging.getLogger(__name__)
 
 REFLECTION_TOKENS = (
     "[No Retrieval]",
@@ -24,40 +29,88 @@ REFLECTION_TOKENS = (
     "[No support / Contradictory]",
 )
 _PAD = "<pad>"
+_TEMPLATE_TOKENS = "tokens_added_for_the_template"  # An attribute of the tokenizer, which saving it leaves out.
 
 
 def load_tokenizer(config: Config) -> Any:
     if not all(token.strip() for token in config.add_tokens):
         raise UserError("--add_tokens has an empty token.")
     tokenizer = _load(config.tokenizer_name or config.model_name_or_path, config)
-
-    def add(tokens: tuple[str, ...], special: bool) -> None:
-        # Adding a token again would reset how it treats the white space around it.
-        new = [token for token in dict.fromkeys(tokens) if token not in tokenizer.get_added_vocab()]
-        tokenizer.add_tokens([AddedToken(token, special=special, normalized=False) for token in new], special)
-
     if config.use_special_tokens:
-        add(REFLECTION_TOKENS, special=True)
+        _add(tokenizer, REFLECTION_TOKENS, special=True)
         if tokenizer.pad_token is None:
             tokenizer.add_special_tokens({"pad_token": _PAD})
-    add(config.add_tokens, special=False)
+    _add(tokenizer, config.add_tokens, special=False)
+    if config.chat_template_path:
+        added = _take_template(tokenizer, config.chat_template_path, config)
+    else:
+        added = _add(tokenizer, marker_tokens(config.template), special=True)
+    setattr(tokenizer, _TEMPLATE_TOKENS, added)
+    if added:
+        more = f" and {len(added) - 8:,} more" if len(added) > 8 else ""
+        logger.info("Added the template's tokens that the tokenizer lacks: %s%s.", ", ".join(added[:8]), more)
+    if config.eos_token:
+        if config.eos_token not in tokenizer.get_vocab():
+            raise UserError(f"--eos_token {config.eos_token} is not in the vocabulary. Add it with --add_tokens.")
+        _set_eos(tokenizer, config.eos_token)
     return tokenizer
 
 
 def added_token_ids(config: Config, tokenizer: Any) -> list[int]:
-    """The ids of the tokens that --use_special_tokens and --add_tokens name, whether or not they are new."""
-    reflection = (*REFLECTION_TOKENS, *[_PAD] * (tokenizer.pad_token == _PAD)) if config.use_special_tokens else ()
-    return list(dict.fromkeys(tokenizer.convert_tokens_to_ids([*reflection, *config.add_tokens])))
+    """The tokens that --use_special_tokens and --add_tokens name, new or not, and those added for the template."""
+    tokens: list[str] = []
+    if config.use_special_tokens:
+        tokens += REFLECTION_TOKENS
+        if tokenizer.pad_token == _PAD:
+            tokens.append(_PAD)
+    tokens += [*config.add_tokens, *getattr(tokenizer, _TEMPLATE_TOKENS, ())]
+    return list(dict.fromkeys(tokenizer.convert_tokens_to_ids(tokens)))
+
+
+def _add(tokenizer: Any, tokens: Iterable[str], special: bool) -> list[str]:
+    """Returns those that were not there. Adding a token again would reset how it treats the white space around it."""
+    present = tokenizer.get_added_vocab()
+    new = [token for token in dict.fromkeys(tokens) if token not in present]
+    tokenizer.add_tokens([AddedToken(token, special=special, normalized=False) for token in new], special)
+    return new
+
+
+def _set_eos(tokenizer: Any, token: str) -> None:
+    _add(tokenizer, [token], special=True)  # An ordinary piece keeps its id, and is now found wherever it stands.
+    tokenizer.eos_token = token
+
+
+def _take_template(tokenizer: Any, name: str, config: Config) -> list[str]:
+    """As TRL does: a file gives its text, and a model its template, added tokens and EOS. Returns the new tokens."""
+    path = Path(name).expanduser()
+    if path.is_file() or path.suffix in (".jinja", ".j2"):
+        try:
+            tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"Cannot read --chat_template_path {name}: {error}") from None
+        return []
+    source = _load(str(path) if path.is_dir() else name, config)
+    if not source.chat_template:
+        raise UserError(f"--chat_template_path {name} has no chat template.")
+    vocabulary = tokenizer.get_vocab()
+    new = [token for token in source.added_tokens_decoder.values() if token.content not in vocabulary]
+    tokenizer.add_tokens(new)
+    tokenizer.chat_template = source.chat_template
+    if source.eos_token:
+        _set_eos(tokenizer, source.eos_token)
+    return [token.content for token in new]
 
 
 def _load(name: str, config: Config) -> Any:
     from transformers import AutoTokenizer
     from transformers.utils import cached_file
 
+    revision = config.model_revision if name == config.model_name_or_path else None
+
     @cache
     def find(file: str) -> Path | None:
         try:
-            path = cached_file(name, file, cache_dir=config.cache_dir)
+            path = cached_file(name, file, cache_dir=config.cache_dir, revision=revision)
         except OSError:  # A missing file is ordinary, and AutoTokenizer explains a missing model.
             return None
         return Path(path) if path else None
@@ -67,10 +120,10 @@ def _load(name: str, config: Config) -> Any:
             tokenizer = load_internlm2_tokenizer(find)
         else:
             tokenizer = AutoTokenizer.from_pretrained(
-                name, cache_dir=config.cache_dir, trust_remote_code=config.trust_remote_code
+                name, cache_dir=config.cache_dir, revision=revision, trust_remote_code=config.trust_remote_code
             )
     except Exception as error:  # tokenizers and sentencepiece raise plain Exception for a damaged file.
-        raise UserError(f"Cannot load a tokenizer from {name}: {' '.join(str(error).split())}") from None
+        raise UserError(f"Cannot load a tokenizer from {name}: {one_line(error)}") from None
     # From a folder with a model's config and no tokenizer files, transformers builds a tokenizer with no vocabulary.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UserError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")

@@ -11,7 +11,7 @@ import datasets
 import pytest
 
 from steadytune import UserError
-from steadytune.data import build, cache
+from steadytune.data import build, cache, tokenized
 from steadytune.data import prepare as preparation
 from steadytune.data.workers import map_in_order
 from steadytune.errors import RunError
@@ -27,7 +27,7 @@ def builds(monkeypatch, tmp_path):
     """Has an item for each time that data was tokenized, into an empty cache."""
     calls = []
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(preparation, "build", lambda *args: calls.append(args) or build.build(*args))
+    monkeypatch.setattr(tokenized, "build", lambda *args: calls.append(args) or build.build(*args))
     return calls
 
 

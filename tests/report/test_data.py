@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from steadytune.model.untrained_tokens import warn_untrained_tokens
+from steadytune.report.console import GREEN, RESET
 from steadytune.report.data import describe_data
 from tests.support.rows import chat, dump
 from tests.support.tokenizers import TEMPLATES
@@ -33,7 +34,7 @@ def test_the_full_report(prepared, tokenizer):
 
 def test_the_short_report_in_colour(prepared, tokenizer):
     report = describe_data(prepared, tokenizer, full=False, colour=True)
-    assert re.findall("\x1b\\[32m(.*?)\x1b\\[0m", report) == ["Me.<|im_end|>"]
+    assert re.findall(f"{GREEN}(.*?){RESET}", report) == ["Me.<|im_end|>"]
     assert len(report.splitlines()) < 10
 
 

@@ -2,19 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from os.path import commonprefix
 from typing import NamedTuple
 
 from ..read.records import BadRow
-from ..read.shapes import is_answer
 from ..read.tools import Message
+from ..read.turns import is_answer
 from .chat_format import REASONING_TAGS, ChatFormat, Tools, any_of, mark
 from .dropped import check_nothing_dropped
 
 _LAYOUT_MESSAGES = 64
+_FEW_MESSAGES = 16  # Up to here, rendering all that comes before each answer costs less than avoiding it.
 _REASONING = re.compile(any_of(REASONING_TAGS))
 
 
@@ -25,10 +27,16 @@ class Span(NamedTuple):
     body_end: int
     end: int
 
+    def moved(self, by: int) -> "Span":
+        return Span(self.start + by, self.body_end + by, self.end + by)
+
 
 class Rendered(NamedTuple):
+    """`spans` carry loss, but for the parts of them that are in `left_out`."""
+
     text: str
     spans: list[Span]
+    left_out: Sequence[Span] = ()
 
 
 class _Layout(NamedTuple):
@@ -39,39 +47,113 @@ class _Layout(NamedTuple):
 
 
 class AnswerFinder:
-    def __init__(self, chat: ChatFormat, fits: Callable[[str], bool]) -> None:
-        """`fits` tells whether a text is short enough for anything after it to survive truncation."""
-        self.chat, self._fits = chat, fits
+    def __init__(self, chat: ChatFormat, reach: Callable[[str], int]) -> None:
+        """`reach` tells how many of a text's characters survive truncation."""
+        self.chat, self._reach = chat, reach
         self._layout = lru_cache(maxsize=1024)(self._learn_layout)
 
     def find(self, messages: list[Message], tools: Tools, counts: Counter[str]) -> list[Rendered]:
         """The examples of a conversation, the whole of it last. Each answer has a span in exactly one."""
-        if not tools and len(messages) <= _LAYOUT_MESSAGES and all(len(message) == 2 for message in messages):
-            layout = self._layout(tuple(message["role"] for message in messages))
-            if layout and (rendered := _fill(layout, messages, self.chat.render(messages))):
-                return [rendered]
+        if rendered := self._from_layout(messages, tools):
+            return [rendered]
         messages = self.chat.spell_calls(messages)
         check_nothing_dropped(self.chat, messages, tools)
         return self.compare(messages, tools, counts)
 
+    def everything(self, messages: list[Message], tools: Tools, counts: Counter[str]) -> Rendered:
+        """The whole conversation as one span, without the answers that the row itself marks as not to be learned."""
+        if rendered := self._from_layout(messages, tools):
+            text = rendered.text
+            return Rendered(text, [Span(0, len(text), len(text))])
+        messages = self.chat.spell_calls(messages)
+        check_nothing_dropped(self.chat, messages, tools)
+        only_marked = []
+        for message in messages:
+            if is_answer(message):
+                only_marked.append({**message, "weight": 0})
+            else:
+                only_marked.append({key: value for key, value in message.items() if key != "weight"})
+        *earlier, (text, marked, _) = self.compare(only_marked, tools, Counter())
+        if earlier:
+            raise BadRow(
+                f"the template {self.chat.template.name} rewrites an answer that is marked as not to be learned, "
+                "so --train_on all cannot leave it out"
+            )
+        reasoned = (message for message in filter(is_answer, messages) if "reasoning_content" in message)
+        counts["answers_cut"] += sum(_is_cut(answer, text) for answer in reasoned)
+        return Rendered(text, [Span(0, len(text), len(text))], marked)
+
     def compare(self, messages: list[Message], tools: Tools, counts: Counter[str]) -> list[Rendered]:
         """Renders the conversation up to each answer, which is how the model meets that answer in use."""
-        whole, earlier = Rendered(self.chat.render(messages, tools), []), []
-        answers = [index for index, message in enumerate(messages) if is_answer(message)]
-        for number, index in enumerate(answers, 1):
-            text = self.chat.render(messages[: index + 1], tools) if index + 1 < len(messages) else whole.text
-            span = self._last_answer(text, messages[: index + 1], tools)
-            counts["answers_cut"] += _is_cut(messages[index], text[span.start :])
-            if whole.text.startswith(text[: span.end]):
+        whole = Rendered(self.chat.render(messages, tools), [])
+        earlier: list[Rendered] = []
+        in_whole: list[int] = []  # The messages that `whole.spans` belong to.
+        reach_in_whole = self._reach(whole.text) if len(messages) > _FEW_MESSAGES else len(whole.text)
+        past_the_limit = False
+        for index, message in enumerate(messages):
+            # A template may shorten history when the user speaks again, which can bring later answers within reach.
+            follows_user = index > 0 and messages[index - 1]["role"] == "user"
+            if not is_answer(message) or (past_the_limit and not follows_user):
+                continue
+            far = index > _FEW_MESSAGES
+            found = None
+            if far and len(in_whole) > 1 and not earlier:
+                found = self._after_previous_answer(messages, tools, index, whole, in_whole)
+            if found:
+                text, span = whole.text, found
+            else:
+                text, span = self._from_the_start(messages, tools, index, whole.text)
+            if text is whole.text:
                 whole.spans.append(span)
-            elif whole.text.startswith(text[: span.body_end] + self.chat.inner_closing):
-                whole.spans.append(span._replace(end=span.body_end + len(self.chat.inner_closing)))
+                in_whole.append(index)
+                past_the_limit = far and span.start >= reach_in_whole
             else:
                 earlier.append(Rendered(text, [span]))
-            # The work grows with the square of the turns, so it stops where truncation takes the rest anyway.
-            if number % 16 == 0 and messages[index - 1]["role"] == "user" and not self._fits(text[: span.start]):
+                past_the_limit = far and span.start >= self._reach(text)
+            if _is_cut(message, text[span.start : span.end]):
+                counts["answers_cut"] += 1
+            if past_the_limit and follows_user:
                 break
         return [*earlier, whole]
+
+    def _from_layout(self, messages: list[Message], tools: Tools) -> Rendered | None:
+        if tools or len(messages) > _LAYOUT_MESSAGES or any(len(message) != 2 for message in messages):
+            return None
+        layout = self._layout(tuple(message["role"] for message in messages))
+        return _fill(layout, messages, self.chat.render(messages)) if layout else None
+
+    def _from_the_start(self, messages: list[Message], tools: Tools, index: int, whole: str) -> tuple[str, Span]:
+        """An answer's span in `whole`, or in a text of its own if the template rewrites it or what comes before it."""
+        text = self.chat.render(messages[: index + 1], tools) if index + 1 < len(messages) else whole
+        span = self._last_answer(text, messages[: index + 1], tools)
+        if same := self._same_in_whole(text, span, whole, start=0, shift=0):
+            return whole, same
+        return text, span
+
+    def _after_previous_answer(
+        self, messages: list[Message], tools: Tools, index: int, whole: Rendered, in_whole: list[int]
+    ) -> Span | None:
+        """An answer's span in the whole text, from a rendering without the middle of the conversation.
+
+        Rendering all that comes before each answer takes time quadratic in the turns. So the previous answer is put
+        in the place of the first, and what is rendered from there on must match the whole text from that answer on.
+        """
+        shortened = [*messages[: in_whole[0]], *messages[in_whole[-1] : index + 1]]
+        first, previous = whole.spans[0].start, whole.spans[-1].start
+        with suppress(BadRow):
+            text = self.chat.render(shortened, tools)
+            span = self._last_answer(text, shortened, tools)
+            if span.start > first and whole.text.startswith(text[:first]):
+                return self._same_in_whole(text, span, whole.text, start=first, shift=previous - first)
+        return None
+
+    def _same_in_whole(self, text: str, span: Span, whole: str, start: int, shift: int) -> Span | None:
+        """The span in `whole`, if `text` from `start` to the span's end stands there, `shift` characters later."""
+        if whole.startswith(text[start : span.end], start + shift):
+            return span.moved(shift)
+        if whole.startswith(text[start : span.body_end] + self.chat.inner_closing, start + shift):
+            return span._replace(end=span.body_end + len(self.chat.inner_closing)).moved(shift)
+        return None
 
     def _last_answer(self, text: str, messages: list[Message], tools: Tools) -> Span:
         chat = self.chat
@@ -112,10 +194,10 @@ class AnswerFinder:
         """Compares renderings once for a sequence of roles, so that most rows need only one rendering."""
         messages = [{"role": role, "content": mark(index)} for index, role in enumerate(roles)]
         answers = [index for index, role in enumerate(roles) if role == "assistant"]
-        if answers[0] == 0 or "tool" in roles:
+        if not answers or answers[0] == 0 or "tool" in roles:
             return None
         try:
-            *earlier, (text, spans) = self.compare(messages, [], Counter())
+            *earlier, (text, spans, _) = self.compare(messages, [], Counter())
             # Where the generation prompt writes more than the header, the span depends on how an answer begins.
             prompted = text.startswith(self.chat.render(messages[: answers[0]], prompt=True))
         except BadRow:

@@ -22,6 +22,10 @@ def mark(index: int) -> str:
     return f"70419{index:05d}58263"
 
 
+def marks_in(text: str) -> set[str]:
+    return set(re.findall(r"70419\d{5}58263", text))
+
+
 def any_of(texts: Iterable[str]) -> str:
     """A pattern for these strings, longest first as tokenizers match them."""
     return "|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)"

@@ -1,12 +1,15 @@
 """Templates pass over what they have no place for without a word. This makes it an error."""
 
+from collections import Counter
 from typing import Any
 
 from ..read.records import BadRow
 from ..read.tools import Message
-from .chat_format import ChatFormat, Tools, mark
+from .chat_format import ChatFormat, Tools, mark, marks_in
 
 _NAMES = {"system": "system turn", "user": "user turn", "assistant": "answer", "tool": "tool result"}
+# Each costs a rendering, and a template that shortens history does so in one way throughout.
+_MOST_RECHECKS_OF_A_KIND = 8
 
 
 def check_nothing_dropped(chat: ChatFormat, messages: list[Message], tools: Tools) -> None:
@@ -25,16 +28,19 @@ def check_nothing_dropped(chat: ChatFormat, messages: list[Message], tools: Tool
     for index, message in enumerate(messages):
         message = dict(message)
         if message["content"].strip():
-            message["content"] = new_mark(f"{_NAMES[message['role']]} (turn {index + 1})", index)
+            message["content"] = new_mark(_NAMES[message["role"]], index)
         if calls := message.get("tool_calls"):
-            message["tool_calls"] = [renamed(call, f"tool call (turn {index + 1})", index) for call in calls]
+            message["tool_calls"] = [renamed(call, "tool call", index) for call in calls]
         marked.append(message)
 
-    text = chat.render(marked, marked_tools)
+    written = marks_in(chat.render(marked, marked_tools))
+    rechecks: Counter[str] = Counter()
     for number, (what, index) in enumerate(parts):
-        if mark(number) in text:
+        if mark(number) in written or rechecks[what] == _MOST_RECHECKS_OF_A_KIND:
             continue
+        rechecks[what] += 1
         # A template may shorten history, as long as the part is there for the answer that it belongs to.
         answer = next((i for i in range(index, len(marked)) if marked[i]["role"] == "assistant"), len(marked))
         if mark(number) not in chat.render(marked[: answer + 1], marked_tools):
-            raise BadRow(f"the template {chat.template.name} would drop the {what}; choose another with --template")
+            part = what if number < len(tools) else f"{what} (turn {index + 1})"
+            raise BadRow(f"the template {chat.template.name} would drop the {part}; choose another with --template")

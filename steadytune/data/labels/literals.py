@@ -33,6 +33,9 @@ class Literals:
             return any(map(self.occur_in, value)) or any(map(self.occur_in, value.values()))
         return isinstance(value, list) and any(map(self.occur_in, value))
 
+    def are_hidden_in(self, text: str) -> bool:
+        return any(alias in text for alias in self._aliases.values())
+
     def hide(self, value: Any, found: Counter[str]) -> Any:
         """`value` with aliases in place of control tokens, which are counted in `found`."""
         if isinstance(value, dict):

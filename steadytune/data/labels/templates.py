@@ -2,53 +2,31 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...config import Config
 from ...errors import UserError
 
-VICUNA_SYSTEM = (
-    "A chat between a curious user and an artificial intelligence assistant. "
-    "The assistant gives helpful, detailed, and polite answers to the user's questions."
-)
 
-_VICUNA = """\
-{%- set has_system = messages[0].role == 'system' %}
-{{- (messages[0].content if has_system else "SYSTEM") + ' ' }}
-{%- for message in (messages[1:] if has_system else messages) %}
-    {%- if message.role == 'user' %}
-        {{- 'USER: ' + message.content + ' ' }}
-    {%- elif message.role != 'assistant' %}
-        {{- raise_exception('it has no place for a tool result or for a system turn after the first message') }}
-    {%- elif not loop.first %}
-        {{- 'ASSISTANT: ' + message.content + eos_token }}
-    {%- endif %}
-{%- endfor %}
-{%- if add_generation_prompt %}
-    {{- 'ASSISTANT:' }}
-{%- endif %}
-""".replace("SYSTEM", VICUNA_SYSTEM)
+class _BuiltIn(NamedTuple):
+    """What goes with built_in/NAME.jinja."""
 
-_INSTRUCTION = r"""{%- for message in messages %}
-    {%- if message.role == 'system' %}
-        {{- message.content + '\n\n' }}
-    {%- elif message.role == 'user' %}
-        {{- '### Instruction:\n' + message.content + '\n\n' }}
-    {%- elif message.role == 'assistant' %}
-        {{- 'HEADER' + message.content + eos_token }}
-    {%- else %}
-        {{- raise_exception('it has no place for a tool result') }}
-    {%- endif %}
-{%- endfor %}
-{%- if add_generation_prompt %}
-    {{- 'HEADER' }}
-{%- endif %}
-"""
+    markers: tuple[str, ...] = ()  # Tags that must each be one token.
+    input_separator: str = "\n\n"  # What stands between an instruction and its input.
+    writes_bos: bool = False  # BOS is part of the format, whether or not the tokenizer adds it by itself.
 
+
+_INPUT_HEADER = "\n\n### Input:\n"
 _BUILT_IN = {
-    "vicuna": _VICUNA,
-    "selfrag": _INSTRUCTION.replace("HEADER", r"### Response:\n"),
-    "selfrag_critic": _INSTRUCTION.replace("HEADER", "### Response:"),
+    "alpaca": _BuiltIn(input_separator=_INPUT_HEADER),
+    "chatml": _BuiltIn(markers=("<|im_start|>", "<|im_end|>")),
+    "llama2": _BuiltIn(writes_bos=True),
+    "llama3": _BuiltIn(markers=("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"), writes_bos=True),
+    "none": _BuiltIn(),
+    "selfrag": _BuiltIn(input_separator=_INPUT_HEADER),
+    "selfrag_critic": _BuiltIn(input_separator=_INPUT_HEADER),
+    "tulu": _BuiltIn(),  # Tulu's models were trained on <|user|> and <|assistant|> as ordinary text.
+    "vicuna": _BuiltIn(),
 }
 
 
@@ -65,12 +43,17 @@ class Template:
     @property
     def input_separator(self) -> str:
         """What stands between an instruction and its input."""
-        return "\n\n### Input:\n" if self.built_in and self.name != "vicuna" else "\n\n"
+        return _BUILT_IN.get(self.name, _BuiltIn()).input_separator
+
+
+def marker_tokens(name: str) -> tuple[str, ...]:
+    """The tokens that the built-in template of this name needs."""
+    return _BUILT_IN.get(name, _BuiltIn()).markers
 
 
 def choose_templates(config: Config, tokenizer: Any) -> tuple[Template, Template]:
     """The template for chats and the one for instruction rows."""
-    name = config.template
+    name = "tokenizer" if config.chat_template_path else config.template  # Loading the tokenizer puts it there.
     if name == "auto":
         if not (config.use_special_tokens or tokenizer.chat_template):
             return _built_in("vicuna", tokenizer), _built_in("selfrag", tokenizer)
@@ -99,16 +82,22 @@ def opening(tokenizer: Any) -> str:
 
 
 def _built_in(name: str, tokenizer: Any) -> Template:
+    source = (Path(__file__).parent / "built_in" / f"{name}.jinja").read_text(encoding="utf-8")
     start = opening(tokenizer)
-    bos = "{{- bos_token + ' ' }}\n" if start.endswith(" ") else "{{- bos_token }}\n" if start else ""
-    return Template(name, bos + _BUILT_IN[name])
+    if not start or _BUILT_IN[name].writes_bos:
+        return Template(name, source)
+    if start.endswith(" ") and not _BUILT_IN[name].markers:  # A marker gets no word mark before it.
+        return Template(name, "{{- bos_token + ' ' }}\n" + source)
+    return Template(name, "{{- bos_token }}\n" + source)
 
 
 def _from_tokenizer(tokenizer: Any) -> Template:
     own = tokenizer.chat_template
     named = own if isinstance(own, dict) else {"default": own}
     if not named.get("default"):
-        raise UserError("The tokenizer has no default chat template. Give --template vicuna, selfrag or a Jinja file.")
+        raise UserError(
+            f"The tokenizer has no default chat template. Give --template a file or one of: {', '.join(_BUILT_IN)}."
+        )
     if "tool_use" not in named:
         return Template("tokenizer", named["default"])
     # transformers picks between the two by whether there are tools. As one template, both reach the export.

@@ -4,7 +4,9 @@ from decimal import Decimal
 from math import isnan
 from typing import Any
 
-from .records import BadRow, parse_json
+from .records import BadRow, parse_json, quoted
+
+Fields = dict[str, Any]
 
 
 class _Conflict:
@@ -49,8 +51,10 @@ def as_text(value: Any, what: str) -> str:
 def _text_part(part: dict[str, Any], what: str) -> str:
     kind = str(part.get("type", "text")).lower()
     if kind not in ("text", "input_text", "output_text"):
-        raise BadRow(f'{what} has a part of type "{kind}", and only text can be trained on')
-    return as_text(part.get("text"), f"a text part of {what}")
+        raise BadRow(f"{what} has a part of type {quoted(kind)}, and only text can be trained on")
+    if "type" not in part and part and not part.keys() & {"text", "value"}:
+        raise BadRow(f"{what} has a part with {quoted(next(iter(part)))} and no text, and only text can be trained on")
+    return as_text(part.get("text", part.get("value")), f"a text part of {what}")
 
 
 def as_list(value: Any, what: str) -> list[Any]:
@@ -67,10 +71,30 @@ def as_object(value: Any, what: str) -> dict[str, Any]:
     return fold_keys(parse_json(value, what) if isinstance(value, str) and value.startswith("{") else value, what)
 
 
-def pick(fields: dict[str, Any], *names: str) -> Any:
-    """The value under whichever of these synonyms is filled."""
-    found = [name for name in names if name in fields]
-    filled = [name for name in found if fields[name] != ""]
-    if any(fields[name] != fields[filled[0]] for name in filled[1:]):
-        raise BadRow(f'"{filled[0]}" and "{filled[1]}" are both filled, and differ; remove one')
-    return fields[(filled or found)[0]] if found else None
+def is_filled(value: Any) -> bool:
+    """A table's cell holds an empty list as JSON."""
+    return value not in (None, "", [], "[]")
+
+
+def as_truth(value: Any) -> bool | None:
+    """True or false as JSON or a spreadsheet spells it, and None for anything else."""
+    if isinstance(value, str):
+        return {"true": True, "false": False}.get(value.strip().lower())
+    return value if isinstance(value, bool) else None
+
+
+def take(fields: Fields, *names: str) -> Any:
+    """Removes these synonyms from `fields`, and returns the value of whichever is filled, or None.
+
+    What is left in `fields` once a row has been read is what the report lists as unused.
+    """
+    found = {name: fields.pop(name) for name in names if name in fields}
+    if len(found) < 2:
+        return next(iter(found.values()), None)
+    first, *others = [name for name in found if is_filled(found[name])] or found
+    for other in others:
+        if is_filled(found[other]) and found[other] != found[first]:
+            raise BadRow(
+                f'"{first}" and "{other}" are both filled, and differ; leave one out, as with --columns unused={other}'
+            )
+    return found[first]

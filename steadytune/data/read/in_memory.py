@@ -9,6 +9,7 @@ import pyarrow as pa
 import xxhash
 
 from ...errors import UserError, one_line
+from .names import Renames
 from .records import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, BadRow, Record
 
 BATCH_ROWS = 256
@@ -32,7 +33,7 @@ class DatasetRows:
             digest.update(sink.getvalue())
         return digest.hexdigest()
 
-    def records(self) -> Iterator[Record]:
+    def records(self, renames: Renames) -> Iterator[Record]:
         return read_batches(self._tables())
 
     def _tables(self) -> Iterator[pa.Table]:
@@ -53,11 +54,11 @@ class ListedRows:
 
     def digest(self) -> str:
         digest = xxhash.xxh3_128()
-        for record in self.records():
-            digest.update(f"{record.value}\n".encode(errors="surrogatepass"))
+        for row in self.rows:
+            digest.update(f"{_as_json(row)}\n".encode(errors="surrogatepass"))
         return digest.hexdigest()
 
-    def records(self) -> Iterator[Record]:
+    def records(self, renames: Renames) -> Iterator[Record]:
         for number, row in enumerate(self.rows, 1):
             value = _as_json(row)
             yield Record(f"row {number}", value, len(str(value)))
@@ -104,7 +105,8 @@ def read_batches(batches: Iterable[Any]) -> Iterator[Record]:
         for row in batch.to_pylist():
             number += 1
             size = len(str(row)) if batch.nbytes > MAX_ROW_CHARS else batch.nbytes // len(batch)
-            yield Record(f"row {number}", _without_nulls(row) if size <= MAX_ROW_CHARS else BadRow(TOO_LONG), size)
+            fields = {column: _without_nulls(value) for column, value in row.items()}
+            yield Record(f"row {number}", fields if size <= MAX_ROW_CHARS else BadRow(TOO_LONG), size)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -14,12 +14,22 @@ class BadRow(Exception):
     """One row cannot be trained on. The message is the cause; the caller adds the place."""
 
 
+class Document(NamedTuple):
+    """Plain text. Only text[start:end] is meant: the rest is there so that a cut does not change the tokens near it."""
+
+    text: str
+    start: int
+    end: int
+    in_pieces: bool = False  # Whether it is cut into pieces even without --block_size.
+
+
 class Record(NamedTuple):
     """A row as read: its fields, JSON text that a worker will parse, or the reason why it is unreadable."""
 
     place: str
-    value: dict[str, Any] | str | BadRow
+    value: dict[str, Any] | str | Document | BadRow
     size: int
+    warning: str = ""
 
 
 class Decimal(float):
@@ -37,7 +47,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields) < len(pairs):
         for key, value in pairs:
             if fields[key] != value:
-                raise BadRow(f'the key "{key}" appears twice, with different values')
+                raise BadRow(f"the key {quoted(key)} appears twice, with different values")
     return fields
 
 
@@ -63,10 +73,17 @@ def describe_json_error(error: json.JSONDecodeError) -> str:
 
 
 def _check_depth(value: Any) -> None:
+    if not isinstance(value, dict | list):
+        return
     level = [value]
     for _ in range(MAX_DEPTH):
         inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        level = [item for item in inner if isinstance(item, dict | list)] if isinstance(value, dict | list) else []
+        level = [item for item in inner if isinstance(item, dict | list)]
         if not level:
             return
     raise BadRow(TOO_DEEP)
+
+
+def quoted(text: str, most: int = 40) -> str:
+    """A row's own text for a message: on one line, and with nothing in it that a terminal would obey."""
+    return '"' + "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:most]) + '"'

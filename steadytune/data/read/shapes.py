@@ -1,187 +1,283 @@
-"""Turns a row of any known shape into a conversation."""
+"""Turns a row of any known shape into conversations, plain text or tokens. `_SHAPES` lists the shapes."""
 
-import json
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from .fields import as_list, as_object, as_text, fold_keys, pick
-from .records import MAX_MESSAGES, BadRow
-from .tools import Message, parse_calls, parse_tools
-
-SHAPES_HELP = (
-    'A row needs "messages", "conversations", "conversation", "instruction" and "output", '
-    '"prompt" and "completion", or "text".'
+from .fields import Fields, as_list, as_object, as_text, as_truth, fold_keys, is_filled, take
+from .names import (
+    ANSWERS,
+    CHATS,
+    CONTENTS,
+    INPUTS,
+    PROMPTS,
+    REASONINGS,
+    ROLES,
+    SYSTEMS,
+    TOOLS,
+    Renames,
+    RowNotes,
+    advice,
 )
-_CHATS = ("messages", "conversations", "conversation")
-_PROMPTS = ("instruction", "prompt", "question")
-_ANSWERS = ("output", "completion", "response", "answer")
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
-    **dict.fromkeys(("function_call", "tool_call"), "call"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
-}
+from .records import MAX_MESSAGES, BadRow, Document, parse_json
+from .tokens import Tokens, read_tokens
+from .tools import Message, parse_tools
+from .turns import ROLE_NAMES, TOO_MANY, TurnReader, exchange, is_answer, refuse_media
+
+# How a table's cell starts if it holds messages: in JSON, or as Python prints them.
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 
 
 @dataclass
 class Conversation:
-    """Messages in transformers' form. An assistant message with "weight": 0 is context, not an answer."""
+    """Messages in transformers' form. Answers that a row gives as part of its prompt are marked "in_prompt"."""
 
-    kind: Literal["sharegpt", "chat", "instruction", "text"]
+    kind: Literal["sharegpt", "chat", "instruction"]
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     input: str = ""  # Belongs to the last prompt; how it is joined on depends on the template.
 
 
-def is_answer(message: Message) -> bool:
-    return message["role"] == "assistant" and "weight" not in message
+Content = Conversation | Document | Tokens
 
 
-def names_a_shape(columns: Iterable[str]) -> bool:
-    names = {column.strip().lower() for column in columns}
-    return bool(names & {*_CHATS, "text"} or (names & {*_PROMPTS, "input"} and names & {*_ANSWERS}))
-
-
-def parse_row(row: Any) -> Conversation | None:
-    """None for a row with nothing in it."""
+def parse_row(row: Any, renames: Renames, notes: RowNotes) -> Sequence[Content] | None:
+    """None for a row with nothing in it, and no content for one that is marked as rejected."""
+    if isinstance(row, list) and row and all(isinstance(turn, dict) for turn in row):
+        row = {"messages": row}
     fields = {} if row is None else fold_keys(row, "the row")
-    filled = {key for key, value in fields.items() if value != ""}
-    if not filled:
+    if all(value == "" for value in fields.values()):
         return None
-    chats = [key for key in _CHATS if key in filled and fields[key] != []]
-    if chats:
-        conversation = _chat(fields, chats)
-    elif filled & {*_ANSWERS, "instruction"} or (filled & {*_PROMPTS} and not _is_plain_text(fields)):
-        conversation = _instruction(fields)
-    elif "text" in filled:
-        return Conversation("text", [{"role": "assistant", "content": as_text(fields["text"], '"text"')}])
-    elif fields.keys() & {*_CHATS}:
-        raise BadRow("the conversation is empty")
+    renames.apply_to_row(fields, row, notes)
+    refuse_media(fields, "the row")
+    ratings = _take_ratings(fields)
+    filled = {key for key, value in fields.items() if value not in ("", [])}
+    shape = next((shape for shape in _SHAPES if shape.fits(filled)), None)
+    if shape is None:
+        if not filled and renames.names_in_row(row) & {"text"}:
+            return None
+        raise BadRow(_why_no_shape(fields, filled, row))
+    contents = shape.read(fields, TurnReader(renames, notes))
+    conversations = [content for content in contents if isinstance(content, Conversation)]
+    if conversations:
+        _add_system_and_tools(conversations, fields)
     else:
-        raise BadRow(f"no known shape has the fields {', '.join(sorted(filled)[:8])[:200]}. {SHAPES_HELP[:-1]}")
-    _add_system(conversation.messages, pick(fields, "system", "system_prompt"))
-    conversation.tools = parse_tools(pick(fields, "tools", "functions"))
-    if len(conversation.messages) > MAX_MESSAGES:
-        raise BadRow(f"the row has more than the limit of {MAX_MESSAGES:,} messages")
+        notes.unused.update(ratings)  # Beside plain text, a label is the text's class.
+    notes.unused.update(key for key, value in fields.items() if is_filled(value))
+    return [] if conversations and not all(ratings.values()) else contents
+
+
+def names_a_shape(columns: Iterable[str], renames: Renames) -> bool:
+    names = renames.names_in_row(columns)
+    return any(shape.fits(names) for shape in _SHAPES if shape.can_be_a_header)
+
+
+def _take_ratings(fields: Fields) -> dict[str, bool]:
+    """For each field that says whether the row is a good example, what it says."""
+    ratings = {}
+    for key in ("label", "kto_tag", "chosen", "rejected"):
+        value = fields.get(key)
+        if key in ("chosen", "rejected") and not isinstance(value, bool):
+            continue  # As text, "True" is an answer.
+        if (truth := as_truth(value)) is not None:
+            ratings[key] = not truth if key == "rejected" else truth
+            del fields[key]
+    return ratings
+
+
+def _add_system_and_tools(conversations: list[Conversation], fields: Fields) -> None:
+    system, tools = take(fields, *SYSTEMS), parse_tools(take(fields, *TOOLS))
+    if isinstance(system, dict):  # Vertex AI's has the form of a turn.
+        system = fold_keys(system, '"system"').get("parts", system)
+    system = "" if system is None else as_text(system, '"system"')
+    for conversation in conversations:
+        conversation.tools, messages = tools, conversation.messages
+        if system and (not messages or messages[0]["role"] != "system"):
+            messages.insert(0, {"role": "system", "content": system})
+        elif system and messages[0]["content"] != system:
+            raise BadRow('the row has both a "system" field and a different system turn; remove one')
+        if len(messages) > MAX_MESSAGES:
+            raise BadRow(TOO_MANY)
+
+
+def _why_no_shape(fields: Fields, filled: set[str], keys: Iterable[str]) -> str:
+    if _is_one_message(fields):
+        return 'the row is one message, not a conversation; gather each conversation\'s messages under "messages"'
+    if fields.keys() & CHATS:
+        return "the conversation is empty"
+    if filled & {*PROMPTS} and fields.keys() & ANSWERS:
+        return "the answer is empty"
+    if filled & {*PROMPTS}:
+        return f'the answer ("output" or "completion") is missing or null: {advice(keys)}'
+    if filled & {*ANSWERS}:
+        return f'the prompt ("instruction" or "prompt") is missing or empty: {advice(keys)}'
+    return f"no known shape fits: {advice(keys)}"
+
+
+def _is_one_message(fields: Fields) -> bool:
+    roles = (fields.get(key) for key in ROLES)
+    has_role = any(isinstance(role, str) and role.strip().lower() in ROLE_NAMES for role in roles)
+    return has_role and bool(fields.keys() & CONTENTS)
+
+
+def _holds_messages(value: Any) -> bool:
+    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+        return False
+    return bool(fold_keys(value[0], "turn 1").keys() & ROLES)
+
+
+def _tokens(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    return [read_tokens(fields)]
+
+
+def _text(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    # A "text" beside half of an instruction row is that row already formatted, and would put loss on its prompt.
+    filled = {key for key, value in fields.items() if value != ""}
+    half_a_row = filled & {"instruction", *ANSWERS} or (filled & {*PROMPTS} and fields.keys() & ANSWERS)
+    if half_a_row or _is_one_message(fields):
+        raise BadRow(_why_no_shape(fields, filled, fields))
+    text = as_text(fields.pop("text"), '"text"')
+    return [Document(text, 0, len(text))]
+
+
+def _chat(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    key = next((key for key in CHATS if is_filled(fields.get(key))), "messages")
+    messages = turns.read(take(fields, *CHATS), key)
+    if turns.style == "exchanges" and len(messages) == 2 and not messages[0]["content"]:
+        text = messages[1]["content"]  # An output alone is xtuner's spelling of plain text.
+        return [Document(text, 0, len(text))]
+    conversation = Conversation("sharegpt" if turns.style == "sharegpt" else "chat", messages)
+    if messages and messages[-1]["role"] != "assistant" and is_filled(fields.get("chosen")):
+        messages += _reply(fields.pop("chosen"), messages, turns, "chosen")
+        turns.notes.events.append("chosen")
+    return [conversation]
+
+
+def _vertex_chat(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    if isinstance(fields["contents"], str) and not fields["contents"].lstrip().startswith("["):
+        raise BadRow(f"no known shape fits: {advice(fields)}")
+    return [Conversation("chat", turns.read(fields.pop("contents"), "contents"))]
+
+
+def _reply(value: Any, prompt: list[Message], turns: TurnReader, key: str) -> list[Message]:
+    """What follows `prompt`: text, one message, or a list of messages, which may repeat the prompt."""
+    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
+        value = parse_json(value, f'"{key}"')
+    if isinstance(value, dict):
+        value = [value]
+    if not _holds_messages(value):
+        return [{"role": "assistant", "content": as_text(value, f'"{key}"')}]
+    reply = turns.read(value, key)
+    return reply[len(prompt) :] if reply[: len(prompt)] == prompt else reply
+
+
+def _instruction(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    return [_prompt_and_answer(fields, take(fields, *ANSWERS), turns, "completion")]
+
+
+def _preference(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    chosen = fields["chosen"]
+    if isinstance(chosen, str) and _MESSAGES_AS_TEXT.match(chosen):
+        chosen = parse_json(chosen, '"chosen"')
+    has_prompt = any(is_filled(fields.get(key)) for key in (*PROMPTS, *INPUTS, "query"))
+    if not (has_prompt or _holds_messages(chosen)):
+        raise BadRow(_why_no_shape(fields, set(), fields))
+    del fields["chosen"]
+    if _holds_messages(chosen) and not any(_holds_messages(fields.get(key)) for key in PROMPTS):
+        messages = turns.read(chosen, "chosen")
+        if any(message["role"] == "user" for message in messages):  # It is the whole conversation.
+            return [Conversation("chat", messages)]
+    return [_prompt_and_answer(fields, [chosen] if isinstance(chosen, dict) else chosen, turns, "chosen")]
+
+
+def _instances(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    """Self-Instruct's: one instruction, and a list of inputs with their outputs."""
+    instruction, conversations = take(fields, *PROMPTS), []
+    for number, item in enumerate(as_list(fields.pop("instances"), '"instances"'), 1):
+        instance = as_object(item, f"instance {number}") | {"instruction": instruction}
+        conversations.append(_prompt_and_answer(instance, take(instance, *ANSWERS), turns, "output"))
+        turns.notes.unused.update(key for key, value in instance.items() if is_filled(value))
+    if not conversations:
+        raise BadRow('"instances" is empty')
+    return conversations
+
+
+def _human_and_assistant(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    return [Conversation("chat", exchange(take(fields, "human", "user"), fields.pop("assistant"), "the row"))]
+
+
+def _prompt_and_answer(fields: Fields, answer: Any, turns: TurnReader, answer_key: str) -> Conversation:
+    prompt = take(fields, *PROMPTS)
+    if not is_filled(prompt) and "query" in fields:
+        prompt = fields.pop("query")
+    if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
+        prompt = _decoded_prompt(prompt, answer, turns)
+    if _holds_messages(prompt):
+        context = turns.read(prompt, "prompt")
+        reply = _reply(answer, context, turns, answer_key)
+        context = [{**turn, "weight": 0, "in_prompt": True} if is_answer(turn) else turn for turn in context]
+        conversation = Conversation("chat", context + reply)
+    else:
+        conversation = _instruction_in_text(fields, prompt, answer, turns, answer_key)
+    last = conversation.messages[-1]
+    names = [name for name in REASONINGS if isinstance(fields.get(name), str) and fields[name].strip()]
+    if names and last["role"] == "assistant" and "reasoning_content" not in last:
+        last["reasoning_content"] = take(fields, *names)
+        turns.notes.events.append("reasoning_field")
     return conversation
 
 
-def _is_plain_text(fields: dict[str, Any]) -> bool:
-    """A "text" beside an empty answer is that row already formatted, and would put loss on its prompt."""
-    return bool(fields.get("text")) and not fields.keys() & {*_ANSWERS}
+def _decoded_prompt(text: str, answer: Any, turns: TurnReader) -> Any:
+    try:
+        value = parse_json(text, "the list of messages in the prompt")
+    except BadRow:
+        if isinstance(answer, str) and _MESSAGES_AS_TEXT.match(answer):
+            raise
+        return text  # A question about such a list can start in the same way.
+    if not _holds_messages(value):
+        return text
+    turns.notes.events.append("messages_in_cells")
+    return value
 
 
-def _add_system(messages: list[Message], value: Any) -> None:
-    if value is None or not (system := as_text(value, '"system"')):
-        return
-    if not messages or messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    elif messages[0]["content"] != system:
-        raise BadRow('the row has both a "system" field and a different system turn; remove one')
-
-
-def _chat(fields: dict[str, Any], keys: list[str]) -> Conversation:
-    turns = _turns(pick(fields, *keys), keys[0])
-    if turns and "output" in turns[0] and not turns[0].keys() & {"role", "from"}:
-        return _exchanges(turns)
-    return Conversation("sharegpt" if turns and "from" in turns[0] else "chat", _messages(turns))
-
-
-def _turns(value: Any, key: str) -> list[dict[str, Any]]:
-    return [as_object(turn, f"turn {number}") for number, turn in enumerate(as_list(value, f'"{key}"'), 1)]
-
-
-def _messages(turns: list[dict[str, Any]]) -> list[Message]:
-    messages: list[Message] = []
-    for number, turn in enumerate(turns, 1):
-        name = as_text(pick(turn, "role", "from"), f"the role of turn {number}")
-        role = _ROLES.get(name.strip().lower())
-        if role is None:
-            raise BadRow(f'turn {number} has the unknown role "{name[:40]}"; use system, user, assistant or tool')
-        message = _message(role, turn, f"turn {number}")
-        if role == "call" and messages and messages[-1]["role"] == "assistant":
-            # ShareGPT spreads a remark and its calls over several turns, which a model writes as one.
-            messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
-        else:
-            messages.append(message)
-    return messages
-
-
-def _message(role: str, turn: dict[str, Any], what: str) -> Message:
-    content = pick(turn, "content", "value", "text")
-    calls = None
-    if role == "call":
-        role, content, calls = "assistant", "", parse_calls(content, f"the tool call in {what}")
-    elif role == "assistant" and (given := pick(turn, "tool_calls", "function_call")):
-        calls = parse_calls(given, f"the tool call in {what}")
-    elif role == "tool" and _is_structured(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    message: Message = {
-        "role": role,
-        "content": "" if calls and content is None else as_text(content, f"the text of {what}"),
-    }
-    if calls:
-        message["tool_calls"] = calls
-    if role == "assistant":
-        if reasoning := pick(turn, "reasoning_content", "thinking", "reasoning"):
-            message["reasoning_content"] = as_text(reasoning, f"the reasoning of {what}")
-        if turn.get("weight", 1) not in (0, 1):
-            raise BadRow(f'{what} has a "weight" other than 0 or 1')
-        if turn.get("weight") == 0:
-            message["weight"] = 0
-    elif role == "tool":
-        message |= {key: as_text(turn[key], f'"{key}" of {what}') for key in ("name", "tool_call_id") if key in turn}
-    return message
-
-
-def _is_structured(result: Any) -> bool:
-    if isinstance(result, list):
-        return not (result and all(isinstance(part, dict) and part.get("type") == "text" for part in result))
-    return isinstance(result, dict)
-
-
-def _exchange(prompt: Any, answer: Any, what: str) -> list[Message]:
-    return [
-        {"role": "user", "content": as_text(prompt, f"the prompt of {what}")},
-        {"role": "assistant", "content": as_text(answer, f"the answer of {what}")},
-    ]
-
-
-def _exchanges(turns: list[dict[str, Any]]) -> Conversation:
-    """xtuner's list of system, input and output. An output alone is its spelling of plain text."""
-    messages: list[Message] = []
-    system = ""
-    for number, turn in enumerate(turns, 1):
-        given = as_text(turn.get("system", ""), f'"system" of turn {number}')
-        if given and given != system:
-            system = given
-            messages.append({"role": "system", "content": system})
-        messages += _exchange(turn.get("input", ""), turn.get("output"), f"turn {number}")
-    if len(messages) == 2 and not messages[0]["content"]:
-        return Conversation("text", messages[1:])
-    return Conversation("chat", messages)
-
-
-def _instruction(fields: dict[str, Any]) -> Conversation:
-    prompt, answer = pick(fields, *_PROMPTS), pick(fields, *_ANSWERS)
-    if answer is None:
-        raise BadRow('the answer ("output" or "completion") is missing or null')
-    if isinstance(prompt, list) and prompt and fold_keys(prompt[0], "turn 1").keys() & {"role", "from"}:
-        context = _messages(_turns(prompt, "prompt"))
-        reply = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
-        context = [{**message, "weight": 0} if is_answer(message) else message for message in context]
-        return Conversation("chat", context + _messages(_turns(reply, "completion")))
+def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnReader, answer_key: str) -> Conversation:
     instruction = as_text("" if prompt is None else prompt, "the instruction")
-    extra = pick(fields, "input", "context")
+    extra = take(fields, *INPUTS)
     extra = as_text("" if extra is None else extra, '"input"')
     if not (instruction or extra):
         raise BadRow('the prompt ("instruction" or "prompt") is missing or empty')
     messages: list[Message] = []
-    for pair in as_list(fields.get("history"), '"history"'):
+    for pair in as_list(fields.pop("history", None), '"history"'):
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadRow('"history" must be a list of [prompt, answer] pairs')
-        messages += _exchange(pair[0], pair[1], 'a pair in "history"')
-    messages += _exchange(instruction or extra, answer, "the row")
+        messages += exchange(pair[0], pair[1], 'a pair in "history"')
+    if _holds_messages(answer):
+        question = {"role": "user", "content": "\n\n".join(filter(None, [instruction, extra]))}
+        return Conversation("chat", [*messages, question, *_reply(answer, [question], turns, answer_key)])
+    messages += exchange(instruction or extra, answer, "the row")
     return Conversation("instruction", messages, input=extra if instruction else "")
+
+
+class Shape(NamedTuple):
+    needs: tuple[tuple[str, ...], ...]  # One field of each group is filled.
+    read: Callable[[Fields, TurnReader], Sequence[Content]]  # Removes the fields that it uses.
+    can_be_a_header: bool = True  # False if its one field is a word that a title or a cell could well be.
+
+    def fits(self, filled: set[str]) -> bool:
+        return all(not filled.isdisjoint(group) for group in self.needs)
+
+
+_ANY_PROMPT = (*PROMPTS, *INPUTS, "query")
+# The first that fits is taken.
+_SHAPES = (
+    Shape((("input_ids",),), _tokens),
+    Shape((CHATS,), _chat),
+    Shape((_ANY_PROMPT, ANSWERS), _instruction),
+    Shape((PROMPTS, ("instances",)), _instances),
+    Shape((_ANY_PROMPT, ("chosen",)), _preference),
+    Shape((("text",),), _text),
+    Shape((("chosen",),), _preference, can_be_a_header=False),
+    Shape((("contents",),), _vertex_chat, can_be_a_header=False),
+    Shape((("human", "user"), ("assistant",)), _human_and_assistant),
+)

@@ -1,37 +1,21 @@
-"""Where rows come from: files, told apart by their content, and named datasets."""
+"""Where a run's rows come from: files, folders, datasets by name, or Python objects."""
 
-import gzip
-import io
-import json
 import logging
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
-
-import pyarrow as pa
-import xxhash
+from typing import Any, NamedTuple, Protocol
 
 from ...config import Config
-from ...errors import UserError
-from .in_memory import given_rows, read_batches
-from .json_rows import read_json
+from ...errors import UserError, one_line
+from .files import File
+from .folders import data_in, is_saved_dataset
+from .in_memory import DatasetRows, given_rows
+from .names import Renames
 from .records import Record
-from .tables import read_csv
 
 logger = logging.getLogger(__name__)
 
-_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
-_HEAD = 1 << 18
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh9": "compressed with bzip2",
-    b"\xff\xff\xff\xff": "an Arrow file",
-}
+_EVALUATION_SPLITS = ("test", "validation")
 
 
 class Source(Protocol):
@@ -40,122 +24,122 @@ class Source(Protocol):
     def digest(self) -> str:
         """Changes when the content does."""
 
-    def records(self) -> Iterator[Record]: ...
+    def records(self, renames: Renames) -> Iterator[Record]: ...
 
 
-@dataclass(frozen=True)
-class File:
-    path: Path
+class Group(NamedTuple):
+    """What one --data_path stands for, and what one of --data_weights applies to."""
 
-    def __str__(self) -> str:
-        return str(self.path)
-
-    def digest(self) -> str:
-        digest = xxhash.xxh3_128()
-        try:
-            with self.path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
-        except OSError as error:
-            raise UserError(f"Cannot read {self.path}: {error.strerror}.") from None
-        return digest.hexdigest()
-
-    def records(self) -> Iterator[Record]:
-        try:
-            with self.path.open("rb") as file:
-                yield from _read(gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file, self.path)
-        except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
-            raise UserError(f"Cannot read {self.path}, which looks damaged or cut short: {error}") from None
+    name: str
+    sources: Sequence[Source]
 
 
-def _read(file: Any, path: Path) -> Iterator[Record]:
-    start, name = file.read(_HEAD), str(path)
-    file.seek(0)
-    for magic, kind in _OTHER_FORMATS.items():
-        if start.startswith(magic):
-            raise UserError(f"{name} is {kind}. Save it as JSON, JSON Lines, CSV or Parquet, plain or gzipped.")
-    if start.startswith(b"PAR1"):
-        from pyarrow.parquet import ParquetFile
-
-        return read_batches(ParquetFile(file).iter_batches(batch_size=256))
-    encoding = json.detect_encoding(start)
-    head = start.decode(encoding, errors="ignore")
-    # Bytes that are not UTF-8 become surrogates, which fail later as bad rows, each with its line.
-    text = io.TextIOWrapper(file, encoding=encoding, errors="surrogateescape", newline="")
-    content = head.lstrip("\ufeff").lstrip()
-    if content.startswith("version https://git-lfs"):
-        raise UserError(f"{name} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
-    # A later line that opens an object shows JSON Lines whose first line is damaged.
-    is_json = not content or content.startswith(("[", "{")) or content.partition("\n")[2].startswith('{"')
-    return read_json(text, name, content) if is_json else read_csv(text, name, head)
-
-
-class NamedDataset:
-    """The train split of a dataset that the `datasets` library can load."""
-
-    def __init__(self, name: str, config_name: str | None, cache_dir: str | None) -> None:
-        import datasets
-
-        self._name = name
-        try:
-            if (Path(name) / "state.json").is_file() or (Path(name) / "dataset_dict.json").is_file():
-                loaded = datasets.load_from_disk(name)
-                self._rows = loaded["train"] if isinstance(loaded, dict) else loaded
-            else:
-                self._rows = datasets.load_dataset(name, config_name, split="train", cache_dir=cache_dir)
-        except Exception as error:  # The library's failures share no base class.
-            raise UserError(f"Cannot load the train split of --dataset_name {name}: {error}") from None
-
-    def __str__(self) -> str:
-        return self._name
-
-    def digest(self) -> str:
-        return "".join(File(Path(file["filename"])).digest() for file in self._rows.cache_files) or str(
-            self._rows._fingerprint
-        )
-
-    def records(self) -> Iterator[Record]:
-        return read_batches(self._rows.with_format("arrow").iter(256))
-
-
-def training_sources(config: Config, rows: Any = None) -> Sequence[Source]:
+def training_groups(config: Config, rows: Any, cache: Path) -> list[Group]:
     if rows is not None:
         if config.data_path or config.dataset_name:
             raise UserError("Give the training data as rows, or with --data_path or --dataset_name, not both.")
-        return [given_rows(rows, "the training rows")]
+        return [_alone(given_rows(rows, "the training rows"))]
     if config.dataset_name:
-        return [NamedDataset(config.dataset_name, config.dataset_config_name, config.cache_dir)]
+        return [_alone(_load_split(config.dataset_name, config.dataset_train_split, config))]
     if not config.data_path:
         raise UserError("Name the training data with --data_path or --dataset_name.")
-    return find_files(config.data_path)
+    groups = [_at_path(path, [config.dataset_train_split], config, cache) for path in config.data_path]
+    if config.dataset_train_split != "train" and not _sets_with_splits(config):
+        raise UserError("--dataset_train_split needs --dataset_name, or a --data_path that has splits.")
+    return groups
 
 
-def evaluation_sources(config: Config, rows: Any = None) -> Sequence[Source]:
-    if rows is None:
-        return find_files(config.eval_data_path)
-    if config.eval_data_path or config.eval_fraction:
-        raise UserError("Give the evaluation data as rows, or with --eval_data_path or --eval_fraction, not both.")
-    return [given_rows(rows, "the evaluation rows")]
+def evaluation_groups(config: Config, rows: Any, cache: Path) -> list[Group]:
+    if rows is not None:
+        if config.eval_data_path or config.eval_fraction or config.dataset_test_split:
+            raise UserError(
+                "Give the evaluation data as rows, or with --eval_data_path, --eval_fraction or --dataset_test_split, "
+                "not both."
+            )
+        return [_alone(given_rows(rows, "the evaluation rows"))]
+    if config.eval_data_path:
+        return [_at_path(path, [*_EVALUATION_SPLITS, "train"], config, cache) for path in config.eval_data_path]
+    names = _sets_with_splits(config)
+    if config.dataset_test_split:
+        if not names:
+            raise UserError("--dataset_test_split needs --dataset_name, or a --data_path that has splits.")
+        return [_alone(_load_split(name, config.dataset_test_split, config)) for name in names]
+    if config.eval_strategy in (None, "no") or config.eval_fraction or config.validation_split_percentage:
+        return []
+    return [group for name in names for group in _usual_evaluation_split(name, config)]
 
 
-def find_files(paths: Iterable[str]) -> list[File]:
-    files = []
-    for path in (Path(given).expanduser() for given in paths):
-        if path.is_dir():
-            inside = sorted(file for file in path.rglob("*") if _is_data(file, path))
-            if not inside:
-                raise UserError(f"The folder {path} holds no data files ({', '.join(_SUFFIXES)}, plain or .gz).")
-            names = ", ".join(str(file.relative_to(path)) for file in inside[:10])
-            logger.info("The data in %s is %s%s.", path, names, f" and {len(inside) - 10:,} more" * (len(inside) > 10))
-            files += inside
-        elif path.is_file():
-            files.append(path)
-        else:
-            cause = "is not a regular file" if path.exists() else "does not exist"
-            raise UserError(f"The data file {path} {cause}.")
-    return [File(file) for file in files]
+def _alone(source: Source) -> Group:
+    return Group(str(source), [source])
 
 
-def _is_data(file: Path, folder: Path) -> bool:
-    hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
-    return not hidden and file.is_file() and file.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
+def _sets_with_splits(config: Config) -> list[str]:
+    if config.dataset_name:
+        return [config.dataset_name]
+    return [path for path in config.data_path if Path(path, "dataset_dict.json").expanduser().is_file()]
+
+
+def _usual_evaluation_split(name: str, config: Config) -> list[Group]:
+    """TRL evaluates on the test split as soon as --eval_strategy is given."""
+    splits = _load(name, None, config)
+    trained_on = config.dataset_train_split.partition("[")[0]
+    for split in _EVALUATION_SPLITS:
+        if isinstance(splits, dict) and split in splits and split != trained_on:
+            logger.info("The evaluation data is the %s split of %s.", split, name)
+            return [_alone(DatasetRows(f"{name} ({split})", splits[split]))]
+    return []
+
+
+def _at_path(given: str, splits: Sequence[str], config: Config, cache: Path) -> Group:
+    """`splits` are those to look for in a saved dataset, in order."""
+    path = Path(given).expanduser()
+    if path.is_dir() and not is_saved_dataset(path):
+        own = (config.output_dir, config.cache_dir, config.logging_dir)
+        paths = data_in(path, [cache, *(Path(folder).expanduser() for folder in own if folder)])
+    elif path.is_dir() or path.is_file():
+        paths = [path]
+    else:
+        cause = "is not a regular file" if path.exists() else "does not exist"
+        raise UserError(f"The data file {path} {cause}.")
+    return Group(given, [_saved_split(each, splits) if each.is_dir() else File(each) for each in paths])
+
+
+def _load_split(name: str, split: str, config: Config) -> Source:
+    folder = Path(name).expanduser()
+    if not is_saved_dataset(folder):
+        return DatasetRows(f"{name} ({split})", _load(name, split, config))
+    if split != "train" and not (folder / "dataset_dict.json").is_file():
+        raise UserError(f"{name} was saved without splits, so it has no {split} split.")
+    return _saved_split(folder, [split])
+
+
+def _load(name: str, split: str | None, config: Config) -> Any:
+    import datasets
+
+    if is_saved_dataset(Path(name).expanduser()):
+        return _load_saved(Path(name).expanduser())
+    try:
+        return datasets.load_dataset(name, config.dataset_config_name, split=split, cache_dir=config.cache_dir)
+    except Exception as error:  # The library's failures share no base class.
+        what = f"the {split} split" if split else "the splits"
+        raise UserError(f"Cannot load {what} of --dataset_name {name}: {one_line(error)}") from None
+
+
+def _load_saved(folder: Path) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_from_disk(str(folder))
+    except Exception as error:  # The library's failures share no base class.
+        raise UserError(f"Cannot load the saved dataset {folder}: {one_line(error)}") from None
+
+
+def _saved_split(folder: Path, splits: Sequence[str]) -> Source:
+    loaded = _load_saved(folder)
+    if not isinstance(loaded, dict):
+        return DatasetRows(str(folder), loaded)
+    split = next((split for split in splits if split in loaded), None)
+    if split is None:
+        raise UserError(f"{folder} has no {splits[0]} split. It has: {', '.join(loaded)}.")
+    logger.info("Reading the %s split of %s, which has: %s.", split, folder, ", ".join(loaded))
+    return DatasetRows(f"{folder} ({split})", loaded[split])

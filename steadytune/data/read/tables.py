@@ -3,30 +3,48 @@
 import csv
 import io
 from collections.abc import Iterator
-from itertools import islice
-from typing import Any, TextIO
+from itertools import islice, takewhile
+from typing import Any, NamedTuple, TextIO
 
 from ...errors import UserError
-from .records import MAX_ROW_CHARS, TOO_LONG, BadRow, Record
-from .shapes import SHAPES_HELP, names_a_shape
+from .names import ROW_FIELDS, Renames, advice
+from .records import MAX_ROW_CHARS, TOO_LONG, BadRow, Record, quoted
+from .shapes import names_a_shape
 
 _DELIMITERS = ",\t;|"
 _MAX_TITLE_ROWS = 50
 
 
-def read_csv(file: TextIO, name: str, head: str) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    title_rows, dialect = _find_header(head, name)
+class _Header(NamedTuple):
+    """A row that names known columns, when the file is split at `delimiter`."""
+
+    cells: list[str]
+    line: int
+    delimiter: str
+    padded: bool  # A space follows each delimiter.
+    above: list[list[str]]
+    below: list[list[str]]
+
+
+def read_csv(file: TextIO, name: str, head: str, renames: Renames) -> Iterator[Record]:
+    found = _checked_header(head, name, renames)
     # Spreadsheets end rows with CRLF and break cells with LF. With no bare LF, the whole file was converted.
     converted = head.count("\n") == head.count("\r\n")
-    reader = csv.reader(_lines(file, name, converted), strict=True, **dialect)
+    lines = _lines(file, name, converted)
+    reader = csv.reader(lines, strict=True, delimiter=found.delimiter, skipinitialspace=found.padded)
     line = 1
     try:
-        header = next(islice(reader, title_rows, None))
+        header = next(islice(reader, len(found.above), None))
         line = reader.line_num + 1
         for cells in reader:
             if any(cell.strip() for cell in cells) and cells != header:
-                yield Record(f"line {line}", _fields(header, cells), sum(map(len, cells)))
+                warning = ""
+                if reader.line_num > line and _looks_like_rows(cells, found):
+                    warning = (
+                        f"a quoted cell runs on to line {reader.line_num}, over what look like rows of their own. "
+                        "If the quote is part of the text, put the cell in quotes and write that quote twice"
+                    )
+                yield Record(f"line {line}", _fields(header, cells), sum(map(len, cells)), warning)
             line = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
@@ -36,6 +54,17 @@ def read_csv(file: TextIO, name: str, head: str) -> Iterator[Record]:
         ) from None
 
 
+def is_table(head: str, renames: Renames) -> bool:
+    """For a .txt file, which is how Excel saves tabs. Prose can have "text" between two commas, or alone on a line."""
+    header = _find_header(head, renames)
+    if header is None:
+        return False
+    if len(header.cells) == 1:
+        return not any(map(_width, header.above)) and header.cells[0].strip().lower() != "conversation"
+    rows = [cells for cells in header.below if _width(cells)]
+    return bool(rows) and all(len(cells) == len(header.cells) for cells in rows[:3])
+
+
 def _lines(file: TextIO, name: str, converted: bool) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARS:
@@ -43,32 +72,75 @@ def _lines(file: TextIO, name: str, converted: bool) -> Iterator[str]:
         yield line.rstrip("\r\n") + "\n" if converted else line
 
 
-def _find_header(head: str, name: str) -> tuple[int, dict[str, Any]]:
+def _split(head: str, delimiter: str) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    return csv.reader(io.StringIO(head, newline=""), delimiter=delimiter, skipinitialspace=True)
+
+
+def _find_header(head: str, renames: Renames) -> _Header | None:
     """The first row that names known columns gives the delimiter; csv.Sniffer is misled by commas in prose."""
     found = []
     for delimiter in _DELIMITERS:
-        rows = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter, skipinitialspace=True)
-        for index, cells in enumerate(islice(rows, _MAX_TITLE_ROWS)):
-            if names_a_shape(cells):
-                line = io.StringIO(head, newline="").readlines()[rows.line_num - 1]
+        rows, above = _split(head, delimiter), []
+        for cells in islice(rows, _MAX_TITLE_ROWS):
+            if names_a_shape(cells, renames):
+                number = rows.line_num
+                line = io.StringIO(head, newline="").readlines()[number - 1]
                 padded = len(cells) > 1 and line.count(delimiter + " ") >= len(cells) - 1
-                found.append((index, -len(cells), delimiter, padded))
+                found.append(_Header(cells, number, delimiter, padded, above, list(islice(rows, 10))))
                 break
-    if not found:
-        first = head.strip().splitlines()[0][:80]
+            above.append(cells)
+    return min(found, key=lambda header: (len(header.above), -len(header.cells)), default=None)
+
+
+def _checked_header(head: str, name: str, renames: Renames) -> _Header:
+    header = _find_header(head, renames)
+    if header is None:
+        first_rows = [next((cells for cells in _split(head, each) if _width(cells)), []) for each in _DELIMITERS]
         raise UserError(
-            f"{name} is not JSON, JSON Lines or Parquet, nor a table with a known header: it starts with {first!r}. "
-            + SHAPES_HELP
+            f"{name} is not JSON, JSON Lines or Parquet, nor a table with a known header. If it has no header, add "
+            f"one, such as instruction,output. If its first row is one, {advice(max(first_rows, key=len))}. "
+            "Plain text needs a name that ends in .txt."
         )
-    index, _, delimiter, padded = min(found, key=lambda candidate: candidate[:2])
-    return index, {"delimiter": delimiter, "skipinitialspace": padded}
+    if _is_among_rows(header, renames):
+        raise UserError(
+            f"{name} has no header: line {header.line} has the names of columns in it, but what stands above it looks "
+            "like rows. Add a header, such as instruction,output. If that line is one, leave a blank line above it."
+        )
+    return header
+
+
+def _is_among_rows(header: _Header, renames: Renames) -> bool:
+    """A title fills fewer cells than the header under it, or at least is a single line."""
+    width = _width(header.cells)
+    full_rows = len(list(takewhile(lambda cells: _width(cells) >= width, reversed(header.above))))
+    known = len(renames.names_in_row(header.cells) & ROW_FIELDS)
+    return full_rows > 1 or (full_rows == 1 and known == 1 and width > 1)
+
+
+def _width(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def _looks_like_rows(cells: list[str], header: _Header) -> bool:
+    """Whether each line of a row that spans several would be a whole row by itself."""
+    text = header.delimiter.join(cells)
+    if header.delimiter in ",;" and not header.padded:
+        text = text.replace(header.delimiter + " ", " ")  # That is punctuation.
+    lines = [line for line in text.splitlines() if line.strip()]
+    delimiters = len(header.cells) - 1
+    return delimiters > 0 and len(lines) > 1 and all(line.count(header.delimiter) == delimiters for line in lines)
 
 
 def _fields(header: list[str], cells: list[str]) -> dict[str, Any] | BadRow:
+    """An empty cell is a null."""
     if any(cells[len(header) :]) or any(header[len(cells) :]):
         return BadRow(f"the header has {len(header)} cells and the row {len(cells)}; quote cells that hold a delimiter")
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {column: None for column in header if column}
     for column, cell in zip(header, cells, strict=False):
-        if column and cell and fields.setdefault(column, cell) != cell:
-            return BadRow(f'the column "{column}" appears twice, with different values')
+        if not (column and cell):
+            continue
+        if fields[column] not in (None, cell):
+            return BadRow(f"the column {quoted(column)} appears twice, with different values")
+        fields[column] = cell
     return fields

@@ -12,9 +12,13 @@ Message = dict[str, Any]
 def parse_tools(value: Any) -> list[dict[str, Any]]:
     tools = []
     for tool in as_list(value, '"tools"'):
-        function = as_object(as_object(tool, "a tool").get("function", tool), "a tool")
-        as_text(function.get("name"), "a tool's name")
-        tools.append({"type": "function", "function": function})
+        fields = as_object(tool, "a tool")
+        # Vertex AI declares several functions in one tool.
+        declared = fields.get("functiondeclarations", fields.get("function_declarations"))
+        for each in as_list(declared, "a tool") or [fields.get("function", tool)]:
+            function = as_object(each, "a tool")
+            as_text(function.get("name"), "a tool's name")
+            tools.append({"type": "function", "function": function})
     return tools
 
 
@@ -28,7 +32,7 @@ def parse_calls(value: Any, what: str) -> list[dict[str, Any]]:
 def _parse_call(value: Any, what: str) -> dict[str, Any]:
     call = as_object(value, what)
     function = as_object(call.get("function", call), what)
-    arguments = function.get("arguments", function.get("parameters", {}))
+    arguments = function.get("arguments", function.get("parameters", function.get("args", {})))
     if isinstance(arguments, str):
         arguments = parse_json(arguments, f'"arguments" of {what}') if arguments.strip() else {}
     if not isinstance(arguments, dict):

@@ -4,6 +4,7 @@ The oracle spells a format out as parts, encodes the text between control tokens
 and counts bytes to see which tokens touch an answer.
 """
 
+import json
 import random
 from collections import Counter
 from itertools import groupby
@@ -28,47 +29,54 @@ def token(text, supervised=False):
     return Part(text, supervised, token=True)
 
 
-def answer(text):
+def answer(text, wanted):
     """<think> is an added token that marks no turn, so it stays a token."""
     first, *rest = text.split("<think>")
-    return [Part(first, True), *(part for piece in rest for part in (token("<think>", True), Part(piece, True)))]
+    return [Part(first, wanted), *(part for piece in rest for part in (token("<think>", wanted), Part(piece, wanted)))]
 
 
 def chatml(messages):
     yield token("<s>")
-    for role, text in messages:
-        yield from (token("<|im_start|>"), Part(role + "\n"))
-        yield from answer(text) if role == "assistant" else [Part(text)]
-        yield from (token("<|im_end|>", role == "assistant"), Part("\n"))
+    for role, text, wanted in messages:
+        yield from (token("<|im_start|>"), Part(role + "\n"), *answer(text, wanted))
+        yield from (token("<|im_end|>", wanted), Part("\n"))
 
 
 def llama3(messages):
     yield token("<s>")
-    for role, text in messages:
+    for role, text, wanted in messages:
         yield from (token("<|start_header_id|>"), Part(role), token("<|end_header_id|>"), Part("\n\n"))
-        yield from answer(text.strip()) if role == "assistant" else [Part(text.strip())]
-        yield token("<|eot_id|>", role == "assistant")
+        yield from (*answer(text.strip(), wanted), token("<|eot_id|>", wanted))
 
 
 def llama2(messages):
     system = ""
-    for role, text in messages:
+    for role, text, wanted in messages:
         if role == "system":
             system = f"<<SYS>>\n{text}\n<</SYS>>\n\n"
         elif role == "user":
             yield from (token("<s>"), Part(f"[INST] {(system + text).strip()} [/INST]"))
             system = ""
         else:
-            yield from (*answer(f" {text.strip()} "), token("</s>", True))
+            yield from (*answer(f" {text.strip()} ", wanted), token("</s>", wanted))
 
 
 def vicuna(messages):
     yield token("<s>")
-    for role, text in messages:
+    for role, text, wanted in messages:
         if role == "assistant":
-            yield from (Part("ASSISTANT:"), *answer(" " + text), token("</s>", True))
+            yield from (Part("ASSISTANT:"), *answer(" " + text, wanted), token("</s>", wanted))
         else:
             yield Part(f"USER: {text} " if role == "user" else text + " ")
+
+
+def tulu(messages):
+    yield token("<s>")
+    for role, text, wanted in messages:
+        yield from (Part(f"<|{role}|>\n"), *answer(text, wanted))
+        if role == "assistant":
+            yield token("</s>", wanted)
+        yield Part("\n")
 
 
 def bytes_encoder():
@@ -105,7 +113,53 @@ FORMATS = {
     "llama3": (llama3, trl_template("llama3"), ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")),
     "llama2": (llama2, TEMPLATES / "llama2.jinja", ()),
     "vicuna": (vicuna, "vicuna", ()),
+    "tulu": (tulu, "tulu", ()),
 }
+MARKS = [("weight", 0), ("loss", False), ("loss_weight", 0.0), ("loss_mask", 0), ("train", False), ("train", "false")]
+
+
+def respell(rng, messages):
+    """The conversation in one of the shapes that can hold it."""
+
+    def respelled(spell_turn):
+        return [
+            spell_turn(turn["role"], turn["content"]) | {key: turn[key] for key in turn.keys() - {"role", "content"}}
+            for turn in messages
+        ]
+
+    shapes = [
+        {"messages": messages},
+        {"messages": json.dumps(messages)},
+        {"conversations": respelled(lambda role, text: {"from": role, "value": text})},
+        {"messages": respelled(lambda role, text: {"role": role, "content": [{"type": "text", "value": text}]})},
+        {"contents": respelled(lambda role, text: {"role": role, "parts": [{"text": text}]})},
+        {"prompt": "unused", "chosen": messages, "rejected": messages[:1]},
+    ]
+    if messages[-1]["role"] == "assistant":
+        shapes.append({"messages": messages[:-1], "chosen": messages[-1], "rejected": "No."})
+    if all(len(turn) == 2 for turn in messages):
+        system = {"system": messages[0]["content"]} if messages[0]["role"] == "system" else {}
+        texts = [turn["content"] for turn in messages[len(system) :]]
+        if not all(text.startswith("{") for text in texts):
+            shapes.append({"conversations": texts, **system})
+        if len(texts) % 2 == 0:
+            pairs = zip(texts[::2], texts[1::2], strict=True)
+            shapes.append({"conversation": [{"human": one, "assistant": two} for one, two in pairs], **system})
+    return rng.choice(shapes)
+
+
+def expect_labels(messages, train_on, expect_with):
+    """`expect_with` takes, for each message, whether its tokens are wanted. None if no answer is left."""
+    answers = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"]
+    unmarked = [index for index in answers if len(messages[index]) == 2]
+    if train_on == "all":
+        ids, marked = expect_with([index in answers and index not in unmarked for index in range(len(messages))])
+        labels = [-100, *(own if label == -100 else -100 for own, label in zip(ids[1:], marked[1:], strict=True))]
+        return (ids, labels) if unmarked else None
+    wanted = [index for index in unmarked if messages[index]["content"].strip()]
+    if train_on == "last_answer":
+        wanted = wanted[-1:]
+    return expect_with([index in wanted for index in range(len(messages))]) if wanted else None
 
 
 @pytest.fixture(scope="module", params=[(name, kind) for name in FORMATS for kind in ("bytes", "pieces")], ids="-".join)
@@ -123,23 +177,35 @@ def case(request, tmp_path_factory):
     tokenizer.add_tokens(["<think>"])
     controls = sorted({"<s>", "</s>", "<unk>", tokenizer.pad_token, *markers})
 
-    def make(count, most):
-        rng, rows, expected = random.Random(f"{name} {kind}"), [], []
-        for _ in range(count):
+    def expect_for(messages, train_on):
+        def expect_with(wanted):
+            turns = [(turn["role"], turn["content"], own) for turn, own in zip(messages, wanted, strict=True)]
+            return expect(spell(turns), tokenizer, encode)
+
+        return expect_labels(messages, train_on, expect_with)
+
+    def make(count, most, turns=None, train_on="answers", varied=False):
+        """`varied` rows have marks on some answers, and come in any shape."""
+        rng, rows, expected, contents = random.Random(f"{name} {kind} {train_on}"), [], [], []
+        while len(rows) < count:
             texts = []
-            for index in range(rng.randint(2, most)):
-                # An answer does not end on a control token, which would be taken as its end.
-                text = random_text(rng, [*controls, *["<think>"] * (index % 2)], most) + rng.choice(". \n") * (
-                    index % 2
-                )
-                texts.append(text)
+            for index in range(rng.randint(2, turns or most)):
+                if index % 2 == 0:
+                    texts.append(random_text(rng, controls, most))
+                else:  # An answer does not end on a control token, which would be taken as its end.
+                    texts.append(random_text(rng, [*controls, "<think>"], most) + rng.choice(". \n"))
             if rng.random() < 0.3:
                 texts[0] += texts[1].replace("<think>", "")  # The prompt quotes the answer.
             with_system = name == "vicuna" or rng.random() < 0.5
-            rows.append(chat(*texts, system=random_text(rng, controls, most) if with_system else None))
-            messages = [(message["role"], message["content"]) for message in rows[-1]["messages"]]
-            expected.append(expect(spell(messages), tokenizer, encode))
-        text = "\0".join(message["content"] for row in rows for message in row["messages"])
+            messages = chat(*texts, system=random_text(rng, controls, most) if with_system else None)["messages"]
+            for message in messages:
+                if varied and message["role"] == "assistant" and rng.random() < 0.3:
+                    message.update([rng.choice(MARKS)])
+            if pair := expect_for(messages, train_on):
+                rows.append(respell(rng, messages) if varied else {"messages": messages})
+                expected.append(pair)
+                contents += [message["content"] for message in messages]
+        text = "\0".join(contents)
         return rows, expected, +Counter({control: text.count(control) for control in controls})
 
     return tokenizer, template, make
@@ -147,10 +213,26 @@ def case(request, tmp_path_factory):
 
 def test_ids_and_labels(case, prepare_rows):
     tokenizer, template, make = case
-    rows, expected, literals = make(300, most=7)
+    rows, expected, literals = make(200, most=7)
     prepared = prepare_rows(rows, tokenizer, template=template)
     assert dump(prepared.train) == [(row, *pair) for row, pair in enumerate(expected)]
     assert prepared.summary.literals == literals
+
+
+@pytest.mark.parametrize("train_on", ["answers", "last_answer", "all"])
+def test_masks_and_shapes(case, prepare_rows, train_on):
+    tokenizer, template, make = case
+    rows, expected, _ = make(50, most=5, turns=8, train_on=train_on, varied=True)
+    prepared = prepare_rows(rows, tokenizer, template=template, train_on=train_on)
+    assert dump(prepared.train) == [(row, *pair) for row, pair in enumerate(expected)]
+
+
+@pytest.mark.parametrize("length", [900, 100_000])
+def test_long_conversations(case, prepare_rows, length):
+    tokenizer, template, make = case
+    rows, expected, _ = make(4, most=3, turns=120, varied=True)
+    prepared = prepare_rows(rows, tokenizer, template=template, max_length=length)
+    assert dump(prepared.train) == [(row, ids[:length], labels[:length]) for row, (ids, labels) in enumerate(expected)]
 
 
 @pytest.mark.parametrize(
@@ -169,6 +251,8 @@ def test_every_truncation_point(case, prepare_rows):
         prepared = prepare_rows(rows, tokenizer, template=template, max_length=length)
         assert dump(prepared.train) == kept
         assert prepared.summary.counts["nothing_to_learn"] == len(rows) - len(kept)
+        lost = sum(len(ids) for ids, _ in expected) - sum(len(ids) for _, ids, _ in kept)
+        assert prepared.summary.counts["estimated"] or prepared.summary.counts["tokens_lost"] == lost
         assert prepared.summary.counts["truncated"] == sum(len(expected[row][0]) > length for row, _, _ in kept)
 
 

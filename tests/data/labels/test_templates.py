@@ -206,7 +206,9 @@ def test_refused_templates(prepare_rows, tmp_path, source, row, cause):
         prepare_rows([row], template=tmp_path / "own.jinja")
 
 
-@pytest.mark.parametrize(("name", "cause"), [("vicunna", "is not auto, vicuna"), ("tokenizer", "no default chat")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("vicunna", "is not auto, alpaca, .*vicuna"), ("tokenizer", "no default chat")]
+)
 def test_missing_templates(prepare_rows, name, cause):
     with pytest.raises(UserError, match=cause):
         prepare_rows([chat("q", "a")], template=name)

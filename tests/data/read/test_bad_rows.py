@@ -29,7 +29,7 @@ BAD_LINES = [
     ('{"text": "a", "x": ' + "[" * MAX_DEPTH + "]" * MAX_DEPTH + "}", "nested deeper than the limit of 64"),
     (DEEP, "nested deeper"),
     (["a"], "the row is a list, not an object"),
-    ({"foo": 1}, "no known shape has the fields foo"),
+    ({"foo": 1}, 'the fields are "foo". Say which is which, as with --columns instruction=FIELD'),
     ({"messages": []}, "the conversation is empty"),
     ({"messages": [turn("narrator", "x")]}, 'turn 1 has the unknown role "narrator"'),
     (chat("q"), "no assistant turn"),

@@ -1,0 +1,145 @@
+"""A data file, whose content tells its format."""
+
+import gzip
+import hashlib
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow as pa
+import xxhash
+
+from ...errors import UserError
+from .in_memory import BATCH_ROWS, read_batches
+from .json_rows import read_json
+from .names import Renames
+from .records import Document, Record
+from .tables import is_table, read_csv
+
+_HEAD = 1 << 18
+_SECTION_CHARS = 4_000_000
+_MARGIN_CHARS = 2_000
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh9": "compressed with bzip2",
+    b"\xff\xff\xff\xff": "an Arrow file (if save_to_disk wrote it, name its folder)",
+}
+_JSON_ROWS = re.compile(r'[\[\s]*\{\s*"')
+
+
+def format_suffix(path: Path) -> str:
+    """The suffix under that of the compression."""
+    return Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def digest(self) -> str:
+        """A .txt file may be read in another way than the same bytes under another name."""
+        try:
+            return file_digest(self.path) + (".txt" if self._may_be_prose else "")
+        except OSError as error:
+            raise UserError(f"Cannot read {self.path}: {error.strerror}.") from None
+
+    def stamp(self) -> object:
+        """Changes with any write, even one that a later write undoes."""
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def records(self, renames: Renames) -> Iterator[Record]:
+        try:
+            yield from self._read(renames)
+        except (OSError, EOFError, UnicodeError, zlib.error, pa.ArrowException) as error:
+            raise UserError(f"Cannot read {self.path}, which looks damaged or cut short: {error}") from None
+
+    @property
+    def _may_be_prose(self) -> bool:
+        return format_suffix(self.path) == ".txt"
+
+    def _read(self, renames: Renames) -> Iterator[Record]:
+        with self._open() as file:
+            start = file.read(_HEAD)
+        for magic, kind in _OTHER_FORMATS.items():
+            if start.startswith(magic):
+                raise UserError(f"{self} is {kind}. Save it as JSON, JSON Lines, CSV or Parquet: plain, .gz or .zst.")
+        if start.startswith(b"PAR1"):
+            yield from self._read_parquet()
+            return
+        encoding = json.detect_encoding(start)
+        head = start.decode(encoding, errors="ignore")
+        content = head.lstrip("\ufeff").lstrip()
+        if content.startswith("version https://git-lfs"):
+            raise UserError(f"{self} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+        if self._is_json(content):
+            yield from read_json(partial(self._open_text, encoding, newline=""), str(self), content, renames)
+        elif self._may_be_prose and not is_table(head, renames):
+            with self._open_text(encoding, newline=None) as text:
+                yield from _read_document(text)
+        else:
+            with self._open_text(encoding, newline="") as text:
+                yield from read_csv(text, str(self), head, renames)
+
+    def _is_json(self, content: str) -> bool:
+        # A second line that opens an object shows JSON Lines whose first line is damaged.
+        if not content or content.partition("\n")[2].startswith('{"'):
+            return True
+        return bool(_JSON_ROWS.match(content)) if self._may_be_prose else content.startswith(("[", "{"))
+
+    def _read_parquet(self) -> Iterator[Record]:
+        from pyarrow.parquet import ParquetFile
+
+        with self._open() as file:
+            # Parquet's index is at its end, and a zstd stream cannot go back.
+            table = ParquetFile(file if file.seekable() else pa.BufferReader(file.read()))
+            yield from read_batches(table.iter_batches(batch_size=BATCH_ROWS))
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        with self.path.open("rb") as file:
+            magic = file.peek(4)
+            if magic.startswith(b"\x1f\x8b"):
+                yield gzip.GzipFile(fileobj=file)
+            elif magic.startswith(b"\x28\xb5\x2f\xfd"):
+                yield pa.CompressedInputStream(file, "zstd")
+            else:
+                yield file
+
+    @contextmanager
+    def _open_text(self, encoding: str, newline: str | None) -> Iterator[TextIO]:
+        with self._open() as file:
+            # Bytes that are not UTF-8 become surrogates, which fail later as bad rows, each with its line.
+            yield io.TextIOWrapper(file, encoding=encoding, errors="surrogateescape", newline=newline)
+
+
+def _read_document(file: TextIO) -> Iterator[Record]:
+    """One document, in sections that each carry the text around them, so that memory does not grow with the file."""
+    line, before, section = 1, "", file.read(_SECTION_CHARS)
+    while section:
+        following = file.read(_SECTION_CHARS)
+        text = before + section + following[:_MARGIN_CHARS]
+        document = Document(text, len(before), len(before) + len(section), in_pieces=True)
+        yield Record(f"from line {line}", document, len(section))
+        line += section.count("\n")
+        before, section = section[-_MARGIN_CHARS:], following

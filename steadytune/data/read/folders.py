@@ -1,0 +1,117 @@
+"""Finds the data in a folder, and names everything else in it."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ...errors import UserError
+from .files import format_suffix
+
+logger = logging.getLogger(__name__)
+
+_ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+_NOTES = re.compile(r"(readme|license|licence|notice|copying|changelog|requirements)\b", re.IGNORECASE)
+# A folder that holds one of these is a run's output, a model or a cache of tokens.
+_SIGNS_OF_OUTPUT = re.compile(
+    r"trainer_state\.json|adapter_config\.json|examples\.arrow|checkpoint-\d+|(pytorch_)?model.*\.(safetensors|bin)"
+    r"|steadytune_\w+\.(json|yaml)"
+)
+# What a run, or saving a model, leaves in its output folder.
+_OUTPUT_NAMES = re.compile(
+    r"(trainer_state|(adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab"
+    r"|.*\.index|(all|train|eval)_results|steadytune_\w+)\.json|merges\.txt|checkpoint-\d+.*|merged|runs|wandb|mlruns"
+)
+_DOWNLOADS = ("models--", "datasets--")
+_SHOWN = 10
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    is_one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return is_one_split or (folder / "dataset_dict.json").is_file()
+
+
+def data_in(folder: Path, written_to: Iterable[Path]) -> list[Path]:
+    """The data files and saved datasets below `folder`, by path. `written_to` are this run's output and caches."""
+    walk = _Walk(folder, {path.resolve() for path in written_to})
+    found = list(walk.entries(folder))
+    texts = [path for path in found if not path.is_dir() and format_suffix(path) == ".txt"]
+    if len(texts) < len(found):
+        # Beside files of rows, these are more often notes on the data than part of it.
+        walk.skipped["text beside other data, read only if you name the file"] = texts
+        found = [path for path in found if path.is_dir() or format_suffix(path) != ".txt"]
+    skipped = "".join(
+        f" Skipped ({reason}): {_listing(paths, folder)}." for reason, paths in walk.skipped.items() if paths
+    )
+    if not found:
+        kinds = ", ".join([*_ROW_SUFFIXES, ".txt"])
+        raise UserError(f"The folder {folder} holds no data files ({kinds}; plain, .gz or .zst).{skipped}")
+    logger.info("The data in %s is %s.%s", folder, _listing(found, folder), skipped)
+    return found
+
+
+class _Walk:
+    def __init__(self, root: Path, written_to: set[Path]) -> None:
+        self._written_to = written_to
+        self._seen = {root.resolve()}
+        self._root = root
+        self.skipped: dict[str, list[Path]] = defaultdict(list)
+
+    def entries(self, folder: Path) -> Iterator[Path]:
+        # The folder that the user named is read even if it is an output folder, all but what runs leave there.
+        beside_output = folder == self._root and self._is_output(folder)
+        for path in _children(folder):
+            if beside_output and _OUTPUT_NAMES.fullmatch(path.name):
+                self.skipped["a run's output, a model or a cache"].append(path)
+            elif reason := self._reason_to_skip(path):
+                self.skipped[reason].append(path)
+            elif path.is_dir() and not is_saved_dataset(path):
+                self._seen.add(path.resolve())
+                yield from self.entries(path)
+            else:
+                yield path
+
+    def _reason_to_skip(self, path: Path) -> str | None:
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            return "hidden"
+        if not path.exists():
+            return "a broken link"
+        if path.is_dir():
+            return self._reason_to_skip_folder(path)
+        suffix = format_suffix(path)
+        if (
+            not path.is_file()
+            or suffix not in (*_ROW_SUFFIXES, ".txt")
+            or (suffix == ".txt" and _NOTES.match(path.name))
+        ):
+            return "not data"
+        return None
+
+    def _reason_to_skip_folder(self, folder: Path) -> str | None:
+        target = folder.resolve()
+        root = self._root.resolve()
+        links_back = folder.is_symlink() and (target.is_relative_to(root) or root.is_relative_to(target))
+        if links_back or target in self._seen:
+            return "a second way to the same folder"
+        if folder.name.startswith(_DOWNLOADS) or self._is_output(folder):
+            return "a run's output, a model or a cache"
+        return None
+
+    def _is_output(self, folder: Path) -> bool:
+        if folder.resolve() in self._written_to:
+            return True
+        return any(_SIGNS_OF_OUTPUT.fullmatch(path.name) for path in _children(folder))
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+
+
+def _listing(paths: list[Path], folder: Path) -> str:
+    names = ", ".join(str(path.relative_to(folder)) for path in paths[:_SHOWN])
+    return names if len(paths) <= _SHOWN else f"{names} and {len(paths) - _SHOWN:,} more"

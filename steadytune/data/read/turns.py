@@ -1,0 +1,226 @@
+"""Reads a list of turns, in any of its spellings, into messages in transformers' form."""
+
+import json
+from typing import Any
+
+from .fields import Fields, as_list, as_object, as_text, as_truth, fold_keys, is_filled, take
+from .names import CONTENTS, REASONINGS, ROLES, Renames, RowNotes
+from .records import MAX_MESSAGES, BadRow, quoted
+from .tools import Message, parse_calls
+
+ROLE_NAMES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
+}
+# A turn with no role may hold a prompt and its answer under one of these pairs of keys.
+EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("query", "response"))
+_LOSS_MARKS = ("weight", "loss", "loss_weight", "loss_mask", "train")
+_MEDIA = {
+    **dict.fromkeys(("image", "images", "image_url", "image_urls", "image_path"), "images"),
+    **dict.fromkeys(("video", "videos"), "video"),
+    **dict.fromkeys(("audio", "audios"), "audio"),
+}
+TOO_MANY = f"the row has more than the limit of {MAX_MESSAGES:,} messages"
+
+
+def is_answer(message: Message) -> bool:
+    """An assistant message with "weight": 0 is context, and carries no loss."""
+    return message["role"] == "assistant" and "weight" not in message
+
+
+def refuse_media(fields: Fields, what: str) -> None:
+    for key in sorted(fields.keys() & _MEDIA):
+        if fields[key] and is_filled(fields[key]):
+            raise BadRow(
+                f"{what} has {_MEDIA[key]}, and only text can be trained on; "
+                f"if the text stands by itself, give --columns unused={key}"
+            )
+
+
+def exchange(prompt: Any, answer: Any, what: str) -> list[Message]:
+    return [
+        {"role": "user", "content": as_text(prompt, f"the prompt of {what}")},
+        {"role": "assistant", "content": as_text(answer, f"the answer of {what}")},
+    ]
+
+
+class TurnReader:
+    """Reads the turns of one row. `style` is how the last list was spelled: "chat", "sharegpt" or "exchanges"."""
+
+    def __init__(self, renames: Renames, notes: RowNotes) -> None:
+        self.notes, self._renames = notes, renames
+        self.style = "chat"
+
+    def read(self, value: Any, key: str) -> list[Message]:
+        items = as_list(value, f'"{key}"')
+        if len(items) > 2 * MAX_MESSAGES:  # Calls join the turn before them, so there may be more turns than messages.
+            raise BadRow(TOO_MANY)
+        if all(isinstance(item, str) for item in items) and not all(item.startswith("{") for item in items):
+            return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(items)]
+        turns = [self._fields(item, f"turn {number}") for number, item in enumerate(items, 1)]
+        first = turns[0] if turns else {}
+        keys = next((keys for keys in _exchange_keys(first) if keys[1] in first), None)
+        if keys:
+            self.style = "exchanges"
+            messages = self._exchanges(turns, *keys)
+        else:
+            self.style = "sharegpt" if "from" in first else "chat"
+            messages = self._messages(turns)
+        self.notes.unused_in_turns.update(key for turn in turns for key in turn if is_filled(turn[key]))
+        return messages
+
+    def _fields(self, item: Any, what: str) -> Fields:
+        turn = as_object(item, what)
+        if self._renames.pairs:
+            self._renames.apply_to_turn(turn, self.notes)
+        if len(turn) > 2:
+            refuse_media(turn, what)
+        return turn
+
+    def _exchanges(self, turns: list[Fields], prompt_key: str, answer_key: str) -> list[Message]:
+        messages: list[Message] = []
+        system = ""
+        for number, turn in enumerate(turns, 1):
+            what = f"turn {number}"
+            given = as_text(turn.pop("system", ""), f'"system" of {what}')
+            if given and given != system:
+                system = given
+                messages.append({"role": "system", "content": system})
+            messages += exchange(turn.pop(prompt_key, ""), turn.pop(answer_key, None), what)
+            self._read_marks(turn, messages[-1], what)
+        return messages
+
+    def _messages(self, turns: list[Fields]) -> list[Message]:
+        messages: list[Message] = []
+        for number, turn in enumerate(turns, 1):
+            what = f"turn {number}"
+            role = _role(turn, what)
+            if results := _function_responses(turn, what):
+                messages += results
+                continue
+            message = _message(role, turn, what)
+            if turn:
+                self._read_marks(turn, message, what)
+            if role == "call" and messages and messages[-1]["role"] == "assistant":
+                # ShareGPT spreads a remark and its calls over several turns, which a model writes as one.
+                messages[-1].setdefault("tool_calls", []).extend(message.get("tool_calls", []))
+                if "weight" in message:
+                    messages[-1]["weight"] = 0
+            else:
+                messages.append(message)
+        return messages
+
+    def _read_marks(self, turn: Fields, message: Message, what: str) -> None:
+        marks = {key: turn.pop(key) for key in _LOSS_MARKS if key in turn}
+        for key, value in marks.items():
+            truth = as_truth(value)
+            weight = value if truth is None else int(truth)
+            if message["role"] != "assistant":
+                if weight != 0:
+                    self.notes.events.append("prompts_marked")
+                    return
+            elif weight not in (0, 1):
+                raise BadRow(f'{what} has a "{key}" other than 0 or 1')
+            elif weight == 0 and "weight" not in message:
+                message["weight"] = 0
+                self.notes.events.append("weighted_out" if key == "weight" else "marked_out")
+
+
+def _exchange_keys(turn: Fields) -> list[tuple[str, str]]:
+    """The pairs that the turn may be in, those whose prompt it has first."""
+    if turn.keys() & ROLES:
+        return []
+    return [*(keys for keys in EXCHANGE_KEYS if keys[0] in turn), EXCHANGE_KEYS[0]]
+
+
+def _role(turn: Fields, what: str) -> str:
+    name = take(turn, *ROLES)
+    if name is None:
+        found = ", ".join(map(quoted, sorted(turn)[:8]))
+        raise BadRow(f"{what} has no role, but the fields {found}; name them with --columns role=FIELD content=FIELD")
+    name = as_text(name, f"the role of {what}")
+    role = ROLE_NAMES.get(name.strip().lower())
+    if role is None:
+        raise BadRow(f"{what} has the unknown role {quoted(name)}; use system, user, assistant or tool")
+    return role
+
+
+def _message(role: str, turn: Fields, what: str) -> Message:
+    content = take(turn, *CONTENTS)
+    if content is None:
+        content = turn.pop("parts", None)
+    if role == "call":
+        return {"role": "assistant", "content": ""} | _answer_fields(turn, content, "", what)
+    if role == "assistant":
+        return _answer(turn, content, what)
+    if role == "tool" and _is_structured(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    message = {"role": role, "content": as_text(content, f"the text of {what}")}
+    if role == "tool":
+        for key in ("name", "tool_call_id"):
+            if key in turn:
+                message[key] = as_text(turn.pop(key), f'"{key}" of {what}')
+    return message
+
+
+def _answer(turn: Fields, content: Any, what: str) -> Message:
+    if not turn and isinstance(content, str):  # Most answers are no more than this.
+        return {"role": "assistant", "content": content}
+    calls, reasoning = take(turn, "tool_calls", "function_call"), ""
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        content, reasoning, call_parts = _sort_parts(content, what)
+        if call_parts:
+            calls = [call for given in (*call_parts, calls) for call in parse_calls(given, f"the tool call in {what}")]
+    extras = _answer_fields(turn, calls, reasoning, what)
+    if content is None and "tool_calls" in extras:
+        content = ""
+    return {"role": "assistant", "content": as_text(content, f"the text of {what}")} | extras
+
+
+def _answer_fields(turn: Fields, calls: Any, reasoning: str, what: str) -> Message:
+    fields: Message = {}
+    if calls and (parsed := parse_calls(calls, f"the tool call in {what}")):
+        fields["tool_calls"] = parsed
+    if given := take(turn, *REASONINGS):
+        reasoning = as_text(given, f"the reasoning of {what}") + reasoning
+    if reasoning:
+        fields["reasoning_content"] = reasoning
+    return fields
+
+
+def _sort_parts(parts: list[Fields], what: str) -> tuple[list[Fields], str, list[Any]]:
+    """An answer's text parts, its reasoning and its calls, as LLaMA-Factory and Vertex AI spell them."""
+    texts, reasoning, calls = [], "", []
+    for part in (fold_keys(part, what) for part in parts):
+        kind = str(part.get("type", "")).lower()
+        if kind in ("reasoning", "thinking") or part.get("thought") is True:
+            reasoning += as_text(take(part, "text", "value", *REASONINGS), f"the reasoning of {what}")
+        elif kind == "tool_call":
+            calls.append(part.get("value", part))
+        elif call := take(part, "functioncall", "function_call"):
+            calls.append(call)
+        else:
+            texts.append(part)
+    return texts, reasoning, calls
+
+
+def _function_responses(turn: Fields, what: str) -> list[Message]:
+    """Vertex AI gives tools' results as the parts of a user's turn."""
+    parts = turn.get("parts")
+    if not isinstance(parts, list):
+        return []
+    results = [take(as_object(part, f"a part of {what}"), "functionresponse", "function_response") for part in parts]
+    if not all(results):
+        return []
+    del turn["parts"]
+    named = (as_object(result, f"a part of {what}") for result in results)
+    return [_message("tool", {"content": result.pop("response", None), **result}, what) for result in named]
+
+
+def _is_structured(result: Any) -> bool:
+    if isinstance(result, list):
+        return not (result and all(isinstance(part, dict) and part.get("type") == "text" for part in result))
+    return isinstance(result, dict)
