@@ -15,7 +15,7 @@ from steadytune.data import build, cache, tokenized
 from steadytune.data import prepare as preparation
 from steadytune.data.workers import map_in_order
 from steadytune.errors import RunError
-from tests.support.rows import chat, dump, prepare_files, write_rows
+from tests.support.rows import chat, dump, learned, prepare_files, write_rows
 from tests.support.tokenizers import byte_level_tokenizer, trl_template
 
 ROWS = [chat(f"q{number}", f"a{number}") for number in range(40)]
@@ -47,6 +47,9 @@ def test_what_changes_the_labels_misses_the_cache(builds, prepare_rows, tmp_path
     changes = [
         {},
         {"max_length": 150},
+        {"train_on": "all"},
+        {"block_size": 8},
+        {"columns": "unused=id"},
         {"template": "selfrag"},
         {"template": "selfrag", "use_special_tokens": True},
         {"tokenizer": byte_level_tokenizer(special=("<other>",))},
@@ -164,3 +167,44 @@ def test_dump_labels(prepare_rows, tokenizer, tmp_path):
     ]
     with pytest.raises(UserError, match="Cannot write --dump_labels"):
         preparation.dump_labels(examples, tmp_path)
+
+
+@pytest.mark.parametrize("restored", [False, True])
+def test_a_file_rewritten_while_it_is_tokenized_is_not_stored(monkeypatch, tokenizer, tmp_path, restored):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    path = write_rows(tmp_path / "rows.jsonl", [chat("q", "old")])
+
+    def build_from_another_version(*args):
+        write_rows(path, [chat("q", "new")])
+        summary = build.build(*args)
+        if restored:
+            write_rows(path, [chat("q", "old")])
+        return summary
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"rows.jsonl changed while it was read"):
+        patch.setattr(tokenized, "build", build_from_another_version)
+        prepare_files(tokenizer, path)
+    (example,) = prepare_files(tokenizer, write_rows(path, [chat("q", "old")])).train
+    assert learned(tokenizer, example) == [" old</s>"]
+
+
+def damage(file, old, new):
+    """In place, as a failing disk does it."""
+    at = file.read_bytes().index(old)
+    with file.open("r+b") as opened:
+        opened.seek(at)
+        opened.write(new)
+
+
+def test_damage_that_keeps_the_size_is_never_trained_on(builds, prepare_rows, tmp_path, caplog):
+    first = prepare_rows(ROWS)
+    expected = dump(first.train)
+    (file,) = (tmp_path / "cache").rglob("*.arrow")
+    damage(file, first.train[0].input_ids.astype("int32").tobytes(), b"\7")
+    with pytest.raises(RunError, match="damaged during the run"):
+        dump(first.train)
+    assert dump(prepare_rows(ROWS).train) == expected
+    assert "is damaged, so the data is tokenized again" in caplog.text
+    damage(file.with_name("summary.json"), b'"rows": 40', b'"rows": 41')
+    assert prepare_rows(ROWS).summary == first.summary
+    assert len(builds) == 3

@@ -16,13 +16,15 @@ _NOTES = re.compile(r"(readme|license|licence|notice|copying|changelog|requireme
 # A folder that holds one of these is a run's output, a model or a cache of tokens.
 _SIGNS_OF_OUTPUT = re.compile(
     r"trainer_state\.json|adapter_config\.json|examples\.arrow|checkpoint-\d+|(pytorch_)?model.*\.(safetensors|bin)"
-    r"|steadytune_\w+\.(json|yaml)"
+    r"|steadytune_files\.json"
 )
 # What a run, or saving a model, leaves in its output folder.
 _OUTPUT_NAMES = re.compile(
     r"(trainer_state|(adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab"
-    r"|.*\.index|(all|train|eval)_results|steadytune_\w+)\.json|merges\.txt|checkpoint-\d+.*|merged|runs|wandb|mlruns"
+    r"|.*\.index|(all|train|eval)_results|steadytune_files)\.json|merges\.txt"
+    r"|checkpoint-\d+.*|moved-aside.*|merged|runs|wandb|mlruns"
 )
+_OUTPUT = "a run's output, a model or a cache"
 _DOWNLOADS = ("models--", "datasets--")
 _SHOWN = 10
 
@@ -64,7 +66,7 @@ class _Walk:
         beside_output = folder == self._root and self._is_output(folder)
         for path in _children(folder):
             if beside_output and _OUTPUT_NAMES.fullmatch(path.name):
-                self.skipped["a run's output, a model or a cache"].append(path)
+                self.skipped[_OUTPUT].append(path)
             elif reason := self._reason_to_skip(path):
                 self.skipped[reason].append(path)
             elif path.is_dir() and not is_saved_dataset(path):
@@ -96,7 +98,7 @@ class _Walk:
         if links_back or target in self._seen:
             return "a second way to the same folder"
         if folder.name.startswith(_DOWNLOADS) or self._is_output(folder):
-            return "a run's output, a model or a cache"
+            return _OUTPUT
         return None
 
     def _is_output(self, folder: Path) -> bool:

@@ -3,6 +3,7 @@
 import gzip
 import json
 
+import pyarrow as pa
 import pytest
 
 from steadytune import UserError
@@ -71,6 +72,12 @@ BAD_FILES = [
     ("prompt,completion\nq,café\n".encode("cp1252"), "save the file as UTF-8"),
     ("a,b\n1,2\n", "nor a table with a known header"),
     (gzip.compress(GOOD.encode())[:-9], "damaged or cut short"),
+    (pa.compress(f"{GOOD}\n".encode() * 9, "zstd", asbytes=True)[:-9], "damaged or cut short"),
+    ("problem;solution\nq;a\n", 'the fields are "problem", "solution". Say which is which, as with --columns'),
+    ("1+1?,2\nWhat is txt for?,Text\n3+3?,6\n", "has no header: line 2"),
+    (f'{{"train": [{GOOD}], "test": [{GOOD}]}}', 'rows under several keys ("train", "test")'),
+    ('[{"message_id": 1, "role": "user", "text": "q"}]', "one message, not a conversation"),
+    ('{"turns": [{"question": "q", "answer": "a"}]}\n' * 2, 'line 2: no known shape fits: the fields are "turns"'),
     (b"PAR1 and no more", "damaged or cut short"),
     (b"PK\x03\x04", "an Excel workbook"),
     ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

@@ -64,6 +64,7 @@ SAVINGS = {
     "no last newline": lambda text: text.rstrip("\n"),
     "blank lines around": lambda text: f"\n \n{text}\n\n",
     "gzip": lambda text: gzip.compress(text.encode()),
+    "zstd": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
     "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
 
@@ -95,6 +96,9 @@ LAYOUTS = {
     "mixed unused types": lines(
         {"id": [index, str(index), {"a": 1}][index % 3], **task} for index, task in enumerate(TASKS)
     ),
+    "under a key": json.dumps({"version": 1, "tags": ["a"], "data": TASKS, "about": {"size": 16}}),
+    "under a key, indented": json.dumps({"instances": TASKS}, indent=2),
+    "zstd of parquet": pa.compress(parquet(TASKS), "zstd", asbytes=True),
     "parquet": parquet(TASKS),
     "gzipped parquet": gzip.compress(parquet(TASKS)),
 }
@@ -155,3 +159,37 @@ def test_a_datasets_name(read, tmp_path, tokenizer, saved):
         datasets.load_dataset(str(folder), cache_dir=tmp_path).save_to_disk(folder := tmp_path / "saved")
     flags = {"template": trl_template("qwen2_5"), "cache_dir": tmp_path / "cache"}
     assert dump(prepare_files(tokenizer, (), dataset_name=folder, **flags).train) == read(lines(rows), **flags)
+
+
+def test_conversations_as_bare_lists(read):
+    rows = [chat("q", "a"), chat("q", "b")]
+    lists = [row["messages"] for row in rows]
+    indented = "\n".join(json.dumps(messages, indent=1) for messages in lists)
+    for content in (lines(lists), json.dumps(lists), indented, json.dumps({"data": lists})):
+        assert read(content) == read(lines(rows))
+
+
+def test_an_array_in_a_row_is_not_taken_for_the_rows(read):
+    row = {"passages": [{"text": "Unused."}], "question": "q", "answer": "a"}
+    assert read(lines([row])) == read(lines([{"question": "q", "answer": "a"}]))
+
+
+def test_messages_in_cells(read):
+    question, answer = chat("q", "a")["messages"]
+    cells = table([["prompt", "completion"], [json.dumps([question]), json.dumps([answer])]])
+    assert read(cells) == read(lines([chat("q", "a")]))
+
+
+def test_columns_name_a_tables_header(read, clean):
+    assert read(table([["Task", "input", "Result"], *CELLS]), columns=("instruction=task", "output=result")) == clean
+
+
+@pytest.mark.parametrize("delimiter", "\t,")
+def test_a_quote_that_runs_over_rows_gets_a_warning_even_from_the_cache(read, caplog, delimiter):
+    read(table([["prompt", "completion"], ["q", "Yes, one.\nNo, two.\nWell, three."]], delimiter=delimiter))
+    assert not caplog.text
+    text = 'prompt|completion\nThe sign?|"Mind the step\nA fruit?|A pear.\nA foot?|12"\n'.replace("|", delimiter)
+    for _ in range(2):
+        caplog.clear()
+        read(text)
+        assert "line 2: a quoted cell runs on to line 4" in caplog.text
