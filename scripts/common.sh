@@ -44,6 +44,7 @@ launch() {
 # As train_mem.py.
 recipe flash_attn True
 recipe gradient_checkpointing True
+recipe auto_fit True
 
 recipe bf16 True
 recipe num_train_epochs 3

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,9 +39,11 @@ class Plan:
 
     def rate(self, step: int) -> float:
         """The learning rate of update `step`, counted from 0."""
+        # transformers' warm-up starts at 0, which wastes the first update. This one is a step ahead of it.
         factor = (step + 1) / self.warmup_steps if step < self.warmup_steps else self._decay(step)
-        if 0 <= (since := step - self.rewarm_from) < self.rewarm_steps:
-            factor *= (since + 1) / self.rewarm_steps
+        since_rewarm = step - self.rewarm_from
+        if 0 <= since_rewarm < self.rewarm_steps:
+            factor *= (since_rewarm + 1) / self.rewarm_steps
         return self.learning_rate * factor
 
     @cached_property
@@ -63,9 +65,10 @@ class Plan:
 def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, int]) -> Plan:
     """`kept` holds the fields that a resumed run takes from its checkpoint."""
     batch = config.per_device_train_batch_size
-    wanted = kept.get("global_batch") or (
-        batch * ranks * clamp_accumulation(examples, batch, config.gradient_accumulation_steps, ranks)
-    )
+    if kept.get("global_batch"):
+        wanted = kept["global_batch"]
+    else:
+        wanted = batch * ranks * clamp_accumulation(examples, batch, config.gradient_accumulation_steps, ranks)
     global_batch = min(wanted, examples)
     total = config.max_steps
     if total <= 0:
@@ -83,10 +86,14 @@ def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, int])
         adam_beta2=config.adam_beta2,
         adam_epsilon=config.adam_epsilon,
         max_grad_norm=config.max_grad_norm,
-        **{"seed": config.seed, "order_seed": config.order_seed, **kept, "global_batch": global_batch},
+        seed=config.seed,
+        order_seed=config.order_seed,
+        global_batch=global_batch,
     )
+    from_checkpoint: dict[str, Any] = {name: value for name, value in kept.items() if name != "global_batch"}
+    plan = replace(plan, **from_checkpoint)
     try:
-        plan.rate(total - 1)
+        plan.rate(total - 1)  # transformers finds fault with a schedule's arguments only when it is used.
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(
             f"--lr_scheduler_type {plan.lr_scheduler_type} does not work with --lr_scheduler_kwargs "

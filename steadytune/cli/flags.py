@@ -69,6 +69,9 @@ def parse_flags(
     translations.take_precision_from_dtype(spelled, given, findings.notes)
     config = Config(**_overlay(defaults, given))
     translations.compare_with_trl(spelled, {*defaults, *given}, config, findings.notes)
+    for name, reason in other_flags.RETIRED.items():
+        if given.get(name):
+            findings.notes[name] = f"--{name} has no effect: {reason}."
     return config, list(findings.notes.values())
 
 

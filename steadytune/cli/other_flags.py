@@ -46,7 +46,6 @@ REFUSED: dict[str, tuple[Sequence[str], str]] = {
     "optim_args": (_OFF, "AdamW takes --adam_beta1, --adam_beta2 and --adam_epsilon"),
     "optim_target_modules": (_OFF, "the optimizer is AdamW"),
     "label_smoothing_factor": (_OFF, "the loss is plain cross-entropy"),
-    "auto_find_batch_size": (_OFF, "--dry_run estimates what fits"),
     "dataloader_drop_last": (_OFF, "every example is trained on once an epoch"),
     "train_sampling_strategy": (("random", "group_by_length"), "examples come in a seeded random order"),
     "ignore_data_skip": (_OFF, "a run resumes where it stopped; --init_from_checkpoint starts anew from its weights"),
@@ -78,6 +77,11 @@ REFUSED: dict[str, tuple[Sequence[str], str]] = {
     "lora_target_parameters": (_OFF, "LoRA adapts whole layers, which --lora_target_modules names"),
     "token": (_OFF, "set HF_TOKEN, or run `hf auth login`"),
     "use_auth_token": ((*_OFF, "true"), "set HF_TOKEN, or run `hf auth login`"),
+}
+# Switches that `Config` still takes, so that older programs run.
+RETIRED = {
+    "cuda_graphs": "no CUDA graphs are captured",
+    "ddp_find_unused_parameters": "a model may always skip some parameters",
 }
 _SECRET = ("token", "use_auth_token")  # Their values are not repeated in a message.
 _REASONS = {name: reason for reason, names in HARMLESS.items() for name in names.split()}

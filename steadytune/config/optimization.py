@@ -24,7 +24,10 @@ _SCHEDULES = (
 @dataclass(frozen=True, kw_only=True)
 class OptimizationFlags:
     per_device_train_batch_size: int = flag(
-        8, "A micro-batch holds at most this many times the max length in tokens.", least=1, group="Batch and schedule"
+        8,
+        "Examples for each rank. Without --auto_fit, a micro-batch has room for this many of the max length.",
+        least=1,
+        group="Batch and schedule",
     )
     gradient_accumulation_steps: int = flag(1, "Global batch = per-device batch x this x ranks.", least=1)
     num_train_epochs: float = flag(3.0, "Passes over the data.", least=0)

@@ -70,7 +70,7 @@ def llama2(tmp_path_factory):
 
 def _commands(argvs):
     dist.init_process_group("gloo")
-    return [train_command(argv, flash_attn=True, gradient_checkpointing=True) for argv in argvs]
+    return [train_command(argv, flash_attn=True, gradient_checkpointing=True, auto_fit=True) for argv in argvs]
 
 
 def test_fastchats_command_trains_on_any_number_of_conversations(tmp_path):

@@ -158,6 +158,7 @@ def test_no_hint_is_far_fetched(flag):
     ("text", "said"),
     [
         ("--optim paged_adamw_8bit", "8 bytes of memory for each trained parameter, not 2. That is 6 GB more"),
+        ("--ddp_find_unused_parameters", "--ddp_find_unused_parameters has no effect"),
         ("--optim paged_adamw_32bit", "not paged"),
         ("--packing --per_device_train_batch_size 2 --gradient_accumulation_steps 8", "counts examples: 2 x 8 = 16"),
         ("--use_peft --max_length 9 --bf16 --learning_rate 1", "add: --train_on all (for chats), --lora_dropout 0.05,"),

@@ -33,6 +33,8 @@ def settled(text, ranks=8, script="finetune_7b", **variables):
     ("text", "expected"),
     [
         ("", {"model_name_or_path": "meta-llama/Llama-2-7b-hf", "gradient_accumulation_steps": 16, "bf16": True}),
+        ("", {"auto_fit": True, "flash_attn": True, "gradient_checkpointing": True}),
+        ("--no-auto-fit", {"auto_fit": False}),
         ("m 'my data' o", {"model_name_or_path": "m", "data_path": ("my data",), "output_dir": "o"}),
         ("--data-path mine.json", {"data_path": ("mine.json",)}),
         ("--train-file=mine.json", {"data_path": ("mine.json",)}),
