@@ -69,9 +69,8 @@ def parse_flags(
     translations.take_precision_from_dtype(spelled, given, findings.notes)
     config = Config(**_overlay(defaults, given))
     translations.compare_with_trl(spelled, {*defaults, *given}, config, findings.notes)
-    for name, reason in other_flags.RETIRED.items():
-        if given.get(name):
-            findings.notes[name] = f"--{name} has no effect: {reason}."
+    if config.ddp_find_unused_parameters:
+        findings.notes["ddp"] = "--ddp_find_unused_parameters has no effect: a model may always skip some parameters."
     return config, list(findings.notes.values())
 
 

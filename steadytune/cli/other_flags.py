@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..errors import UserError
-from .values import FIELDS, truth
+from .values import truth
 
 # For each reason, the flags that it makes harmless.
 HARMLESS = {
@@ -29,7 +29,7 @@ HARMLESS = {
     "the data flags decide what runs": "do_train do_eval",
     "evaluation computes only the loss, in the training precision": """prediction_loss_only eval_accumulation_steps
         eval_do_concat_batches eval_use_gather_object include_for_metrics include_inputs_for_metrics batch_eval_metrics
-        bf16_full_eval fp16_full_eval metric_for_best_model greater_is_better""",
+        bf16_full_eval fp16_full_eval""",
     "one rank logs, always in the same detail": """log_level log_level_replica log_on_each_node logging_nan_inf_filter
         include_num_input_tokens_seen include_tokens_per_second skip_memory_metrics""",
     "the engine sets up its own communication and memory": """ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
@@ -51,10 +51,8 @@ REFUSED: dict[str, tuple[Sequence[str], str]] = {
     "ignore_data_skip": (_OFF, "a run resumes where it stopped; --init_from_checkpoint starts anew from its weights"),
     "save_only_model": (_OFF, "checkpoints hold what a resume needs; --save_strategy no writes none"),
     "save_on_each_node": (_OFF, "all ranks must share the output folder"),
-    "load_best_model_at_end": (_OFF, "`steadytune checkpoint export` writes a model from any checkpoint"),
     "eval_delay": (_OFF, "evaluation follows --eval_strategy from the start"),
     "do_predict": (_OFF, "use --sample_prompts or `steadytune chat`"),
-    "push_to_hub": (_OFF, "upload the output folder afterwards"),
     "full_determinism": (_OFF, "order and dropout are always seeded, and GPU kernels are left to torch"),
     "debug": (_OFF, "a loss that is not finite always stops the run and names its rows"),
     "fsdp_min_num_params": (_OFF, "FSDP2 shards the model's blocks"),
@@ -78,14 +76,9 @@ REFUSED: dict[str, tuple[Sequence[str], str]] = {
     "token": (_OFF, "set HF_TOKEN, or run `hf auth login`"),
     "use_auth_token": ((*_OFF, "true"), "set HF_TOKEN, or run `hf auth login`"),
 }
-# Switches that `Config` still takes, so that older programs run.
-RETIRED = {
-    "cuda_graphs": "no CUDA graphs are captured",
-    "ddp_find_unused_parameters": "a model may always skip some parameters",
-}
 _SECRET = ("token", "use_auth_token")  # Their values are not repeated in a message.
 _REASONS = {name: reason for reason, names in HARMLESS.items() for name in names.split()}
-NAMES = tuple(name for name in (*_REASONS, *REFUSED, "local_rank") if name not in FIELDS)
+NAMES = (*_REASONS, *REFUSED, "local_rank")
 
 
 def note_or_refuse(name: str, words: Sequence[str]) -> str | None:
