@@ -6,8 +6,9 @@ python -m benchmarks.memory_table
 from transformers import LlamaConfig
 
 from steadytune import Config
+from steadytune.engines.choice import usable
 from steadytune.engines.layout import choose_layout
-from steadytune.engines.memory import GB, USABLE, estimate, host_bytes, measure
+from steadytune.engines.memory import GB, estimate, host_bytes, measure
 from steadytune.model.architecture import Architecture
 
 from .common import print_table
@@ -35,7 +36,7 @@ def main() -> None:
         for gpus in (1, 4, 8):
             layout = choose_layout(config, gpus)
             size = sum(estimate(sizes, config, layout, TOKENS, "cuda").values())
-            smallest = next((card for card in (24, 40, 80) if size <= USABLE * card * 2**30), "none")
+            smallest = next((card for card in (24, 40, 80) if size <= usable("cuda", card * 2**30)), "none")
             row.append(f"{size / GB:.0f} ({smallest})")
             if host := gpus * host_bytes(sizes, config, layout):
                 row[-1] += f", and {host / GB:.0f} on the host"

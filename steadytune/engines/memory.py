@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..config import Config
@@ -11,13 +11,15 @@ from ..model.architecture import Architecture, blocks, skeleton
 from ..model.kernels.loss import CHUNK_LOGITS
 from ..model.outline import resized_skeleton, trained_token_rows
 from ..model.parameters import DTYPES, trained
+from .choice import Costs, keepable
 from .layout import Layout
 from .zero import config as zero_config
+from .zero.blocks import with_block_buckets
 
 GB = 1e9
-USABLE = 0.93  # Of a GPU's memory, after the CUDA context and NCCL's buffers.
 _FOUR_BIT_BYTES = 0.516  # With the block scales.
 _GPUS_IN_A_NODE = 8  # Where no launcher says.
+_OVERHEAD_TOKENS = 1024  # A guess at a micro-batch's fixed time on a GPU, in tokens' worth. A run measures it.
 _PINNED_ROUNDING = 4 / 3  # Of many tensors of mixed sizes, each in a pinned block whose size is a power of two.
 
 
@@ -78,13 +80,37 @@ def _count(parameters: Any) -> int:
 
 def estimate(sizes: Sizes, config: Config, layout: Layout, tokens: int, device: str) -> dict[str, float]:
     """Bytes at one rank's peak, by use, for micro-batches of `tokens`. Offloaded state counts only on a CPU."""
-    parts = state_bytes(sizes, config, layout, device)
-    parts["activations"] = activation_bytes(sizes, config, layout, tokens, _recomputed_blocks(sizes, config))
+    parts = _state_bytes(sizes, config, layout, device)
+    whole_block, block_input = _bytes_of_a_token(sizes, config, layout)
+    # The half block is what the backward pass makes for the block that it is in.
+    if config.gradient_checkpointing:
+        parts["activations"] = tokens * (sizes.layers * block_input + 1.5 * whole_block)
+    else:
+        parts["activations"] = tokens * (sizes.layers + 0.5) * whole_block
     parts["buffers"] = _engine_buffers(sizes, config, layout, device) + _loss_buffers(sizes, config, tokens, device)
     return parts
 
 
-def state_bytes(sizes: Sizes, config: Config, layout: Layout, device: str) -> dict[str, float]:
+def estimated_costs(sizes: Sizes, config: Config, layout: Layout, device: str) -> Costs:
+    """The same estimate, in the form in which --auto_fit has its measurements."""
+    recomputing = replace(config, gradient_checkpointing=True)
+    whole_block, block_input = _bytes_of_a_token(sizes, config, layout)
+    weights, gradients = keepable(layout, config.precision, sizes.total, sizes.trained)
+    return Costs(
+        blocks=sizes.layers,
+        fixed=sum(estimate(sizes, recomputing, layout, 0, device).values()),
+        token=sizes.layers * block_input + 1.5 * whole_block,
+        block=_width(config) * _trained_in_block(sizes, config) if _autocasts(config, layout) else 0,
+        block_token=whole_block - block_input,
+        logit_token=sizes.vocabulary * (4 + _width(config)),
+        chunk_tokens=CHUNK_LOGITS[device] // sizes.vocabulary,
+        weights=weights,
+        gradients=gradients,
+        overhead=_OVERHEAD_TOKENS,
+    )
+
+
+def _state_bytes(sizes: Sizes, config: Config, layout: Layout, device: str) -> dict[str, float]:
     """What a rank holds from one step to the next."""
     width, shards, frozen = _width(config), _shards(config, layout), _frozen_bytes(sizes, config)
     whole_gradient = 0  # ZeRO-1 shards the gradient only once the backward passes are over.
@@ -106,14 +132,11 @@ def state_bytes(sizes: Sizes, config: Config, layout: Layout, device: str) -> di
     return {"weights": weights, "gradients": gradients, "optimizer": optimizer}
 
 
-def activation_bytes(sizes: Sizes, config: Config, layout: Layout, tokens: int, recomputed: int) -> float:
-    """A block that is recomputed keeps only its input, until the backward pass comes to it."""
+def _bytes_of_a_token(sizes: Sizes, config: Config, layout: Layout) -> tuple[int, int]:
+    """In a block that keeps its activations, and in one that keeps only its input and is recomputed."""
     width = _width(config)
-    whole_block = tokens * (width * (8 * sizes.hidden + 4 * sizes.inner) + 8 * sizes.hidden)
-    under_autocast = layout.engine == "torch" and not config.lora  # The residual stream is then in fp32.
-    block_input = tokens * sizes.hidden * (4 if under_autocast else width)
-    kept_blocks = max(sizes.layers - recomputed, 1)
-    return recomputed * block_input + (kept_blocks + 0.5) * whole_block  # The half is the backward pass's own.
+    residual_width = 4 if _autocasts(config, layout) and not config.lora else width
+    return width * (8 * sizes.hidden + 4 * sizes.inner) + 8 * sizes.hidden, residual_width * sizes.hidden
 
 
 def host_bytes(sizes: Sizes, config: Config, layout: Layout) -> float:
@@ -147,8 +170,13 @@ def _width(config: Config) -> int:
     return DTYPES[config.precision].itemsize
 
 
-def _recomputed_blocks(sizes: Sizes, config: Config) -> int:
-    return sizes.layers if config.gradient_checkpointing else 0
+def _autocasts(config: Config, layout: Layout) -> bool:
+    """Whether trained weights are in fp32, with a 16-bit copy of each that is kept for the backward pass."""
+    return layout.engine == "torch" and config.precision != "fp32"
+
+
+def _trained_in_block(sizes: Sizes, config: Config) -> int:
+    return sizes.trained // max(sizes.layers, 1) if config.lora else sizes.block
 
 
 def ranks_in_a_node(config: Config, layout: Layout) -> int:
@@ -179,22 +207,21 @@ def _loss_buffers(sizes: Sizes, config: Config, tokens: int, device: str) -> flo
 
 
 def _engine_buffers(sizes: Sizes, config: Config, layout: Layout, device: str) -> float:
-    width = _width(config)
-    trained_in_block = sizes.trained / max(sizes.layers, 1) if config.lora else sizes.block
+    width, trained_in_block = _width(config), _trained_in_block(sizes, config)
     if layout.engine == "zero":
         return _zero_buffers(sizes, config, layout, device)
     if layout.engine == "fsdp":
         gathered = sizes.outside + 2 * sizes.block if layout.stage == 3 else sizes.total
         being_reduced = trained_in_block if config.lora else max(trained_in_block, sizes.outside)
         return width * gathered + (width + 4) * being_reduced
-    if width == 4:
+    if not _autocasts(config, layout):
         return 0
-    # Autocast keeps a 16-bit copy of each weight for the backward pass.
     return width * (trained_in_block + sizes.head if config.gradient_checkpointing else sizes.trained)
 
 
 def _zero_section(sizes: Sizes, config: Config, layout: Layout) -> dict[str, Any]:
-    return zero_config.resolve(layout.zero_settings, config, sizes.hidden)["zero_optimization"]
+    settings = with_block_buckets(layout.zero_settings, sizes.block, _trained_in_block(sizes, config), sizes.hidden)
+    return zero_config.resolve(settings, config, sizes.hidden)["zero_optimization"]
 
 
 def _zero_buffers(sizes: Sizes, config: Config, layout: Layout, device: str) -> float:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import torch
 
 from ..config import Config
+from ..distributed import host_memory
+from ..engines.choice import choose, even_splits, may_shard, usable
 from ..engines.layout import Layout, choose_layout
-from ..engines.memory import GB, USABLE, Sizes, estimate, host_bytes, measure, ranks_in_a_node
+from ..engines.memory import GB, Sizes, estimate, estimated_costs, host_bytes, measure, ranks_in_a_node
 from ..model.architecture import Architecture, read_architecture
 from ..schedule import Plan
 from .inputs import Inputs
@@ -61,48 +62,72 @@ class Setup:
 
 class Planner:
     def __init__(self, setup: Setup, workload: Workload, device: torch.device) -> None:
-        self._setup, self._workload, self._device = setup, workload, device
-        self._for_elsewhere = bool(setup.config.plan_gpus or setup.config.plan_gpu_memory)
+        config = setup.config
+        self._setup, self._workload = setup, workload
+        self._for_elsewhere = bool(config.plan_gpus or config.plan_gpu_memory)
         self._device_type = "cuda" if self._for_elsewhere else device.type
+        self._auto_fits = config.fits and (self._device_type == "cuda" or config.memory_limit is not None)
+        self._capacity = math.inf  # Of a GPU, where that is known.
+        if config.plan_gpu_memory:
+            self._capacity = config.plan_gpu_memory * _GIB
+        elif device.type == "cuda":
+            self._capacity = torch.cuda.get_device_properties(device).total_memory
 
     def summary(self) -> str:
         parts = self._parts(self._setup)
         detail = ", ".join(f"{name} {size / GB:.1f}" for name, size in parts.items())
         holder = "GPU" if self._device_type == "cuda" else "process"
-        return f"about {sum(parts.values()) / GB:.1f} GB per {holder} ({detail}){self._host_need(self._setup)}"
+        text = f"about {sum(parts.values()) / GB:.1f} GB per {holder} ({detail}){self._host_need(self._setup)}"
+        return f"{text}; --auto_fit uses more where there is room" if self._auto_fits else text
 
     def tell_whether_it_fits(self) -> None:
-        if self._setup.config.plan_gpu_memory:
-            capacity = self._setup.config.plan_gpu_memory * _GIB
-        elif self._device.type == "cuda":
-            capacity = torch.cuda.get_device_properties(self._device).total_memory
-        else:
+        if self._capacity == math.inf:
             return
-        if self._need(self._setup) <= USABLE * capacity:
-            logger.info("The run should fit a GPU of %.0f GB.", capacity / _GIB)
+        gpu = f"a GPU of {self._capacity / _GIB:.0f} GB"
+        if self._limit() < self._capacity:
+            gpu = f"in --memory_limit {self._setup.config.memory_limit:g}"
+        if not self._fits(self._setup):
+            logger.warning("The run will not fit %s. %s", gpu, self._advice())
+        elif self._auto_fits and self._setup.config.dry_run:  # A real run goes on to say what it has chosen.
+            logger.info("The run should fit %s. From --auto_fit, expect %s.", gpu, self._expected_choice())
         else:
-            advice = self._advice(USABLE * capacity)
-            logger.warning("The run will not fit a GPU of %.0f GB. %s", capacity / _GIB, advice)
-        if not self._for_elsewhere and self._host_bytes(self._setup) > (present := psutil.virtual_memory().total):
+            logger.info("The run should fit %s.", gpu)
+        needed = self._host_bytes(self._setup)
+        if not self._for_elsewhere and needed > (free := host_memory.available_bytes()):
             logger.warning(
-                "Offload needs about %.0f GB of host memory, and this node has %.0f GB. Use more nodes, or --use_lora.",
-                self._host_bytes(self._setup) / GB,
-                present / GB,
+                "Offload needs about %.0f GB of host memory, and this node has %.0f GB free. Ask for more, use more "
+                "nodes, or train an adapter with --use_lora.",
+                needed / GB,
+                free / GB,
             )
 
-    def _advice(self, room: float) -> str:
-        def first_that_fits(setups: Iterator[Setup]) -> Setup | None:
-            return next((setup for setup in setups if self._need(setup) <= room), None)
+    def _limit(self) -> float:
+        limit = self._setup.config.memory_limit
+        return min(self._capacity, limit * GB) if self._auto_fits and limit else self._capacity
 
+    def _room(self) -> float:
+        return usable(self._device_type, self._limit()) if self._limit() < math.inf else math.inf
+
+    def _fits(self, setup: Setup) -> bool:
+        return self._need(setup) <= self._room()
+
+    def _expected_choice(self) -> str:
+        setup, lengths = self._smallest(self._setup), self._workload.lengths
+        costs = estimated_costs(setup.sizes, setup.config, setup.layout, self._device_type)
+        splits = even_splits(math.ceil(self._workload.global_batch / setup.layout.ranks), math.ceil(lengths.mean()))
+        return f"{setup.layout}; {choose(costs, splits, self._room(), self._setup.config.gradient_checkpointing)}"
+
+    def _advice(self) -> str:
         def describe(setup: Setup) -> str:
             flags = " ".join(setup.flags)
             return f"With {flags} it needs about {self._need(setup) / GB:.1f} GB{self._host_need(setup)}."
 
-        same_training = first_that_fits(_savings(self._setup))
+        same_training = next(filter(self._fits, _savings(self._setup)), None)
         if same_training and not same_training.layout.offload_optimizer:
             return describe(same_training)
         # Offload is slow, and the host may be too small for it, so the user is shown an adapter as well.
-        options = [describe(setup) for setup in (same_training, first_that_fits(self._adapters())) if setup]
+        adapter = next(filter(self._fits, self._adapters()), None)
+        options = [describe(setup) for setup in (same_training, adapter) if setup]
         return " ".join(options) or "Lower --model_max_length, or use larger GPUs."
 
     def _adapters(self) -> Iterator[Setup]:
@@ -120,8 +145,19 @@ class Planner:
             yield setup
             yield from _savings(setup)
 
+    def _smallest(self, setup: Setup) -> Setup:
+        """As far as --auto_fit would go: it recomputes every block, and shards a model whose copies do not fit."""
+        config = replace(setup.config, gradient_checkpointing=True)
+        copies = estimate(setup.sizes, config, setup.layout, int(self._workload.lengths.max()), self._device_type)
+        if may_shard(config, setup.layout) and sum(copies.values()) > self._room():
+            return replace(setup, config=config, layout=Layout("fsdp", setup.layout.ranks, stage=3))
+        return replace(setup, config=config)
+
     def _parts(self, setup: Setup) -> dict[str, float]:
-        tokens = _largest_micro_batch(setup, self._workload)
+        if self._auto_fits:
+            setup, tokens = self._smallest(setup), int(self._workload.lengths.max())
+        else:
+            tokens = _largest_micro_batch(setup, self._workload)
         return estimate(setup.sizes, setup.config, setup.layout, tokens, self._device_type)
 
     def _need(self, setup: Setup) -> float:
@@ -185,14 +221,14 @@ def _largest_micro_batch(setup: Setup, workload: Workload) -> int:
 
 
 def _savings(setup: Setup) -> Iterator[Setup]:
-    """Ever more flags that save memory and keep the loss curve, the cheapest first."""
+    """Ever more flags that save memory and keep the loss curve, the cheapest first. --auto_fit needs no help with two."""
     if setup.config.precision == "fp32":
         setup = setup.adding("--bf16", bf16=True)
         yield setup
-    if not setup.config.gradient_checkpointing:
+    if not setup.config.gradient_checkpointing and not setup.config.fits:
         setup = setup.adding("--gradient_checkpointing", gradient_checkpointing=True)
         yield setup
-    if setup.config.per_device_train_batch_size > 1:
+    if setup.config.per_device_train_batch_size > 1 and not setup.config.fits:
         steps = setup.config.per_device_train_batch_size * setup.config.gradient_accumulation_steps
         flags = f"--per_device_train_batch_size 1 --gradient_accumulation_steps {steps}"
         setup = setup.adding(flags, per_device_train_batch_size=1, gradient_accumulation_steps=steps)

@@ -11,8 +11,9 @@ from transformers import LlamaConfig
 import steadytune
 from steadytune import UserError
 from steadytune.cli import main
+from steadytune.engines.choice import Choice
 from steadytune.engines.layout import choose_layout
-from steadytune.engines.memory import GB, estimate, host_bytes, measure
+from steadytune.engines.memory import GB, estimate, estimated_costs, host_bytes, measure
 from steadytune.model.architecture import Architecture
 
 GROUPED = {"num_key_value_heads": 8, "max_position_embeddings": 8192}
@@ -121,3 +122,21 @@ def test_zero3_prefetches_up_to_its_limit_of_live_parameters(config):
         return estimate_for_7b(config, 8, deepspeed=f'{{"zero_optimization": {{{zero}}}}}')[0]["buffers"]
 
     assert buffers(2e9) - buffers(1e9) == pytest.approx(2 * GB)
+
+
+def test_auto_fit_is_expected_to_shard_and_to_use_the_room(plan):
+    flags = "--auto_fit --gradient_checkpointing --gradient_accumulation_steps 8"
+    assert re.search("should fit.*expect FSDP2 on 8 ranks.*blocks recomputed: 0", plan("7b", 8, 80, flags))
+    assert re.search("should fit.*expect FSDP2 on 8 ranks.*blocks recomputed: [1-9]", plan("7b", 8, 24, flags))
+    assert "will not fit in --memory_limit 10" in plan("7b", 8, 80, f"{flags} --memory_limit 10")
+    assert suggestions(plan("8b", 1, 24, "--auto_fit")) == ["--deepspeed zero3_offload", "--use_lora"]
+
+
+@pytest.mark.parametrize("engine", [{}, {"use_lora": True}, {"deepspeed": "zero3"}, {"fsdp": "full_shard"}])
+@pytest.mark.parametrize("recompute", [True, False])
+def test_both_forms_of_the_estimate_agree(config, engine, recompute):
+    config = replace(config, bf16=True, gradient_checkpointing=recompute, **engine)
+    sizes, layout = measure(config, Architecture(SHAPES["7b"], 2048, False, False), None), choose_layout(config, 8)
+    whole = sum(estimate(sizes, config, layout, 2048, "cuda").values())
+    choice = Choice(2048, recomputed=32 if recompute else 0)
+    assert estimated_costs(sizes, config, layout, "cuda").memory(choice) == pytest.approx(whole, rel=0.03)  # One block.

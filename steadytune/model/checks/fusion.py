@@ -30,7 +30,7 @@ def sound_kernels(model: Any, attention: Kernel, world: World, dtype: torch.dtyp
     if not triton:
         dtype = torch.float32  # A CPU may be slow in 16 bits.
     sound = []
-    for kernel in kernels_of(model, world.device):
+    for kernel in _kernels_of(model, world.device):
         check = partial(check_fused_kernel, kernel, model, attention, world.device, dtype)
         if problem := problem_on_any_rank(check, world):
             logger.warning("Not using the fused %s kernel: %s.", kernel, problem)
@@ -41,11 +41,7 @@ def sound_kernels(model: Any, attention: Kernel, world: World, dtype: torch.dtyp
     return frozenset(sound)
 
 
-def fusion_is_sound(model: Any, attention: Kernel, world: World, dtype: torch.dtype) -> bool:
-    return sound_kernels(model, attention, world, dtype) == set(kernels_of(model, world.device))
-
-
-def kernels_of(model: Any, device: torch.device) -> list[str]:
+def _kernels_of(model: Any, device: torch.device) -> list[str]:
     used = {kernel for _, kernel in fused.fusible(model)}
     if fused.uses_triton(device):  # Elsewhere the chunked loss runs on torch's own operations.
         used.add(fused.LOSS)
