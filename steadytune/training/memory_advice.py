@@ -221,10 +221,11 @@ def _largest_micro_batch(setup: Setup, workload: Workload) -> int:
 
 
 def _savings(setup: Setup) -> Iterator[Setup]:
-    """Ever more flags that save memory and keep the loss curve, the cheapest first. --auto_fit needs no help with two."""
+    """Ever more flags that save memory and keep the loss curve, the cheapest first."""
     if setup.config.precision == "fp32":
         setup = setup.adding("--bf16", bf16=True)
         yield setup
+    # --auto_fit already recomputes, and shrinks the micro-batch, as far as it must.
     if not setup.config.gradient_checkpointing and not setup.config.fits:
         setup = setup.adding("--gradient_checkpointing", gradient_checkpointing=True)
         yield setup
