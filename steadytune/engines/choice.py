@@ -92,8 +92,13 @@ def choose(costs: Costs, splits: Sequence[Split], room: float, recompute: bool =
         return Choice(min(split.tokens for split in splits), costs.blocks)
     if not recompute:
         fitting = [choice for choice in fitting if not choice.recomputed] or fitting
-    # Of two budgets that cut the usual step alike, the larger also takes an unusually long step in fewer pieces.
-    return min(fitting, key=lambda choice: (times[choice], choice.keep_gradients, -choice.tokens))
+
+    def preference(choice: Choice) -> tuple[float, ...]:
+        # Ties go against recomputation, which unlike a collective overlaps with nothing. Of two budgets that cut the
+        # usual step alike, the larger also takes an unusually long step in fewer pieces.
+        return round(times[choice], 6), choice.recomputed, choice.keep_gradients, -choice.tokens
+
+    return min(fitting, key=preference)
 
 
 def _choices(costs: Costs, tokens: int) -> Iterator[Choice]:

@@ -13,6 +13,7 @@ from ..data.batching.batches import Batcher
 from ..data.batching.plan import Dealer
 from ..data.examples import Examples
 from ..data.prepare import Prepared
+from ..distributed.device import warn_if_bf16_is_emulated
 from ..distributed.world import World
 from ..engines.base import Engine
 from ..engines.choice import Choice
@@ -69,11 +70,11 @@ def set_up_hardware(
 
     with ExitStack() as stack:
         auto = None
-        if config.fits:
+        if config.fits and not config.dry_run:  # `steadytune eval` trains nothing, and says so with dry_run.
             auto = stack.enter_context(auto_fit(config, layout, objective, training, plan, world, saved))
             layout = auto.layout
         elif config.memory_limit:
-            logger.info("--memory_limit has no effect with --auto_fit False.")
+            logger.info("--memory_limit has no effect %s.", "here" if config.fits else "with --auto_fit False")
         with world.together():
             named = config.fsdp_transformer_layer_cls_to_wrap if config.fsdp else ()
             units = blocks(prepared.model, named) if layout.engine == "fsdp" else []
@@ -96,6 +97,8 @@ def fit_to_device(config: Config, layout: Layout, device: torch.device) -> Confi
         torch.backends.cuda.matmul.allow_tf32 = config.tf32
     elif config.tf32:
         logger.info("--tf32 has no effect without a GPU.")
+    if config.bf16:
+        warn_if_bf16_is_emulated(device)
     if config.fp16 and layout.engine == "zero" and not allows_fp16(device):
         logger.warning("DeepSpeed refuses fp16 on this device, so the run uses bf16.")
         return replace(config, fp16=False, bf16=True)

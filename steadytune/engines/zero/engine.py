@@ -27,6 +27,8 @@ from . import config as zero_config
 from . import internals
 from .blocks import can_gather_whole, gather_whole, releasable_linear_weights, with_block_buckets
 
+_PERSISTENCE = "stage3_param_persistence_threshold"
+
 
 def import_deepspeed(device: torch.device) -> Any:
     if device.type == "cpu":
@@ -77,6 +79,9 @@ class ZeroEngine:
         if layout.stage == 3 and can_gather_whole(units, settings):
             for unit in units:
                 gather_whole(unit)
+            if layout.zero_settings["zero_optimization"].get(_PERSISTENCE) == "auto":
+                # Norms come with their block. Kept whole, each would cost a collective of its own after every step.
+                settings["zero_optimization"][_PERSISTENCE] = 0
         buffers = {buffer: buffer.data for buffer in objective.buffers()}
         partition = self._partitioner(deepspeed, settings, dtype) if layout.stage == 3 else None
         for parameter in objective.parameters():
