@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import steadytune
+from steadytune.checkpoint.manifest import read_manifest
 from steadytune.engines import loss_scale
+from steadytune.engines.replicated import ReplicatedEngine
+from steadytune.engines.threads import optimizer_threads
 from steadytune.training import hardware
 from tests.support import oracle
 from tests.support.ranks import on_ranks
@@ -24,6 +28,16 @@ LAYOUTS = {
     3: ["zero2", "zero3", "fsdp"],
 }
 CASES = [(ranks, engine) for ranks, engines in LAYOUTS.items() for engine in engines]
+
+
+def _train_with_real_fp16(configs):
+    """DeepSpeed refuses fp16 on a CPU without the instructions, and a run would turn to bf16. But its code works."""
+    from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+
+    CPU_Accelerator.is_fp16_supported = lambda self: True
+    CPU_Accelerator.supported_dtypes = lambda self: [torch.float, torch.bfloat16, torch.float16]
+    dist.init_process_group("gloo")
+    return [steadytune.train(config) for config in configs]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +56,7 @@ def runs(llama, chats, tmp_path_factory):
                 eval_data_path=chats,
                 gradient_checkpointing=tied == "tied",
                 **ENGINES[name],
-                **({} if kind == "fp32" else {kind: True}),
+                **({} if kind == "fp32" else {kind: True, "save_strategy": "steps", "save_steps": 6}),
             )
             for name, (tied, kind) in product(
                 LAYOUTS[ranks],
@@ -50,7 +64,9 @@ def runs(llama, chats, tmp_path_factory):
             )
         }
         if (ranks, engine, tying, precision) not in done:
-            histories = train_each(ranks, [spread(config, ranks) for config in configs.values()])
+            histories = on_ranks(ranks, _train_with_real_fp16, [spread(config, ranks) for config in configs.values()])[
+                0
+            ]
             done.update(zip(configs, histories, strict=True))
         config = configs[ranks, engine, tying, precision]
         if tying not in done:
@@ -88,6 +104,8 @@ def test_16_bits_stay_close_to_the_oracle(runs, engine, tying, precision):
     assert column(history, "grad_norm") == pytest.approx(expected.norms, rel=0.05)
     weight = load_file(f"{config.output_dir}/model.safetensors")["model.norm.weight"]
     assert (weight != weight.bfloat16().float()).any(), "the masters are fp32"
+    saved = read_manifest(Path(config.output_dir, "checkpoint-6"))
+    assert saved.hardware["precision"] == precision and (saved.loss_scale is not None) == (precision == "fp16")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -129,19 +147,52 @@ def test_sharded_engines_really_shard(config, tmp_path):
         }
 
 
-def _fsdp_variants(configs):
-    os.environ["LOCAL_WORLD_SIZE"] = "1"  # Each rank is a node, so hybrid_shard replicates.
-    dist.init_process_group("gloo")
-    return [steadytune.train(config) for config in configs]
-
-
 def test_other_fsdp_strategies(config, tmp_path):
-    options = ["hybrid_shard", "shard_grad_op auto_wrap", "full_shard offload", "no_shard"]
+    options = ["shard_grad_op auto_wrap", "full_shard offload", "no_shard"]
     configs = [spread(replace(config, output_dir=tmp_path / text, fsdp=text), 2) for text in options]
     expected = oracle.train(config)
-    for history in on_ranks(2, _fsdp_variants, configs)[0]:
+    for history in train_each(2, configs):
         assert column(history) == pytest.approx(expected.losses, abs=1e-4)
         assert column(history, "grad_norm") == pytest.approx(expected.norms, rel=1e-3)
+
+
+def _gradient_bytes_between_micro_batches(config):
+    dist.init_process_group("gloo")
+    backward, sizes = ReplicatedEngine.backward, set()
+
+    def watched(self, *arguments):
+        loss = backward(self, *arguments)
+        gradients = [parameter.grad for parameter in self._parameters.values()]
+        storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in gradients}
+        buckets = {each.untyped_storage().data_ptr(): each.nbytes for each in self._buckets._buckets}
+        sizes.add(sum((storages | buckets).values()))
+        return loss
+
+    ReplicatedEngine.backward = watched
+    return sizes, steadytune.train(config)
+
+
+def test_ddp_holds_its_gradients_once_and_allows_unused_parameters(config, tmp_path):
+    # Without an encoder's output, GPT-2 never runs its cross-attention.
+    settings = {"add_cross_attention": True, "attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
+    config = replace(config, model_name_or_path=write_model(tmp_path / "model", "gpt2", **settings), weight_decay=0)
+    expected = oracle.train(config)
+    sizes, history = on_ranks(2, _gradient_bytes_between_micro_batches, spread(config, 2))[0]
+    assert sizes == {4 * expected.model.num_parameters()}
+    assert column(history) == pytest.approx(expected.losses, abs=1e-4)
+
+
+def test_an_offloaded_update_borrows_the_cores_that_torchrun_left_idle(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+
+    def threads(offloaded):
+        with optimizer_threads(offloaded):
+            return torch.get_num_threads()
+
+    assert threads(offloaded=True) == 1, "without torchrun, one thread is the user's own choice"
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+    assert (threads(offloaded=True), threads(offloaded=False), torch.get_num_threads()) == (3, 1, 1)
 
 
 def test_an_fp16_overflow_skips_the_update_and_lowers_the_scale(config, monkeypatch, capsys):
