@@ -1,4 +1,4 @@
-"""Save a 464M-parameter ZeRO-3 state on 2 ranks and resume it on 3: our format beside DeepSpeed's universal one.
+"""Save a 464M-parameter ZeRO-3 state on 2 ranks and resume it on 3: our format, reshard.py, and DeepSpeed's.
 
 python -m benchmarks.checkpoints FOLDER    (needs 25 GB of disk)
 """
@@ -8,8 +8,6 @@ import multiprocessing
 import os
 import shutil
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,11 +19,10 @@ import torch.distributed as dist
 
 import steadytune
 from steadytune import Config
-from steadytune.engines.zero import config as zero_config
-from steadytune.training import run
-from steadytune.training import start as resume
+from steadytune.training import candidates, run
 from steadytune.training.saving import Saver
 
+from . import resharding
 from .common import ROOT, ZERO3, Peak, print_table, rank_environments, write_random_llama
 
 REPEATS = 5
@@ -51,54 +48,50 @@ def timed(action: Callable[[], object]) -> tuple[float, int]:
 def save(config: Config, folder: Path, results: dict[str, list[Any]]) -> None:
     own_save = Saver.save
 
-    def both(saver: Saver, step: int) -> None:
-        for _ in range(REPEATS):
-            for name, target, action in (
-                ("ours", saver.out / "checkpoint-1", lambda: own_save(replace(saver), step)),
-                (
-                    "deepspeed",
-                    folder / "deepspeed",
-                    lambda: saver.engine._engine.save_checkpoint(folder / "deepspeed", "step"),
-                ),
-            ):
-                if saver.world.leads:
-                    shutil.rmtree(target, ignore_errors=True)
-                    os.sync()
-                results.setdefault(f"{name} save", []).append(timed(action))
+    def each_way(saver: Saver, state: Any, wait: bool) -> None:
+        def ours(wait: bool) -> None:
+            saver._saved_step = 0
+            own_save(saver, state, wait)
+
+        def theirs() -> None:
+            saver._hardware.engine._engine.save_checkpoint(folder / "deepspeed", "step")
+
+        def clear(target: Path) -> None:
+            if dist.get_rank() == 0:
+                shutil.rmtree(target, ignore_errors=True)
+                os.sync()
+
+        for repeat in range(REPEATS):
+            clear(folder / "ours" / "checkpoint-1")
+            results.setdefault("ours save, foreground", []).append(timed(lambda: ours(wait=True)))
+            clear(folder / "ours" / "checkpoint-1")
+            # The first one also allocates the copy.
+            name = "ours stall, background" if repeat else "ours stall, first background save"
+            results.setdefault(name, []).append(timed(lambda: ours(wait=False)))
+            results.setdefault("ours writing, background", []).append(timed(saver.wait))
+            clear(folder / "deepspeed")
+            results.setdefault("deepspeed save", []).append(timed(theirs))
             results.setdefault("deepspeed flush", []).append(timed(os.sync))
         raise Done
 
-    Saver.save = both
+    Saver.save = each_way
     steadytune.train(config)
 
 
 def load_ours(config: Config, folder: Path, results: dict[str, list[Any]]) -> None:
-    find_start, load_state = resume.find_start, run.load_state
+    choose, load_state = candidates.choose, run.load_state
 
     def verified(*arguments: Any) -> Any:
         found = []
-        results["ours verify"] = [timed(lambda: found.append(find_start(*arguments)))]
+        results["ours verify"] = [timed(lambda: found.append(choose(*arguments)))]
         return found[0]
 
     def loaded(engine: Any, state: Any, kinds: Any) -> None:
         results["ours load"] = [timed(lambda: (load_state(engine, state, kinds), engine.restored(engine.counters())))]
         raise Done
 
-    resume.find_start, run.load_state = verified, loaded
+    candidates.choose, run.load_state = verified, loaded
     steadytune.train(replace(config, max_steps=2))
-
-
-def load_universal(config: Config, folder: Path, results: dict[str, list[Any]]) -> None:
-    resolve, build = zero_config.resolve, run.build_engine
-
-    def loaded(*arguments: Any) -> None:
-        engine = build(*arguments)._engine
-        results["deepspeed load"] = [timed(lambda: engine.load_checkpoint(folder / "deepspeed", "universal"))]
-        raise Done
-
-    zero_config.resolve = lambda *arguments: resolve(*arguments) | {"checkpoint": {"load_universal": True}}
-    run.build_engine = loaded
-    steadytune.train(replace(config, output_dir=str(folder / "empty")))
 
 
 def _rank(environment: dict[str, str], queue: Any, function: Any, config: Config, folder: Path) -> None:
@@ -140,7 +133,9 @@ def on_ranks(ranks: int, function: Any, config: Config, folder: Path) -> dict[st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder.resolve()
+    parser.add_argument("--reshard_repeats", type=int, default=3)
+    given = parser.parse_args()
+    folder = given.folder.resolve()
     config = Config(
         model_name_or_path=str(write_random_llama(folder / "one-layer", 1)),
         data_path=(str(ROOT / "data" / "identity.json"),),
@@ -152,22 +147,13 @@ def main() -> None:
         max_steps=1,
     )
     found = on_ranks(2, save, config, folder) | on_ranks(3, load_ours, config, folder)
-    convert = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--inject_missing_state"]
-    convert += [
-        "--input_folder",
-        str(folder / "deepspeed" / "step"),
-        "--output_folder",
-        str(folder / "deepspeed" / "universal"),
-    ]
-    convert += ["--num_extract_workers", "2", "--num_merge_workers", "2"]
-    found["deepspeed convert"] = timed(lambda: subprocess.run(convert, check=True, stdout=subprocess.DEVNULL))
-    found |= on_ranks(3, load_universal, config, folder)
     print_table(
         ["Stage", "Seconds", "Extra GB"], [[name, f"{s:.1f}", f"{size / 1e9:.2f}"] for name, (s, size) in found.items()]
     )
     print(f"The largest tensor has {32000 * 4096 * 4 / 1e9:.2f} GB in fp32.")
-    for name in ("ours", "deepspeed", "empty"):
+    for name in ("ours", "deepspeed"):
         shutil.rmtree(folder / name)
+    resharding.compare_routes(folder, given.reshard_repeats)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -12,21 +11,18 @@ from typing import Any, Self
 import psutil
 import torch
 
+from tests.support import ranks as test_ranks
+
 ROOT = Path(__file__).parents[1]
 ZERO3 = ROOT / "ds_configs" / "zero3.json"
 
 
 def rank_environments(ranks: int, launched: bool = False) -> list[dict[str, str]]:
     """As torchrun would set them, with the cores divided between the ranks."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // ranks, 1))}
+    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // ranks, 1))}
     if ranks == 1 and not launched:
-        return [shared]
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
-    shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
-    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+        return [threads]
+    return [environment | threads for environment in test_ranks.rank_environments(ranks, gpu=True)]
 
 
 def memory(pid: int | str = "self", field: str = "RssAnon") -> int:

@@ -80,6 +80,12 @@ def remove(folder: Path) -> None:
     shutil.rmtree(folder.rename(draft_folder(folder.parent, f"old-{folder.name}")))
 
 
+def later_than(out: Path, step: int) -> list[Path]:
+    """The checkpoints in `out`, of any trainer, that are past `step`."""
+    later = [folder for saved, folder in saved_by_steadytune(out).items() if saved > step]
+    return later + [folder for folder in checkpoints(out) if (foreign_step(folder) or 0) > step]
+
+
 def saved_by_steadytune(out: Path) -> dict[int, Path]:
     """Those checkpoints in `out` that a run of ours would have named so, by step."""
     ours = [folder for folder in checkpoints(out) if is_ours(folder) and folder.name.startswith("checkpoint-")]

@@ -168,6 +168,5 @@ def take_over(out: Path, record: Written, step: int, damaged: Mapping[Path, str]
         for folder in damaged:
             logger.warning("%s is kept as %s.", folder.name, store.set_aside(folder, "damaged").name)
         # Left in place, these would be taken for the run's newest when it is next resumed.
-        for later_step, folder in store.saved_by_steadytune(out).items():
-            if later_step > step:
-                store.supersede(folder)
+        for folder in store.later_than(out, step):
+            store.supersede(folder)

@@ -12,9 +12,9 @@ from ..distributed.watchdog import PEER_FAILED
 from ..distributed.world import World, join_world
 from ..errors import RunError, one_line
 from ..report.console import console, quiet_libraries
+from .fitting.failures import is_out_of_memory
 
-# torch raises a plain RuntimeError for both of these.
-_NO_HOST_MEMORY = re.compile(r"can't allocate memory|Cannot allocate memory|std::bad_alloc|can't start new thread")
+# torch raises a plain RuntimeError for this.
 _LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|gloo.*(Broken pipe|Timed out)")
 
 
@@ -38,14 +38,8 @@ def _explained() -> Iterator[None]:
         raise _out_of("GPU memory", error) from None
     except torch.distributed.DistBackendError as error:
         raise RunError(f"The ranks cannot communicate. Saved checkpoints are intact. ({one_line(error)})") from None
-    except MemoryError as error:
-        raise _out_of("host memory", error) from None
-    except OSError as error:
-        if error.errno == errno.ENOMEM:
-            raise _out_of("host memory", error) from None
-        raise
-    except RuntimeError as error:
-        if _NO_HOST_MEMORY.search(str(error)):
+    except (MemoryError, OSError, RuntimeError) as error:
+        if is_out_of_memory(error) or getattr(error, "errno", None) == errno.ENOMEM:
             raise _out_of("host memory", error) from None
         if _LOST_PEER.search(str(error)):
             raise RunError(PEER_FAILED) from None

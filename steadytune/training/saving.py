@@ -101,7 +101,7 @@ class Saver:
         return self._in_background
 
     def _shortage(self, needed: int) -> str | None:
-        if getattr(self._config, "memory_limit", None) and self._world.device.type == "cpu":
+        if self._config.memory_limit and self._world.device.type == "cpu":
             return "a copy of the state would not stay under --memory_limit"
         ranks = self._world.gather((socket.gethostname(), needed, host_memory.available_bytes()))
         for host in dict.fromkeys(host for host, _, _ in ranks):

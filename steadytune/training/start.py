@@ -279,5 +279,5 @@ def announce(start: Start, config: Config) -> None:
 
 def announce_changes(start: Start, settings: Mapping[str, Any]) -> None:
     for name, value in settings.items():
-        if start.before.get(name, value) != value:
+        if name != "auto_fit" and start.before.get(name, value) != value:  # Fitting tells of its own changes.
             logger.info("  Changed: %s, from %s to %s.", name.replace("_", " "), start.before[name], value)
