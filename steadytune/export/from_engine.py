@@ -8,29 +8,58 @@ import torch.distributed as dist
 
 from ..checkpoint.destination import Destination
 from ..checkpoint.slices import owned
+from ..config import Config
 from ..distributed.world import World
 from ..engines.base import Engine
 from ..errors import RunError
+from ..model.objective import Objective
 from ..model.prepare import PreparedModel
-from . import weights as export
+from .card import RunFacts
+from .check import Expected, probe_ids
+from .exporter import Exporter
+from .weights import Weights
 
 
-def export_run(out: Destination, prepared: PreparedModel, engine: Engine, world: World, merge: bool) -> None:
-    def write(weights: export.Weights) -> None:
+def export_run(
+    out: Destination,
+    prepared: PreparedModel,
+    engine: Engine,
+    world: World,
+    config: Config,
+    objective: Objective,
+    facts: RunFacts,
+) -> None:
+    """Every rank calls this. If writing, merging or the check fails, every rank gets the `RunError`."""
+    expected = _trained_logits(prepared, engine, world, config, objective)
+    exporter = Exporter(prepared.assets, prepared.base, facts, expected, world.device)
+
+    def write(weights: Weights) -> None:
         if prepared.adapter is None:
-            export.write_model(out, prepared.assets, prepared.model, prepared.shapes, weights, prepared.constants)
+            exporter.write_model(out, prepared.model, prepared.shapes, weights, prepared.constants)
             return
-        tensors = {name: weights(name) for name in prepared.shapes}
-        export.write_adapter(out, prepared.assets, prepared.base, prepared.model, tensors)
-        if merge:
-            export.write_merged(out.inside("merged"), prepared.assets, prepared.base, prepared.adapter, tensors)
+        tensors = {name: weights(name) for name in prepared.shapes} | prepared.constants
+        exporter.write_adapter(out, prepared.model, tensors)
+        if config.merge_lora:
+            exporter.write_merged(out.inside("merged"), prepared.adapter, tensors)
 
     _with_weights(write, prepared, engine, world)
 
 
-def _with_weights(
-    write: Callable[[export.Weights], None], prepared: PreparedModel, engine: Engine, world: World
-) -> None:
+def _trained_logits(
+    prepared: PreparedModel, engine: Engine, world: World, config: Config, objective: Objective
+) -> Expected:
+    ids = probe_ids(prepared.assets)
+
+    def forward() -> torch.Tensor:
+        with objective.own_attention():
+            return objective.inner(input_ids=ids.to(world.device), use_cache=False).logits
+
+    # bitsandbytes may multiply in 16 bits, whatever the run's precision.
+    rounds = config.precision != "fp32" or config.q_lora or torch.backends.cuda.matmul.allow_tf32
+    return Expected(ids, engine.infer(forward).float().cpu(), exact=not rounds)
+
+
+def _with_weights(write: Callable[[Weights], None], prepared: PreparedModel, engine: Engine, world: World) -> None:
     own = {part.name: part for part in owned(engine, "weight")}
     spans = world.gather({name: (part.start, len(part.values)) for name, part in own.items()})
 

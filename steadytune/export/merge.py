@@ -2,49 +2,76 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
-from ..model.lora import as_quantized, linear_layers
+from ..model.architecture import linear_layers
+from ..model.lora import as_quantized
+from .check import Values
 
 
-def merged_weights(
-    model: Any, adapter: Any, weights: Mapping[str, torch.Tensor], quantized: bool
-) -> Callable[[str], torch.Tensor]:
-    """A function from each parameter name of `model` to its merged value. `model` is wrapped in place.
+def rounded_weights(model: Any, device: torch.device) -> Values:
+    """The weights that --q_lora computes with. `device` does the rounding, which is slow on a CPU."""
 
-    With `quantized`, the base is first rounded as it was in training, since that is what the adapter has corrected.
+    def rounded(layer: Any) -> torch.Tensor:
+        stored = layer.weight
+        layer.weight = nn.Parameter(stored.data.to(device), requires_grad=False)
+        try:
+            return as_quantized(layer).cpu()
+        finally:
+            layer.weight = stored
+
+    return {layer.weight: partial(rounded, layer) for layer in linear_layers(model).values()}
+
+
+class AdaptedModel:
+    """A base with a trained adapter. `model` is wrapped in place, which renames its parts; its weights do not change.
+
+    `rounded` replaces base weights by their values in training, since those are what the adapter has corrected.
     """
-    from peft import get_peft_model
-    from peft.tuners.tuners_utils import BaseTunerLayer
 
-    parameters = dict(model.named_parameters())
-    rounded = {layer.weight: layer for layer in linear_layers(model).values()} if quantized else {}
-    adapted = get_peft_model(model, copy.deepcopy(adapter))
-    for name, value in weights.items():
-        adapted.get_parameter(name).data = value
-    layers = defaultdict(list)
-    replaced: dict[torch.Tensor, torch.Tensor] = {}
-    for module in adapted.modules():
-        if isinstance(module, BaseTunerLayer):
-            layers[getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))].append(module)
-        elif isinstance(getattr(module, "modules_to_save", None), torch.nn.ModuleDict):
-            copies = module.modules_to_save["default"].parameters()
-            replaced |= dict(zip(module.original_module.parameters(), copies, strict=True))
+    def __init__(self, model: Any, adapter: Any, weights: Mapping[str, torch.Tensor], rounded: Values) -> None:
+        from peft import get_peft_model
+        from peft.tuners.tuners_utils import BaseTunerLayer
 
-    def merged(name: str) -> torch.Tensor:
-        parameter = replaced.get(parameters[name], parameters[name])
+        self.rounded = rounded
+        # A parameter is known here by its module and its name in that module. The parameter object would not do: a
+        # tied head shares it with the embedding, and the adapter may change one and not the other.
+        self._places: dict[str, tuple[nn.Module, str]] = {}
+        for name, _ in model.named_parameters(remove_duplicate=False):
+            path, _, attribute = name.rpartition(".")
+            self._places[name] = (model.get_submodule(path), attribute)
+
+        self.peft_model = get_peft_model(model, copy.deepcopy(adapter))
+        for name, value in weights.items():
+            self.peft_model.get_parameter(name).data = value
+
+        self._layers: dict[tuple[nn.Module, str], list[Any]] = defaultdict(list)
+        self._trained_copies: dict[nn.Module, nn.Module] = {}
+        for module in self.peft_model.modules():
+            if isinstance(module, BaseTunerLayer):
+                self._layers[module.get_base_layer(), getattr(module, "parameter_name", "weight")].append(module)
+            elif isinstance(getattr(module, "modules_to_save", None), nn.ModuleDict):
+                copies = module.modules_to_save["default"].modules()
+                self._trained_copies |= dict(zip(module.original_module.modules(), copies, strict=True))
+
+    def merged(self, name: str) -> torch.Tensor:
+        """The value of the base's parameter `name` with the adapter in it."""
+        module, attribute = self._places[name]
+        module = self._trained_copies.get(module, module)
+        parameter, layers = getattr(module, attribute), self._layers[module, attribute]
         stored = parameter.data
-        if parameter not in layers and parameter not in rounded:
-            return stored
-        parameter.data = (as_quantized(rounded[parameter]) if parameter in rounded else stored).to(
-            torch.float32, copy=True
-        )
-        for layer in layers[parameter]:
+        value = self.rounded[parameter]() if parameter in self.rounded else stored
+        if not layers:
+            return value
+        # peft merges in place, so it is lent a copy.
+        parameter.data = value.to(torch.float32, copy=True)
+        for layer in layers:
             layer.merge()
-        result, parameter.data = parameter.data, stored
-        return result
-
-    return merged
+            layer.merged_adapters.clear()
+        value, parameter.data = parameter.data, stored
+        return value

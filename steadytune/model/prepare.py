@@ -16,7 +16,7 @@ from ..standalone.guard import prepare_for_training
 from ..standalone.resize import resize_embeddings
 from . import identity, lora, outline
 from .architecture import Architecture
-from .assets import ModelAssets
+from .assets import ModelAssets, Sources
 from .base_model import BaseModelRef
 from .checks.forward import choose_forward_mode
 from .experts import warn_of_unquantized_experts
@@ -64,7 +64,14 @@ def prepare_model(
     stored_embedding = model.get_input_embeddings().weight.detach()
     with world.together():
         old, new = resize_embeddings(model, outline.vocabulary_rows(config, tokenizer), config.seed)
-        assets = ModelAssets.of(model, tokenizer, data)
+        sources = Sources(
+            config.model_name_or_path,
+            config.config_name,
+            config.tokenizer_name,
+            config.model_revision,
+            config.cache_dir,
+        )
+        assets = ModelAssets.of(model, tokenizer, data, sources)
     if new > old:
         logger.info(
             "The tokenizer has %d tokens, so the embedding and the head grow from %d rows to %d.",

@@ -17,6 +17,7 @@ from ..distributed.signals import StopRequest
 from ..distributed.world import World
 from ..engines.layout import Layout, choose_layout
 from ..errors import RunError
+from ..export.card import RunFacts
 from ..export.from_engine import export_run
 from ..model.adapters import resolve_adapter
 from ..model.outline import base_name
@@ -164,8 +165,9 @@ class _Run:
         state.exported_step = state.step
         if config.load_best_model_at_end:
             state.exported_step = finish.load_best_weights(state, kept, engine, self.world)
+        facts = RunFacts.of_run(config, self.inputs.data, state.exported_step, state.log_history)
         try:
-            export_run(replace(out, step=state.step), model, engine, self.world, config.merge_lora)
+            export_run(replace(out, step=state.step), model, engine, self.world, config, hardware.objective, facts)
         except RunError as error:
             if error.on_every_rank:  # Under --save_strategy no, the engine has the only copy of the weights.
                 with suppress(RunError):

@@ -13,8 +13,8 @@ from tests.support.commands import shell
 PROBE = torch.tensor([[5, 604, 17, 610, 300, 618, 42]])
 
 
-def train_and_probe(config, ids=PROBE):
-    """The log history, and the logits of the model as it stands in the engine after the last step."""
+def train_and_watch(config, ids):
+    """The log history, the logits of the model as it stands in the engine after the last step, and its assets."""
     export, found = run.export_run, []
 
     def probed(out, prepared, engine, *others):
@@ -22,14 +22,18 @@ def train_and_probe(config, ids=PROBE):
             with engine._objective.own_attention():
                 return prepared.model(input_ids=ids, use_cache=False).logits.float()
 
-        found.append(engine.infer(logits))
+        found.extend([engine.infer(logits), prepared.assets])
         export(out, prepared, engine, *others)
 
     run.export_run = probed
     try:
-        return steadytune.train(config), found[0]
+        return steadytune.train(config), *found
     finally:
         run.export_run = export
+
+
+def train_and_probe(config, ids=PROBE):
+    return train_and_watch(config, ids)[:2]
 
 
 def logits_in_a_new_process(folder, ids, *loads):

@@ -1,0 +1,153 @@
+"""Reads the small files that the base was published with, from its folder or from the Hub."""
+
+import json
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.utils import cached_file
+
+from ...errors import UserError, one_line
+
+logger = logging.getLogger(__name__)
+
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+
+# Not Mistral's tekken.json, tokenizer.model.v3 or params.json: a server that finds those builds the prompt by
+# Mistral's rules, whatever template and tokens were trained.
+_TOKENIZER_FILES = (
+    TOKENIZER_CONFIG,
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "*.tiktoken",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_LICENSE_FILES = ("LICENSE", "LICENSE.*", "NOTICE", "NOTICE.*", "USE_POLICY.md")
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where a model was loaded from: folders, or names on the Hub."""
+
+    model: str
+    config: str | None = None
+    tokenizer: str | None = None
+    revision: str | None = None  # Of `model`.
+    cache_dir: str | None = None
+
+
+@dataclass(frozen=True)
+class BaseFiles:
+    """Contents by file name. They are held in memory, since the base's folder may change or go during a run."""
+
+    model: dict[str, bytes]
+    tokenizer: dict[str, bytes]
+    published_together: bool  # Whether the tokenizer's files lay beside this config.json.
+
+    def json(self, name: str) -> dict[str, Any]:
+        """A fresh copy of a file's settings, or none if there is no such file."""
+        return _settings((self.model | self.tokenizer).get(name))
+
+    def without(self, name: str) -> "BaseFiles":
+        return replace(self, model={other: content for other, content in self.model.items() if other != name})
+
+
+def read_base_files(sources: Sources, model_type: str) -> BaseFiles:
+    """`model_type` is that of the model as it trains."""
+    config_name, tokenizer_name = sources.config or sources.model, sources.tokenizer or sources.model
+    folders = {name: _folder(name, sources) for name in {sources.model, config_name, tokenizer_name}}
+    model = _read(folders[sources.model], (GENERATION, *_LICENSE_FILES))
+    config = _read(folders[config_name], (CONFIG,))
+    # A model that trains as another architecture, as InternLM2 does, has no use for these.
+    same_architecture = _settings(config.get(CONFIG)).get("model_type") == model_type
+    if same_architecture:
+        model |= config | _read(folders[sources.model], _PROCESSOR_FILES)
+    tokenizer = _read(folders[tokenizer_name], _TOKENIZER_FILES)
+    return BaseFiles(model, tokenizer, same_architecture and config_name == tokenizer_name)
+
+
+def asset_names(folder: Path, with_config: bool) -> list[str]:
+    """The names of those files in `folder` that go with a model's weights."""
+    names = set(_read(folder, (GENERATION, *_TOKENIZER_FILES, *_PROCESSOR_FILES, *_LICENSE_FILES)))
+    if with_config:
+        names.update(_read(folder, (CONFIG,)))
+    return sorted(names)
+
+
+def with_json(original: bytes | None, settings: dict[str, Any]) -> bytes:
+    """A file that holds `settings`: `original` itself, if it does."""
+    if original is not None and _settings(original) == settings:
+        return original
+    return (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def _settings(content: bytes | None) -> dict[str, Any]:
+    # A damaged file counts as absent: had transformers needed it, the model would not have loaded.
+    with suppress(ValueError):
+        settings = json.loads(content or b"{}")
+        if isinstance(settings, dict):
+            return settings
+    return {}
+
+
+def _folder(name: str, sources: Sources) -> Path:
+    """`name` itself, or its snapshot in the Hub's cache, completed by the files that transformers does not fetch."""
+    if Path(name).exists():
+        return Path(name)
+    revision = sources.revision if name == sources.model else None
+    options = {"revision": revision, "cache_dir": sources.cache_dir, "_raise_exceptions_for_missing_entries": False}
+    found = cached_file(name, CONFIG, **options) or cached_file(name, TOKENIZER_CONFIG, **options)
+    snapshot = Path(found or cached_file(name, "tokenizer.json", **options)).parent
+    patterns = [GENERATION, *_TOKENIZER_FILES, *_PROCESSOR_FILES, *_LICENSE_FILES, "*.py"]
+    try:
+        snapshot_download(name, revision=snapshot.name, cache_dir=sources.cache_dir, allow_patterns=patterns)
+    except Exception as error:  # Offline, or any failure of the HTTP client. Training needs none of these files.
+        logger.info("The export will have only the cached files of %s: %s", name, one_line(error)[:200])
+    return snapshot
+
+
+def _read(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
+    """The matching files, and the remote code that they name."""
+    # --config_name may name the file itself.
+    if folder.is_file():
+        return {CONFIG: folder.read_bytes()}
+    try:
+        paths = [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        for name in [name for name in files if name.endswith("config.json")]:
+            files |= {path.name: path.read_bytes() for path in _remote_code(folder, _settings(files[name]))}
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}, which goes into the export: {error.strerror}.") from None
+    return files
+
+
+def _remote_code(folder: Path, settings: dict[str, Any]) -> list[Path]:
+    """The modules in auto_map, even if transformers' own classes trained: trust_remote_code=True looks for them."""
+    entries = settings.get("auto_map") or {}
+    paths = []
+    for entry in entries.values() if isinstance(entries, dict) else [entries]:
+        for reference in entry if isinstance(entry, list) else [entry]:
+            module = (reference or "").partition(".")[0]
+            path = folder / f"{module}.py"
+            if module.isidentifier() and path.is_file():
+                paths.append(path)
+                with suppress(FileNotFoundError):  # Such code cannot run from the base either.
+                    paths += map(Path, get_relative_import_files(path))
+    return paths

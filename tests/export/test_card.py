@@ -1,0 +1,51 @@
+"""The model card."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
+
+import steadytune
+from steadytune.cli import main
+from tests.support.runs import column
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_card_states_the_run_and_its_example_runs(config, tmp_path, monkeypatch, capsys, lora):
+    saving = {"save_strategy": "steps", "save_steps": 3}
+    history = steadytune.train(replace(config, max_steps=3, eval_data_path=config.data_path, use_lora=lora, **saving))
+    out = Path(config.output_dir)
+    card = ModelCard.load(out / "README.md")
+    assert card.data.library_name == ("peft" if lora else "transformers") and card.data.base_model is None
+    losses = f"{column(history)[0]:.4f} at step 1, {column(history)[-1]:.4f} at step 3"
+    for fact in ("17 examples", "`vicuna`", "--learning_rate 0.003", losses, f"{column(history, 'eval_loss')[-1]:.4f}"):
+        assert fact in card.text
+    assert Path(config.model_name_or_path).name in card.text and str(tmp_path.parent) not in card.content
+
+    assert main(["checkpoint", "export", str(out), str(tmp_path / "export")]) == 0
+    assert losses in (tmp_path / "export" / "README.md").read_text()
+
+    monkeypatch.chdir(out)
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], names)
+    assert names["outputs"].shape[1] > names["inputs"]["input_ids"].shape[1]
+
+
+def test_the_users_readme_stays(config):
+    readme = Path(config.output_dir, "README.md")
+    readme.parent.mkdir()
+    readme.write_text("Mine.")
+    steadytune.train(replace(config, max_steps=1))
+    assert readme.read_text() == "Mine."
+
+
+def test_the_users_words_stay_text(config, tmp_path):
+    out = tmp_path / "`<b>*name*"
+    steadytune.train(replace(config, output_dir=out, max_steps=1, add_tokens=("\n```\n<img src=x>", "\x1b[2J")))
+    text = ModelCard.load(out / "README.md").text
+    page = MarkdownIt().render(text)
+    assert "<code>`&lt;b&gt;*name*</code>" in page and "&lt;img src=x&gt;" in page
+    assert "<img" not in page and "\x1b" not in text

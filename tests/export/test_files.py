@@ -1,0 +1,157 @@
+"""An export has the base's own files, changed only where training changed something."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoTokenizer, LlamaForCausalLM
+
+import steadytune
+from steadytune.cli import main
+from steadytune.export import weights
+from steadytune.model.assets import ModelAssets
+from steadytune.model.assets.config_file import config_settings
+from tests.support.published import CHATML, published_runs
+from tests.support.runs import write_model
+from tests.support.stock_reading import CHAT
+from tests.support.tokenizers import byte_level_tokenizer
+
+SAVING = {"max_steps": 2, "save_strategy": "steps", "save_steps": 2}
+
+
+def read(folder, name):
+    return json.loads((folder / name).read_text())
+
+
+def changes(base, export, name):
+    before, after = read(base, name), read(export, name)
+    assert before.keys() <= after.keys()
+    return {key: value for key, value in after.items() if key not in before or before[key] != value}
+
+
+def small_files(folder):
+    """Without the weights, the card and the run's own files."""
+    names = ["*token*", "config.json", "generation_config.json", "chat_template*", "*processor*", "LICENSE"]
+    return {path.name: path.read_bytes() for name in names for path in folder.glob(name)}
+
+
+def test_only_what_training_changed_differs_from_the_base(chats, tmp_path):
+    config, _ = published_runs(tmp_path, "llama3", chats)
+    base, out = tmp_path / "base", tmp_path / "full"
+    for name in ("LICENSE", "preprocessor_config.json", "params.json", "README.md", "notes.py"):
+        (base / name).write_text("{}")
+    steadytune.train(replace(config, **SAVING))
+    end = AutoTokenizer.from_pretrained(base).convert_tokens_to_ids("<|eot_id|>")
+    assert changes(base, out, "config.json") == {"eos_token_id": end}
+    assert changes(base, out, "generation_config.json") == {"eos_token_id": [end, end - 3]}
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        assert changes(base, out, name) == {"eos_token": "<|eot_id|>"}
+    for name in ("tokenizer.json", "LICENSE", "preprocessor_config.json"):
+        assert (out / name).read_bytes() == (base / name).read_bytes()
+    assert not (out / "params.json").exists() and not (out / "notes.py").exists()
+
+    shutil.rmtree(base)  # A checkpoint has all that it needs.
+    assert main(["checkpoint", "export", str(out), str(tmp_path / "export")]) == 0
+    assert small_files(tmp_path / "export") == small_files(out)
+
+
+def test_a_checkpoint_of_the_first_release_gets_its_bases_files(chats, tmp_path, monkeypatch, capsys):
+    def as_first_released(assets, folder):
+        assets.config.save_pretrained(folder)
+        assets.tokenizer.save_pretrained(folder)
+        assets.generation.to_json_file(folder / "generation_config.json")
+
+    config, _ = published_runs(tmp_path, "mistral_chatml", chats)
+    write = ModelAssets.write
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            ModelAssets, "write", lambda a, to: (as_first_released if "checkpoint" in to.name else write)(a, to)
+        )
+        steadytune.train(replace(config, **SAVING))
+    out = tmp_path / "full"
+    assert not (out / "checkpoint-2" / "tokenizer.model").exists()
+    assert main(["checkpoint", "export", str(out), str(tmp_path / "found")]) == 0
+    assert small_files(tmp_path / "found") == small_files(out)
+
+    moved = (tmp_path / "base").rename(tmp_path / "moved")
+    assert main(["checkpoint", "export", str(out), str(tmp_path / "named"), "--base", str(moved)]) == 0
+    assert small_files(tmp_path / "named") == small_files(out)
+
+    capsys.readouterr()
+    assert main(["checkpoint", "export", str(out), str(tmp_path / "alone")]) == 0
+    assert "name it with --base" in capsys.readouterr().err
+    assert read(tmp_path / "alone", "config.json")["rope_theta"] == 1e6
+    settings = read(tmp_path / "alone", "tokenizer_config.json")
+    assert settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert (settings["eos_token"], settings["chat_template"]) == ("<|im_end|>", CHATML)
+
+
+def test_a_template_that_writes_the_old_eos_still_does(config, tmp_path):
+    template = "\n{% macro close() %}{{ eos_token }}{% endmacro %}" + CHATML + "{{ close() }}"
+    templates = {"default": template, "other": "{{ eos_token }}!"}
+    base = write_model(tmp_path / "base", tokenizer=byte_level_tokenizer(chat_template=templates))
+    steadytune.train(replace(config, model_name_or_path=base, max_steps=1))
+    before, after = (AutoTokenizer.from_pretrained(folder) for folder in (base, config.output_dir))
+    assert (before.eos_token, after.eos_token) == ("</s>", "<|im_end|>")
+    for name in templates:
+        texts = [each.apply_chat_template(CHAT, chat_template=name, tokenize=False) for each in (before, after)]
+        assert texts[0] == texts[1] and "</s>" in texts[0]
+
+
+def test_remote_code_goes_along_though_transformers_own_class_trained(config, tmp_path):
+    """As with Phi-3, which many load with trust_remote_code=True."""
+    base = write_model(tmp_path / "base")
+    (base / "own.py").write_text("from .helper import Config\n")
+    (base / "helper.py").write_text("from transformers import LlamaConfig as Config\n")
+    auto_map = {"AutoConfig": "own.Config", "AutoModel": "../outside.Model"}
+    (base / "config.json").write_text(json.dumps(read(base, "config.json") | {"auto_map": auto_map}))
+    steadytune.train(replace(config, model_name_or_path=base, max_steps=1))
+    assert sorted(path.name for path in (tmp_path / "out").glob("*.py")) == ["helper.py", "own.py"]
+
+
+def test_shards_hold_every_tensor_and_the_parts_that_transformers_skips(config, tmp_path, monkeypatch):
+    base = write_model(tmp_path / "base")
+    tensors = load_file(base / "model.safetensors") | {"mtp.head.weight": torch.randn(3, 5).half()}
+    save_file(tensors, base / "with_head.safetensors", {"format": "pt"})
+    (base / "with_head.safetensors").replace(base / "model.safetensors")
+    monkeypatch.setattr(LlamaForCausalLM, "_keys_to_ignore_on_load_unexpected", [r"^mtp.*"])  # As Qwen3.5 has it.
+    # Less than the embedding, which huggingface_hub then moves to a shard of its own, out of turn.
+    monkeypatch.setattr(weights, "_SHARD_BYTES", 30_000)
+    steadytune.train(replace(config, model_name_or_path=base, max_steps=1, learning_rate=1e-12, weight_decay=0))
+    places = read(tmp_path / "out", "model.safetensors.index.json")["weight_map"]
+    assert places.keys() == tensors.keys() and len(set(places.values())) > 3
+    for name, file in places.items():
+        torch.testing.assert_close(load_file(tmp_path / "out" / file)[name], tensors[name])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "rope", "old_names"),
+    [
+        ("gpt_neox", {"rope_theta": 5e4, "partial_rotary_factor": 0.5}, {"rotary_emb_base": 5e4, "rotary_pct": 0.5}),
+        ("phi", {"rope_theta": 5e4, "partial_rotary_factor": 0.25}, {"rope_theta": 5e4, "partial_rotary_factor": 0.25}),
+        (
+            "gemma3_text",
+            {
+                "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 3e5},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 2e4},
+            },
+            {
+                "rope_theta": 3e5,
+                "rope_local_base_freq": 2e4,
+                "rope_scaling": {"rope_type": "linear", "type": "linear", "factor": 8.0},
+            },
+        ),
+    ],
+)
+def test_rope_is_also_written_under_the_names_of_transformers_4(model_type, rope, old_names):
+    config = AutoConfig.for_model(model_type, rope_parameters=rope, dtype="bfloat16")
+    settings = config_settings({}, config)
+    assert {name: settings[name] for name in old_names} == old_names and settings["torch_dtype"] == "bfloat16"
+    del settings["rope_parameters"]
+    read_back = type(config).from_dict(settings).rope_parameters
+    assert json.dumps(read_back, sort_keys=True).replace(', "type": "linear"', "") == json.dumps(
+        config.rope_parameters, sort_keys=True
+    )
