@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from ..checkpoint.files import read_json
-from ..checkpoint.store import holds_model
+from ..checkpoint.model_files import holds_model
 from ..errors import UserError, one_line
 from ..model.kernels.cpu_linear import use_fast_products
 from ..model.wrappers import auto_class

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from ..checkpoint import store
 from ..checkpoint.destination import Destination
 from ..checkpoint.manifest import CONSTANTS
+from ..checkpoint.model_files import holds_model
 from ..checkpoint.slices import SavedState
 from ..checkpoint.store import open_checkpoint
 from ..errors import UserError
@@ -35,7 +36,7 @@ def export_checkpoint(
 ) -> None:
     folder, manifest = open_checkpoint(path, verified=True)
     target = target or folder.resolve().parent / f"export-{manifest.step}"
-    if store.holds_model(target) or store.is_ours(target):
+    if holds_model(target) or store.is_ours(target):
         raise UserError(f"{target} already holds a model or a checkpoint. Name another folder.")
     is_lora = bool(manifest.identity["adapter"])
     if adapter_only and not is_lora:
