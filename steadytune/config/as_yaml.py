@@ -20,7 +20,9 @@ def config_as_yaml(config: Config) -> str:
         if spec.repr:  # A secret is declared with repr=False.
             # By way of JSON, so that tuples become plain lists and a value of any other type becomes text.
             value = json.loads(json.dumps(getattr(config, spec.name), default=_plain))
-            blocks.append(yaml.safe_dump({spec.name: value}, allow_unicode=True, width=120))
+            # Unless it may escape it, PyYAML writes U+0085 as a line break, which it reads back as a space.
+            readable = "\x85" not in json.dumps(value, ensure_ascii=False)
+            blocks.append(yaml.safe_dump({spec.name: value}, allow_unicode=readable, width=120))
     return "".join(blocks)
 
 
