@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from .. import __version__
@@ -64,25 +63,22 @@ def train_command(argv: Sequence[str], **defaults: Any) -> int:
 
 
 def _run_other_command(words: Sequence[str]) -> None:
-    commands = {name: command for name, command in COMMANDS.items() if find_spec(f".{command.module}", __package__)}
     with _same_on_every_rank():
-        name = _command_parser(commands).parse_args(words[:1]).command
-        module = import_module(f".{commands[name].module}", __package__)
-        if not hasattr(module, "add_arguments"):
-            return import_module(".earlier_commands", __package__).run(words)
-        parser = Parser(prog=f"steadytune {name}", description=commands[name].summary)
+        name = _command_parser().parse_args(words[:1]).command
+        module = import_module(f".{COMMANDS[name].module}", __package__)
+        parser = Parser(prog=f"steadytune {name}", description=COMMANDS[name].summary)
         module.add_arguments(parser)
         given = _parse(parser, words[1:])
     with console(speaks=_rank() == 0):
         module.run(given)
 
 
-def _command_parser(commands: dict[str, Command]) -> Parser:
+def _command_parser() -> Parser:
     parser = Parser(prog="steadytune", description="Supervised fine-tuning with one loss curve on any hardware.")
     parser.add_argument("--version", action="version", version=__version__)
     names = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     names.add_parser("train", help="fine-tune a model, or resume a run")
-    for name, command in commands.items():
+    for name, command in COMMANDS.items():
         names.add_parser(name, help=command.summary)
     return parser
 
