@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     export.add_argument("--output_dir", type=_path, help="the same as TARGET")
     export.add_argument("--base", type=expanduser, help="the base model, if it has moved")
     export.add_argument("--adapter", action="store_true", help="LoRA: write the adapter, not the merged model")
+    export.add_argument("--skip_check", action="store_true", help="do not compare its logits with the checkpoint's")
     export.add_argument("--trust_remote_code", action="store_true", help="run the model's own code")
     reshard.add_arguments(
         actions.add_parser("reshard", help="convert a DeepSpeed checkpoint for another GPU count or ZeRO stage")
@@ -86,4 +87,6 @@ def _export(given: argparse.Namespace) -> None:
 
     target = given.target or given.output_dir
     with quiet_libraries():
-        export_checkpoint(given.folder, target, given.base, given.adapter, given.trust_remote_code)
+        export_checkpoint(
+            given.folder, target, given.base, given.adapter, given.trust_remote_code, not given.skip_check
+        )

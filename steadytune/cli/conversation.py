@@ -8,8 +8,8 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from ..checkpoint.files import read_json
 from ..checkpoint.model_files import holds_model
+from ..checkpoint.run_state import RunState
 from ..errors import UserError, one_line
 from ..model.kernels.cpu_linear import use_fast_products
 from ..model.wrappers import auto_class
@@ -24,7 +24,8 @@ def converse(folder: Path, system: str | None, max_new_tokens: int, trust_remote
         raise UserError(f"{folder} holds no model. For a checkpoint, run `steadytune checkpoint export` first.")
     with quiet_libraries():
         model, tokenizer, stops = _load(folder, trust_remote_code)
-        plain_text = read_json(folder / "trainer_state.json").get("steadytune", {}).get("plain_text", False)
+        state = RunState.read(folder)
+        plain_text = state is not None and state.plain_text
         opening = [{"role": "system", "content": system}] if system else []
         messages = list(opening)
         if sys.stdin.isatty():

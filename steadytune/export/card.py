@@ -10,8 +10,8 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from ..checkpoint import files
 from ..checkpoint.manifest import Manifest
+from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..data.prepare import Prepared
 from ..model.assets import ModelAssets
@@ -47,7 +47,7 @@ class RunFacts:
             tokens=int(data.train.lengths.sum()),
             eval_examples=None if data.eval is None else len(data.eval),
             template=data.template_name,
-            name=getattr(config, "hub_model_id", None) or Path(config.output_dir).resolve().name,
+            name=config.hub_model_id or Path(config.output_dir).resolve().name,
         )
 
     @classmethod
@@ -57,8 +57,8 @@ class RunFacts:
         if adapter := manifest.identity["adapter"]:
             flags |= adapter["flags"]
         data = manifest.identity["data"]
-        log_history = files.read_json(folder / "trainer_state.json").get("log_history", [])
-        return cls(manifest.step, log_history, flags, data["examples"], data["tokens"])
+        state = RunState.read(folder)
+        return cls(manifest.step, state.log_history if state else [], flags, data["examples"], data["tokens"])
 
 
 def card_text(facts: RunFacts, assets: ModelAssets, base: BaseModelRef, adapter: bool) -> str:

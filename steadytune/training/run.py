@@ -19,6 +19,7 @@ from ..engines.layout import Layout, choose_layout
 from ..errors import RunError
 from ..export.card import RunFacts
 from ..export.from_engine import export_run
+from ..export.upload import check_upload, upload
 from ..model.adapters import resolve_adapter
 from ..model.outline import base_name
 from ..model.prepare import PreparedModel, prepare_model
@@ -44,6 +45,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
     with joined_process(config, builds_engine=not config.dry_run) as world, ExitStack() as stack:
         with world.together():
             config = resolve_adapter(config)
+            check_upload(config)
             layout = choose_layout(config, config.plan_gpus or world.size)
         if config.dry_run and memory_advice.has_only_a_config(config):
             world.on_leader(lambda: memory_advice.plan_from_config(config, layout, world.device))
@@ -60,6 +62,8 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
         job = _Run(config, as_given, layout, inputs, start, world, callbacks)
         state = job.confirm_finished() if start.finished else job.train()
         finish.mention_stale_merge(state, Path(config.output_dir))
+        if config.push_to_hub:
+            world.on_leader(lambda: upload(config))
         return state.log_history
 
 

@@ -12,7 +12,6 @@ import steadytune
 from steadytune import RunError
 from steadytune.cli import main
 from steadytune.export import check, exporter
-from steadytune.export.from_checkpoint import export_checkpoint
 from steadytune.export.merge import AdaptedModel
 from steadytune.model.assets import ModelAssets
 from tests.support.probes import PROBE
@@ -47,7 +46,7 @@ def test_a_wrong_setting_is_found_before_anything_is_published(config, tmp_path,
         assert not list(out.glob("*.safetensors")) and not (out / "config.json").exists()
         assert main(["checkpoint", "export", str(out), str(tmp_path / "checked")]) == 1
         assert "failed its check" in capsys.readouterr().err and not list((tmp_path / "checked").glob("*"))
-        export_checkpoint(out, tmp_path / "unchecked", None, False, False, check=False)
+        assert main(["checkpoint", "export", str(out), str(tmp_path / "unchecked"), "--skip_check"]) == 0
         assert (tmp_path / "unchecked" / "model.safetensors").exists()
     steadytune.train(config)
     assert AutoModelForCausalLM.from_pretrained(out).dtype == dtype
