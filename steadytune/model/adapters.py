@@ -63,7 +63,9 @@ def resolve_adapter(config: Config) -> Config:
     described = checkpoint and as_checkpoint and config.lora
     if (folder / "tokenizer_config.json").is_file() and not config.tokenizer_name and not described:
         changes["tokenizer_name"] = str(folder)
-    return replace(config, **changes)
+    resolved = replace(config, **changes)
+    logger.info("Training the adapter in %s further, on %s.", folder, resolved.model_name_or_path)
+    return resolved
 
 
 def read_settings(folder: Path) -> Any:

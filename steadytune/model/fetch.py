@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 from transformers.utils import cached_file
 
@@ -30,10 +31,11 @@ def fetch_weights(config: Config) -> None:
             names = _weight_files(config, single)
             paths = [_on_disk(config, name, f"{number} of {len(names)}") for number, name in enumerate(names, 1)]
             _read_through(paths)
+        except (FileNotFoundError, EntryNotFoundError):
+            continue
         except Exception as error:  # The Hub's client raises many kinds, and has changed them between releases.
             logger.debug("Cannot fetch %s: %s", single, error)
-        else:
-            return
+        return
 
 
 def _weight_files(config: Config, single: str) -> list[str]:

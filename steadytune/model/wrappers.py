@@ -50,21 +50,22 @@ def language_model(model: Any) -> Any:
 
 def tower_modules(model: Any) -> dict[str, nn.Module]:
     """The modules that serve images or sound, by name."""
-    language = language_model(model)
-    if language is model:
-        return {}
-    parts = (language, model.get_input_embeddings(), model.get_output_embeddings())
-    for_text = {module for part in parts for module in part.modules()}
+    for_text = _text_modules(model)
     return {name: module for name, module in model.named_modules() if for_text.isdisjoint(module.modules())}
 
 
 def freeze_towers(model: Any) -> list[nn.Parameter]:
     """Text gives them no gradient: DDP would wait for one, and weight decay would wear them down.
 
-    Returns the parameters that were not frozen before.
+    Returns the parameters that were not frozen before. Some belong to the wrapper itself, and to no tower.
     """
-    parameters = [each for module in tower_modules(model).values() for each in module.parameters(recurse=False)]
-    thawed = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in thawed:
+    for_text = {parameter for module in _text_modules(model) for parameter in module.parameters(recurse=False)}
+    others = [parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in for_text]
+    for parameter in others:
         parameter.requires_grad_(False)
-    return thawed
+    return others
+
+
+def _text_modules(model: Any) -> set[nn.Module]:
+    parts = (language_model(model), model.get_input_embeddings(), model.get_output_embeddings())
+    return {module for part in parts for module in part.modules()}

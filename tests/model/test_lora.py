@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -18,9 +18,11 @@ from steadytune.cli import main
 from steadytune.training import hardware
 from tests.support import oracle
 from tests.support.checkpoints import on, stopped_at
+from tests.support.families import EXPERTS, PACKED
 from tests.support.probes import PROBE, logits_in_a_new_process, stock_lora, train_and_probe
 from tests.support.ranks import on_ranks
-from tests.support.runs import ENGINES, column, small_run, spread, train_each, write_model
+from tests.support.runs import ENGINES, column, small_run, spread, tiny_model, train_each, write_model
+from tests.support.tokenizers import byte_level_tokenizer
 
 
 def test_lora_matches_stock_peft_on_every_engine(config, tmp_path):
@@ -186,3 +188,65 @@ def test_a_frozen_base_stays_in_16_bits_and_the_adapter_in_32(config, monkeypatc
 def test_what_cannot_work_is_refused(config, flags, message):
     with pytest.raises(UserError, match=message):
         steadytune.train(replace(config, use_lora=True, **flags))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mixtral", EXPERTS),
+        ("gpt_oss", PACKED["gpt_oss"][1]),
+        ("phimoe", EXPERTS),
+        (
+            "qwen2_moe",
+            {
+                "num_experts": 3,
+                "num_experts_per_tok": 2,
+                "moe_intermediate_size": 8,
+                "shared_expert_intermediate_size": 8,
+            },
+        ),
+    ],
+)
+def test_the_default_targets_are_pefts_without_the_router(config, tmp_path, family, settings):
+    base = write_model(tmp_path / "model", family, **settings)
+    config = replace(config, model_name_or_path=base, use_lora=True, max_steps=1)
+    steadytune.train(config)
+
+    def layers(model):
+        names = [*model.targeted_module_names, *model.targeted_parameter_names]
+        return {name.removesuffix(".weight") for name in names}
+
+    expected = {name for name in layers(stock_lora(config)) if not name.endswith((".gate", ".router"))}
+    assert layers(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")) == expected
+
+
+def test_qlora_says_that_experts_stay_unquantized(config, tmp_path, capsys):
+    base = write_model(tmp_path / "model", "mixtral", **EXPERTS, hidden_size=64)
+    steadytune.train(replace(config, model_name_or_path=base, q_lora=True, max_steps=1))
+    assert "--q_lora leaves the experts unquantized" in capsys.readouterr().err
+
+
+def test_untrained_template_tokens_get_rows_and_the_model_learns_to_stop(config, tmp_path, capsys):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens(["<|end|>"], special_tokens=True)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:\n{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:\n{% endif %}"
+    )
+    end = tokenizer.convert_tokens_to_ids("<|end|>")
+    model = tiny_model(vocab_size=len(tokenizer) + 3)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data[end:] = 0  # As Llama 3's reserved tokens are: no frozen head could tell them apart.
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "base")
+    rows = [{"instruction": f"what is {number}", "output": "small"} for number in range(6)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    flags = {"max_steps": 20, "learning_rate": 3e-2, "save_strategy": "steps", "save_steps": 18, "use_lora": True}
+    config = replace(config, model_name_or_path=tmp_path / "base", data_path=tmp_path / "rows.json", **flags)
+    history = steadytune.train(config)
+    assert "<|end|> look untrained, so their rows train" in capsys.readouterr().out
+
+    prompt = tokenizer("user:\nwhat is 3<|end|>assistant:\nsmall", add_special_tokens=False, return_tensors="pt")
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "out")
+    assert adapted(**prompt).logits[0, -1].softmax(-1)[end] > 0.4  # Four equal rows would allow 0.25.
+    assert column(steadytune.train(stopped_at(config, 18, tmp_path / "resumed"))) == column(history)

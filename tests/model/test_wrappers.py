@@ -8,10 +8,13 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, ViTConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, ViTConfig
 
 import steadytune
 from steadytune import UserError
+from steadytune.model.architecture import read_architecture
+from steadytune.model.outline import outline_model
+from steadytune.model.parameters import trained
 from tests.support import oracle
 from tests.support.checkpoints import stopped_at
 from tests.support.families import WRAPPERS, write_wrapper
@@ -143,3 +146,29 @@ def test_a_model_without_a_language_part_is_refused_in_one_line(config, tokenize
     tokenizer.save_pretrained(tmp_path / "vit")
     with pytest.raises(UserError, match=r"^vit is not a causal language model.{,60}$"):
         steadytune.train(replace(config, model_name_or_path=tmp_path / "vit", dry_run=dry_run))
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma3",
+        "qwen3_5_moe",
+        "llava_next",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("qwen3_5", "mistral3", "qwen2_5_vl", "llama4")),
+    ],
+)
+def test_at_full_size_only_the_language_part_trains_and_peft_finds_the_same_layers(config, tokenizer, tmp_path, family):
+    """peft shortens a long list of targets to endings, which must not match a tower's layers or a router."""
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    config = replace(config, model_name_or_path=tmp_path)
+    architecture = read_architecture(config)
+    whole = trained(outline_model(config, architecture, tokenizer))
+    assert all("language_model" in name or "lm_head" in name for name in whole)
+
+    adapted = outline_model(replace(config, use_lora=True), architecture, tokenizer)
+    adapted.active_peft_config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        base = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family))
+    names = trained(get_peft_model(base, LoraConfig.from_pretrained(tmp_path))).keys()
+    assert names == trained(adapted).keys()
+    assert all("language_model" in name and ".gate." not in name and ".router." not in name for name in names)
