@@ -167,7 +167,3 @@ def stated_step(folder: Path) -> int:
     """The step in any trainer's file, or 0."""
     step = files.read_json(folder / NAME).get("global_step")
     return step if isinstance(step, int) else 0
-
-
-def read_state(folder: Path) -> dict[str, Any]:
-    return files.read_json(folder / NAME)

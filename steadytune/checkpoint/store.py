@@ -12,7 +12,6 @@ from ..errors import UserError
 from . import files, manifest
 from .foreign import foreign_step
 from .manifest import Damaged, Manifest, read_manifest
-from .model_files import holds_model as holds_model
 from .verify import find_damage
 
 logger = logging.getLogger(__name__)
