@@ -47,8 +47,6 @@ def read(folder):
 
 
 if __name__ == "__main__":
-    for slow_import in ("deepspeed", "bitsandbytes", "sklearn", "triton"):  # A serving machine need not have them.
-        sys.modules[slow_import] = None
     found = {"release": transformers.__version__}
     for folder in sys.argv[2:]:
         try:
