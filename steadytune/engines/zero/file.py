@@ -1,0 +1,88 @@
+"""Reads a DeepSpeed file, and answers questions about its settings."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...errors import UserError
+
+# A link to ds_configs/ at the top of the checkout. An installed package has the files themselves here.
+_BUNDLED = Path(__file__).with_name("bundled")
+_BUNDLED_NAMES = ("zero2", "zero3", "zero3_offload")
+# Keys that say the same as a flag, each with that flag and its type.
+FLAGS: dict[str, tuple[str, type]] = {
+    "bf16.enabled": ("bf16", bool),
+    "fp16.enabled": ("fp16", bool),
+    "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", int),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps", int),
+    "gradient_clipping": ("max_grad_norm", float),
+    "optimizer.params.lr": ("learning_rate", float),
+    "optimizer.params.betas.0": ("adam_beta1", float),
+    "optimizer.params.betas.1": ("adam_beta2", float),
+    "optimizer.params.eps": ("adam_epsilon", float),
+    "optimizer.params.weight_decay": ("weight_decay", float),
+    "scheduler.params.warmup_max_lr": ("learning_rate", float),
+    "scheduler.params.warmup_num_steps": ("warmup_steps", int),
+}
+
+
+def read(source: str) -> dict[str, Any]:
+    """The settings in `source`: a file, the name of a bundled file, or JSON."""
+    try:
+        settings = json.loads(source if source.lstrip().startswith("{") else _locate(source).read_bytes())
+    except OSError as error:
+        raise UserError(
+            f"Cannot read the DeepSpeed file {error.filename or source}: {error.strerror}. "
+            f"The bundled ones are named {', '.join(_BUNDLED_NAMES)}."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"The DeepSpeed file {source} is not valid JSON: {error}.") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"The DeepSpeed file {source} must hold a JSON object.")
+    if "bfloat16" in settings:
+        settings["bf16"] = settings.pop("bfloat16")
+    for section in ("zero_optimization", "bf16", "fp16", "optimizer", "scheduler", "data_types"):
+        if not isinstance(settings.get(section, {}), dict):
+            raise UserError(f'"{section}" in the DeepSpeed file {source} must be a JSON object.')
+    for section in ("optimizer", "scheduler"):
+        if not isinstance(settings.get(section, {}).get("params", {}), dict):
+            raise UserError(f'"{section}.params" in the DeepSpeed file {source} must be a JSON object.')
+    return settings
+
+
+def _locate(source: str) -> Path:
+    path = Path(os.path.expanduser(source))
+    if source in _BUNDLED_NAMES and not path.is_file():
+        return _BUNDLED / f"{source}.json"
+    return path
+
+
+def stated(settings: Mapping[str, Any], path: str) -> Any:
+    """The value at a dotted path, or None where it is absent or "auto"."""
+    value: Any = settings
+    for key in path.split("."):
+        if isinstance(value, list):
+            value = {str(index): item for index, item in enumerate(value)}
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return None if value == "auto" else value
+
+
+def stage(settings: Mapping[str, Any]) -> int:
+    value = stated(settings, "zero_optimization.stage") or 0
+    if value not in (0, 1, 2, 3):
+        raise UserError(f"zero_optimization.stage in the DeepSpeed file must be 0, 1, 2 or 3, not {value!r}.")
+    return int(value)
+
+
+def offloads(settings: Mapping[str, Any], what: str) -> bool:
+    legacy = {"optimizer": "cpu_offload", "param": "cpu_offload_param"}[what]
+    device = stated(settings, f"zero_optimization.offload_{what}.device")
+    return device == "cpu" or bool(stated(settings, f"zero_optimization.{legacy}"))
+
+
+def asks_for_l2_penalty(settings: Mapping[str, Any]) -> bool:
+    """DeepSpeed's Adam is AdamW too, unless adam_w_mode is false."""
+    is_adamw = str(stated(settings, "optimizer.type")).lower() == "adamw"
+    return not is_adamw and stated(settings, "optimizer.params.adam_w_mode") in (False, 0)
