@@ -81,6 +81,7 @@ def read_defaults(argv: Sequence[str]) -> dict[str, Any]:
     defaults = _read(spelled, findings)
     if findings.problems:
         raise UserError(_one_message(findings.problems))
+    translations.settle(dict(spelled.flags), defaults, findings.notes)
     return defaults
 
 
@@ -118,7 +119,7 @@ def _set_field(values: dict[str, Any], name: str, words: list[str]) -> None:
 
 
 def _overlay(beneath: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    displaced = set()
+    displaced: set[str] = set()
     for name, value in above.items():
         if value is not False:  # --fp16 False says nothing against bf16.
             displaced.update(_DISPLACES.get(name, ()))

@@ -64,7 +64,7 @@ def settle(values: dict[str, Any]) -> str | None:
     if (meaning := values.pop(_PENDING, None)) is None:
         return None
     options = values.get("fsdp", "").lower().replace(",", " ").split()
-    if options in ([], ["false"]):
+    if not options:
         return "--fsdp_config has no effect without --fsdp."
     if "classes" in meaning:
         values.setdefault("fsdp_transformer_layer_cls_to_wrap", meaning["classes"])

@@ -11,7 +11,6 @@ from ..errors import UserError
 from . import other_flags, translations
 from .values import FIELDS, kind_of
 
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 _SIMILAR = 0.8  # difflib's own 0.6 takes --packing for --with_tracking.
 
 
@@ -33,11 +32,16 @@ def known_names() -> list[str]:
     return [*FIELDS, "config", *translations.NAMES, *other_flags.NAMES]
 
 
+def names_config_file(word: str) -> bool:
+    """Whether a command's first word is a file of flags, which needs no --config before it."""
+    return not word.startswith("-") and word.lower().endswith((".yaml", ".yml", ".json"))
+
+
 def split_command_line(argv: Sequence[str], defaults: Mapping[str, Any]) -> Spelled:
     """`defaults` are shown by --help in place of those of `Config`."""
     # The deepspeed launcher puts --local_rank first. It only repeats LOCAL_RANK.
     words = [_respell(word) for word in argv if not word.startswith("--local_rank=")]
-    if words and not words[0].startswith("-") and words[0].lower().endswith(_CONFIG_SUFFIXES):
+    if words and names_config_file(words[0]):
         words.insert(0, "--config")
     namespace, unknown = _parser(defaults).parse_known_args(words, argparse.Namespace(flags=[], config=[]))
     spelled = Spelled(namespace.flags, _describe_unknown(unknown))

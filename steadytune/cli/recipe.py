@@ -15,6 +15,7 @@ from ..errors import UserError
 from ..report.console import console
 from .entry import exit_status, train_command
 from .flags import parse_flags, read_defaults
+from .parser import names_config_file
 
 logger = logging.getLogger(__spec__.name)  # __name__ is "__main__" when the recipes run this.
 
@@ -57,7 +58,9 @@ def read_job(words: Sequence[str], environment: MutableMapping[str, str], ranks:
 
 
 def _name_leading_arguments(words: Sequence[str]) -> list[str]:
-    """MODEL, DATA and OUT may come first, without their flags."""
+    """MODEL, DATA and OUT may come first, without their flags. So may a configuration file, in their place."""
+    if words and names_config_file(words[0]):
+        return list(words)
     rest, named = list(words), []
     for name in _LEADING_ARGUMENTS:
         if rest and not rest[0].startswith("-"):
@@ -77,11 +80,10 @@ def _start(words: Sequence[str]) -> int:
     options = ["--nproc_per_node", str(gpus), "--max_restarts", str(restarts), "--rdzv_backend", "c10d"]
     if most_nodes == 1:
         options += ["--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"]
-    elif endpoint := os.environ.get("RDZV_ENDPOINT"):
+    else:
+        endpoint = _endpoint(os.environ)
         name = os.environ.get("RDZV_ID") or job.output_dir or "steadytune"
         options += ["--nnodes", f"{least_nodes}:{most_nodes}", "--rdzv_endpoint", endpoint, "--rdzv_id", name]
-    else:
-        raise UserError("With more than one node, set RDZV_ENDPOINT to HOST:PORT of the first, the same on every node.")
 
     from .torchrun import run_ranks
 
@@ -112,6 +114,14 @@ def _nodes(environment: Mapping[str, str]) -> tuple[int, int]:
         if 1 <= least <= most:
             return least, most
     raise UserError(f"NNODES must be a number of nodes, or a range such as 2:4, not {text!r}.")
+
+
+def _endpoint(environment: Mapping[str, str]) -> str:
+    text = environment.get("RDZV_ENDPOINT", "")
+    match = re.fullmatch(r"([\w.-]+|\[[\w:.]+\])(?::([0-9]{1,5}))?", text)  # A name or an address, IPv6 in brackets.
+    if not match or int(match[2] or 0) >= 2**16:
+        raise UserError("With more than one node, set RDZV_ENDPOINT to HOST:PORT of the first, the same on every node.")
+    return text
 
 
 def _count(environment: Mapping[str, str], name: str, default: int, least: int = 1) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch.distributed import run
+from torch.distributed import DistError, run
 from torch.distributed.elastic.multiprocessing import PContext, SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
@@ -39,7 +39,7 @@ def run_ranks(options: Sequence[str], command: Sequence[str], grace: int, one_no
         rank, failure = error.get_first_failure()
         how = f"by {failure.signal_name()}" if failure.exitcode < 0 else f"with status {failure.exitcode}"
         raise RunError(f"Rank {rank} ended {how}, and no restart is left. The same command resumes.") from None
-    except RendezvousError as error:
+    except (RendezvousError, DistError) as error:
         raise RunError(
             f"The nodes cannot meet. Check NNODES and RDZV_ENDPOINT, and that the node which it names is up. "
             f"({one_line(error)})"

@@ -28,8 +28,9 @@ def field_value(name: str, words: Sequence[str]) -> Any:
         return [part for word in words for part in word.split(",") if part]
     if kind is tuple:
         return list(words)
-    if spec.name == "fsdp":  # A file may hold its options as a list.
-        return " ".join(words)
+    if spec.name == "fsdp":
+        options = " ".join(words)  # A file may hold them as a list.
+        return "" if truth(options) is False else options
     if kind is bool:
         return boolean(name, words)
     if kind is Mapping:

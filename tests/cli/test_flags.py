@@ -72,6 +72,7 @@ def test_the_flag_list_only_grows():
         ("--use_peft False --lora_r 8 --lora_alpha 8", {"lora": False}),
         ("--attn_implementation kernels-community/flash-attn2", {"flash_attn": True}),
         ("--attn_implementation flash_attention_2 --flash_attn False", {"flash_attn": False}),
+        ("--fsdp False --deepspeed zero2", {"fsdp": "", "deepspeed": "zero2"}),
         ("--torch_dtype bfloat16", {"precision": "bf16"}),
         ("--dtype bfloat16 --fp16", {"precision": "fp16"}),
         ("--dtype bfloat16 --bf16 False", {"precision": "fp32"}),

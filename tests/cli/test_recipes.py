@@ -59,6 +59,7 @@ def test_the_callers_flags_win_in_any_spelling(text, expected):
 def test_a_configuration_file_wins_over_the_recipe(tmp_path):
     (tmp_path / "run.yaml").write_text("dataset_name: theirs\nper_device_train_batch_size: 8\nlearning_rate: 1e-3")
     config, _ = settled(f"--config {tmp_path}/run.yaml")
+    assert settled(f"{tmp_path}/run.yaml")[0] == config
     assert (config.data_path, config.gradient_accumulation_steps, config.learning_rate) == ((), 2, 1e-3)
 
 
@@ -74,6 +75,7 @@ def test_variables_set_the_batch():
         ({"BATCH": "0"}, [], "BATCH must be a whole number of at least 1"),
         ({"NNODES": "3:2"}, [], "NNODES must be"),
         ({"NNODES": "2"}, [], "set RDZV_ENDPOINT"),
+        ({"NNODES": "2", "RDZV_ENDPOINT": "127.0.0.1:port"}, [], "set RDZV_ENDPOINT to HOST:PORT"),
         ({}, ["--learning_rat", "1"], "Did you mean --learning_rate?"),
     ],
 )
