@@ -1,6 +1,7 @@
 """Measures data preparation on generated `messages` rows, and TRL's on the same file.
 
     python benchmarks/prepare.py [--rows 150000 1500000] [--workers N]
+    python benchmarks/prepare.py --turns 10 100 1000
 
 Each case runs in a process of its own. The clock starts once the libraries and the tokenizer are loaded. CPU time and
 memory cover that process and its workers; memory is their summed proportional set size, sampled (Linux only).
@@ -18,6 +19,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -97,6 +99,34 @@ def run_case(args: argparse.Namespace) -> None:
     print(json.dumps([rows, tokens, wall, cpu]))
 
 
+def time_tool_loops(args: argparse.Namespace) -> None:
+    """CPU time to label one conversation of calls and results under Qwen 2.5's template, the least of five."""
+    sys.path.insert(0, str(ROOT))
+    from steadytune import Config
+    from steadytune.data.labels.encode import Encoder, Labelling
+    from steadytune.data.labels.templates import choose_templates
+    from steadytune.data.read.shapes import Conversation
+    from steadytune.data.summary import Summary
+    from steadytune.model.tokenizer import load_tokenizer
+
+    template = Path(find_spec("trl").origin).parent / "chat_templates" / "qwen2_5.jinja"
+    config = Config(model_name_or_path=args.model, template=template, dry_run=True)
+    tokenizer = load_tokenizer(config)
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    loop = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "2"}]
+    print("| Max length | Messages | CPU ms |\n|--:|--:|--:|")
+    for max_length in (MAX_LENGTH, 131_072):
+        encoder = Encoder(tokenizer, Labelling(choose_templates(config, tokenizer), max_length, None, False, "answers"))
+        for turns in args.turns:
+            times = []
+            for _ in range(5):
+                messages = [{"role": "user", "content": "Count."}, *(dict(loop[i % 2]) for i in range(turns - 1))]
+                start = time.process_time()
+                encoder.encode(Conversation("chat", messages), Summary())
+                times.append(time.process_time() - start)
+            print(f"| {max_length:,} | {turns:,} | {1000 * min(times):,.1f} |", flush=True)
+
+
 def measure(label: str, args: argparse.Namespace, tool: str, data: Path, cache: Path) -> None:
     command = [sys.executable, __file__, "--model", args.model, "--workers", str(args.workers)]
     process = psutil.Popen([*command, "--case", tool, str(data), str(cache)], stdout=subprocess.PIPE, text=True)
@@ -125,10 +155,14 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="whose tokenizer to use")
     parser.add_argument("--rows", type=int, nargs="+", default=[150_000, 1_500_000], help="TRL gets the first size")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--turns", type=int, nargs="+", help="instead, time a tool loop of this many messages")
     parser.add_argument("--case", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.case:
         run_case(args)
+        return
+    if args.turns:
+        time_tool_loops(args)
         return
 
     print("| Case | Rows | Tokens | Wall s | CPU s | Rows/s | Peak MB |\n|---|--:|--:|--:|--:|--:|--:|", flush=True)

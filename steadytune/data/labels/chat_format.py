@@ -64,7 +64,11 @@ class ChatFormat:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self.template = template
-        self._render, self._variables = render_jinja_template, dict(tokenizer.special_tokens_map)
+        self._render = render_jinja_template
+        # transformers copies every variable for each rendering, so it gets only those that the template names.
+        self._variables = {
+            name: token for name, token in tokenizer.special_tokens_map.items() if name in template.source
+        }
         self._source = template.source
         if template.day:  # Written into the source, because transformers passes a template no functions.
             day = date.fromisoformat(template.day)

@@ -68,12 +68,11 @@ class Encoder:
     def _conversation(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
         finder = self._instructions if conversation.kind == "instruction" else self._chats
         messages, tools = self._messages(conversation, finder.chat.template, summary), conversation.tools
-        self._choose_answers(messages, summary)
-        if not any(map(is_answer, messages)):
+        if not self._choose_answers(messages, summary):
             summary.counts["all_marked_out"] += 1
             return []
         parts = [message["content"] if len(message) == 2 else message for message in messages]
-        hidden = self._literals.occur_in([parts, tools])
+        hidden = any(map(self._literals.occur_in, [*parts, *tools]))
         if hidden:
             messages, tools = self._literals.hide([messages, tools], summary.literals)
         if self._labelling.train_on == "all":
@@ -105,18 +104,25 @@ class Encoder:
             raise BadRow("the answer is empty")
         return messages
 
-    def _choose_answers(self, messages: list[Message], summary: Summary) -> None:
-        """Gives "weight": 0 to just the assistant turns that are to carry no loss."""
-        train_on = self._labelling.train_on
+    def _choose_answers(self, messages: list[Message], summary: Summary) -> bool:
+        """Gives "weight": 0 to just the assistant turns that are to carry no loss. Returns whether any is left."""
+        train_on, answers = self._labelling.train_on, []
         for message in messages:
+            if message["role"] != "assistant":
+                continue
             if message.pop("in_prompt", False) and train_on == "all":
                 del message["weight"]
-            if train_on != "all" and is_answer(message) and _is_empty(message):
+            if not is_answer(message):
+                continue
+            if train_on != "all" and _is_empty(message):
                 message["weight"] = 0
                 summary.counts["empty_answers"] += 1
+            else:
+                answers.append(message)
         if train_on == "last_answer":
-            for answer in list(filter(is_answer, messages))[:-1]:
+            for answer in answers[:-1]:
                 answer["weight"] = 0
+        return bool(answers)
 
     def _without_ending(self, text: str) -> str:
         """An end token that the data spells out is the one that we add."""

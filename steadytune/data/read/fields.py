@@ -36,7 +36,7 @@ def kind_of(value: Any) -> str:
 def as_text(value: Any, what: str) -> str:
     """Text as it is, a number as it was written, or a list of text parts joined."""
     if isinstance(value, str):
-        return value
+        return str(value)
     if value is None:
         raise BadRow(f"{what} is missing or null")
     if isinstance(value, bool):

@@ -102,8 +102,8 @@ class File:
                 yield from read_csv(text, str(self), head, renames)
 
     def _is_json(self, content: str) -> bool:
-        # A second line that opens an object shows JSON Lines whose first line is damaged.
-        if not content or content.partition("\n")[2].startswith('{"'):
+        # A second line that opens a row shows JSON Lines whose first line is damaged.
+        if not content or content.partition("\n")[2].startswith(('{"', '[{"')):
             return True
         return bool(_JSON_ROWS.match(content)) if self._may_be_prose else content.startswith(("[", "{"))
 

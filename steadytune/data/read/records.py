@@ -14,6 +14,10 @@ class BadRow(Exception):
     """One row cannot be trained on. The message is the cause; the caller adds the place."""
 
 
+class Cell(str):
+    """A table's cell that may stand for a list, which a table can hold only as text."""
+
+
 class Document(NamedTuple):
     """Plain text. Only text[start:end] is meant: the rest is there so that a cut does not change the tokens near it."""
 

@@ -20,13 +20,15 @@ from .names import (
     RowNotes,
     advice,
 )
-from .records import MAX_MESSAGES, BadRow, Document, parse_json
+from .records import MAX_MESSAGES, BadRow, Cell, Document, parse_json
 from .tokens import Tokens, read_tokens
 from .tools import Message, parse_tools
 from .turns import ROLE_NAMES, TOO_MANY, TurnReader, exchange, is_answer, refuse_media
 
 # How a table's cell starts if it holds messages: in JSON, or as Python prints them.
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+# A list that starts with a user's turn may well be the answer to "Write a dialogue in JSON".
+_ANSWER_AS_TEXT = re.compile(r"""\s*\[\s*\{[^{}]*["']role["']\s*:\s*["']assistant["']""")
 
 
 @dataclass
@@ -60,9 +62,11 @@ def parse_row(row: Any, renames: Renames, notes: RowNotes) -> Sequence[Content] 
         raise BadRow(_why_no_shape(fields, filled, row))
     contents = shape.read(fields, TurnReader(renames, notes))
     conversations = [content for content in contents if isinstance(content, Conversation)]
-    if conversations:
+    if conversations and fields:
         _add_system_and_tools(conversations, fields)
-    else:
+    if any(len(conversation.messages) > MAX_MESSAGES for conversation in conversations):
+        raise BadRow(TOO_MANY)
+    if not conversations:
         notes.unused.update(ratings)  # Beside plain text, a label is the text's class.
     notes.unused.update(key for key, value in fields.items() if is_filled(value))
     return [] if conversations and not all(ratings.values()) else contents
@@ -76,8 +80,8 @@ def names_a_shape(columns: Iterable[str], renames: Renames) -> bool:
 def _take_ratings(fields: Fields) -> dict[str, bool]:
     """For each field that says whether the row is a good example, what it says."""
     ratings = {}
-    for key in ("label", "kto_tag", "chosen", "rejected"):
-        value = fields.get(key)
+    for key in fields.keys() & {"label", "kto_tag", "chosen", "rejected"}:
+        value = fields[key]
         if key in ("chosen", "rejected") and not isinstance(value, bool):
             continue  # As text, "True" is an answer.
         if (truth := as_truth(value)) is not None:
@@ -97,8 +101,6 @@ def _add_system_and_tools(conversations: list[Conversation], fields: Fields) -> 
             messages.insert(0, {"role": "system", "content": system})
         elif system and messages[0]["content"] != system:
             raise BadRow('the row has both a "system" field and a different system turn; remove one')
-        if len(messages) > MAX_MESSAGES:
-            raise BadRow(TOO_MANY)
 
 
 def _why_no_shape(fields: Fields, filled: set[str], keys: Iterable[str]) -> str:
@@ -109,10 +111,15 @@ def _why_no_shape(fields: Fields, filled: set[str], keys: Iterable[str]) -> str:
     if filled & {*PROMPTS} and fields.keys() & ANSWERS:
         return "the answer is empty"
     if filled & {*PROMPTS}:
-        return f'the answer ("output" or "completion") is missing or null: {advice(keys)}'
+        return _lacks('the answer ("output" or "completion") is missing or null', ANSWERS, keys)
     if filled & {*ANSWERS}:
-        return f'the prompt ("instruction" or "prompt") is missing or empty: {advice(keys)}'
+        return _lacks('the prompt ("instruction" or "prompt") is missing or empty', PROMPTS, keys)
     return f"no known shape fits: {advice(keys)}"
+
+
+def _lacks(cause: str, names: tuple[str, ...], keys: Iterable[str]) -> str:
+    """Renaming is no remedy where the field is there, with nothing in it."""
+    return cause if Renames().names_in_row(keys) & {*names} else f"{cause}: {advice(keys)}"
 
 
 def _is_one_message(fields: Fields) -> bool:
@@ -252,6 +259,9 @@ def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnRe
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadRow('"history" must be a list of [prompt, answer] pairs')
         messages += exchange(pair[0], pair[1], 'a pair in "history"')
+    if isinstance(answer, Cell) and _ANSWER_AS_TEXT.match(answer):
+        answer = parse_json(answer, f'"{answer_key}"')
+        turns.notes.events.append("messages_in_cells")
     if _holds_messages(answer):
         question = {"role": "user", "content": "\n\n".join(filter(None, [instruction, extra]))}
         return Conversation("chat", [*messages, question, *_reply(answer, [question], turns, answer_key)])

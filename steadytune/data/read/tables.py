@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TextIO
 
 from ...errors import UserError
 from .names import ROW_FIELDS, Renames, advice
-from .records import MAX_ROW_CHARS, TOO_LONG, BadRow, Record, quoted
+from .records import MAX_ROW_CHARS, TOO_LONG, BadRow, Cell, Record, quoted
 from .shapes import names_a_shape
 
 _DELIMITERS = ",\t;|"
@@ -142,5 +142,5 @@ def _fields(header: list[str], cells: list[str]) -> dict[str, Any] | BadRow:
             continue
         if fields[column] not in (None, cell):
             return BadRow(f"the column {quoted(column)} appears twice, with different values")
-        fields[column] = cell
+        fields[column] = Cell(cell) if cell.lstrip().startswith("[") else cell
     return fields

@@ -58,6 +58,9 @@ class TurnReader:
         items = as_list(value, f'"{key}"')
         if len(items) > 2 * MAX_MESSAGES:  # Calls join the turn before them, so there may be more turns than messages.
             raise BadRow(TOO_MANY)
+        self.style = "chat"
+        if not self._renames.pairs and all(map(_is_plain_message, items)):
+            return list(items)  # Most data is like this, and needs none of the work below.
         if all(isinstance(item, str) for item in items) and not all(item.startswith("{") for item in items):
             return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(items)]
         turns = [self._fields(item, f"turn {number}") for number, item in enumerate(items, 1)]
@@ -127,6 +130,12 @@ class TurnReader:
             elif weight == 0 and "weight" not in message:
                 message["weight"] = 0
                 self.notes.events.append("weighted_out" if key == "weight" else "marked_out")
+
+
+def _is_plain_message(item: Any) -> bool:
+    if not (isinstance(item, dict) and len(item) == 2):
+        return False
+    return item.get("role") in ("user", "assistant", "system") and isinstance(item.get("content"), str)
 
 
 def _exchange_keys(turn: Fields) -> list[tuple[str, str]]:

@@ -176,8 +176,8 @@ def test_an_array_in_a_row_is_not_taken_for_the_rows(read):
 
 def test_messages_in_cells(read):
     question, answer = chat("q", "a")["messages"]
-    cells = table([["prompt", "completion"], [json.dumps([question]), json.dumps([answer])]])
-    assert read(cells) == read(lines([chat("q", "a")]))
+    cells = [[json.dumps([question]), json.dumps([answer])], [json.dumps([question]), "a"], ["q", json.dumps([answer])]]
+    assert read(table([["prompt", "completion"], *cells])) == read(lines([chat("q", "a")] * 3))
 
 
 def test_columns_name_a_tables_header(read, clean):
