@@ -26,7 +26,6 @@ from ..model.architecture import blocks
 from ..model.objective import Objective
 from ..model.prepare import PreparedModel
 from ..schedule import Plan
-from .fitting.gauge import Gauge
 from .fitting.start import auto_fit
 from .step import Stepper
 
@@ -40,7 +39,6 @@ class Hardware:
     stepper: Stepper
     evaluation: Batcher | None
     record: dict[str, Any]  # The manifest's "hardware". Running out of memory changes it between steps.
-    gauge: Gauge | None  # Present where --auto_fit has a limit to keep. Between steps, its peak is the last step's.
 
 
 @contextmanager
@@ -85,11 +83,10 @@ def set_up_hardware(
             "per_device_batch": config.per_device_train_batch_size,
         }
         fitter = auto.start(engine, recomputation, flagged, record) if auto else None
-        gauge = fitter.gauge if fitter else None
-        if fitter and gauge and evaluation:
+        if fitter and fitter.gauge and evaluation:
             evaluation = evaluation.resized(fitter.choice.tokens)  # What fits with gradients fits without.
         stepper = Stepper(config, plan, world, engine, training, fitter)
-        yield Hardware(objective, engine, stepper, evaluation, record, gauge)
+        yield Hardware(objective, engine, stepper, evaluation, record)
 
 
 def fit_to_device(config: Config, layout: Layout, device: torch.device) -> Config:

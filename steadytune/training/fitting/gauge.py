@@ -12,7 +12,8 @@ import torch
 
 from ...engines.choice import usable
 
-_POLL_SECONDS = 0.004
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.004, 0.1  # Seconds between two looks at the resident memory.
+_FASTEST_GROWTH = 2e10  # Bytes a second. Far from the limit, the looks can be further apart.
 _TRIM_EVERY = 1 << 24  # Bytes of growth. Pages that are handed back must be faulted in again, which takes time.
 
 
@@ -90,12 +91,14 @@ class HostGauge:
         return self._process.memory_info().rss
 
     def _watch(self) -> None:
-        while not self._closed.wait(_POLL_SECONDS):
+        wait = _SHORTEST_WAIT
+        while not self._closed.wait(wait):
             resident = self._resident()
             self._peak = max(self._peak, resident)
             self._trimmed_to = min(self._trimmed_to, resident)
             if resident > max(self._trim_above, self._trimmed_to + _TRIM_EVERY):
                 self._trimmed_to = self.in_use()
+            wait = min(max((self._trim_above - resident) / _FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT)
 
     def capacity(self) -> float:
         return self._limit
