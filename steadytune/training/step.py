@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -74,7 +74,8 @@ class Stepper:
     def _backward(self, step: int, batch: Batch) -> list[torch.Tensor]:
         # Dropout is a function of the step, so a resumed run needs no saved generator.
         torch.manual_seed(int(np.random.SeedSequence([self.plan.seed, step, self.world.rank]).generate_state(1)[0]))
-        return [self.engine.backward(pack, 1 / batch.supervised, pack is batch.packs[-1]) for pack in batch.packs]
+        packs = [replace(pack, step=step) for pack in batch.packs]
+        return [self.engine.backward(pack, 1 / batch.supervised, pack is packs[-1]) for pack in packs]
 
     def _update(self, step: int, batch: Batch, losses: list[torch.Tensor]) -> StepResult:
         rate = self.plan.rate(step)

@@ -32,6 +32,7 @@ class Pack:
     counts: torch.Tensor
     rows: list[int]
     supervised: list[int]  # Of each example.
+    step: int = 0  # The update that it belongs to, which seeds NEFTune's noise.
     masks: dict[Any, torch.Tensor] = field(default_factory=dict)  # Made by the first layer, reused by the rest.
 
     def tensors(self) -> dict[str, Any]:
