@@ -24,12 +24,10 @@ class Summary:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Summary":
-        return cls(
-            **{
-                key: Counter(value) if isinstance(value, dict) else list(map(tuple, value))
-                for key, value in saved.items()
-            }
-        )
+        fields: dict[str, Any] = {}
+        for name, value in saved.items():
+            fields[name] = Counter(value) if isinstance(value, dict) else list(map(tuple, value))
+        return cls(**fields)
 
     @property
     def chats(self) -> int:

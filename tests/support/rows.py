@@ -23,7 +23,9 @@ def turn(role, content, **fields):
 def chat(*texts, system=None):
     """A row in which the user and the assistant take turns."""
     messages = [turn(("user", "assistant")[index % 2], text) for index, text in enumerate(texts)]
-    return {"messages": [turn("system", system)] * (system is not None) + messages}
+    if system is not None:
+        messages.insert(0, turn("system", system))
+    return {"messages": messages}
 
 
 def write_rows(path, rows):

@@ -1,4 +1,4 @@
-"""Rows that are Python objects: a `datasets.Dataset`, or a list of dicts."""
+"""Rows that are Python objects: a `datasets.Dataset`, or a list of dicts. Parquet's batches are read here too."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -81,7 +81,8 @@ def _find_header(head: str, renames: Renames) -> _Header | None:
     """The first row that names known columns gives the delimiter; csv.Sniffer is misled by commas in prose."""
     found = []
     for delimiter in _DELIMITERS:
-        rows, above = _split(head, delimiter), []
+        rows = _split(head, delimiter)
+        above: list[list[str]] = []
         for cells in islice(rows, _MAX_TITLE_ROWS):
             if names_a_shape(cells, renames):
                 number = rows.line_num
@@ -96,10 +97,10 @@ def _find_header(head: str, renames: Renames) -> _Header | None:
 def _checked_header(head: str, name: str, renames: Renames) -> _Header:
     header = _find_header(head, renames)
     if header is None:
-        first_rows = [next((cells for cells in _split(head, each) if _width(cells)), []) for each in _DELIMITERS]
+        first_row = max((_first_row(head, delimiter) for delimiter in _DELIMITERS), key=len)
         raise UserError(
             f"{name} is not JSON, JSON Lines or Parquet, nor a table with a known header. If it has no header, add "
-            f"one, such as instruction,output. If its first row is one, {advice(max(first_rows, key=len))}. "
+            f"one, such as instruction,output. If its first row is one, {advice(first_row)}. "
             "Plain text needs a name that ends in .txt."
         )
     if _is_among_rows(header, renames):
@@ -108,6 +109,10 @@ def _checked_header(head: str, name: str, renames: Renames) -> _Header:
             "like rows. Add a header, such as instruction,output. If that line is one, leave a blank line above it."
         )
     return header
+
+
+def _first_row(head: str, delimiter: str) -> list[str]:
+    return next((cells for cells in _split(head, delimiter) if _width(cells)), [])
 
 
 def _is_among_rows(header: _Header, renames: Renames) -> bool:
