@@ -50,11 +50,11 @@ def save(config: Config, folder: Path, results: dict[str, list[Any]]) -> None:
 
     def each_way(saver: Saver, state: Any, wait: bool) -> None:
         def ours(wait: bool) -> None:
-            saver._saved_step = 0
+            saver.saved_step = 0
             own_save(saver, state, wait)
 
         def theirs() -> None:
-            saver._hardware.engine._engine.save_checkpoint(folder / "deepspeed", "step")
+            saver.hardware.engine._engine.save_checkpoint(folder / "deepspeed", "step")
 
         def clear(target: Path) -> None:
             if dist.get_rank() == 0:

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from . import files, store
-from .model_files import weight_files
+from .model_files import is_companion, weight_files
 from .written import Version, Written
 
 logger = logging.getLogger(__name__)
@@ -46,6 +47,11 @@ class Destination:
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
 
+    def note(self, **changes: Any) -> None:
+        """Change fields of the folder's record."""
+        with files.writing(self.path):
+            self._write(replace(self._record(), **changes))
+
     def _record(self) -> Written:
         found = Written.read(self.path)
         if found and self.run_id and found.run_id == self.run_id:
@@ -56,9 +62,13 @@ class Destination:
         record = self._record()
         names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
         is_model = bool(weight_files(draft))
-        # An earlier model may have other shards than this one, and they would be loaded in its place.
-        old_weights = [path.name for path in weight_files(self.path)] if is_model else []
-        in_the_way = sorted({*old_weights, *(name for name in names if os.path.lexists(self.path / name))})
+        # An earlier model may have other shards or tokenizer files than this one, and loaders would take them up.
+        old_weights, old_companions = [], []
+        if is_model:
+            old_weights = [path.name for path in weight_files(self.path)]
+            old_companions = [path.name for path in self.path.iterdir() if is_companion(path.name)]
+        replaced = [name for name in names if os.path.lexists(self.path / name)]
+        in_the_way = sorted({*old_weights, *old_companions, *replaced})
         foreign = [name for name in in_the_way if not record.has(self.path, name)]
         if old_weights and (record.superseded or set(foreign) & set(old_weights)):
             self._move_aside(in_the_way)  # With its configuration and tokenizer, so that it still loads.
@@ -73,7 +83,7 @@ class Destination:
         self._write(record)
         for name in names:
             _move(draft / name, self.path / name)
-        for stale in set(old_weights) - set(names):
+        for stale in set(in_the_way) - set(names):
             (self.path / stale).unlink(missing_ok=True)
             record.files.pop(stale, None)
         record.files |= {name: [version] for name, version in versions.items()}

@@ -1,4 +1,4 @@
-"""The weight files of a model or an adapter in a folder, whoever wrote them."""
+"""The files of a model or an adapter in a folder, whoever wrote them."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,15 @@ from safetensors import SafetensorError, safe_open
 from . import files
 
 _WEIGHTS = re.compile(r"(model|adapter_model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+# What loaders read beside the weights.
+_COMPANIONS = re.compile(
+    r"((generation_|adapter_|tokenizer_|\w*processor_)?config|tokenizer|special_tokens_map|added_tokens|vocab)\.json"
+    r"|tokenizer\.model|vocab\.txt|merges\.txt|chat_template\.(jinja|json)"
+)
+
+
+def is_companion(name: str) -> bool:
+    return bool(_COMPANIONS.fullmatch(name))
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -40,6 +40,9 @@ class RunState:
     figures: StepFigures = field(default_factory=StepFigures)
     seconds: float = 0.0
     first_eval_loss: float | None = None  # Before the first update.
+    eval_fingerprint: str | None = None
+    comparable_from: int = 0  # Entries of the log before this index were evaluated on other data.
+    folder: str | None = None  # The output folder, beside which the paths below may have moved since.
     best_checkpoint: str | None = None
     resumes: list[int] = field(default_factory=list)
     named_start: str | None = None  # The last --resume_from_checkpoint.
@@ -87,12 +90,21 @@ class RunState:
     @property
     def evaluated(self) -> bool:
         """Whether the log has an evaluation of this step."""
-        return any(entry.get("step") == self.step and "eval_loss" in entry for entry in self.log_history[-2:])
+        latest = self.log_history[max(self.comparable_from, len(self.log_history) - 2) :]
+        return any(entry.get("step") == self.step and "eval_loss" in entry for entry in latest)
+
+    def evaluates_on(self, fingerprint: str) -> bool:
+        """Note the evaluation data, and return whether it differs from the earlier evaluations'."""
+        changed = self.eval_fingerprint not in (None, fingerprint)
+        if changed:
+            self.comparable_from, self.first_eval_loss = len(self.log_history), None
+        self.eval_fingerprint = fingerprint
+        return changed
 
     def evaluations(self) -> list[Evaluation]:
         """Those of trained weights: as in transformers, the one before the first update cannot be the best."""
         found = []
-        for entry in self.log_history:
+        for entry in self.log_history[self.comparable_from :]:
             loss, step = entry.get("eval_loss"), entry.get("step")
             if isinstance(loss, int | float) and isinstance(step, int) and step > 0:
                 found.append(Evaluation(math.inf if math.isnan(loss) else loss, step))

@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from . import files
+from .model_files import holds_whole_model, is_companion
 
 NAME = "steadytune_files.json"
 
@@ -36,6 +37,7 @@ class Written:
     files: dict[str, list[Version]] = field(default_factory=dict)
     model_step: int = 0  # How far the run had come when the folder's model was written.
     superseded: bool = False  # The run has gone back to before that model, which is therefore kept.
+    exporting: bool = False  # From the first file of an export until the run is marked as finished.
     # The run began under release 0.1 or another trainer, which left checkpoints and files with no record.
     inherited: bool = False
 
@@ -58,3 +60,15 @@ class Written:
 
 
 _SHAPE = TypeAdapter(Written)
+
+
+def is_whole_export(folder: Path) -> bool:
+    """Whether the weights open, and no file that was written for a loader is missing or cut short. Edits are fine."""
+    record = Written.read(folder) or Written(None)
+    for name in filter(is_companion, record.files):
+        path = folder / name
+        if not path.is_file():
+            return False
+        if path.suffix == ".json" and not record.has(folder, name) and not files.read_json(path):
+            return False
+    return holds_whole_model(folder)

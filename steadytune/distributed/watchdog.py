@@ -43,7 +43,7 @@ class Activity:
         self._clock = time.pthread_getcpuclockid(threading.get_ident())
         self._process = psutil.Process()
         self._seconds, self._bytes = 0.0, 0
-        self.waiting = False  # For other ranks. `World` sets it.
+        self.waiting: set[int] = set()  # The threads that wait for other ranks. `World` keeps it.
 
     def progressed(self) -> bool:
         """Since the last call: the thread has computed, or the process has read or written, as in a download."""
@@ -72,7 +72,7 @@ class _Watcher:
         try:
             while state == State.RUNNING:
                 self.leaving.wait(_BEAT)
-                beat = Beat(self.state, self._activity.progressed(), self._activity.waiting)
+                beat = Beat(self.state, self._activity.progressed(), bool(self._activity.waiting))
                 state = self._collect(beat) if self._rank == 0 else self._report(beat)
         except _Silent as silent:
             state = State.FROZEN

@@ -1,6 +1,7 @@
 """The ranks of a run, and the means for them to agree."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -39,16 +40,16 @@ class World:
             yield self
             return
         group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        yield replace(self, control=group, activity=Activity())
+        yield replace(self, control=group)
         dist.destroy_process_group(group)  # Not after an error, when a collective on it may never end.
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
-        self.activity.waiting = True
+        self.activity.waiting.add(threading.get_ident())
         try:
             yield
         finally:
-            self.activity.waiting = False
+            self.activity.waiting.discard(threading.get_ident())
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
@@ -75,7 +76,8 @@ class World:
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum over ranks of a tensor on the device, in place."""
         if self.size > 1:
-            dist.all_reduce(tensor)
+            with self._waiting():
+                dist.all_reduce(tensor)
         return tensor
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from os.path import relpath
 from pathlib import Path
 
 from ..checkpoint import store
@@ -18,6 +19,16 @@ logger = logging.getLogger(__name__)
 
 def absolute(path: str | None) -> str | None:
     return str(Path(path).resolve()) if path else None
+
+
+def names_again(given: str, recorded: str | None, state: RunState, config: Config) -> bool:
+    """Whether a flag names the place that `state` has recorded, though a project's whole folder may have moved."""
+    if not recorded:
+        return False
+    if absolute(given) == recorded:
+        return True
+    out = Path(config.output_dir).resolve()
+    return state.folder is not None and relpath(Path(given).resolve(), out) == relpath(recorded, state.folder)
 
 
 def choose(config: Config, world: World) -> tuple[Path | None, dict[Path, str]]:
@@ -56,7 +67,7 @@ def _candidates(config: Config) -> list[Path]:
         return present
     # A requeued job names the checkpoint that it first started from, and must not lose what it has done since.
     states = filter(None, map(RunState.read, present))
-    if any(state.named_start == str(_named(config)) for state in states):
+    if any(names_again(config.resume_from_checkpoint, state.named_start, state, config) for state in states):
         return list(filter(store.is_ours, present))
     return [store.locate(Path(config.resume_from_checkpoint))]
 
@@ -76,7 +87,10 @@ def data_settings(config: Config) -> tuple[int, str | None]:
 
     The seed draws the held-out rows, and some templates write the date.
     """
-    for folder in _candidates(config):
+    folders = []
+    with suppress(UserError):  # A finished run no longer needs the checkpoint that its command names.
+        folders = _candidates(config)
+    for folder in folders:
         with suppress(Damaged):
             manifest = read_manifest(folder)
             return manifest.plan["order_seed"], manifest.identity["data"].get("day")

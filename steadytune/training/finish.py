@@ -28,7 +28,7 @@ def check_updates_were_made(config: Config, state: RunState, engine: Engine) -> 
         raise error
 
 
-def load_best_weights(state: RunState, kept: KeptCheckpoints, engine: Engine, world: World) -> int:
+def load_best_weights(state: RunState, kept: KeptCheckpoints, out: Destination, engine: Engine, world: World) -> int:
     """Put the weights of the best evaluation into the engine, and return their step."""
     chosen = state.step
     for evaluation, folder in world.on_leader(
@@ -50,6 +50,7 @@ def load_best_weights(state: RunState, kept: KeptCheckpoints, engine: Engine, wo
         logger.warning(
             "The best evaluation, at step %d, has no good checkpoint. Step %d is exported.", best.step, chosen
         )
+        world.on_leader(lambda: out.note(superseded=True))  # The folder's model may be the last copy of the best.
     return chosen
 
 

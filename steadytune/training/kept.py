@@ -14,6 +14,7 @@ from ..errors import UserError
 class KeptCheckpoints:
     own: dict[int, Path]  # In the output folder, by step.
     elsewhere: dict[int, Path]  # Of the folder that the run branched from. These are only ever read.
+    limit: int | None = None  # --save_total_limit
 
     @classmethod
     def find(cls, out: Path, state: RunState, inherited: bool, resumed: Path | None = None) -> "KeptCheckpoints":
@@ -46,13 +47,20 @@ class KeptCheckpoints:
         """The evaluations whose weights can still be had."""
         return sorted(each for each in state.evaluations() if self.folder(each.step))
 
-    def prune(self, state: RunState, limit: int) -> None:
+    def path_of_best(self, state: RunState) -> str | None:
+        best = state.best()
+        folder = self.folder(best.step) if best else None
+        return str(folder.resolve()) if folder else None
+
+    def prune(self, state: RunState) -> None:
         """As in transformers, the best checkpoint counts toward the limit, and both it and the newest always stay."""
+        if not self.limit:
+            return
         steps = sorted((step for step, folder in self.own.items() if not folder.is_symlink()), reverse=True)
         best = [each.step for each in self.best_first(state)[:1] if each.step in steps]
         spared = {*steps[:1], *best}
         others = [step for step in steps if step not in spared]
-        for step in others[max(limit - len(spared), 0) :]:
+        for step in others[max(self.limit - len(spared), 0) :]:
             with suppress(Damaged, UserError):  # One that was damaged, or that a newer release wrote, is left alone.
                 read_manifest(self.own[step])
                 store.remove(self.own[step])

@@ -59,9 +59,17 @@ class Loop:
                 self._record(next(updates), progress, began)
                 self._after_update()
                 state.seconds += time.monotonic() - began
+        if state.step < total:
+            self._finish_early()
+        self.saver.wait()
+        self.saver.background.release_memory()
+
+    def _finish_early(self) -> None:
+        """What the last step would have brought."""
+        if self.hardware.evaluation is not None and self.config.eval_strategy != "no" and not self.state.evaluated:
+            self._evaluate_and_log()
         if self.config.save_strategy != "no":
-            self.saver.save(state, wait=True)
-        self.saver.release_memory()
+            self.saver.save(self.state, wait=True)
 
     def _record(self, result: StepResult, progress: Progress, began: float) -> None:
         config, state = self.config, self.state
@@ -95,7 +103,7 @@ class Loop:
         if self.state.evaluated and self.state.out_of_patience(patience):
             logger.info("Stopping early at step %d: no better evaluation in the last %d.", self.state.step, patience)
             return True
-        if self.world.largest(self.listeners.want_stop):
+        if self.state.step and self.world.largest(self.listeners.want_stop):  # At step 0 there is nothing to keep.
             logger.info("Stopping early at step %d, as a callback has asked.", self.state.step)
             return True
         return False

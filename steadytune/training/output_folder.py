@@ -5,11 +5,10 @@ import os
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from fnmatch import fnmatch
 from pathlib import Path
 
 from ..checkpoint import files, store
-from ..checkpoint.model_files import holds_model, holds_whole_model, weight_files
+from ..checkpoint.model_files import holds_model, holds_whole_model, is_companion, weight_files
 from ..checkpoint.run_state import RunState, stated_step
 from ..checkpoint.written import Written
 from ..config import Config
@@ -21,10 +20,7 @@ logger = logging.getLogger(__name__)
 
 _FOLDER_INPUTS = ("model_name_or_path", "tokenizer_name", "config_name", "lora_weight_path")
 _FILE_INPUTS = ("deepspeed", "template", "data_path", "eval_data_path", "sample_prompts")
-# What a run may write, apart from weights and checkpoints. Most of it is copied from the base model.
-_OUTPUTS = """config.json generation_config.json adapter_config.json tokenizer*.json tokenizer.model vocab.* merges.txt
-    special_tokens_map.json added_tokens.json chat_template.* *processor_config.json trainer_state.json
-    steadytune_files.json"""
+_OWN_FILES = ("trainer_state.json", "steadytune_files.json")
 
 
 def _model_folders(config: Config, architecture: Architecture) -> list[Path]:
@@ -51,7 +47,7 @@ def check_inputs_are_safe(config: Config, architecture: Architecture) -> None:
                 f"--{flag} is read from {path}, where this run would write its model. Give another --output_dir."
             )
     for flag, path in _inputs(config, _FILE_INPUTS):
-        if path.parent in targets and any(fnmatch(path.name, pattern) for pattern in _OUTPUTS.split()):
+        if path.parent in targets and (is_companion(path.name) or path.name in _OWN_FILES):
             raise UserError(
                 f"--{flag} names {path}, and this run would write a file of its own there. Move that file out of "
                 "--output_dir, or rename it."
@@ -88,6 +84,7 @@ def judge(config: Config, architecture: Architecture, state: RunState, checkpoin
         _check_model_is_ours(folder, record if folder == out else Written.read(folder), record)
     if holds_model(out) and state.step < record.model_step:
         record.superseded = True
+    record.superseded &= holds_model(out)
     return record
 
 
@@ -97,44 +94,57 @@ def _is_in(checkpoint: Path, out: Path) -> bool:
 
 def _record_to_begin(out: Path, state: RunState) -> Written:
     """For a new run, or a branch of one in a folder of its own."""
+    found, present = Written.read(out), RunState.read(out)
+    if present and (present.finished or differences(present.identity, state.identity)):
+        found = None  # The record is not that of an earlier try at this run.
+    if found and found.exporting:  # That try was killed between its first exported file and its last.
+        return replace(found, superseded=True, model_step=0)
     if holds_model(out):
         kind = "a model" if holds_whole_model(out) else "a damaged model"
         raise UserError(
             f"{out} holds {kind}, and no checkpoint to resume from. Give another --output_dir, or delete that folder. "
             "To train a model further, name it as --model_name_or_path."
         )
-    found, present = Written.read(out), RunState.read(out)
     record = Written(run_id=secrets.token_hex(8))
-    if found and not (present and differences(present.identity, state.identity)):
-        record.files = found.files  # Of an earlier try at this run, which ended before it saved anything.
+    if found and not found.model_step:
+        record.files = found.files  # The log and flags of a try that ended before it saved anything.
     return record
 
 
 def _record_to_go_on(out: Path, state: RunState, checkpoint: Path) -> Written:
     found, present, inside = Written.read(out), RunState.read(out), _is_in(checkpoint, out)
-    if state.run_id and found:
-        same_run = found.run_id == state.run_id
-    elif state.run_id or not inside:
-        same_run = _is_same_run(state, present)
-    elif found:
-        same_run = found.inherited
-    else:  # Release 0.1 and other trainers gave a run no id, so the folder that holds its checkpoint counts as its own.
-        same_run = present is None or not differences(present.identity, state.identity)
+    same_run = _owns_its_folder(state, found, present) if inside else _is_on_course(state, present)
     others = [] if inside else store.checkpoints(out)
-    if (holds_model(out) and not same_run) or (others and not _is_same_run(state, RunState.read(others[0]))):
+    if (holds_model(out) and not same_run) or (others and not _is_on_course(state, RunState.read(others[0]))):
         raise UserError(f"{out} holds the work of another run than {checkpoint}. Give another --output_dir.")
-    if found and same_run:
-        return found
-    run_id = state.run_id or secrets.token_hex(8)
-    return Written(run_id, model_step=stated_step(out) if holds_model(out) else 0, inherited=same_run or not found)
+
+    if found and (found.run_id == state.run_id or (same_run and state.run_id is None)):
+        # A copy of a folder has the same run id, so a checkpoint from there may be of another course than the model.
+        return replace(found, superseded=True) if present and not _is_on_course(state, present) else found
+    if found:  # Another run's, which left no model here.
+        return Written(state.run_id or secrets.token_hex(8))
+    model_step = stated_step(out) if holds_model(out) else 0
+    return Written(state.run_id or secrets.token_hex(8), model_step=model_step, inherited=True)
 
 
-def _is_same_run(state: RunState, other: RunState | None) -> bool:
+def _owns_its_folder(state: RunState, found: Written | None, present: RunState | None) -> bool:
+    """Whether the run of a checkpoint is the one whose folder it is in."""
+    if state.run_id:
+        owner = found or present  # The record may have been lost.
+        return owner is not None and owner.run_id == state.run_id
+    # Release 0.1 and other trainers gave a run no id, so the folder counts as its own unless that is known to be wrong.
+    if found:
+        return found.inherited
+    return present is None or not differences(present.identity, state.identity)
+
+
+def _is_on_course(state: RunState, other: RunState | None) -> bool:
+    """Whether the two are one run on one course, at the same step or at different ones."""
     if other is None:
         return False
-    if state.run_id:
-        return state.run_id == other.run_id
-    return bool(state.log_history) and state.leads_to(other)
+    if state.run_id is None:  # Only a log can show it.
+        return bool(state.log_history) and state.leads_to(other)
+    return state.run_id == other.run_id and (state.leads_to(other) or other.leads_to(state))
 
 
 def _check_model_is_ours(folder: Path, own_record: Written | None, run: Written) -> None:
@@ -157,12 +167,7 @@ def take_over(out: Path, record: Written, step: int, damaged: Mapping[Path, str]
     with files.writing(out):
         record.write(out)
         if record.superseded:
-            logger.warning(
-                "The run goes on from step %d, before the model in %s (step %d). That model is moved aside at the end.",
-                step,
-                out,
-                record.model_step,
-            )
+            logger.warning("The run does not go on from the model in %s, which is moved aside at the end.", out)
             if merged := Written.read(out / "merged"):
                 replace(merged, superseded=True).write(out / "merged")
         for folder in damaged:

@@ -26,8 +26,10 @@ from ..model.prepare import PreparedModel, prepare_model
 from ..report.summary import closing_lines
 from ..report.trackers import Trackers
 from . import finish, memory_advice, output_folder, preflight
+from .background import background_writer
 from .callbacks import Callback
-from .hardware import Hardware, fit_to_device, set_up_hardware
+from .candidates import absolute
+from .hardware import fit_to_device, set_up_hardware
 from .inputs import Inputs, Rows, label_flags, read_inputs
 from .kept import KeptCheckpoints
 from .listeners import Listeners
@@ -106,14 +108,15 @@ class _Run:
             kept = world.on_leader(lambda: self._take_over(out, state))
             with Trackers(config, state, world.leads) as trackers, self._leaving_a_log(state, out):
                 listeners = Listeners(trackers, self.callbacks)
-                saver = Saver(config, out, model, hardware, kept, state.step, listeners.saved)
                 prompts, most = self.inputs.prompts, config.sample_max_new_tokens
                 sampler = Sampler(prompts, most, state.plain_text, model.assets, hardware, world)
-                with saver.running(world):
+                with background_writer(config, world) as background:
+                    saver = Saver(out, model, hardware, kept, background, listeners.saved, state.step)
                     Loop(config, state, world, hardware, saver, sampler, listeners, stop).run()
-                    self._export(model, state, out, hardware, saver, kept)
+                    self._export(state, saver)
                 state.finished, state.merged = True, config.merge_lora
                 world.on_leader(lambda: finish.write_state_and_plot(state, out))
+                world.on_leader(lambda: out.note(exporting=False))
         logger.info(closing_lines(state, out.path, kept.folder))
         return state
 
@@ -128,9 +131,13 @@ class _Run:
         state = replace(
             self.start.state,
             identity=model.identity,
+            folder=absolute(self.config.output_dir),
             plain_text=self.inputs.data.plain_text,
             label_flags=label_flags(self.config, self.inputs),
         )
+        held_out = self.inputs.data.eval
+        if held_out is not None and state.evaluates_on(held_out.fingerprint):
+            logger.warning("The evaluation data has changed, so earlier evaluations no longer count toward the best.")
         if 0 < state.step < state.plan.total_steps:
             state.resumes.append(state.step)
         return state
@@ -141,7 +148,8 @@ class _Run:
         output_folder.take_over(out.path, record, state.step, self.start.damaged)
         with out.publishing(advice="") as draft:
             (draft / "run_config.yaml").write_text(config_as_yaml(self.as_given), encoding="utf-8")
-        return KeptCheckpoints.find(out.path, state, record.inherited, self.start.checkpoint)
+        kept = KeptCheckpoints.find(out.path, state, record.inherited, self.start.checkpoint)
+        return replace(kept, limit=self.config.save_total_limit)
 
     @contextmanager
     def _leaving_a_log(self, state: RunState, out: Destination) -> Iterator[None]:
@@ -154,24 +162,19 @@ class _Run:
                     finish.write_state_and_plot(state, out)
             raise
 
-    def _export(
-        self,
-        model: PreparedModel,
-        state: RunState,
-        out: Destination,
-        hardware: Hardware,
-        saver: Saver,
-        kept: KeptCheckpoints,
-    ) -> None:
-        config, engine = self.config, hardware.engine
+    def _export(self, state: RunState, saver: Saver) -> None:
+        config, engine, out = self.config, saver.hardware.engine, saver.out
         finish.check_updates_were_made(config, state, engine)
-        saver.note_best(state)
+        state.best_checkpoint = saver.kept.path_of_best(state)
         state.exported_step = state.step
         if config.load_best_model_at_end:
-            state.exported_step = finish.load_best_weights(state, kept, engine, self.world)
+            state.exported_step = finish.load_best_weights(state, saver.kept, out, engine, self.world)
+        self.world.on_leader(lambda: out.note(exporting=True))
         facts = RunFacts.of_run(config, self.inputs.data, state.exported_step, state.log_history)
         try:
-            export_run(replace(out, step=state.step), model, engine, self.world, config, hardware.objective, facts)
+            export_run(
+                replace(out, step=state.step), saver.model, engine, self.world, config, saver.hardware.objective, facts
+            )
         except RunError as error:
             if error.on_every_rank:  # Under --save_strategy no, the engine has the only copy of the weights.
                 with suppress(RunError):

@@ -9,10 +9,9 @@ from typing import Any
 from ..checkpoint import files, store
 from ..checkpoint.foreign import open_foreign
 from ..checkpoint.manifest import read_manifest
-from ..checkpoint.model_files import holds_whole_model
 from ..checkpoint.run_state import RunState
 from ..checkpoint.slices import SavedState
-from ..checkpoint.written import Written
+from ..checkpoint.written import Written, is_whole_export
 from ..config import Config
 from ..config.declaration import LARGEST_COUNT
 from ..data.identity import data_identity
@@ -25,7 +24,7 @@ from ..model.outline import outline_identity, outline_model
 from ..schedule import Plan, new_plan
 from ..state import KINDS, Counters, Kind, StateReader
 from . import candidates, output_folder
-from .candidates import absolute
+from .candidates import absolute, names_again
 from .identity import differences, misfits
 from .inputs import Inputs
 from .kept import KeptCheckpoints
@@ -102,11 +101,14 @@ def _fixed_by(plan: Plan) -> dict[str, int]:
 def _finished_state(config: Config, inputs: Inputs) -> RunState | None:
     out = Path(config.output_dir)
     state = RunState.read(out)
-    if not (state and state.finished and holds_whole_model(out)):
+    if not (state and state.finished and is_whole_export(out)):
         return None
-    if config.merge_lora and not (state.merged and holds_whole_model(out / "merged")):
+    if config.merge_lora and not (state.merged and is_whole_export(out / "merged")):
         return None
-    if absolute(config.resume_from_checkpoint) not in (None, state.named_start):
+    if config.lora and Written.read(out / "base") and not is_whole_export(out / "base"):
+        return None
+    named = config.resume_from_checkpoint
+    if named and not names_again(named, state.named_start, state, config):
         return None
     identity = _identity(config, inputs, state.identity)
     if differences(state.identity, identity):
@@ -116,12 +118,16 @@ def _finished_state(config: Config, inputs: Inputs) -> RunState | None:
     plan = _plan(config, 1, inputs, _fixed_by(state.plan))
     if plan.total_steps > state.step and not state.out_of_patience(config.early_stopping_patience):
         return None
-    if config.load_best_model_at_end:
-        best = KeptCheckpoints.find(out, state, inherited=True).best_first(state)
-        if best and best[0].step != (state.exported_step or state.step):
-            return None
+    if config.load_best_model_at_end and _has_a_better_checkpoint(out, state):
+        return None
     _check_initial_weights(config, state, out)
     return state
+
+
+def _has_a_better_checkpoint(out: Path, state: RunState) -> bool:
+    available = KeptCheckpoints.find(out, state, inherited=True).best_first(state)
+    exported = [each for each in state.evaluations() if each.step == (state.exported_step or state.step)]
+    return bool(available) and (not exported or available[0] < min(exported))
 
 
 def _anew(config: Config, layout: Layout, inputs: Inputs, weights: Path | None) -> Start:
@@ -163,6 +169,8 @@ def _from_ours(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path)
         identity=identity,
         named_start=absolute(config.resume_from_checkpoint) or saved.named_start,
     )
+    if config.init_from_checkpoint and saved.initial_weights:
+        state.initial_weights = absolute(config.init_from_checkpoint)
     return Start(
         state,
         checkpoint=checkpoint,
@@ -199,6 +207,7 @@ def _from_foreign(config: Config, layout: Layout, inputs: Inputs, checkpoint: Pa
         identity=_identity(config, inputs, continued),
         step=foreign.step,
         log_history=list(foreign.log_history),
+        comparable_from=len(foreign.log_history),  # Another trainer weighs the tokens of an evaluation in its own way.
         named_start=absolute(config.resume_from_checkpoint),
         initial_weights="",
     )
@@ -228,8 +237,8 @@ def _refuse_differences(folder: Path, saved: Mapping[str, Any], current: Mapping
 
 def _check_initial_weights(config: Config, saved: RunState, folder: Path) -> None:
     """A requeued job still carries --init_from_checkpoint, and goes on. Any other value asks for another run."""
-    wanted = absolute(config.init_from_checkpoint)
-    if wanted is None or wanted == saved.initial_weights:
+    wanted = config.init_from_checkpoint
+    if not wanted or names_again(wanted, saved.initial_weights, saved, config):
         return
     if saved.initial_weights is not None:
         origin = saved.initial_weights or "the base model"
@@ -256,11 +265,15 @@ def announce(start: Start, config: Config) -> None:
     for folder, problem in start.damaged.items():
         logger.warning("%s is damaged: %s. It is passed over.", folder, problem)
     if start.finished:
+        limit = "--num_train_epochs or --max_steps"
+        if state.out_of_patience(config.early_stopping_patience):
+            limit = "--early_stopping_patience, which ended it"
         logger.info(
-            "The run in %s already finished, at step %d, and is left as it is. To extend it, raise --num_train_epochs "
-            "or --max_steps; to train anew, give another --output_dir.",
+            "The run in %s already finished, at step %d, and is left as it is. To extend it, raise %s; to train anew, "
+            "give another --output_dir.",
             config.output_dir,
             state.step,
+            limit,
         )
     elif start.checkpoint and state.step > plan.total_steps:
         logger.warning(

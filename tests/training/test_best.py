@@ -127,3 +127,23 @@ def test_every_step_is_kept_plotted_and_averaged_across_a_resume(config, tmp_pat
     assert list(lines["training"].get_ydata()) == pytest.approx(losses, abs=1e-4)
     assert lines["training, smoothed"].get_ydata()[2] == pytest.approx(fmean(losses[1:4]), abs=1e-4)
     assert lines["resumed"].get_xdata()[0] == 3
+
+
+def test_the_exported_best_outlives_its_checkpoint(overfitting, unbroken, tmp_path, capsys):
+    run = replace(overfitting, output_dir=shutil.copytree(overfitting.output_dir, tmp_path / "copy"))
+    best, weights = f"checkpoint-{unbroken['best_global_step']}", Path(run.output_dir, "model.safetensors")
+    shutil.rmtree(tmp_path / "copy" / best)
+    state = state_in(run.output_dir) | {"best_model_checkpoint": None}  # It would lead to the original's.
+    Path(run.output_dir, "trainer_state.json").write_text(json.dumps(state))
+    before = weights.read_bytes()
+    steadytune.train(run)
+    assert weights.read_bytes() == before and "raise --early_stopping_patience" in capsys.readouterr().out
+
+
+def test_evaluations_on_other_data_are_not_compared(overfitting, unbroken, tmp_path, capsys):
+    other = write_chats(tmp_path / "other.jsonl", 8, seed=2)
+    run = stopped_at(overfitting, 2, tmp_path / "next", eval_data_path=other, max_steps=4)
+    history = steadytune.train(run)
+    assert [entry["step"] for entry in history if "eval_loss" in entry] == [2, 2, 4]
+    assert state_in(run.output_dir)["best_metric"] == min(column(history, "eval_loss")[1:])
+    assert "evaluation data has changed" in capsys.readouterr().err

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 import steadytune
 from steadytune import RunError, UserError
@@ -224,3 +225,66 @@ def test_a_failed_export_saves_the_only_copy_of_the_weights(config):
     blocked.unlink()
     assert checkpoint(config, 6).is_dir() and column(steadytune.train(config), "step") == [1, 2, 3, 4, 5, 6]
     assert (blocked / WEIGHTS).exists()
+
+
+def test_a_copy_of_the_folder_that_took_another_course_is_another_run(finished, original, tmp_path):
+    fork = stopped_at(original, 2, tmp_path / "fork", learning_rate=1e-4, max_steps=7)
+    steadytune.train(fork)
+    refused(replace(finished, resume_from_checkpoint=checkpoint(fork, 7), max_steps=7), "work of another run")
+
+
+def test_files_that_a_loader_would_take_up_beside_the_model_are_moved_aside(config):
+    out = Path(config.output_dir)
+    out.mkdir()
+    (out / "special_tokens_map.json").write_text('{"eos_token": "<mine>"}')
+    steadytune.train(replace(config, max_steps=1))
+    assert AutoTokenizer.from_pretrained(out).eos_token == "</s>"
+    assert "<mine>" in (out / "moved-aside" / "special_tokens_map.json").read_text()
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_text("{")])
+def test_a_damaged_tokenizer_is_exported_again(finished, harm):
+    path = Path(finished.output_dir, "tokenizer.json")
+    before = path.read_bytes()
+    harm(path)
+    steadytune.train(finished)
+    assert path.read_bytes() == before
+
+
+def test_a_run_without_checkpoints_that_is_killed_in_its_merge_can_be_requeued(config, monkeypatch):
+    config, mkdir = replace(config, use_lora=True, merge_lora=True, max_steps=1), Path.mkdir
+
+    def killed_at_the_merge(path, *others, **options):
+        if "merged" in path.parts:
+            raise KeyboardInterrupt
+        mkdir(path, *others, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "mkdir", killed_at_the_merge)
+        steadytune.train(config)
+    steadytune.train(config)
+    assert Path(config.output_dir, "merged", WEIGHTS).exists()
+    assert Path(config.output_dir, "moved-aside", "adapter_model.safetensors").exists()
+
+
+def test_a_new_run_keeps_the_log_of_one_whose_model_was_taken_away(config):
+    history = steadytune.train(replace(config, max_steps=1))
+    Path(config.output_dir, WEIGHTS).unlink()
+    steadytune.train(replace(config, max_steps=2))
+    assert saved_history(Path(config.output_dir, "moved-aside")) == history
+
+
+@pytest.mark.parametrize("flag", ["init_from_checkpoint", "resume_from_checkpoint"])
+def test_a_command_that_names_a_checkpoint_outlasts_a_move_of_the_project(
+    original, tmp_path, monkeypatch, capsys, flag
+):
+    shutil.copytree(checkpoint(original, 1), tmp_path / "project" / "source")
+    monkeypatch.chdir(tmp_path / "project")
+    run = replace(original, output_dir="out", max_steps=2, **{flag: "source"})
+    steadytune.train(run)
+    monkeypatch.chdir((tmp_path / "project").rename(tmp_path / "moved"))
+    history = steadytune.train(replace(run, max_steps=3))
+    assert "checkpoint-2 at step 2 of 3" in capsys.readouterr().out
+    for folder in [Path("source"), *Path("out").glob("checkpoint-*")]:
+        shutil.rmtree(folder)
+    assert steadytune.train(replace(run, max_steps=3)) == history
