@@ -382,7 +382,7 @@ class ZeroFiles:
 
     @cached_property
     def bf16(self) -> bool:
-        return (self.folder / _optimizer_file(0, bf16=True)).exists()
+        return any(self.folder.glob("bf16_zero_pp_rank_*"))
 
     @cached_property
     def optimizers(self) -> list[dict[str, Any]]:
@@ -669,12 +669,15 @@ class _Writer:
     def _frozen(self) -> dict[str, Sharded]:
         if self.source.layout.stage == 3:
             return self.source.frozen_shares()
-        others = {*self.masters, *self.source.engine["buffer_names"], *self._tied()}
-        return {
-            name: Sharded(value.shape, [value])
-            for name, value in self.module.items()
-            if isinstance(value, torch.Tensor) and name not in others
-        }
+        names = self.source.engine.get("frozen_param_shapes")
+        # ZeRO-1 does not list them, so they are what is left of the model. The scales of 4-bit weights would be too.
+        if names is None and not self._quantized():
+            others = {*self.masters, *self.source.engine["buffer_names"], *self._tied()}
+            names = [name for name, value in self.module.items() if torch.is_tensor(value) and name not in others]
+        return {name: Sharded(self.module[name].shape, [self.module[name]]) for name in names or ()}
+
+    def _quantized(self) -> bool:
+        return any(".quant_state." in name for name in self.module)
 
     def _tied(self) -> dict[str, str]:
         """Each further name of a tied weight, with its first name."""
@@ -682,7 +685,7 @@ class _Writer:
 
     def _convert_module(self, module: dict[str, Any], parameters: Mapping[str, Sharded]) -> None:
         """Change the model's state dict from ZeRO-3's form to that of the other stages, or back."""
-        if any(".quant_state." in name for name in module):
+        if self._quantized():
             raise Unreadable("its base model is quantized, so it cannot move to or from ZeRO-3")
         if self.layout.stage == 3:
             for name in [*parameters, *self._tied()]:

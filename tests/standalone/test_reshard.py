@@ -265,3 +265,23 @@ def test_an_adapter_beside_other_weights_is_warned_of_on_the_way_to_zero3(unbrok
     assert not caplog.text
     reshard(folder, tmp_path / "zero3", 3, 3)
     assert "autocast_adapter_dtype=False" in caplog.text
+
+
+def test_the_scales_of_a_4_bit_base_are_not_taken_for_its_frozen_weights(unbroken, tmp_path):
+    """Under QLoRA Trainer leaves the base model out, but not its scales. DeepSpeed wants all frozen weights or none."""
+    reshard(unbroken("trl-zero3-lora").folder, tmp_path / "zero2", 2, 2)
+    scale = "base_model.model.model.layers.0.mlp.up_proj.weight.quant_state.bitsandbytes__nf4"
+    with rewritten(tmp_path / "zero2/global_step3/mp_rank_00_model_states.pt") as file:
+        file["module"][scale] = torch.ones(4)
+    reshard(tmp_path / "zero2", tmp_path / "new", 3)
+    file = torch.load(tmp_path / "new/global_step3/mp_rank_00_model_states.pt", weights_only=False)
+    assert scale in file["module"] and file["frozen_param_fragments"] is None
+
+
+def test_turning_offload_on_adds_what_deepspeeds_cpu_adam_reads(unbroken, tmp_path):
+    config = {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}
+    reshard(unbroken("trainer-zero3").folder, tmp_path / "new", 1, deepspeed=config)
+    assert [value for key, value in read_files(tmp_path / "new").items() if key.endswith("/bias_correction")] == [
+        True,
+        True,
+    ]
