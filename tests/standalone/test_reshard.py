@@ -29,8 +29,9 @@ def rewritten(path):
     torch.save(content, path)
 
 
-def random_config(draw):
-    options = {
+def random_config(draw, script):
+    """Offload stays as the script has it, since turning it on adds a setting for DeepSpeed's own Adam."""
+    options = script.options | {
         "stage": draw.choice([1, 2, 3]),
         "sub_group_size": draw.choice([0, 50, 333, 1e9]),
         "round_robin_gradients": draw.random() < 0.5,
@@ -56,7 +57,9 @@ def test_resharding_to_any_layouts_and_back_gives_the_same_state_bit_for_bit(unb
         folder = run.folder
         # The first trip changes only the rank count, to more ranks than the smallest parameter has values.
         layouts = (
-            [(draw.randint(1, 7), random_config(draw)) for _ in range(draw.randint(1, 2))] if trip else [(15, None)]
+            [(draw.randint(1, 7), random_config(draw, run.script)) for _ in range(draw.randint(1, 2))]
+            if trip
+            else [(15, None)]
         )
         for hop, (ranks, config) in enumerate([*layouts, (2, run.script.config())]):
             reshard(folder, tmp_path / f"{trip}-{hop}", ranks, deepspeed=config)
