@@ -23,6 +23,10 @@ CARD = "README.md"
 # A card gets published. These flags say nothing of the model, and some hold the user's own words or places.
 _PRIVATE_FLAGS = re.compile(r"output_dir|cache_dir|logging_dir|run_name|report_to|sample_.*|hub_.*|push_to_hub")
 _PLAN_FLAGS = ("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "seed")
+_TEXT_INPUTS = 'inputs = tokenizer("Once upon a time", return_tensors="pt")'
+_CHAT_INPUTS = """\
+messages = [{"role": "user", "content": "Who are you?"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class RunFacts:
     flags: Mapping[str, Any]
     examples: int
     tokens: int
+    plain_text: bool  # Whether all of the data was text with no template.
     eval_examples: int | None = None
     template: str | None = None
     name: str | None = None  # The model's, if not that of its folder.
@@ -45,8 +50,9 @@ class RunFacts:
             flags={name: getattr(config, name) for name in given if not _PRIVATE_FLAGS.fullmatch(name)},
             examples=len(data.train),
             tokens=int(data.train.lengths.sum()),
+            plain_text=data.plain_text,
             eval_examples=None if data.eval is None else len(data.eval),
-            template=data.template_name,
+            template=None if data.plain_text else data.template_name,
             name=config.hub_model_id or Path(config.output_dir).resolve().name,
         )
 
@@ -58,7 +64,8 @@ class RunFacts:
             flags |= adapter["flags"]
         data = manifest.identity["data"]
         state = RunState.read(folder)
-        return cls(manifest.step, state.log_history if state else [], flags, data["examples"], data["tokens"])
+        log_history, plain_text = (state.log_history, state.plain_text) if state else ([], False)
+        return cls(manifest.step, log_history, flags, data["examples"], data["tokens"], plain_text)
 
 
 def card_text(facts: RunFacts, assets: ModelAssets, base: BaseModelRef, adapter: bool) -> str:
@@ -77,7 +84,7 @@ def card_text(facts: RunFacts, assets: ModelAssets, base: BaseModelRef, adapter:
         f"# {_code(facts.name or 'model')}",
         f"{kind} {_code(_without_folders(base.name))}, trained with steadytune.",
         "## Use",
-        _block("python", _loading_example(assets, base, adapter)),
+        _block("python", _loading_example(assets, base, adapter, facts.plain_text)),
         "## Training",
         "\n".join(f"- {label}: {text}" for label, text in _summary(facts).items()),
         "Flags:",
@@ -103,7 +110,7 @@ def _summary(facts: RunFacts) -> dict[str, str]:
     return lines
 
 
-def _loading_example(assets: ModelAssets, base: BaseModelRef, adapter: bool) -> str:
+def _loading_example(assets: ModelAssets, base: BaseModelRef, adapter: bool, plain_text: bool) -> str:
     loader = auto_class(assets.config).__name__
     trust = ", trust_remote_code=True" if base.trust_remote_code else ""
     imports = f"from transformers import {loader}, AutoTokenizer"
@@ -124,8 +131,7 @@ def _loading_example(assets: ModelAssets, base: BaseModelRef, adapter: bool) -> 
 path = "."  # This folder, or its name on the Hub.
 tokenizer = AutoTokenizer.from_pretrained(path{trust})
 {loading}
-messages = [{{"role": "user", "content": "Who are you?"}}]
-inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+{_TEXT_INPUTS if plain_text else _CHAT_INPUTS}
 outputs = model.generate(**inputs, max_new_tokens=64, eos_token_id={json.dumps(assets.generation.eos_token_id)})
 print(tokenizer.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 

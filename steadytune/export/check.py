@@ -72,6 +72,15 @@ def logits_of(model: Any, ids: torch.Tensor, values: Values, dtype: torch.dtype 
         return model(input_ids=ids, use_cache=False).logits.float()
 
 
+def expected_of(model: Any, values: Values, assets: ModelAssets) -> Expected:
+    """For a trained model that no engine holds."""
+    ids = probe_ids(assets)
+    try:
+        return Expected(ids, logits_of(model, ids, values), exact=True)
+    except (RuntimeError, ValueError, ImportError) as error:  # Remote code may run only on a GPU.
+        raise RunError(f"The model does not run here, so the export needs --skip_check: {one_line(error)}") from None
+
+
 def check_logits(load: Callable[[], tuple[Any, Values]], expected: Expected, stored: torch.dtype, folder: Path) -> None:
     """`load` reads the export, whose weights were rounded to `stored`. `folder` is its name in messages."""
     exact = expected.exact and stored == torch.float32

@@ -20,7 +20,7 @@ from ..model.assets import ModelAssets, lacks_base_files
 from ..model.base_model import BaseModelRef
 from ..model.wrappers import auto_class
 from .card import RunFacts
-from .check import Expected, logits_of, probe_ids
+from .check import expected_of
 from .exporter import Exporter, Tensors, sources_of
 
 logger = logging.getLogger(__name__)
@@ -48,8 +48,9 @@ def export_checkpoint(
     if base_name:
         moved = Path(base_name).expanduser()
         base = replace(base, name=str(moved.resolve()) if moved.exists() else base_name, revision=None)
-    assets = ModelAssets.read(folder, trust_remote_code, sources_of(base))
-    exporter = Exporter(assets, base, RunFacts.of_checkpoint(folder, manifest), expected=None)
+    facts = RunFacts.of_checkpoint(folder, manifest)
+    assets = ModelAssets.read(folder, trust_remote_code, sources_of(base), facts.plain_text)
+    exporter = Exporter(assets, base, facts, expected=None)
     state = SavedState(folder, manifest)
     constants = load_file(folder / CONSTANTS) if CONSTANTS in manifest.files else {}
     if is_lora:
@@ -69,8 +70,7 @@ def _export_whole(exporter: Exporter, target: Destination, state: SavedState, co
     if check:
         model.load_state_dict(constants, strict=False, assign=True)
         values = {model.get_parameter(name): partial(state.weight, name) for name in state.shapes}
-        ids = probe_ids(exporter.assets)
-        exporter = replace(exporter, expected=Expected(ids, logits_of(model, ids, values), exact=True))
+        exporter = replace(exporter, expected=expected_of(model, values, exporter.assets))
     exporter.write_model(target, model, state.shapes, state.weight, constants)
 
 
@@ -82,9 +82,7 @@ def _export_lora(
     adapter = LoraConfig.from_pretrained(str(folder))
     adapted = exporter.adapted(exporter.base.load(exporter.assets.config), adapter, weights)
     if check:
-        ids = probe_ids(exporter.assets)
-        logits = logits_of(adapted.peft_model, ids, adapted.rounded)
-        exporter = replace(exporter, expected=Expected(ids, logits, exact=True))
+        exporter = replace(exporter, expected=expected_of(adapted.peft_model, adapted.rounded, exporter.assets))
     if adapter_only:
         exporter.write_adapter(target, adapted.peft_model, weights)
     else:

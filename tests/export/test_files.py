@@ -15,6 +15,7 @@ from steadytune.export import weights
 from steadytune.model.assets import ModelAssets
 from steadytune.model.assets.config_file import config_settings
 from tests.support.published import CHATML, published_runs
+from tests.support.rows import write_rows
 from tests.support.runs import write_model
 from tests.support.stock_reading import CHAT
 from tests.support.tokenizers import byte_level_tokenizer
@@ -99,6 +100,17 @@ def test_a_template_that_writes_the_old_eos_still_does(config, tmp_path):
     for name in templates:
         texts = [each.apply_chat_template(CHAT, chat_template=name, tokenize=False) for each in (before, after)]
         assert texts[0] == texts[1] and "</s>" in texts[0]
+
+
+def test_plain_text_leaves_the_eos_alone(config, tmp_path):
+    base = write_model(tmp_path / "base", tokenizer=byte_level_tokenizer(chat_template=CHATML))
+    texts = write_rows(tmp_path / "texts.jsonl", [{"text": f"I am number {number}."} for number in range(6)])
+    steadytune.train(replace(config, model_name_or_path=base, data_path=texts, **SAVING))
+    assert main(["checkpoint", "export", config.output_dir, str(tmp_path / "export")]) == 0
+    for folder in (tmp_path / "out", tmp_path / "export"):
+        assert AutoTokenizer.from_pretrained(folder).eos_token == "</s>"
+        assert read(folder, "config.json")["eos_token_id"] == read(base, "config.json")["eos_token_id"]
+        assert "apply_chat_template" not in (folder / "README.md").read_text()
 
 
 def test_remote_code_goes_along_though_transformers_own_class_trained(config, tmp_path):

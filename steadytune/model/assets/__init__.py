@@ -5,6 +5,7 @@ today's spelling, which older releases of transformers and other tools misread o
 """
 
 import copy
+import json
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -39,22 +40,26 @@ class ModelAssets:
         if prepared.template_name != "tokenizer":  # Its own may be several, one of them for tools.
             tokenizer.chat_template = prepared.chat_template
         generation = copy.deepcopy(getattr(model, "generation_config", None)) or GenerationConfig()
-        stops = list(dict.fromkeys([*prepared.stop_token_ids, *_as_list(generation.eos_token_id)]))
-        generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+        _stop_first_at(generation, prepared.stop_token_ids)
+        if not prepared.summary.templated:  # Plain text ends with EOS, whatever the template ends answers with.
+            _stop_first_at(generation, [tokenizer.eos_token_id])
         generation._from_model_config = False  # Or transformers may rebuild it from config.json.
         if tokenizer.pad_token_id is not None:
             generation.pad_token_id = tokenizer.pad_token_id
         return cls(config, generation, tokenizer, read_base_files(sources, config.model_type))
 
     @classmethod
-    def read(cls, folder: Path, trust_remote_code: bool, base: Sources) -> "ModelAssets":
+    def read(cls, folder: Path, trust_remote_code: bool, base: Sources, plain_text: bool) -> "ModelAssets":
         """Those of the checkpoint in `folder`. `base` is needed only if `lacks_base_files(folder)`."""
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         files = read_base_files(Sources(str(folder)), config.model_type)
         if lacks_base_files(folder):
             files = _recovered(base, config, tokenizer, trust_remote_code) or files.without(GENERATION)
-        return cls(config, GenerationConfig.from_pretrained(folder), tokenizer, files)
+        generation = GenerationConfig.from_pretrained(folder)
+        if plain_text:
+            _stop_first_at(generation, [tokenizer.eos_token_id])
+        return cls(config, generation, tokenizer, files)
 
     def untied(self) -> "ModelAssets":
         """For a model whose head no longer shares the embedding's weight."""
@@ -109,7 +114,7 @@ def lacks_base_files(checkpoint: Path) -> bool:
 
     `config_settings` always writes torch_dtype, and transformers 5 never does.
     """
-    return b'"torch_dtype"' not in (checkpoint / CONFIG).read_bytes()
+    return "torch_dtype" not in json.loads((checkpoint / CONFIG).read_bytes())
 
 
 def _recovered(base: Sources, config: Any, tokenizer: Any, trust_remote_code: bool) -> BaseFiles | None:
@@ -126,6 +131,11 @@ def _recovered(base: Sources, config: Any, tokenizer: Any, trust_remote_code: bo
         base.model,
     )
     return None
+
+
+def _stop_first_at(generation: Any, tokens: list[int]) -> None:
+    stops = list(dict.fromkeys([*tokens, *_as_list(generation.eos_token_id)]))
+    generation.eos_token_id = stops if len(stops) > 1 else stops[0]
 
 
 def _as_list(tokens: int | list[int] | None) -> list[int]:

@@ -71,5 +71,7 @@ def _add_old_rope_names(settings: dict[str, Any], model_type: str) -> None:
             settings["rope_scaling"] = None
     elif model_type == "phi3":  # transformers 4 refuses any further key here.
         settings["rope_scaling"] = {name: scaling[name] for name in ("type", "short_factor", "long_factor")}
+    elif kind == "linear" and model_type != "gemma3_text":  # So does Llama, before 4.43.
+        settings["rope_scaling"] = {name: scaling[name] for name in ("type", "factor")}
     else:
         settings["rope_scaling"] = scaling

@@ -82,16 +82,13 @@ def _with_templates(
     files: dict[str, bytes], settings: dict[str, Any], templates: Templates, changed: bool
 ) -> dict[str, bytes]:
     """The templates always go into `settings` too, since transformers before 4.47 looks nowhere else."""
-    single = list(templates) == ["default"]
-    if changed or not single:  # A Jinja file would hide the list in the settings.
-        files = {name: content for name, content in files.items() if not name.endswith(".jinja")}
+    files = {name: content for name, content in files.items() if not name.endswith(".jinja")}
     if changed:
         files.pop(_PROCESSOR_TEMPLATE, None)  # A processor reads it before chat_template.jinja.
-    if single:
+    if list(templates) == ["default"]:
         settings["chat_template"] = templates["default"]
-        if changed:
-            files[_TEMPLATE] = templates["default"].encode()
-    elif templates:
+        files[_TEMPLATE] = templates["default"].encode()
+    elif templates:  # With no Jinja file, which would hide this list.
         settings["chat_template"] = [{"name": name, "template": source} for name, source in templates.items()]
     return files
 
