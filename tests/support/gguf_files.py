@@ -1,0 +1,53 @@
+"""Converts models with llama.cpp's own script, and asks its programs about the result."""
+
+import json
+import runpy
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+
+from tests.support.other_tools import llama_cpp_programs, llama_cpp_source
+
+
+def _gguf():
+    """The library that the converter comes with."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(llama_cpp_source() / "gguf-py")
+        import gguf
+    return gguf
+
+
+@cache
+def real_vocabulary(name):
+    """The tokens and merges in one of llama.cpp's test files: its converter refuses an unknown byte-level one."""
+    gguf = _gguf()
+    fields = gguf.GGUFReader(llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf").fields
+    tokens, kinds, merges = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type", "merges"))
+    vocabulary = {token: index for index, token in enumerate(tokens) if kinds[index] == gguf.TokenType.NORMAL}
+    return vocabulary, [tuple(merge.split(" ")) for merge in merges]
+
+
+def convert(folder, target):
+    """In this process, which has imported torch already."""
+    script = str(llama_cpp_source() / "convert_hf_to_gguf.py")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", list(sys.path))
+        patch.setattr(sys, "argv", [script, str(folder), "--outfile", str(target), "--outtype", "f32"])
+        runpy.run_path(script, run_name="__main__")
+    return target
+
+
+def run_program(name, *words, text=""):
+    """Its standard output and its log."""
+    command = [llama_cpp_programs() / name, *map(str, words)]
+    done = subprocess.run(command, input=text, capture_output=True, text=True, errors="replace", timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout, done.stderr
+
+
+def tokenize(model, text):
+    """The ids, and the log, which names the model's special tokens."""
+    ids, log = run_program("llama-tokenize", "--model", model, "--ids", "--no-escape", "--stdin", text=text)
+    return json.loads(ids), log
