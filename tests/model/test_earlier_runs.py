@@ -47,7 +47,16 @@ def losses(folder, run):
     return pytest.approx(json.loads((folder / "losses.json").read_text())[run], abs=1e-4)
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize(
+    "run",
+    [
+        "gemma3-lora",
+        "qwen3_5-full",
+        "mixtral-lora",
+        pytest.param("gemma3-full", marks=pytest.mark.full),
+        pytest.param("qwen3_5-lora", marks=pytest.mark.full),
+    ],
+)
 def test_an_earlier_run_exports_resumes_and_resumes_again(folder, run):
     config = command(folder, run)
     base = ["--base", config.model_name_or_path] if config.lora else []

@@ -151,10 +151,11 @@ def test_a_model_without_a_language_part_is_refused_in_one_line(config, tokenize
 @pytest.mark.parametrize(
     "family",
     [
-        "gemma3",
-        "qwen3_5_moe",
         "llava_next",
-        *(pytest.param(name, marks=pytest.mark.full) for name in ("qwen3_5", "mistral3", "qwen2_5_vl", "llama4")),
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in ("gemma3", "qwen3_5", "qwen3_5_moe", "mistral3", "qwen2_5_vl", "llama4")
+        ),
     ],
 )
 def test_at_full_size_only_the_language_part_trains_and_peft_finds_the_same_layers(config, tokenizer, tmp_path, family):
