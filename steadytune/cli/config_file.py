@@ -62,6 +62,11 @@ def _load(path: str) -> dict[Any, Any]:
     is_json = path.lower().endswith(".json")
     try:
         settings = json.loads(content) if is_json else _typed_sections(yaml.load(content, _TextLoader))
+    except yaml.MarkedYAMLError as error:
+        place = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(
+            f"{path} is not valid YAML{place}: {error.problem}. Put quotes around text that has : ? # [ or {{ in it."
+        ) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid {'JSON' if is_json else 'YAML'}: {one_line(error)}") from None
     if not isinstance(settings, dict):

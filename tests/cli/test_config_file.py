@@ -77,7 +77,7 @@ def test_the_env_section_sets_variables(from_file):
             "learning_rat: 1\noptim: sgd\nseed: [1, 2]",
             r"(?s)3 flags.*Did you mean learning_rate\?.*--seed takes one.*sgd",
         ),
-        ("a: [", "not valid YAML"),
+        ("seed: 1\nsample_prompts: [Who?]", "not valid YAML at line 2: .* Put quotes"),
         (b"run_name: caf\xe9", "not valid YAML"),
         ("a: !!python/object/apply:print [1]", "not valid YAML"),
         ("a: &a [1, 1]\nb: [*a, *a]", "a single value only"),

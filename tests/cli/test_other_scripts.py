@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from steadytune.cli import train_command
 from tests.support.commands import FASTCHAT, paths, shell
+from tests.support.hub import stand_in_hub
 from tests.support.runs import ROOT, column, saved_history, write_chats, write_model
 from tests.support.tokenizers import byte_level_tokenizer, package_folder
 
@@ -48,9 +49,11 @@ def write_dataset(folder, rows):
     return folder
 
 
-def test_trls_command_trains_from_flags_and_from_yaml(chat_model, tmp_path, capsys):
+def test_trls_command_trains_from_flags_and_from_yaml(chat_model, tmp_path, capsys, monkeypatch):
     named = ["--model_name_or_path", str(chat_model), "--dataset_name", str(write_dataset(tmp_path / "data", 40))]
-    assert train_command([*named, *shlex.split(TRL), "--output_dir", str(tmp_path / "flags")]) == 0
+    with stand_in_hub(monkeypatch) as hub:
+        assert train_command([*named, *shlex.split(TRL), "--output_dir", str(tmp_path / "flags"), "--push_to_hub"]) == 0
+    assert "adapter_model.safetensors" in hub.branches["someone/flags@main"]
     assert capsys.readouterr().out.count("here it counts examples: 2 x 8 = 16") == 1
     (tmp_path / "sft.yaml").write_text(TRL_YAML + yaml.dump({"output_dir": str(tmp_path / "yaml")}))
     assert train_command(["--config", str(tmp_path / "sft.yaml"), *named]) == 0
@@ -61,6 +64,9 @@ def test_trls_command_trains_from_flags_and_from_yaml(chat_model, tmp_path, caps
     adapter = json.loads((tmp_path / "yaml" / "adapter_config.json").read_text())
     assert (adapter["r"], adapter["lora_alpha"]) == (32, 16)
     assert AutoTokenizer.from_pretrained(tmp_path / "yaml").eos_token == "<|im_end|>"
+
+    again = [str(tmp_path / "yaml" / "run_config.yaml"), "--output_dir", str(tmp_path / "again")]
+    assert train_command(again) == 0 and column(saved_history(tmp_path / "again")) == column(curves[1])
 
 
 @pytest.mark.parametrize("method", ["--learning_rate 1e-2", pytest.param("--use_peft False", marks=pytest.mark.full)])
