@@ -22,17 +22,17 @@ def bare(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "extra", "prompt", "after"),
+    ("name", "extra", "prompt"),
     [
-        ("alpaca", "1, 2", f"{WITH_INPUT}{ASK}### Input:\n1, 2\n\n### Response:", ""),
-        ("alpaca", "", f"Below is an instruction that describes a task. {ASK}### Response:", ""),
-        ("tulu", "", "<|user|>\nAdd.\n<|assistant|>\n", "\n"),
-        ("none", "", "Add.", ""),
+        ("alpaca", "1, 2", f"{WITH_INPUT}{ASK}### Input:\n1, 2\n\n### Response:"),
+        ("alpaca", "", f"Below is an instruction that describes a task. {ASK}### Response:"),
+        ("tulu", "", "<|user|>\nAdd.\n<|assistant|>\n"),
+        ("none", "", "Add."),
     ],
 )
-def test_prompts_to_the_letter(prepare_rows, tokenizer, name, extra, prompt, after):
+def test_prompts_to_the_letter(prepare_rows, tokenizer, name, extra, prompt):
     (example,) = prepare_rows([{"instruction": "Add.", "input": extra, "output": "3"}], template=name).train
-    assert tokenizer.decode(example.input_ids) == f"{prompt}3</s>{after}"
+    assert tokenizer.decode(example.input_ids) == f"{prompt}3</s>"
     assert learned(tokenizer, example) == ["3</s>"]
 
 

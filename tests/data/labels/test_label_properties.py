@@ -72,11 +72,12 @@ def vicuna(messages):
 
 def tulu(messages):
     yield token("<s>")
-    for role, text, wanted in messages:
+    for number, (role, text, wanted) in enumerate(messages, 1):
         yield from (Part(f"<|{role}|>\n"), *answer(text, wanted))
         if role == "assistant":
             yield token("</s>", wanted)
-        yield Part("\n")
+        if role != "assistant" or number < len(messages):
+            yield Part("\n")
 
 
 def bytes_encoder():
