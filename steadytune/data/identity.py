@@ -16,6 +16,8 @@ _CORRECTIONS = {
     "tokens": '"input_ids" are trained on as they are',
     "bad": "bad rows, which now include those with images or a single message, are dropped",
 }
+_NOT_FROM_A_FIELD = ("empty_answers", "messages_in_cells")  # So --columns cannot bring the old labels back.
+_OTHER_CAUSES = "the template, the tokenizer and the max length count too"
 
 
 def data_identity(data: Prepared) -> dict[str, Any]:
@@ -40,16 +42,28 @@ def data_differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> li
 
 
 def _cause(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str:
-    if "flags" not in saved and current.get("corrections"):
-        found = "; ".join(f"{_CORRECTIONS[event]}, in {count:,}" for event, count in current["corrections"].items())
-        return (
-            f"an earlier release of steadytune began the run, and labels have been corrected since: {found}. "
-            "To finish on the old labels, use that release, or pass over a field as it did with --columns unused=FIELD"
-        )
+    if "flags" not in saved:
+        return _cause_since_first_release(current.get("corrections", {}))
     now = current.get("flags", {})
     changed = [
         f"--{name} was {value}, and is now {now[name]}"
         for name, value in saved.get("flags", {}).items()
         if now.get(name, value) != value
     ]
-    return "; ".join(changed) or "the template, the tokenizer and the max length count too"
+    return "; ".join(changed) or _OTHER_CAUSES
+
+
+def _cause_since_first_release(corrections: Mapping[str, int]) -> str:
+    if not corrections:
+        return (
+            f"{_OTHER_CAUSES}. An earlier release of steadytune began the run, and did not read a data folder's linked "
+            "subfolders, .zst files or saved datasets; to leave those out, name the other files in --data_path"
+        )
+    found = "; ".join(f"{_CORRECTIONS[event]}, in {count:,}" for event, count in corrections.items())
+    way_on = "To finish on the old labels, use that release"
+    if corrections.keys().isdisjoint(_NOT_FROM_A_FIELD):
+        way_on += ", or pass over each such field as it did, with --columns unused=FIELD"
+    return (
+        f"{_OTHER_CAUSES}. An earlier release of steadytune began the run, and labels have been corrected since: "
+        f"{found}. {way_on}"
+    )

@@ -28,6 +28,12 @@ def test_a_corrected_label_is_named_with_a_way_on_that_works(prepare_rows):
     assert data_differences(saved, data_identity(prepare_rows(rows, columns="unused=loss"))) == []
 
 
+def test_columns_is_not_advised_where_it_cannot_help(prepare_rows):
+    saved = as_first_released(prepare_rows([chat("q", "a")]))
+    (text,) = data_differences(saved, data_identity(prepare_rows([chat("q", "", "q", "a")])))
+    assert "empty answers carry no loss" in text and "use that release" in text and "--columns" not in text
+
+
 def test_a_changed_flag_is_named(prepare_rows):
     rows = [chat("q", "a", "q", "b")]
     saved = json.loads(json.dumps(data_identity(prepare_rows(rows))))
