@@ -72,6 +72,12 @@ def _warn_of_losses(summary: Summary, what: str, labelling: Labelling) -> None:
             counted(counts["answers_cut"], "answer"),
             what,
         )
+    if counts["label_zero"]:
+        logger.warning(
+            'The %s has %s with a "label" of 0, which is taken for a class. If it marks a bad answer, write false.',
+            what,
+            counted(counts["label_zero"], "row"),
+        )
     if counts["prompts_marked"] and labelling.train_on != "all":
         logger.warning(
             "The %s asks for loss on %s of the user, the system or a tool. Only --train_on all puts loss on those.",

@@ -7,6 +7,7 @@ from typing import Any
 from .records import BadRow, parse_json, quoted
 
 Fields = dict[str, Any]
+_UNTYPED_PART_KEYS = {"text", "thought", "thoughtsignature", "thought_signature"}
 
 
 class _Conflict:
@@ -52,8 +53,9 @@ def _text_part(part: dict[str, Any], what: str) -> str:
     kind = str(part.get("type", "text")).lower()
     if kind not in ("text", "input_text", "output_text"):
         raise BadRow(f"{what} has a part of type {quoted(kind)}, and only text can be trained on")
-    if "type" not in part and part and not part.keys() & {"text", "value"}:
-        raise BadRow(f"{what} has a part with {quoted(next(iter(part)))} and no text, and only text can be trained on")
+    # Vertex AI's parts have no type. Nor has a list of objects that is the answer itself, and would lose its fields.
+    if "type" not in part and (others := sorted(part.keys() - _UNTYPED_PART_KEYS)):
+        raise BadRow(f"{what} has a part with {quoted(others[0])}, and only text can be trained on")
     return as_text(part.get("text", part.get("value")), f"a text part of {what}")
 
 

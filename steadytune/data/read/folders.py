@@ -24,6 +24,7 @@ _OUTPUT_NAMES = re.compile(
     r"|.*\.index|(all|train|eval)_results|steadytune_files)\.json|merges\.txt"
     r"|checkpoint-\d+.*|moved-aside.*|merged|runs|wandb|mlruns"
 )
+_LABEL_DUMP = re.compile(rb'\{"row": \d+, "input_ids": \[')
 _OUTPUT = "a run's output, a model or a cache"
 _DOWNLOADS = ("models--", "datasets--")
 _SHOWN = 10
@@ -39,11 +40,12 @@ def data_in(folder: Path, written_to: Iterable[Path]) -> list[Path]:
     """The data files and saved datasets below `folder`, by path. `written_to` are this run's output and caches."""
     walk = _Walk(folder, {path.resolve() for path in written_to})
     found = list(walk.entries(folder))
-    texts = [path for path in found if not path.is_dir() and format_suffix(path) == ".txt"]
-    if len(texts) < len(found):
-        # Beside files of rows, these are more often notes on the data than part of it.
-        walk.skipped["text beside other data, read only if you name the file"] = texts
-        found = [path for path in found if path.is_dir() or format_suffix(path) != ".txt"]
+    # Beside other data, these are more often a copy of it or notes on it than part of it.
+    for kind, is_of_kind in (("--dump_labels output", _is_label_dump), ("text", _is_text)):
+        doubtful = set(filter(is_of_kind, found))
+        if len(doubtful) < len(found):
+            walk.skipped[f"{kind} beside other data, read only if you name the file"] = sorted(doubtful)
+            found = [path for path in found if path not in doubtful]
     skipped = "".join(
         f" Skipped ({reason}): {_listing(paths, folder)}." for reason, paths in walk.skipped.items() if paths
     )
@@ -52,6 +54,18 @@ def data_in(folder: Path, written_to: Iterable[Path]) -> list[Path]:
         raise UserError(f"The folder {folder} holds no data files ({kinds}; plain, .gz or .zst).{skipped}")
     logger.info("The data in %s is %s.%s", folder, _listing(found, folder), skipped)
     return found
+
+
+def _is_text(path: Path) -> bool:
+    return path.is_file() and format_suffix(path) == ".txt"
+
+
+def _is_label_dump(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return _LABEL_DUMP.match(file.read(64)) is not None
+    except OSError:  # A saved dataset's folder, or a file whose reader will say what is wrong.
+        return False
 
 
 class _Walk:

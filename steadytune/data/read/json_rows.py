@@ -5,9 +5,11 @@ from contextlib import AbstractContextManager
 from typing import Any, TextIO
 
 from ...errors import UserError
+from .fields import fold_keys
 from .json_cursor import SCANNER, Cursor
-from .names import ROW_FIELDS, Renames
+from .names import ANSWERS, CHATS, PROMPTS, ROW_FIELDS, Renames, RowNotes
 from .records import MAX_ROW_CHARS, TOO_LONG, BadRow, Record, quoted
+from .turns import role_of
 
 
 def read_json(
@@ -27,10 +29,12 @@ def read_json(
 
 
 def _is_message(value: Any, renames: Renames) -> bool:
-    if not isinstance(value, dict):
+    """A whole row can have a "from" that names its origin, or a "role" that names a persona."""
+    if not isinstance(value, dict) or renames.names_in_row(value) & {*CHATS, *PROMPTS, *ANSWERS}:
         return False
-    names = renames.names_in_turn(value)
-    return bool(names & {"role", "from"}) and not names & {"instruction", "prompt", "question", "messages"}
+    fields = fold_keys(value, "a message")
+    renames.apply_to_turn(fields, RowNotes())
+    return role_of(fields) is not None
 
 
 def _opens_a_conversation(head: str, renames: Renames) -> bool:

@@ -21,13 +21,15 @@ _ROW_SYNONYMS = (
     *(CHATS, PROMPTS, INPUTS, ANSWERS, SYSTEMS, TOOLS, REASONINGS),
     *(("text",), ("history",), ("chosen",), ("label",), ("input_ids",), ("labels",)),
 )
-_TURN_SYNONYMS = {"role": ROLES, "content": CONTENTS}
+_TURN_SYNONYMS = {"role": ROLES, "content": CONTENTS, "loss": ("loss",)}
 ROW_FIELDS = {name for names in _ROW_SYNONYMS for name in names} | {"contents", "instances", "query"}
 # A field that the user names settles the row's shape. These are the fields of the shapes that it would lose to.
 _RIVALS = {
     CHATS: ("input_ids",),
     PROMPTS: ("input_ids", *CHATS),
     ANSWERS: ("input_ids", *CHATS),
+    ("chosen",): ("input_ids", "instances", *ANSWERS),
+    ("input_ids",): ("instances", "chosen", *CHATS, *ANSWERS),
     ("text",): ("input_ids", "chosen", "instances", *CHATS, *PROMPTS, *ANSWERS, *ROLES),
 }
 _UNUSED = "unused"
@@ -54,10 +56,6 @@ class Renames:
         ours = {theirs: ours for ours, theirs in self.pairs if ours not in _TURN_SYNONYMS}
         if self.text_field:
             ours.setdefault(self.text_field, "text")
-        return {ours.get(name, name) for name in _folded(keys)}
-
-    def names_in_turn(self, keys: Iterable[str]) -> set[str]:
-        ours = {theirs: ours for ours, theirs in self.pairs if ours in _TURN_SYNONYMS}
         return {ours.get(name, name) for name in _folded(keys)}
 
     def apply_to_row(self, fields: Fields, keys: Iterable[str], notes: "RowNotes") -> None:

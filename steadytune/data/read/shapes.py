@@ -1,6 +1,5 @@
 """Turns a row of any known shape into conversations, plain text or tokens. `_SHAPES` lists the shapes."""
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -21,14 +20,11 @@ from .names import (
     advice,
 )
 from .records import MAX_MESSAGES, BadRow, Cell, Document, parse_json
-from .tokens import Tokens, read_tokens
+from .tokens import LOSS_MASKS, Tokens, read_tokens
 from .tools import Message, parse_tools
-from .turns import ROLE_NAMES, TOO_MANY, TurnReader, exchange, is_answer, refuse_media
+from .turns import TOO_MANY, TurnReader, exchange, is_answer, refuse_media, role_of, spells_messages
 
-# How a table's cell starts if it holds messages: in JSON, or as Python prints them.
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
-# A list that starts with a user's turn may well be the answer to "Write a dialogue in JSON".
-_ANSWER_AS_TEXT = re.compile(r"""\s*\[\s*\{[^{}]*["']role["']\s*:\s*["']assistant["']""")
+_PLACES = ("0", "1", "2", "A", "B")  # How rows that have a field for each candidate say which one won.
 
 
 @dataclass
@@ -68,6 +64,8 @@ def parse_row(row: Any, renames: Renames, notes: RowNotes) -> Sequence[Content] 
         raise BadRow(TOO_MANY)
     if not conversations:
         notes.unused.update(ratings)  # Beside plain text, a label is the text's class.
+    elif fields.get("label") in (0, "0"):
+        notes.events.append("label_zero")  # A rating in some data sets, and a class in others.
     notes.unused.update(key for key, value in fields.items() if is_filled(value))
     return [] if conversations and not all(ratings.values()) else contents
 
@@ -84,7 +82,10 @@ def _take_ratings(fields: Fields) -> dict[str, bool]:
         value = fields[key]
         if key in ("chosen", "rejected") and not isinstance(value, bool):
             continue  # As text, "True" is an answer.
-        if (truth := as_truth(value)) is not None:
+        truth = as_truth(value)
+        if key == "kto_tag" and value in (0, 1, "0", "1"):
+            truth = bool(int(value))
+        if truth is not None:
             ratings[key] = not truth if key == "rejected" else truth
             del fields[key]
     return ratings
@@ -123,15 +124,18 @@ def _lacks(cause: str, names: tuple[str, ...], keys: Iterable[str]) -> str:
 
 
 def _is_one_message(fields: Fields) -> bool:
-    roles = (fields.get(key) for key in ROLES)
-    has_role = any(isinstance(role, str) and role.strip().lower() in ROLE_NAMES for role in roles)
-    return has_role and bool(fields.keys() & CONTENTS)
+    return role_of(fields) is not None and bool(fields.keys() & CONTENTS)
 
 
 def _holds_messages(value: Any) -> bool:
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
     return bool(fold_keys(value[0], "turn 1").keys() & ROLES)
+
+
+def _decoded(value: Any, key: str) -> Any:
+    """The messages that `value` spells out as text, or else `value` as it is."""
+    return parse_json(value, f'"{key}"') if spells_messages(value) else value
 
 
 def _tokens(fields: Fields, turns: TurnReader) -> Sequence[Content]:
@@ -156,7 +160,7 @@ def _chat(fields: Fields, turns: TurnReader) -> Sequence[Content]:
         return [Document(text, 0, len(text))]
     conversation = Conversation("sharegpt" if turns.style == "sharegpt" else "chat", messages)
     if messages and messages[-1]["role"] != "assistant" and is_filled(fields.get("chosen")):
-        messages += _reply(fields.pop("chosen"), messages, turns, "chosen")
+        messages += _reply(_decoded(fields.pop("chosen"), "chosen"), messages, turns, "chosen")
         turns.notes.events.append("chosen")
     return [conversation]
 
@@ -169,8 +173,6 @@ def _vertex_chat(fields: Fields, turns: TurnReader) -> Sequence[Content]:
 
 def _reply(value: Any, prompt: list[Message], turns: TurnReader, key: str) -> list[Message]:
     """What follows `prompt`: text, one message, or a list of messages, which may repeat the prompt."""
-    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
-        value = parse_json(value, f'"{key}"')
     if isinstance(value, dict):
         value = [value]
     if not _holds_messages(value):
@@ -184,12 +186,12 @@ def _instruction(fields: Fields, turns: TurnReader) -> Sequence[Content]:
 
 
 def _preference(fields: Fields, turns: TurnReader) -> Sequence[Content]:
-    chosen = fields["chosen"]
-    if isinstance(chosen, str) and _MESSAGES_AS_TEXT.match(chosen):
-        chosen = parse_json(chosen, '"chosen"')
+    chosen = _decoded(fields["chosen"], "chosen")
     has_prompt = any(is_filled(fields.get(key)) for key in (*PROMPTS, *INPUTS, "query"))
     if not (has_prompt or _holds_messages(chosen)):
         raise BadRow(_why_no_shape(fields, set(), fields))
+    if str(chosen) in _PLACES and "rejected" not in fields:
+        raise BadRow(f'"chosen" seems to point to an answer, and not to be one: {advice(fields)}')
     del fields["chosen"]
     if _holds_messages(chosen) and not any(_holds_messages(fields.get(key)) for key in PROMPTS):
         messages = turns.read(chosen, "chosen")
@@ -218,8 +220,12 @@ def _prompt_and_answer(fields: Fields, answer: Any, turns: TurnReader, answer_ke
     prompt = take(fields, *PROMPTS)
     if not is_filled(prompt) and "query" in fields:
         prompt = fields.pop("query")
-    if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
-        prompt = _decoded_prompt(prompt, answer, turns)
+    if spelled := _prompt_as_messages(prompt, answer):
+        prompt, answer = spelled, _decoded(answer, answer_key)
+        turns.notes.events.append("messages_in_cells")
+    elif _is_cell_of_answers(answer):
+        answer = _decoded(answer, answer_key)
+        turns.notes.events.append("messages_in_cells")
     if _holds_messages(prompt):
         context = turns.read(prompt, "prompt")
         reply = _reply(answer, context, turns, answer_key)
@@ -227,25 +233,38 @@ def _prompt_and_answer(fields: Fields, answer: Any, turns: TurnReader, answer_ke
         conversation = Conversation("chat", context + reply)
     else:
         conversation = _instruction_in_text(fields, prompt, answer, turns, answer_key)
-    last = conversation.messages[-1]
-    names = [name for name in REASONINGS if isinstance(fields.get(name), str) and fields[name].strip()]
-    if names and last["role"] == "assistant" and "reasoning_content" not in last:
-        last["reasoning_content"] = take(fields, *names)
-        turns.notes.events.append("reasoning_field")
+    _add_reasoning(conversation.messages[-1], fields, turns.notes)
     return conversation
 
 
-def _decoded_prompt(text: str, answer: Any, turns: TurnReader) -> Any:
+def _add_reasoning(answer: Message, fields: Fields, notes: RowNotes) -> None:
+    """Some data sets repeat in a field of its own the reasoning that the answer holds already."""
+    if answer["role"] != "assistant" or "reasoning_content" in answer or "</think>" in answer["content"]:
+        return
+    if names := [name for name in REASONINGS if isinstance(fields.get(name), str) and fields[name].strip()]:
+        answer["reasoning_content"] = take(fields, *names)
+        notes.events.append("reasoning_field")
+
+
+def _prompt_as_messages(prompt: Any, answer: Any) -> list[Any] | None:
+    """None for a prompt that is text, which may be a question about a conversation or a transcript to be judged."""
+    if not spells_messages(prompt):
+        return None
     try:
-        value = parse_json(text, "the list of messages in the prompt")
+        messages = parse_json(prompt, "the list of messages in the prompt")
     except BadRow:
-        if isinstance(answer, str) and _MESSAGES_AS_TEXT.match(answer):
+        if spells_messages(answer):
             raise
-        return text  # A question about such a list can start in the same way.
-    if not _holds_messages(value):
-        return text
-    turns.notes.events.append("messages_in_cells")
-    return value
+        return None
+    if not _holds_messages(messages):
+        return None
+    awaits_an_answer = role_of(fold_keys(messages[-1], "the prompt's last turn")) != "assistant"
+    return messages if awaits_an_answer or spells_messages(answer) else None
+
+
+def _is_cell_of_answers(answer: Any) -> bool:
+    """A list that starts with a user's turn may well be the answer to "Write a dialogue in JSON"."""
+    return isinstance(answer, Cell) and spells_messages(answer, first_role="assistant")
 
 
 def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnReader, answer_key: str) -> Conversation:
@@ -259,9 +278,6 @@ def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnRe
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadRow('"history" must be a list of [prompt, answer] pairs')
         messages += exchange(pair[0], pair[1], 'a pair in "history"')
-    if isinstance(answer, Cell) and _ANSWER_AS_TEXT.match(answer):
-        answer = parse_json(answer, f'"{answer_key}"')
-        turns.notes.events.append("messages_in_cells")
     if _holds_messages(answer):
         question = {"role": "user", "content": "\n\n".join(filter(None, [instruction, extra]))}
         return Conversation("chat", [*messages, question, *_reply(answer, [question], turns, answer_key)])
@@ -281,11 +297,12 @@ class Shape(NamedTuple):
 _ANY_PROMPT = (*PROMPTS, *INPUTS, "query")
 # The first that fits is taken.
 _SHAPES = (
-    Shape((("input_ids",),), _tokens),
+    Shape((("input_ids",), ("labels", *LOSS_MASKS)), _tokens),
     Shape((CHATS,), _chat),
     Shape((_ANY_PROMPT, ANSWERS), _instruction),
     Shape((PROMPTS, ("instances",)), _instances),
     Shape((_ANY_PROMPT, ("chosen",)), _preference),
+    Shape((("input_ids",),), _tokens),  # Tokens with no labels do not tell a prompt from its answer, as those above do.
     Shape((("text",),), _text),
     Shape((("chosen",),), _preference, can_be_a_header=False),
     Shape((("contents",),), _vertex_chat, can_be_a_header=False),

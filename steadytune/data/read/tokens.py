@@ -6,7 +6,7 @@ from .fields import Fields, as_list
 from .records import BadRow
 
 IGNORED = -100
-_LOSS_MASKS = ("completion_mask", "assistant_masks")  # TRL's names.
+LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 
 
 class Tokens(NamedTuple):
@@ -26,7 +26,7 @@ def read_tokens(fields: Fields) -> Tokens:
                     f"give labels unshifted, with {IGNORED} where there is no loss"
                 )
         supervised = [label != IGNORED for label in labels]
-    for key in _LOSS_MASKS:
+    for key in LOSS_MASKS:
         if key in fields:
             supervised = [both and bool(bit) for both, bit in zip(supervised, _mask(fields, key, ids), strict=True)]
     if "attention_mask" not in fields:

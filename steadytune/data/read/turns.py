@@ -1,6 +1,7 @@
 """Reads a list of turns, in any of its spellings, into messages in transformers' form."""
 
 import json
+import re
 from typing import Any
 
 from .fields import Fields, as_list, as_object, as_text, as_truth, fold_keys, is_filled, take
@@ -24,11 +25,30 @@ _MEDIA = {
     **dict.fromkeys(("audio", "audios"), "audio"),
 }
 TOO_MANY = f"the row has more than the limit of {MAX_MESSAGES:,} messages"
+# Messages as text, in JSON or as Python prints them. Other JSON can have keys such as "from" or "value" too.
+_OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+_SPELLED_ROLE = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
+_SPELLED_CONTENT = re.compile(r"""["'](content|value|text|parts|tool_calls)["']\s*:""", re.IGNORECASE)
 
 
 def is_answer(message: Message) -> bool:
     """An assistant message with "weight": 0 is context, and carries no loss."""
     return message["role"] == "assistant" and "weight" not in message
+
+
+def role_of(fields: Fields) -> str | None:
+    """Our name for the role that these fields give, if it is a known one."""
+    names = (fields[key].strip().lower() for key in ROLES if isinstance(fields.get(key), str))
+    return next((ROLE_NAMES[name] for name in names if name in ROLE_NAMES), None)
+
+
+def spells_messages(value: Any, first_role: str | None = None) -> bool:
+    """Whether `value` is text that spells out a message or a list of them, as a table's cell must."""
+    if not (isinstance(value, str) and _OPENS_A_MESSAGE.match(value) and _SPELLED_CONTENT.search(value)):
+        return False
+    found = _SPELLED_ROLE.search(value)
+    role = ROLE_NAMES.get(found[1].lower()) if found else None
+    return role is not None and first_role in (None, role)
 
 
 def refuse_media(fields: Fields, what: str) -> None:
@@ -126,7 +146,7 @@ class TurnReader:
                     self.notes.events.append("prompts_marked")
                     return
             elif weight not in (0, 1):
-                raise BadRow(f'{what} has a "{key}" other than 0 or 1')
+                raise BadRow(f'{what} has a "{key}" other than 0 or 1; to pass over it, give --columns unused={key}')
             elif weight == 0 and "weight" not in message:
                 message["weight"] = 0
                 self.notes.events.append("weighted_out" if key == "weight" else "marked_out")

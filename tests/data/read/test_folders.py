@@ -7,6 +7,7 @@ import datasets
 import pytest
 
 from steadytune import UserError
+from steadytune.data.prepare import dump_labels
 from tests.support.rows import chat, dump, learned, prepare_files, write_rows
 
 
@@ -40,6 +41,14 @@ def test_the_data_folder_is_the_output_folder_and_the_cache(folder, tokenizer):
         place(folder / name)
     for _ in range(2):
         assert answers(tokenizer, prepare_files(tokenizer, folder, output_dir=folder, cache_dir=folder).train) == ["a"]
+
+
+def test_dumped_labels_beside_the_data_are_not_data(folder, tokenizer, caplog):
+    dump_labels(prepare_files(tokenizer, folder).train, folder / "labels.jsonl")
+    assert answers(tokenizer, prepare_files(tokenizer, folder).train) == ["a"]
+    assert "name the file): labels.jsonl." in caplog.text
+    (folder / "a.jsonl").unlink()
+    assert answers(tokenizer, prepare_files(tokenizer, folder).train) == ["a"]
 
 
 def test_linked_subfolders_are_read_once(folder, tokenizer, tmp_path, caplog):

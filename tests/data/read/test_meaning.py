@@ -6,7 +6,7 @@ import pytest
 
 from steadytune import UserError
 from steadytune.report.data import describe_data
-from tests.support.rows import ADD, CALL, TOOLS, chat, dump, learned, turn
+from tests.support.rows import ADD, CALL, TOOLS, chat, dump, learned, prepare_files, turn
 from tests.support.tokenizers import trl_template
 
 QWEN, THINKING = trl_template("qwen2_5"), trl_template("qwen3")
@@ -34,6 +34,12 @@ CALLED = {
     "system": "s",
 }
 REASONED = {"messages": [QUESTION, {**ANSWER, "reasoning_content": "why"}]}
+JSON_THAT_IS_TEXT = [
+    '[{"value": 3, "unit": "kg"}]',
+    '[{"from": "Paris", "value": "Rome"}]',
+    '[{"role": "developer", "name": "Ann"}]',
+    json.dumps(ONE["messages"]),
+]
 SAME = [
     ({"conversation": [{"human": "q1", "assistant": "a1"}, {"human": "q", "assistant": "a"}]}, TWO),
     ({"conversations": [{"query": "q", "response": "a"}]}, ONE),
@@ -47,6 +53,15 @@ SAME = [
     ({"prompt": json.dumps([QUESTION]), "completion": json.dumps([ANSWER])}, ONE),
     ({"prompt": "q", "completion": json.dumps([ANSWER])}, chat("q", json.dumps([ANSWER]))),
     ({"prompt": "q", "completion": [ANSWER]}, ONE),
+    ({"prompt": json.dumps([QUESTION]), "completion": "a"}, ONE),
+    *(({"prompt": [QUESTION], "completion": text}, chat("q", text)) for text in JSON_THAT_IS_TEXT),
+    *(({"instruction": text, "output": "a"}, chat(text, "a")) for text in JSON_THAT_IS_TEXT),
+    ({"prompt": "q", "chosen": JSON_THAT_IS_TEXT[0]}, chat("q", JSON_THAT_IS_TEXT[0])),
+    ({"prompt": "q", "chosen": json.dumps(ANSWER)}, ONE),
+    ({"messages": TWO["messages"][:-1], "chosen": '{"from": "gpt", "value": "a"}'}, TWO),
+    ({**ONE, "input_ids": [5, 6, 7]}, ONE),
+    ({**ONE, "kto_tag": 1}, ONE),
+    ({"question": "q", "reasoning": "why", "answer": "<think>\nwhy\n</think>\n\na"}, REASONED),
     ({"messages": TWO["messages"][:-1], "chosen": ANSWER, "rejected": WRONG}, TWO),
     ({"messages": TWO["messages"][:-1], "chosen": TWO["messages"], "rejected": [WRONG]}, TWO),
     ({"prompt": "q", "chosen": "a", "rejected": "wrong"}, ONE),
@@ -115,13 +130,25 @@ def test_a_prompt_that_asks_for_loss_gets_a_warning(prepare_rows, caplog):
 
 def test_rejected_rows_are_dropped_and_counted(prepare_rows, tokenizer):
     wrong = chat("q", "wrong")
-    marks = [{"label": False}, {"label": "FALSE"}, {"kto_tag": False}, {"rejected": True}]
+    marks = [{"label": False}, {"label": "FALSE"}, {"kto_tag": False}, {"kto_tag": 0}, {"rejected": True}]
     prepared = prepare_rows([*({**wrong, **mark} for mark in marks), ONE, {"text": "Kept.", "label": False}])
     assert [learned(tokenizer, example)[0][-6:] for example in prepared.train] == [" a</s>", "t.</s>"]
-    assert prepared.train.rows.tolist() == [4, 5]
-    assert "4 dropped as rejected" in report(prepared, tokenizer)
+    assert prepared.train.rows.tolist() == [5, 6]
+    assert "5 dropped as rejected" in report(prepared, tokenizer)
     with pytest.raises(UserError, match=r"Every usable row .* is rejected"):
         prepare_rows([{**wrong, "label": False}])
+
+
+def test_a_label_of_zero_is_kept_with_a_warning(prepare_rows, caplog):
+    assert len(prepare_rows([{**ONE, "label": 0}, {**ONE, "label": 1}, {"text": "Kept.", "label": 0}]).train) == 3
+    assert 'has 1 row with a "label" of 0' in caplog.text
+
+
+@pytest.mark.parametrize("row", [{"text": "Hi."}, {"input": "q", "output": "a"}, {"conversations": [QUESTION, ANSWER]}])
+def test_an_array_of_rows_that_name_their_origin_is_no_conversation(prepare_rows, tokenizer, tmp_path, row):
+    path = tmp_path / "array.json"
+    path.write_text(json.dumps([{"from": "wiki", **row}] * 2))
+    assert dump(prepare_files(tokenizer, path).train) == dump(prepare_rows([row, row]).train)
 
 
 def test_unused_fields_and_lost_reasoning_are_in_the_report(prepare_rows, tokenizer):
@@ -138,7 +165,10 @@ def test_unused_fields_and_lost_reasoning_are_in_the_report(prepare_rows, tokeni
 BAD = [
     ({**chat("<image>What is it?", "a"), "images": ["ball.png"]}, "the row has images"),
     ({"messages": [{**QUESTION, "images": ["x"]}, ANSWER]}, "turn 1 has images"),
-    ({"contents": [{"role": "user", "parts": [{"fileData": {}}]}]}, 'a part with "filedata" and no text'),
+    ({"contents": [{"role": "user", "parts": [{"fileData": {}}]}]}, 'a part with "filedata", and only text'),
+    ({"instruction": "q", "output": [{"value": 3}]}, 'a part with "value"'),
+    ({"instruction": "q", "output": [{"text": "Paris", "entity": "city"}]}, 'a part with "entity"'),
+    ({"prompt": "q", "response_0": "a", "response_1": "b", "chosen": 1}, '"chosen" seems to point to an answer'),
     ({"message_id": "a", "role": "prompter", "text": "q"}, "one message, not a conversation"),
     ({"role": "assistant", "content": "a"}, "one message, not a conversation"),
     ({"messages": [QUESTION, {**ANSWER, "loss_weight": 0.5}]}, '"loss_weight" other than 0 or 1'),
@@ -168,6 +198,13 @@ RENAMED = [
     ({"talk": [{"who": "user", "says": "q"}, {"who": "bot", "says": "a"}]}, "messages=talk role=who content=says", ONE),
     ({"question": "q", "answer": "a"}, "text=question", {"text": "q"}),
     ({**ONE, "image": "logo.png", "label": False}, "unused=image unused=label", ONE),
+    ({"question": "q", "answer": "b", "better": "a"}, "chosen=better", ONE),
+    ({**ONE, "ids": [5, 6]}, "input_ids=ids", {"input_ids": [5, 6]}),
+    (
+        {"messages": [QUESTION, {**WRONG, "training": False}, QUESTION, ANSWER]},
+        "loss=training",
+        {"messages": [QUESTION, {**WRONG, "weight": 0}, QUESTION, ANSWER]},
+    ),
 ]
 
 
@@ -198,6 +235,7 @@ def test_tokenized_rows(prepare_rows):
         {"input_ids": [5, 6, 7, 8, 9], "labels": [5, -100, 7, -100, 9]},
         {"input_ids": [0, 5, 6, 0], "attention_mask": [0, 1, 1, 0]},
         {"input_ids": "[5, 6, 7]", "completion_mask": [0, 0, 1]},
+        {**ONE, "input_ids": [5, 6, 7], "loss_mask": [0, 1, 0]},
     ]
     prepared = prepare_rows(rows, max_length=4)
     assert dump(prepared.train) == [
@@ -205,6 +243,7 @@ def test_tokenized_rows(prepare_rows):
         (1, [5, 6, 7, 8], [-100, -100, 7, -100]),
         (2, [5, 6], [-100, 6]),
         (3, [5, 6, 7], [-100, -100, 7]),
+        (4, [5, 6, 7], [-100, 6, -100]),
     ]
     assert (prepared.summary.counts["tokens_lost"], prepared.plain_text) == (1, True)
 
