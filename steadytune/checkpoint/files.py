@@ -83,7 +83,7 @@ def _write(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
 
 def describe(path: Path) -> dict[str, Any]:
     with open(path, "rb", buffering=0) as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, xxhash.xxh3_128)
         return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
 
 
