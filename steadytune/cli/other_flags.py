@@ -35,7 +35,7 @@ HARMLESS = {
     "the engine sets up its own communication and memory": """ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
         ddp_backend torch_empty_cache_steps half_precision_backend ignore_bias_buffers""",
     "activations stay on the device; --gradient_checkpointing saves their memory": "activation_offloading",
-    "there are no callbacks": "restore_callback_states_from_checkpoint",
+    "checkpoints hold no callback's state": "restore_callback_states_from_checkpoint",
     "only the final model is uploaded": "hub_strategy hub_always_push",
     "Trackio is not among the trackers": "project trackio_space_id trackio_bucket_id trackio_static_space_id",
 }
@@ -46,7 +46,7 @@ REFUSED: dict[str, tuple[Sequence[str], str]] = {
     "optim_args": (_OFF, "AdamW takes --adam_beta1, --adam_beta2 and --adam_epsilon"),
     "optim_target_modules": (_OFF, "the optimizer is AdamW"),
     "label_smoothing_factor": (_OFF, "the loss is plain cross-entropy"),
-    "dataloader_drop_last": (_OFF, "every example is trained on once an epoch"),
+    "dataloader_drop_last": (_OFF, "an epoch's last, smaller batch is trained on too"),
     "train_sampling_strategy": (("random", "group_by_length"), "examples come in a seeded random order"),
     "ignore_data_skip": (_OFF, "a run resumes where it stopped; --init_from_checkpoint starts anew from its weights"),
     "save_only_model": (_OFF, "checkpoints hold what a resume needs; --save_strategy no writes none"),
