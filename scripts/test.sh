@@ -3,4 +3,10 @@
 REQUIREMENTS=requirements-dev.txt
 source "$(dirname "${BASH_SOURCE[0]}")/venv.sh"
 
-exec python -m pytest "$@"
+# Two workers at most, since many tests start several ranks of their own. A file's tests stay on one worker, to share
+# their fixtures. -n0 runs all in one process. nproc would answer with OMP_NUM_THREADS, if that is set.
+workers=()
+if (($(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc) >= 2)); then
+    workers=(-n 2 --dist loadfile)
+fi
+exec python -m pytest "${workers[@]}" "$@"
