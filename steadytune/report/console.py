@@ -34,7 +34,8 @@ class _ForgivingStream:
     """Stands in for a stream whose reader may go away, as `tee` does on Ctrl-C, or whose disk may fill."""
 
     def __init__(self, stream: Any, name: str) -> None:
-        self._stream, self._name, self._warned = stream, name, False
+        self._stream, self._name = stream, name
+        self.warns = True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -59,8 +60,8 @@ class _ForgivingStream:
         try:
             yield
         except (OSError, ValueError, AttributeError) as error:  # Broken or full, closed, or None from the start.
-            if not self._warned:
-                self._warned = True
+            if self.warns:
+                self.warns = False
                 cause = getattr(error, "strerror", None) or "it is closed"
                 tell_error(f"Warning: Cannot write to {self._name} ({cause}). The run goes on without it.")
 
@@ -89,6 +90,7 @@ def console(speaks: bool) -> Iterator[None]:
         with redirect_stdout(stdout), redirect_stderr(stderr):
             yield
     finally:
+        stdout.warns = stderr.warns = False  # Libraries' log handlers keep them, and flush them as Python exits.
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
