@@ -97,7 +97,9 @@ def _blocks(shape: Shape, device: torch.device, dtype: torch.dtype) -> Objective
     )
     with device:
         model = AutoModelForCausalLM.from_config(settings, dtype=dtype).train()
-    candidates = {"flash-attn": attention.flash} if installed_version("flash-attn") else {}
+    candidates: dict[str, attention.Kernel] = {}
+    if installed_version("flash-attn"):
+        candidates["flash-attn"] = attention.flash
     candidates["torch's variable-length kernel"] = attention.torch_varlen
     size, alone = settings.head_dim, World(device=device)
     call = attention.Call(shape.heads, shape.heads, size, size, attention.Options(size**-0.5))
