@@ -1,4 +1,4 @@
-"""The trainers that speed.py compares. Each runs in processes of its own, and takes a step only when it is told to."""
+"""The trainers that benchmarks compare. Each runs in processes of its own, and takes a step only when it is told to."""
 
 import os
 import time
@@ -19,14 +19,16 @@ Rows = list[dict[str, list[int]]]
 
 @dataclass(frozen=True)
 class Setting:
-    """Written as the micro-batch and then any of the options, such as 16,padding_free,flash."""
+    """Written as the per-device batch and then any of the options, such as 16,padding_free,recompute."""
 
     micro_batch: int
+    recompute: bool = False
     padding_free: bool = False
     flash: bool = False
     liger: bool = False
     compiled: bool = False
-    unfused: bool = False  # This one is steadytune's.
+    unfused: bool = False  # These two are steadytune's.
+    auto_fit: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Setting":
@@ -40,6 +42,9 @@ class Setting:
         return ",".join([str(self.micro_batch), *(name for name, value in vars(self).items() if value is True)])
 
 
+AUTO_FIT = Setting(1, recompute=True, auto_fit=True)  # What train_mem.py runs.
+
+
 @dataclass(frozen=True)
 class Job:
     trainer: str  # steadytune, trl or fastchat
@@ -47,7 +52,8 @@ class Job:
     steps: list[Rows]  # Tokens and labels in the order that steadytune takes them.
     setting: Setting
     ranks: int = 1
-    warm_heap: bool = False  # For a single timed step, which would otherwise pay for first touching its memory.
+    limit: float | None = None  # GB on each rank.
+    warm_heap: float = 0  # GB. For a single timed step, which would otherwise pay for first touching its memory.
 
     def check(self) -> None:
         size, batch = self.setting.micro_batch, len(self.steps[0])
@@ -55,9 +61,9 @@ class Job:
             raise SystemExit(f"{self}: micro-batches of {size} on {self.ranks} rank(s) do not divide {batch} examples.")
 
     def __str__(self) -> str:
-        if self.trainer == "steadytune":
-            tokens = self.setting.micro_batch * (self.config.model_max_length or 0)
-            return " ".join([f"steadytune, packs of {tokens:,} tokens", *str(self.setting).split(",")[1:]])
+        if self.setting.auto_fit:
+            extras = replace(self.setting, recompute=False, auto_fit=False)
+            return " ".join(["steadytune --auto_fit", *str(extras).split(",")[1:]])
         return f"{self.trainer} {self.setting}"
 
     @property
@@ -79,16 +85,15 @@ class Turns:
             torch.cuda.synchronize()
         self._seconds = time.perf_counter() - self._began
 
-    def report(self, loss: float) -> None:
+    def report(self, loss: float, choice: str = "") -> None:
         peak = torch.cuda.max_memory_reserved() if torch.cuda.is_available() else memory(field="VmHWM")
-        self._pipe.send((self._seconds, loss, peak))
+        self._pipe.send((self._seconds, loss, peak, choice))
 
 
 def work(job: Job, environment: dict[str, str], pipe: Connection) -> None:
     os.environ.update(environment)
     torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
-    if job.warm_heap:
-        torch.zeros(6 * 10**9, dtype=torch.uint8)
+    torch.zeros(int(job.warm_heap * 1e9), dtype=torch.uint8)
     warnings.simplefilter("ignore", FutureWarning)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     (_steadytune if job.trainer == "steadytune" else _stock)(job, Turns(pipe))
@@ -99,22 +104,28 @@ def _steadytune(job: Job, turns: Turns) -> None:
 
     update = Stepper.take
 
-    def timed(*arguments: Any) -> Any:
+    def timed(stepper: Stepper, *arguments: Any) -> Any:
         turns.begin()
-        result = update(*arguments)
+        result = update(stepper, *arguments)
         turns.end()
-        turns.report(result.loss)
+        turns.report(result.loss, str(stepper.fitter.choice) if stepper.fitter else "")
         return result
 
     Stepper.take = timed
     if job.setting.compiled:
         _compile_blocks()
-    batch = {"per_device_train_batch_size": job.setting.micro_batch, "gradient_accumulation_steps": job.accumulation}
-    steadytune.train(replace(job.config, **batch, flash_attn=job.setting.flash, **_switches(job.setting)))
-
-
-def _switches(setting: Setting) -> dict[str, bool]:
-    return {"fused_kernels": not (setting.unfused or setting.compiled)}
+    setting = job.setting
+    config = replace(
+        job.config,
+        per_device_train_batch_size=setting.micro_batch,
+        gradient_accumulation_steps=job.accumulation,
+        gradient_checkpointing=setting.recompute,
+        auto_fit=setting.auto_fit,
+        memory_limit=job.limit if setting.auto_fit else None,
+        flash_attn=setting.flash,
+        fused_kernels=not (setting.unfused or setting.compiled),
+    )
+    steadytune.train(config)
 
 
 def _compile_blocks() -> None:
@@ -188,11 +199,12 @@ def _settings(job: Job) -> dict[str, Any]:
     config, on_cpu = job.config, not torch.cuda.is_available()
     settings = {
         name: getattr(config, name)
-        for name in ("output_dir", "bf16", "max_steps", "learning_rate", "lr_scheduler_type", "gradient_checkpointing")
+        for name in ("output_dir", "bf16", "max_steps", "learning_rate", "lr_scheduler_type")
     }
     settings |= {
         "per_device_train_batch_size": job.setting.micro_batch,
         "gradient_accumulation_steps": job.accumulation,
+        "gradient_checkpointing": job.setting.recompute,
         "train_sampling_strategy": "sequential",
         "use_liger_kernel": job.setting.liger,
         "torch_compile": job.setting.compiled,

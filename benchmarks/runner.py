@@ -1,7 +1,11 @@
 """Starts contenders side by side, and has them take turns at each step."""
 
 import multiprocessing
+import statistics
+import tempfile
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -17,9 +21,11 @@ class Runner:
     """A contender's processes, which wait between steps."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.seconds, self.losses, self.peak = job, [], [], 0
+        # An output folder holds one run.
+        job = replace(job, config=replace(job.config, output_dir=tempfile.mkdtemp(dir=job.config.output_dir)))
+        self.job, self.seconds, self.losses, self.peak, self.choice = job, [], [], 0, ""
         self._pipes, self._processes = [], []
-        for environment in rank_environments(job.ranks, launched=bool(job.config.deepspeed)):
+        for environment in rank_environments(job.ranks, launched=bool(job.config.deepspeed or job.config.fsdp)):
             ours, theirs = CONTEXT.Pipe()
             self._pipes.append(ours)
             self._processes.append(CONTEXT.Process(target=work, args=(job, environment, theirs)))
@@ -32,11 +38,22 @@ class Runner:
     def step(self) -> None:
         for pipe in self._pipes:
             pipe.send("go")
-        seconds, losses, peaks = zip(*self.receive(), strict=True)
+        seconds, losses, peaks, choices = zip(*self.receive(), strict=True)
         self.seconds.append(max(seconds))
         self.losses.append(losses[0])
-        self.peak = max(peaks)
-        self.receive() if len(self.seconds) < self.job.config.max_steps else self.close()
+        self.peak, self.choice = max(peaks), choices[0]
+        if len(self.seconds) < self.job.config.max_steps:
+            self.receive()
+        else:
+            self.close()
+
+    @property
+    def within_limit(self) -> bool:
+        return self.job.limit is None or self.peak <= self.job.limit * 1e9
+
+    def time_relative_to(self, other: "Runner") -> float:
+        """The median over the steps. A contender that took fewer has them repeated."""
+        return statistics.median(own / theirs for own, theirs in zip(cycle(self.seconds), other.seconds))
 
     def close(self) -> None:
         for process in self._processes:
@@ -54,10 +71,21 @@ def take_turns(jobs: list[Job]) -> list[Runner]:
             first = step % max(len(runners), 1)
             for runner in runners[first:] + runners[:first]:
                 try:
-                    if step < runner.job.config.max_steps:
-                        runner.receive() if step < 0 else runner.step()
+                    if step < 0:
+                        runner.receive()  # It has started.
+                    elif step < runner.job.config.max_steps:
+                        runner.step()
                 except (EOFError, ConnectionError):
                     print(f"  {runner.job} failed", flush=True)
                     runner.close()
                     runners.remove(runner)
     return runners
+
+
+def check_losses(runners: list[Runner], precision: str) -> None:
+    for runner in runners:
+        difference = max(abs(a - b) for a, b in zip(runner.losses, runners[0].losses, strict=False))
+        seconds = " ".join(f"{each:.3g}" for each in runner.seconds)
+        print(f"  {runner.job}: losses within {difference:.0e}, steps of {seconds} s. {runner.choice}", flush=True)
+        if not difference < (2e-3 if precision == "fp32" else 5e-2):
+            raise SystemExit(f"The losses disagree: {runner.losses} and {runners[0].losses}")

@@ -1,6 +1,8 @@
 """steadytune, TRL's SFTTrainer and a FastChat-style baseline, on the same examples, labels, precision and batch.
 
-python -m benchmarks.speed [--chats FILE] [--instructions FILE] [--precision bf16] [--chart FILE]
+python -m benchmarks.speed [--chats FILE] [--instructions FILE] [--memory_limit GB] [--precision bf16] [--chart FILE]
+
+steadytune runs with --auto_fit, and TRL with its fastest setting that stays under the same limit.
 """
 
 import argparse
@@ -18,10 +20,10 @@ from transformers import AutoConfig
 
 from steadytune.model.architecture import skeleton
 
-from .common import ROOT, ZERO3, print_table
+from .common import ZERO3, print_table
 from .contenders import Job, Setting
-from .runner import Runner, take_turns
-from .workloads import NAMES, make_job, model_folder
+from .runner import Runner, check_losses, take_turns
+from .workloads import NAMES, add_workload_options, make_job, model_folder
 
 ON_GPU = torch.cuda.is_available()
 # For every contender: glibc keeps freed memory, where it would otherwise fault it in again at each step.
@@ -31,19 +33,31 @@ HEADER = ["Workload", "Layout", "Trainer", "Tokens/s", "Peak GB", "Of matrix rat
 
 def trl_settings(batch: int) -> list[Setting]:
     if not ON_GPU:
-        return [Setting(2), Setting(4), Setting(8), Setting(4, padding_free=True)]
+        return [Setting(2), Setting(4), Setting(8), Setting(4, padding_free=True), Setting(2, recompute=True)]
     flash, liger = (bool(find_spec(name)) for name in ("flash_attn", "liger_kernel"))
-    settings = [Setting(batch, free, free and flash, fused) for free in (False, True) for fused in {False, liger}]
-    return [*settings, Setting(batch // 2, liger=liger), Setting(batch, flash, flash, compiled=True)]
+    settings = [
+        Setting(batch, padding_free=free, flash=free and flash, liger=fused)
+        for free in (False, True)
+        for fused in {False, liger}
+    ]
+    return [
+        *settings,
+        Setting(batch // 2, liger=liger),
+        Setting(batch, recompute=True, padding_free=flash, flash=flash, liger=liger),
+        Setting(batch, padding_free=flash, flash=flash, compiled=True),
+    ]
 
 
 def fastest_on_one_step(job: Job, settings: list[Setting]) -> Setting:
     """For a CPU, whose memory cannot hold them all at once."""
-    times = {}
+    times, warm_heap = {}, min(max(job.limit - 2, 0), 6)  # The heap stays under the limit, beside the libraries.
     for setting in dict.fromkeys(each.within(len(job.steps[0])) for each in settings):
-        for runner in take_turns([replace(job, trainer="trl", setting=setting, warm_heap=True)]):
-            times[setting] = runner.seconds[0]
-            print(f"  {runner.job}: {runner.seconds[0]:.1f} s", flush=True)
+        for runner in take_turns([replace(job, trainer="trl", setting=setting, warm_heap=warm_heap)]):
+            print(f"  {runner.job}: {runner.seconds[0]:.1f} s, {runner.peak / 1e9:.1f} GB", flush=True)
+            if runner.within_limit:
+                times[setting] = runner.seconds[0]
+    if not times:
+        raise SystemExit("None of TRL's settings stays under the limit.")
     return min(times, key=times.__getitem__)
 
 
@@ -61,16 +75,11 @@ def matrix_rate(precision: str) -> float:
     return best
 
 
-def compare(jobs: list[Job], tolerance: float) -> list[Runner]:
+def compare(jobs: list[Job], precision: str) -> list[Runner]:
     runners = take_turns(jobs)
     if [runner.job.trainer for runner in runners[:2]] != ["steadytune", "trl"]:
         raise SystemExit("There is nothing to compare.")
-    for runner in runners:
-        difference = max(abs(a - b) for a, b in zip(runner.losses, runners[0].losses, strict=False))
-        seconds = " ".join(f"{each:.3g}" for each in runner.seconds)
-        print(f"  {runner.job}: losses within {difference:.0e}, steps of {seconds} s", flush=True)
-        if not difference < tolerance:
-            raise SystemExit(f"The losses disagree: {runner.losses} and {runners[0].losses}")
+    check_losses(runners, precision)
     return runners
 
 
@@ -94,21 +103,14 @@ def draw_chart(ratios: dict[str, dict[str, float]], precision: str, path: Path) 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add, ranks = parser.add_argument, [1] if torch.cuda.device_count() == 1 else [1, 2]
-    add("--model", default="HuggingFaceTB/SmolLM2-135M")
-    add("--random_weights", action="store_true", help="take only the model's shape and tokenizer")
-    add("--layers_of_7b", type=int, help="random weights of Llama-2-7B's width, with the model's tokenizer")
-    add("--lora", action="store_true")
-    add("--gradient_checkpointing", action="store_true")
-    add("--chats", type=Path, default=ROOT / "data" / "identity.json", help="ShareGPT rows")
-    add("--instructions", type=Path, default=ROOT / "data" / "instructions.jsonl", help="Alpaca rows")
+    add_workload_options(parser)
+    add("--memory_limit", type=float, default=None if ON_GPU else 6.5, help="GB on each rank, for every trainer")
     add("--workloads", nargs="+", choices=NAMES, default=list(NAMES))
     add("--ranks", nargs="+", type=int, default=ranks, help="1 is one process; more is ZeRO-3")
     add("--zero3", action="store_true", help="on one rank too")
-    add("--precision", choices=("fp32", "bf16"), default="bf16" if ON_GPU else "fp32")
     add("--batch", type=int, default=32, help="examples a step")
     add("--steps", type=int, default=60 if ON_GPU else 3)
     add("--baseline_steps", type=int, default=9 if ON_GPU else 1, help="its cost does not depend on the examples")
-    add("--pack", type=int, default=16384 if ON_GPU else 1024, help="steadytune's tokens in a micro-batch")
     add("--trl", nargs="+", type=Setting.parse, help=f"TRL's settings to try. {Setting.__doc__}")
     add("--variants", nargs="+", default=[], help="of steadytune, to run too: unfused, flash, compiled")
     add("--chart", type=Path)
@@ -117,12 +119,11 @@ def parse_arguments() -> argparse.Namespace:
 
 def contenders(given: argparse.Namespace, ours: Job, settings: list[Setting], ranks: int) -> list[Job]:
     config = replace(ours.config, deepspeed=str(ZERO3) if ranks > 1 or given.zero3 else None)
-    job = replace(ours, ranks=ranks, config=config, setting=ours.setting.within(given.batch // ranks))
+    job = replace(ours, ranks=ranks, config=config)
     distinct = dict.fromkeys(setting.within(given.batch // ranks) for setting in settings)
     jobs = [job, *(replace(job, trainer="trl", setting=setting) for setting in distinct)]
     for options in given.variants:
-        apart = replace(config, output_dir=f"{config.output_dir}-{options}")
-        jobs.append(replace(job, setting=Setting.parse(f"{job.setting},{options}"), config=apart))
+        jobs.append(replace(job, setting=Setting.parse(f"{job.setting},{options}")))
     if ranks == 1 and given.baseline_steps:
         setting = Setting(min(given.batch, 32), flash=bool(find_spec("flash_attn"))) if ON_GPU else Setting(2)
         short = replace(config, max_steps=min(given.baseline_steps, given.steps))
@@ -141,20 +142,22 @@ def run(given: argparse.Namespace, folder: Path) -> None:
         print(NAMES[workload], flush=True)
         settings = given.trl or trl_settings(given.batch)
         if not ON_GPU and len(settings) > 1:
-            settings = [fastest_on_one_step(make_job(given, workload, folder, given.batch // 2, 1), settings)]
-        ours = make_job(given, workload, folder, given.batch, given.steps)
+            short = replace(make_job(given, workload, folder, given.batch // 2, 1), limit=given.memory_limit)
+            settings = [fastest_on_one_step(short, settings)]
+        ours = replace(make_job(given, workload, folder, given.batch, given.steps), limit=given.memory_limit)
         tokens = [sum(len(row["input_ids"]) for row in step) for step in ours.steps]
         for ranks in given.ranks:
             layout = f"ZeRO-3 x{ranks}" if ranks > 1 or given.zero3 else "one process"
-            runners = compare(contenders(given, ours, settings, ranks), 2e-3 if given.precision == "fp32" else 5e-2)
+            runners = compare(contenders(given, ours, settings, ranks), given.precision)
             for runner in runners:
                 speed = statistics.median(n / s for n, s in zip(tokens, cycle(runner.seconds)))
-                ratio = statistics.median(a / b for a, b in zip(cycle(runner.seconds), runners[0].seconds))
+                ratio = runner.time_relative_to(runners[0])
                 share = operations * speed / (rate * (ranks if ON_GPU else 1))
-                figures = [f"{speed:,.0f}", f"{runner.peak / 1e9:.1f}", f"{share:.0%}", f"{ratio:.2f}x"]
+                peak = f"{runner.peak / 1e9:.1f}" if runner.within_limit else f"{runner.peak / 1e9:.1f}, over the limit"
+                figures = [f"{speed:,.0f}", peak, f"{share:.0%}", f"{ratio:.2f}x"]
                 table.append([NAMES[workload], layout, runner.job, *figures, f"{sum(runner.seconds):.1f}"])
                 print("  ", *table[-1], sep="  ", flush=True)
-                if runner.job.trainer == "trl":
+                if runner.job.trainer == "trl" and runner.within_limit:
                     own = ratios.setdefault(layout, {})
                     own[NAMES[workload]] = min(ratio, own.get(NAMES[workload], ratio))
     print_table(HEADER, table)

@@ -1,4 +1,4 @@
-"""The model and the examples that speed.py gives to every contender."""
+"""The model and the examples that the speed benchmarks give to every contender."""
 
 import argparse
 import json
@@ -7,28 +7,45 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from steadytune import Config
 from steadytune.data.batching.plan import step_examples
 from steadytune.data.prepare import prepare
 from steadytune.model.tokenizer import load_tokenizer
 
-from .common import llama_7b, read_rows, write_random_weights
-from .contenders import Job, Setting
+from .common import ROOT, llama_7b, read_rows, write_random_weights
+from .contenders import AUTO_FIT, Job
 
 NAMES = {"chats": "Short chats", "instructions": "Alpaca rows", "prefix": "Long system prompt"}
 
 
+def add_workload_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M")
+    add("--layers", type=int, help="keep only this many of the model's blocks, for a shorter run")
+    add("--random_weights", action="store_true", help="take only the model's shape and tokenizer")
+    add("--layers_of_7b", type=int, help="random weights of Llama-2-7B's width, with the model's tokenizer")
+    add("--lora", action="store_true")
+    add("--chats", type=Path, default=ROOT / "data" / "identity.json", help="ShareGPT rows")
+    add("--instructions", type=Path, default=ROOT / "data" / "instructions.jsonl", help="Alpaca rows")
+    add("--precision", choices=("fp32", "bf16"), default="bf16" if torch.cuda.is_available() else "fp32")
+
+
 def model_folder(given: argparse.Namespace, folder: Path) -> str:
-    if not (given.random_weights or given.layers_of_7b):
+    if not (given.layers or given.random_weights or given.layers_of_7b):
         return given.model
     tokenizer, config = AutoTokenizer.from_pretrained(given.model), AutoConfig.from_pretrained(given.model)
+    config.num_hidden_layers = given.layers or config.num_hidden_layers
     if given.layers_of_7b:
         config = llama_7b(given.layers_of_7b)
         config.vocab_size = max(config.vocab_size, len(tokenizer))
     tokenizer.save_pretrained(folder)
-    write_random_weights(folder, config)
+    if given.random_weights or given.layers_of_7b:
+        write_random_weights(folder, config)
+    else:
+        AutoModelForCausalLM.from_pretrained(given.model, config=config).save_pretrained(folder)
     return str(folder)
 
 
@@ -39,12 +56,11 @@ def make_job(given: argparse.Namespace, workload: str, folder: Path, batch: int,
     config = Config(
         model_name_or_path=given.model,
         data_path=(str(path),),
-        output_dir=str(folder / "out"),
+        output_dir=str(folder),
         template="selfrag" if workload == "instructions" else "vicuna",
         model_max_length=512 if workload == "instructions" else 256,
         bf16=given.precision == "bf16",
         use_lora=given.lora,
-        gradient_checkpointing=given.gradient_checkpointing,
         max_steps=steps,
         learning_rate=2e-5,
         lr_scheduler_type="constant",
@@ -70,4 +86,4 @@ def make_job(given: argparse.Namespace, workload: str, folder: Path, batch: int,
     tokens = [
         [{"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in step] for step in order
     ]
-    return Job("steadytune", config, tokens, Setting(given.pack // config.model_max_length))
+    return Job("steadytune", config, tokens, AUTO_FIT)
