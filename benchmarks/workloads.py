@@ -14,6 +14,7 @@ from steadytune import Config
 from steadytune.data.batching.plan import step_examples
 from steadytune.data.prepare import prepare
 from steadytune.model.tokenizer import load_tokenizer
+from steadytune.report.console import quiet_libraries
 
 from .common import ROOT, llama_7b, read_rows, write_random_weights
 from .contenders import AUTO_FIT, Job
@@ -45,7 +46,8 @@ def model_folder(given: argparse.Namespace, folder: Path) -> str:
     if given.random_weights or given.layers_of_7b:
         write_random_weights(folder, config)
     else:
-        AutoModelForCausalLM.from_pretrained(given.model, config=config).save_pretrained(folder)
+        with quiet_libraries():  # transformers would list the blocks that are left out.
+            AutoModelForCausalLM.from_pretrained(given.model, config=config).save_pretrained(folder)
     return str(folder)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -42,7 +42,7 @@ class Stepper:
     batcher: Batcher  # With a fitter, its budget gives way to the fitter's choice.
     fitter: Fitter | None = None
 
-    def updates(self, first_step: int) -> Iterator[StepResult]:
+    def updates(self, first_step: int) -> Generator[StepResult, None, None]:
         """Makes one update each time that it is advanced, from `first_step` to the end of the plan."""
         step = first_step
         while step < self.plan.total_steps:
