@@ -39,10 +39,10 @@ def encode(row: dict, tokenizer: transformers.PreTrainedTokenizerBase, max_lengt
     given = f"### Input:\n{row['input']}\n\n" if row.get("input") else ""
     prompt = f"### Instruction:\n{row['instruction']}\n\n{given}### Response:\n"
     text = prompt + row["output"] + tokenizer.eos_token
-    masked = [(-1, len(prompt)), *(found.span(1) for found in re.finditer("(?s)<paragraph>(.*?)</paragraph>", text))]
+    passages = [found.span(1) for found in re.finditer("<paragraph>(.*?)</paragraph>", text, re.DOTALL)]
     tokens = tokenizer(text, truncation=True, max_length=max_length, return_offsets_mapping=True)
     labels = [
-        NO_LOSS if any(start < token_end <= end for start, end in masked) else token
+        NO_LOSS if token_end <= len(prompt) or any(start < token_end <= end for start, end in passages) else token
         for token, (_, token_end) in zip(tokens.input_ids, tokens.offset_mapping, strict=True)
     ]
     return {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask, "labels": labels}
@@ -106,30 +106,29 @@ def main() -> None:
     remaining = [example for update in updates[resume.step :] for example in update]
     loader = torch.utils.data.DataLoader(remaining, batch, collate_fn=transformers.DataCollatorForSeq2Seq(tokenizer))
     optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, weight_decay=0.0)
-    # accelerate steps a scheduler once for each rank.
     warmup = round(args.warmup_ratio * len(updates))
+    # accelerate steps a scheduler once for each rank.
     scheduler = transformers.get_linear_schedule_with_warmup(optimizer, warmup * ranks, len(updates) * ranks)
     model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
     if resume.folder:
         accelerator.load_state(resume.folder)
 
-    step, logged = resume.step, 0.0
-    for inputs in loader:
+    micro_batches = iter(loader)
+    for step, update in enumerate(updates[resume.step :], start=resume.step + 1):
         # Every token of an update weighs the same. A mean of micro-batch means would depend on how the update is split.
-        tokens = sum(label != NO_LOSS for example in updates[step] for label in example["labels"][1:])
-        with accelerator.accumulate(model):
-            loss = model(**inputs, num_items_in_batch=max(tokens, 1)).loss
-            accelerator.backward(loss * ranks * resume.accumulation)  # It averages over ranks and micro-batches.
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
-        logged += loss.detach()
-        if accelerator.sync_gradients:
-            step += 1
-            accelerator.print(f"step {step} loss {accelerator.reduce(logged, 'sum').item():.6f}", flush=True)
-            logged = 0.0
-            if step % args.checkpointing_steps == 0:
-                accelerator.save_state(args.output_dir / f"step_{step}")
+        tokens = sum(label != NO_LOSS for example in update for label in example["labels"][1:])
+        total = 0.0
+        for _ in range(resume.accumulation):
+            with accelerator.accumulate(model):
+                loss = model(**next(micro_batches), num_items_in_batch=max(tokens, 1)).loss
+                accelerator.backward(loss * ranks * resume.accumulation)  # It averages over ranks and micro-batches.
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            total += loss.detach()
+        accelerator.print(f"step {step} loss {accelerator.reduce(total, 'sum').item():.6f}", flush=True)
+        if step % args.checkpointing_steps == 0:
+            accelerator.save_state(args.output_dir / f"step_{step}")
 
     weights = accelerator.get_state_dict(model)
     if accelerator.is_main_process:
