@@ -41,6 +41,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -532,7 +533,9 @@ class _Writer:
         saved_buffers = iter(self.source.engine["param_shapes"])
         groups: list[Shapes] = []
         for group in self.source.adam(0).groups:
-            shapes = {name: shape for _ in group["params"] for name, shape in next(saved_buffers).items()}
+            shapes: dict[str, Sequence[int]] = {}
+            for buffer in islice(saved_buffers, len(group["params"])):  # Adam's "parameters" are ZeRO's buffers.
+                shapes |= buffer
             positions = dict(zip(shapes, self.source.layout.order(len(shapes)), strict=True))
             if self.source.layout.stage == 3 and self.layout.stage != 3:
                 positions = self._before_sorting_by_dtype(positions)
@@ -736,6 +739,11 @@ def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
     return sorted(path for pattern in patterns for path in folder.glob(pattern))
 
 
+def _random_state_files(rank: int, ranks: int) -> tuple[str, str]:
+    """The names that Trainer and accelerate give to one rank's random state."""
+    return "rng_state.pth" if ranks == 1 else f"rng_state_{rank}.pth", f"random_states_{rank}.pkl"
+
+
 def _trainer_state(folder: Path) -> dict[str, Any]:
     """Empty if the file is missing or cut short."""
     try:
@@ -746,12 +754,15 @@ def _trainer_state(folder: Path) -> dict[str, Any]:
 
 
 def _require_whole(folder: Path) -> None:
-    zero = find_zero(folder)
+    zero, random_states = find_zero(folder), list(_RANDOM_STATES)
     if zero is not None:
         zero.require_all_files()
+        # A run that saved over a half-written checkpoint of more ranks has left the other ranks' files as they were.
+        ranks = zero.layout.ranks
+        random_states = [name for rank in range(ranks) for name in _random_state_files(rank, ranks)]
     elif not _matching(folder, ("optimizer.pt", "optimizer.bin", "optimizer_0")):
         raise Incomplete("it has no optimizer state")
-    for path in _matching(folder, _RANDOM_STATES + _OTHER_STATES):
+    for path in _matching(folder, [*random_states, *_OTHER_STATES]):
         _require_torch_file(path)
     # Each trainer's last file shows that its save ended. A script that calls DeepSpeed itself has neither.
     if _matching(folder, ("training_args.bin", "trainer_state.json")):
@@ -826,15 +837,14 @@ def _copy_trainer_files(source: ZeroFiles, target: Path, ranks: int) -> None:
 
 def _copy_random_state(source: Path, old_ranks: int, target: Path, ranks: int, rank: int) -> None:
     """A rank that is new borrows an old one's state."""
-    old_rank = rank % old_ranks
-    trainers = source / ("rng_state.pth" if old_ranks == 1 else f"rng_state_{old_rank}.pth")
-    if trainers.is_file():
-        shutil.copyfile(trainers, target / ("rng_state.pth" if ranks == 1 else f"rng_state_{rank}.pth"))
-    accelerates = source / f"random_states_{old_rank}.pkl"
-    if accelerates.is_file():
+    old_trainer, old_accelerate = _random_state_files(rank % old_ranks, old_ranks)
+    new_trainer, new_accelerate = _random_state_files(rank, ranks)
+    if (source / old_trainer).is_file():
+        shutil.copyfile(source / old_trainer, target / new_trainer)
+    if (source / old_accelerate).is_file():
         # accelerate updates when `step`, its count of micro-batches, is a multiple of the accumulation. Under another
         # accumulation the old count would cut the first update short.
-        save_pickle(load_dict(accelerates) | {"step": 0}, target / f"random_states_{rank}.pkl")
+        save_pickle(load_dict(source / old_accelerate) | {"step": 0}, target / new_accelerate)
 
 
 def _rescaled_scheduler(path: Path, source: ZeroFiles, ranks: int) -> dict[str, Any]:
@@ -1002,10 +1012,6 @@ def prepare_resume(
     for name, value in {"per_device_batch": per_device_batch, "accumulation": accumulation, "ranks": ranks}.items():
         if value < 1:
             raise ReshardError(f"{name} must be at least 1, not {value}.")
-    if deepspeed is None and os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none") != "none":
-        deepspeed = os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"]
-    if deepspeed is None and stage is None and "ACCELERATE_DEEPSPEED_ZERO_STAGE" in os.environ:
-        stage = int(os.environ["ACCELERATE_DEEPSPEED_ZERO_STAGE"])
 
     output_dir = Path(output_dir)
     with _explained(f"The run in {output_dir} cannot be resumed"):
@@ -1013,13 +1019,33 @@ def prepare_resume(
     if folder is None:
         return Resume(None, accumulation, 0)
     with _explained(f"{folder} cannot be resumed"):
-        zero, step = find_zero(folder), _saved_step(folder)
+        zero, step, config = find_zero(folder), _saved_step(folder), _launched_config(deepspeed)
         accumulation = _keep_global_batch(folder, zero, step, per_device_batch, accumulation, ranks)
         if zero is not None and zero.layout.stage > 0:
-            folder = _in_layout(zero, _resumed_config(zero, stage, deepspeed), ranks, accumulation)
-        elif stage or (deepspeed is not None and Layout.of(_read_config(deepspeed), ranks).stage):
+            folder = _in_layout(zero, _resumed_config(zero, stage, config), ranks, accumulation)
+        elif stage or (config is not None and Layout.of(config, ranks).stage):
             raise Unreadable("it was saved without ZeRO, and only ZeRO's files are converted")
     return Resume(str(folder), accumulation, step)
+
+
+def _launched_config(deepspeed: DeepSpeedConfig | None) -> dict[str, Any] | None:
+    """This run's config as accelerate will complete it: the launcher's flags fill in what is "auto", or make one."""
+    stage = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE")
+    if deepspeed is None and os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none") != "none":
+        deepspeed = os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"]
+    if deepspeed is None:
+        if stage is None:
+            return None
+        deepspeed = {"zero_optimization": {"stage": "auto", "offload_optimizer": {"device": "auto"}}}
+
+    config = copy.deepcopy(dict(_read_config(deepspeed)))
+    zero = config.get("zero_optimization", {})
+    if stage is not None and zero.get("stage") == "auto":
+        zero["stage"] = int(stage)
+    offload = zero.get("offload_optimizer") or {}
+    if offload.get("device") == "auto":
+        offload["device"] = os.environ.get("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "none")
+    return config
 
 
 def _warn_once(message: str) -> None:

@@ -64,6 +64,15 @@ def test_a_half_written_checkpoint_is_passed_over_with_a_warning(unbroken, tmp_p
     assert f"Passing over {newer}" in caplog.text
 
 
+def test_what_a_killed_save_on_more_ranks_left_does_not_spoil_the_save_over_it(unbroken, tmp_path):
+    folder = unbroken(TRAINER).copy_to(tmp_path)
+    for left in ("rng_state_2.pth", SHARD.replace("rank_1", "rank_2")):
+        (folder / left).touch()
+    assert prepare_resume(tmp_path, 2, 3, ranks=2) == (str(folder), 3, 3)
+    on_three = Path(prepare_resume(tmp_path, 2, 3, ranks=3).folder)
+    assert (on_three / "rng_state_2.pth").read_bytes() == (folder / "rng_state_0.pth").read_bytes()
+
+
 def test_a_run_starts_over_only_if_no_save_ever_ended(unbroken, tmp_path, caplog):
     folder = unbroken(TRAINER).copy_to(tmp_path)
     (folder / SHARD).unlink()
@@ -155,6 +164,19 @@ def test_the_layout_comes_from_accelerates_launcher(unbroken, tmp_path, monkeypa
     (tmp_path / "ds.conf").write_text(json.dumps({"zero_optimization": {"stage": 3}}))
     monkeypatch.setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", str(tmp_path / "ds.conf"))
     assert layout_of(prepare_resume(tmp_path, 2, 3)) == (3, 3)
+
+
+@pytest.mark.parametrize("with_config", [False, True])
+def test_the_launchers_flags_fill_in_the_stage_and_the_offload(unbroken, tmp_path, monkeypatch, with_config):
+    source = unbroken(ACCELERATE).copy_to(tmp_path)
+    config = {"zero_optimization": {"stage": "auto", "offload_optimizer": {"device": "auto"}}} if with_config else None
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_ZERO_STAGE", "2")
+    assert prepare_resume(tmp_path, 2, 3, config, ranks=2).folder == str(source)
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_ZERO_STAGE", "3")
+    monkeypatch.setenv("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE", "cpu")
+    zero = find_zero(Path(prepare_resume(tmp_path, 2, 3, config, ranks=2).folder))
+    assert (zero.layout.stage, zero.layout.offload) == (3, True)
+    assert all(group["bias_correction"] for group in zero.adam(0).groups)
 
 
 @pytest.mark.parametrize(
