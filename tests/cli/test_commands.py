@@ -189,8 +189,10 @@ def test_recipe_trains(llama2, tmp_path, script, said):
 @pytest.mark.parametrize("source", ["copy", "wheel", pytest.param("git", marks=pytest.mark.full)])
 def test_it_trains_outside_the_checkout(config, tmp_path, source):
     project, site = tmp_path / "project", tmp_path / "site"
-    for name in ("steadytune", "ds_configs"):
-        shutil.copytree(ROOT / name, project / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    # As `cp -r` does, this would copy a link and not what it points to.
+    shutil.copytree(
+        ROOT / "steadytune", project / "steadytune", symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+    )
     for name in ["train_mem.py"] if source == "copy" else ["pyproject.toml", "README.md"]:
         shutil.copy(ROOT / name, project)
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site]

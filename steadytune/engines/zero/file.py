@@ -8,7 +8,7 @@ from typing import Any
 
 from ...errors import UserError
 
-# A link to ds_configs/ at the top of the checkout. An installed package has the files themselves here.
+# Copies of the files in ds_configs/, which a test keeps equal. A link would dangle once this package is copied alone.
 _BUNDLED = Path(__file__).with_name("bundled")
 _BUNDLED_NAMES = ("zero2", "zero3", "zero3_offload")
 # Keys that say the same as a flag, each with that flag and its type.
