@@ -23,22 +23,21 @@ fi
 RECIPE=()
 
 # recipe FLAG VALUE...: a flag to use unless the caller gives it, or one that rules it out, as --fp16 does --bf16.
+# Recipes copied from release 0.1 list those after the flag, as in bf16|fp16, so the rest of such a list is dropped.
 recipe() {
-    RECIPE+=("--$1" "${@:2}")
+    RECIPE+=("--${1%%|*}" "${@:2}")
 }
 
 # The caller's arguments pass through unread: steadytune/cli/recipe.py reads them with the parser that training uses.
 launch() {
-    recipe model_name_or_path "$MODEL"
-    recipe data_path "$DATA"
-    recipe output_dir "$OUT"
+    local variables=(--model_name_or_path "$MODEL" --data_path "$DATA" --output_dir "$OUT")
     if [[ -n ${ENGINE:-} ]]; then
-        recipe deepspeed "$ROOT/ds_configs/$ENGINE.json"
+        variables+=(--deepspeed "$ROOT/ds_configs/$ENGINE.json")
     fi
     # A copy of a recipe may set these without exporting them.
     export NUM_GPUS BATCH TOTAL_BATCH NNODES RDZV_ENDPOINT RDZV_ID MAX_RESTARTS
     export PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
-    exec "$PYTHON" -P -m steadytune.cli.recipe start "${RECIPE[@]}" -- "$@"
+    exec "$PYTHON" -P -m steadytune.cli.recipe start "${variables[@]}" "${RECIPE[@]}" -- "$@"
 }
 
 # As train_mem.py.

@@ -74,15 +74,17 @@ def parse_flags(
     return config, list(findings.notes.values())
 
 
-def read_defaults(argv: Sequence[str]) -> dict[str, Any]:
-    """A recipe's own flags, as `defaults` for `parse_flags`."""
+def read_defaults(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """A recipe's own flags, as `defaults` for `parse_flags`, and what to tell the user about them."""
     spelled = split_command_line(argv, {})
     findings = _Findings(problems=spelled.problems)
+    if spelled.config_file:
+        findings.problems.append(f'A recipe passes a file of flags as: launch "$@" --config {spelled.config_file}')
     defaults = _read(spelled, findings)
     if findings.problems:
         raise UserError(_one_message(findings.problems))
     translations.settle(dict(spelled.flags), defaults, findings.notes)
-    return defaults
+    return defaults, list(findings.notes.values())
 
 
 def _read(spelled: Spelled, findings: _Findings) -> dict[str, Any]:
@@ -121,9 +123,15 @@ def _set_field(values: dict[str, Any], name: str, words: list[str]) -> None:
 def _overlay(beneath: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
     displaced: set[str] = set()
     for name, value in above.items():
-        if value is not False:  # --fp16 False says nothing against bf16.
+        if _rules_out_its_opposite(name, value):
             displaced.update(_DISPLACES.get(name, ()))
     return {name: value for name, value in beneath.items() if name not in displaced} | dict(above)
+
+
+def _rules_out_its_opposite(name: str, value: Any) -> bool:
+    if name == "resume_from_checkpoint":  # Only a folder does: the other values ask for what a run does anyway.
+        return value.lower() not in ("true", "false", "latest", "none", "")
+    return value is not False  # --fp16 False says nothing against bf16.
 
 
 def _one_message(problems: list[str]) -> str:

@@ -15,11 +15,12 @@ from ..errors import UserError
 from ..report.console import console
 from .entry import exit_status, train_command
 from .flags import parse_flags, read_defaults
-from .parser import names_config_file
+from .parser import names_config_file, split_command_line
 
 logger = logging.getLogger(__spec__.name)  # __name__ is "__main__" when the recipes run this.
 
 _LEADING_ARGUMENTS = ("model_name_or_path", "data_path", "output_dir")
+_DATA_FLAGS = ("data_path", "train_file", "dataset_name")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Job:
     flags: list[str]
     defaults: dict[str, Any]
     output_dir: str
-    note: str | None
+    notes: list[str]
 
 
 def main(argv: Sequence[str]) -> int:
@@ -41,31 +42,40 @@ def read_job(words: Sequence[str], environment: MutableMapping[str, str], ranks:
     """`ranks` counts those of all nodes. The gradient accumulation follows from it, unless the caller sets that."""
     boundary = words.index("--")
     flags = _name_leading_arguments(words[boundary + 1 :])
-    defaults = read_defaults(words[:boundary])
+    defaults, notes = read_defaults(words[:boundary])
     defaults.setdefault("per_device_train_batch_size", _count(environment, "BATCH", 1))
     config, _ = parse_flags(flags, environment, defaults)
 
+    if config.deepspeed and "lr_scheduler_type" in defaults:
+        # A DeepSpeed file's scheduler gives way to a recipe's schedule as it does to the flag, and the run says so.
+        without_file, _ = parse_flags([*flags, "--deepspeed={}"], environment, defaults)
+        flags.append(f"--lr_scheduler_type={without_file.lr_scheduler_type}")
+
     total = _count(environment, "TOTAL_BATCH", 128)
-    ranks, batch = config.plan_gpus or ranks, config.per_device_train_batch_size
+    ranks = config.plan_gpus or ranks
+    batch = config.per_device_train_batch_size
     accumulation = max((total + ranks * batch // 2) // (ranks * batch), 1)  # To the nearest whole number.
-    defaults["gradient_accumulation_steps"] = accumulation
+    defaults.setdefault("gradient_accumulation_steps", accumulation)
     config, _ = parse_flags(flags, environment, defaults)
     reached = accumulation * ranks * batch
-    note = None
     if config.gradient_accumulation_steps == accumulation and reached != total:
-        note = f"{ranks} x {batch} does not divide {total}, so the total batch is {reached}."
-    return Job(flags, defaults, config.output_dir, note)
+        notes.append(f"{ranks} x {batch} does not divide {total}, so the total batch is {reached}.")
+    return Job(flags, defaults, config.output_dir, notes)
 
 
 def _name_leading_arguments(words: Sequence[str]) -> list[str]:
     """MODEL, DATA and OUT may come first, without their flags. So may a configuration file, in their place."""
     if words and names_config_file(words[0]):
         return list(words)
-    rest, named = list(words), []
+    rest = list(words)
+    leading = {}
     for name in _LEADING_ARGUMENTS:
         if rest and not rest[0].startswith("-"):
-            named.append(f"--{name}={rest.pop(0)}")
-    return named + rest
+            leading[name] = rest.pop(0)
+    # A later flag wins over a leading argument, but a second --data_path would add to the first.
+    if any(name in _DATA_FLAGS for name, _ in split_command_line(rest, {}).flags):
+        leading.pop("data_path", None)
+    return [f"--{name}={value}" for name, value in leading.items()] + rest
 
 
 def _start(words: Sequence[str]) -> int:
@@ -95,9 +105,9 @@ def _start(words: Sequence[str]) -> int:
 def _train(words: Sequence[str]) -> int:
     # Only now is the number of ranks known, since an elastic run starts on the nodes that have come.
     job = read_job(words, os.environ, ranks=int(os.environ.get("WORLD_SIZE", 1)))
-    if job.note and int(os.environ.get("RANK", 0)) == 0:
-        with console(speaks=True):
-            logger.info(job.note)
+    with console(speaks=int(os.environ.get("RANK", 0)) == 0):
+        for note in job.notes:
+            logger.info(note)
     return train_command(job.flags, **job.defaults)
 
 

@@ -14,7 +14,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 from ..errors import RunError, UserError, one_line
 
 _SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"  # torchrun's own list lacks SIGUSR1.
-_STOPPED_ON_REQUEST = tuple(128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1))
+_STOPPED_ON_REQUEST = tuple(128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1))
 
 
 class _NoRestart(Exception):

@@ -13,6 +13,16 @@ from ..errors import UserError
 FIELDS = {name: spec for spec in fields(Config) for name in (spec.name, *spec.metadata["aliases"])}
 # Lists of names, which scripts also write with commas. Paths, tokens and prompts may hold a comma, and are not split.
 _COMMA_SEPARATED = ("report_to", "lora_target_modules", "lora_modules_to_save", "fsdp_transformer_layer_cls_to_wrap")
+# Release 0.1 had no fields for these, and took None, False or an empty word for "not wanted".
+_MAY_BE_TURNED_OFF = (
+    "neftune_noise_alpha",
+    "lora_weight_path",
+    "push_to_hub",
+    "hub_private_repo",
+    "load_best_model_at_end",
+    "greater_is_better",
+    "auto_find_batch_size",
+)
 
 
 def kind_of(spec: Field[Any]) -> Any:
@@ -24,6 +34,11 @@ def kind_of(spec: Field[Any]) -> Any:
 def field_value(name: str, words: Sequence[str]) -> Any:
     spec = FIELDS[name]
     kind = kind_of(spec)
+    if name in _MAY_BE_TURNED_OFF and len(words) == 1:
+        if words[0].lower() in ("none", ""):
+            return spec.default
+        if words[0].lower() == "false" and kind is not bool:
+            return spec.default
     if spec.name in _COMMA_SEPARATED:
         return [part for word in words for part in word.split(",") if part]
     if kind is tuple:

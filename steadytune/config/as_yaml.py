@@ -20,10 +20,24 @@ def config_as_yaml(config: Config) -> str:
         if spec.repr:  # A secret is declared with repr=False.
             # By way of JSON, so that tuples become plain lists and a value of any other type becomes text.
             value = json.loads(json.dumps(getattr(config, spec.name), default=_plain))
+            if spec.name == "deepspeed" and value:
+                value = _without_api_key(value)
             # Unless it may escape it, PyYAML writes U+0085 as a line break, which it reads back as a space.
             readable = "\x85" not in json.dumps(value, ensure_ascii=False)
             blocks.append(yaml.safe_dump({spec.name: value}, allow_unicode=readable, width=120))
     return "".join(blocks)
+
+
+def _without_api_key(source: str) -> str:
+    """--deepspeed may hold the settings themselves, and their comet section has a place for a key."""
+    if not source.lstrip().startswith("{"):
+        return source
+    settings = json.loads(source)
+    comet = settings.get("comet")
+    if not isinstance(comet, dict) or "api_key" not in comet:
+        return source
+    del comet["api_key"]
+    return json.dumps(settings)
 
 
 def _plain(value: object) -> object:

@@ -64,6 +64,19 @@ def test_flags_win_over_the_file_in_any_spelling(from_file):
     assert from_file(f"model_name_or_path: m\noutput_dir: o\n{text}", *flags.split()) == parse(flags.partition("d ")[2])
 
 
+@pytest.mark.parametrize(("resume", "init"), [("True", "a"), ("False", "a"), ("latest", "a"), ("b", None)])
+def test_only_a_folder_to_resume_replaces_the_files_start(from_file, resume, init):
+    config, _ = from_file(REQUIRED + "init_from_checkpoint: a", "--resume_from_checkpoint", resume)
+    assert config.init_from_checkpoint == init
+
+
+def test_a_key_in_deepspeed_settings_is_not_written(from_file):
+    config, _ = from_file(REQUIRED + "deepspeed: {comet: {enabled: true, api_key: hush}}")
+    text = config_as_yaml(config)
+    assert "hush" in config.deepspeed and "hush" not in text
+    assert json.loads(from_file(text)[0].deepspeed) == {"comet": {"enabled": True}}
+
+
 def test_the_env_section_sets_variables(from_file):
     environment = {"KEPT": "1"}
     from_file(REQUIRED + "env:\n  WANDB_PROJECT: mine\n  HF_HUB_OFFLINE: 1\n", environment=environment)

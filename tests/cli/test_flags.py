@@ -242,3 +242,9 @@ def test_schedules_are_transformers_after_a_warm_up_that_wastes_no_update(name):
 def test_a_schedule_that_lacks_its_argument_is_refused():
     with pytest.raises(UserError, match="--lr_scheduler_kwargs"):
         new_plan(parse("--lr_scheduler_type cosine_with_min_lr")[0], 99, 1, {})
+
+
+@pytest.mark.parametrize("word", ["None", "False", "''"])
+def test_flags_that_became_fields_can_still_be_turned_off(word):
+    config, _ = parse(f"--neftune_noise_alpha {word} --lora_weight_path {word} --push_to_hub {word}")
+    assert config == parse("")[0]

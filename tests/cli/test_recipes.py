@@ -13,6 +13,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from steadytune import UserError
 from steadytune.cli.flags import parse_flags
 from steadytune.cli.recipe import read_job
 from tests.support import oracle
@@ -20,13 +21,15 @@ from tests.support.commands import environment, shell
 from tests.support.ranks import free_port
 from tests.support.runs import ROOT, arguments, column, saved_history
 
+WARMUP_LR = shlex.quote(json.dumps({"scheduler": {"type": "WarmupLR"}}))
 
-def settled(text, ranks=8, script="finetune_7b", **variables):
+
+def settled(text, ranks=8, script="scripts/finetune_7b", **variables):
     """What a rank would train with. printf stands in for Python, to catch the words that the script passes on."""
-    printed = shell("bash", "-c", f'exec() {{ printf "%s\\0" "$@"; }}; source scripts/{script}.sh {text}', **variables)
+    printed = shell("bash", "-c", f'exec() {{ printf "%s\\0" "$@"; }}; source {script}.sh {text}', **variables)
     words = printed.split("\0")[:-1]
     job = read_job(words[words.index("start") + 1 :], variables, ranks)
-    return parse_flags(job.flags, variables, job.defaults)[0], job.note
+    return parse_flags(job.flags, variables, job.defaults)[0], job.notes
 
 
 @pytest.mark.parametrize(
@@ -37,6 +40,10 @@ def settled(text, ranks=8, script="finetune_7b", **variables):
         ("--no-auto-fit", {"auto_fit": False}),
         ("m 'my data' o", {"model_name_or_path": "m", "data_path": ("my data",), "output_dir": "o"}),
         ("--data-path mine.json", {"data_path": ("mine.json",)}),
+        ("m d o --data-path mine.json", {"data_path": ("mine.json",), "output_dir": "o"}),
+        ("m d --dataset_name theirs", {"data_path": (), "dataset_name": "theirs"}),
+        (f"--deepspeed {WARMUP_LR}", {"lr_scheduler_type": "cosine"}),
+        (f"--deepspeed {WARMUP_LR} --lr_scheduler_type linear", {"lr_scheduler_type": "linear"}),
         ("--train-file=mine.json", {"data_path": ("mine.json",)}),
         ("--dataset-name theirs", {"data_path": (), "dataset_name": "theirs"}),
         ("--per-device-train-batch-size 4", {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}),
@@ -52,8 +59,8 @@ def settled(text, ranks=8, script="finetune_7b", **variables):
     ],
 )
 def test_the_callers_flags_win_in_any_spelling(text, expected):
-    config, note = settled(text)
-    assert {name: getattr(config, name) for name in expected} == expected and note is None
+    config, notes = settled(text)
+    assert {name: getattr(config, name) for name in expected} == expected and notes == []
 
 
 def test_a_configuration_file_wins_over_the_recipe(tmp_path):
@@ -63,10 +70,26 @@ def test_a_configuration_file_wins_over_the_recipe(tmp_path):
     assert (config.data_path, config.gradient_accumulation_steps, config.learning_rate) == ((), 2, 1e-3)
 
 
+def test_no_flag_of_a_users_own_recipe_is_dropped(tmp_path):
+    (tmp_path / "mine.sh").write_text("""source scripts/common.sh
+MODEL=m DATA=d OUT=o ENGINE=zero3
+recipe 'warmup_steps|warmup_ratio' 7
+recipe deepspeed zero2
+recipe gradient_accumulation_steps 5
+recipe group_by_length True
+launch "$@"
+""")
+    config, notes = settled("", script=tmp_path / "mine")
+    assert (config.warmup_steps, config.deepspeed, config.gradient_accumulation_steps) == (7, "zero2", 5)
+    assert len(notes) == 1 and notes[0].startswith("--group_by_length has no effect")
+    with pytest.raises(UserError, match="launch"):
+        read_job(["--config", "run.yaml", "--"], {}, ranks=1)
+
+
 def test_variables_set_the_batch():
-    config, note = settled("", ranks=3, script="finetune_internlm2_7b", BATCH="2", TOTAL_BATCH="64", MODEL="m")
+    config, notes = settled("", ranks=3, script="scripts/finetune_internlm2_7b", BATCH="2", TOTAL_BATCH="64", MODEL="m")
     assert (config.gradient_accumulation_steps, config.model_name_or_path) == (11, "m")
-    assert note.endswith("the total batch is 66.") and config.sample_prompts == ("Who are you?",)
+    assert notes[0].endswith("the total batch is 66.") and config.sample_prompts == ("Who are you?",)
 
 
 @pytest.mark.parametrize(
