@@ -54,7 +54,10 @@ def resolve_adapter(config: Config) -> Config:
     settings = read_settings(folder)
     changes = _own_flags(config, settings, folder) | {"use_lora": True, "lora_weight_path": str(folder)}
     if as_model:
-        changes |= _base_of(settings, folder)
+        changes["model_name_or_path"] = _base_of(settings, folder)
+        # For an adapter on the Hub, --model_revision was the adapter's own.
+        asked = config.model_revision if Path(config.model_name_or_path).is_dir() else None
+        changes["model_revision"] = asked or settings.revision
     elif settings.base_model_name_or_path == config.model_name_or_path:
         changes["model_revision"] = config.model_revision or settings.revision
     checkpoint = _checkpoint_with_weights(config, folder, bool(as_checkpoint))
@@ -142,8 +145,8 @@ def _checkpoint_with_weights(config: Config, folder: Path, named_as_checkpoint: 
     """What `init_from_checkpoint` becomes: None where the adapter's own file has the weights to start from."""
     if named_as_checkpoint:
         given = Path(config.init_from_checkpoint or "")
-        plain = weights_file(given) and not any(given.glob("checkpoint-*")) and not any(given.glob("global_step*"))
-        return None if plain else config.init_from_checkpoint
+        holds_checkpoints = any(given.glob("checkpoint-*")) or any(given.glob("global_step*"))
+        return None if weights_file(given) and not holds_checkpoints else config.init_from_checkpoint
     if config.init_from_checkpoint:
         raise UserError(f"Give the adapter {folder} or --init_from_checkpoint {config.init_from_checkpoint}, not both.")
     if weights_file(folder) or config.resume_from_checkpoint:
@@ -153,7 +156,7 @@ def _checkpoint_with_weights(config: Config, folder: Path, named_as_checkpoint: 
     return str(folder)
 
 
-def _base_of(settings: Any, folder: Path) -> dict[str, Any]:
+def _base_of(settings: Any, folder: Path) -> str:
     base = settings.base_model_name_or_path
     if base and Path(base).name == "base" and (folder / "base" / "config.json").is_file():
         base = str(folder / "base")  # An export that brings its base, and may have been moved since.
@@ -162,7 +165,7 @@ def _base_of(settings: Any, folder: Path) -> dict[str, Any]:
             f"The base model of the adapter in {folder} is not found ({base or 'it names none'}). Give the base as "
             f"--model_name_or_path, and --lora_weight_path {folder}."
         )
-    return {"model_name_or_path": base, "model_revision": settings.revision}
+    return base
 
 
 def _own_flags(config: Config, settings: Any, folder: Path) -> dict[str, Any]:

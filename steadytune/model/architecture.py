@@ -31,10 +31,11 @@ class Architecture:
 
 
 def read_architecture(config: Config) -> Architecture:
-    revision = None if config.config_name else config.model_revision
-    model_config, from_internlm2 = load_config(
-        config.config_name or config.model_name_or_path, config.cache_dir, config.trust_remote_code, revision
-    )
+    if config.model_revision and Path(config.model_name_or_path).is_dir():
+        logger.info("--model_revision has no effect, as %s is a folder.", config.model_name_or_path)
+    name = config.config_name or config.model_name_or_path
+    revision = config.model_revision if name == config.model_name_or_path else None
+    model_config, from_internlm2 = load_config(name, config.cache_dir, config.trust_remote_code, revision)
     if not is_supported(model_config):
         raise UserError(
             f"{model_config.model_type} is not a causal language model, nor an image-text model with one inside."

@@ -15,6 +15,8 @@ import steadytune
 from steadytune import UserError
 from steadytune.cli import main
 from steadytune.model import fetch, prepare
+from steadytune.model.adapters import resolve_adapter
+from steadytune.model.architecture import read_architecture
 from steadytune.model.fingerprint import whole_digest
 from steadytune.standalone.resize import resize_embeddings
 from tests.support.checkpoints import stopped_at
@@ -126,3 +128,8 @@ def test_a_revision_is_used_for_the_run_its_adapter_and_its_merge(config, tmp_pa
     assert column(steadytune.train(replace(config, **flags))) == column(expected)
     assert '"revision": "second"' in (tmp_path / "out" / "adapter_config.json").read_text()
     assert main(["checkpoint", "export", config.output_dir, str(tmp_path / "merged")]) == 0
+    named = read_architecture(replace(config, config_name="example/tiny", **flags))
+    assert named.config.intermediate_size == 38
+    onward = replace(config, model_name_or_path=tmp_path / "out", output_dir=tmp_path / "onward")
+    assert resolve_adapter(onward).model_revision == "second"
+    assert resolve_adapter(replace(onward, model_revision="main")).model_revision == "main"
