@@ -11,8 +11,9 @@ from torch import nn
 from ..config import Config
 from ..errors import UserError, one_line
 from .adapter_weights import load_adapter_weights
+from .adapters import read_settings
 from .architecture import linear_layers
-from .lora_settings import given_settings, new_settings
+from .lora_settings import given_settings, new_settings, token_rows
 from .wrappers import freeze_towers, tower_modules
 
 _FOUR_BITS = {"quant_type": "nf4", "compress_statistics": True}
@@ -62,7 +63,12 @@ def fill_adapter(model: Any, config: Config) -> dict[str, torch.Tensor]:
     Returns the tensors that belong to the adapter and do not train: its layers in a wrapper's towers, and a whole
     embedding that it brings.
     """
-    own = set(load_adapter_weights(model, Path(config.lora_weight_path))) if config.lora_weight_path else set()
+    own: set[nn.Parameter] = set()
+    if config.lora_weight_path:
+        folder = Path(config.lora_weight_path)
+        given, used = read_settings(folder), model.active_peft_config
+        adds_tokens = token_rows(given) != token_rows(used) or given.modules_to_save != used.modules_to_save
+        own.update(load_adapter_weights(model, folder, adds_tokens))
     for name, module in tower_modules(model).items():
         if "default" in name.split("."):  # peft keeps what it adds to a layer under the adapter's name.
             own.update(module.parameters())
@@ -75,8 +81,7 @@ def adapter_tensors(model: Any, weights: Mapping[str, torch.Tensor]) -> dict[str
 
     tensors = get_peft_model_state_dict(model, state_dict=dict(weights), save_embedding_layers=False)
     # Weights of the base itself, which the adapter replaces. peft loads them under the names that they have here.
-    replaced = {name: value for name, value in weights.items() if name.endswith(".weight") and ".default" not in name}
-    return tensors | replaced
+    return tensors | {name: value for name, value in weights.items() if ".default" not in name}
 
 
 def require_bitsandbytes() -> None:

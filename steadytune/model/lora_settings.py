@@ -1,6 +1,7 @@
 """peft's configuration for a run: which layers get an adapter, and which rows and modules train beside it."""
 
 import copy
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,27 +61,33 @@ def given_settings(model: Any, folder: Path, tokens: Sequence[int]) -> Any:
             f"The adapter in {folder} trains token {max(own):,}, and the vocabulary has only {rows:,}. Add the same "
             "tokens as its run did, or give --tokenizer_name the tokenizer that it was trained with."
         )
-    brought = stored_vocabulary(folder)
-    new = [token for token in tokens if token not in own and token >= brought]
-    indices = settings.trainable_token_indices
-    if not own:
-        _train_token_rows(settings, model, new)
-    elif isinstance(indices, dict):
-        settings.trainable_token_indices = {name: [*each, *new] for name, each in indices.items()}
-    else:
-        settings.trainable_token_indices = [*own, *new]
+    new = [token for token in tokens if token not in own]
+    if _adapts_embedding_or_head(settings.target_modules, model):  # The rows that it brings learn through that.
+        brought = stored_vocabulary(folder)
+        new = [token for token in new if token >= brought]
+    _train_token_rows(settings, model, new)
     return settings
 
 
 def token_rows(settings: Any) -> list[int]:
     """The tokens whose rows train beside the adapter, in the order of their parameter."""
     indices = settings.trainable_token_indices or []
-    return list(next(iter(indices.values())) if isinstance(indices, dict) else indices)
+    if isinstance(indices, dict):  # In an adapter from elsewhere, the head may have fewer than the embedding.
+        indices = max(indices.values(), key=len)
+    return list(indices)
 
 
-def names_embedding_or_head(config: Config, model: Any) -> bool:
-    named = (*config.lora_target_modules, *config.lora_modules_to_save)
-    return any(_is_named(end, named) for end in _end_names(model))
+def wants_untrained_rows(config: Config, model: Any) -> bool:
+    """A head that trains in full can learn any token, and peft cannot train rows of a layer that has an adapter."""
+    _, head = _end_names(model)
+    head_trains = _is_named(head, config.lora_modules_to_save)
+    return not head_trains and not _adapts_embedding_or_head(config.lora_target_modules, model)
+
+
+def _adapts_embedding_or_head(targets: str | Collection[str] | None, model: Any) -> bool:
+    if isinstance(targets, str):  # peft takes a single string for a pattern.
+        return any(re.fullmatch(targets, end) for end in _end_names(model))
+    return any(_is_named(end, targets or ()) for end in _end_names(model))
 
 
 def _check_present(flag: str, wanted: Sequence[str], model: Any) -> None:
@@ -112,28 +119,31 @@ def _without(left_out: Collection[str], settings: Any, model: Any, trust_remote_
 
 
 def _train_token_rows(settings: Any, model: Any, tokens: Sequence[int]) -> None:
+    """Change `settings` so that the rows of `tokens` train in the embedding and the head, after any that already do."""
     if not tokens:
         return
     embedding, head = _end_names(model)
-    targets = () if isinstance(settings.target_modules, str) else settings.target_modules or ()
-    if _is_named(embedding, targets) or _is_named(head, targets):
+    if _adapts_embedding_or_head(settings.target_modules, model):
         raise UserError(
-            "--lora_target_modules names the embedding or the head, whose rows for the new tokens train in full. "
-            "peft cannot do both: leave them out of the flag."
+            "The adapter's targets include the embedding or the head, whose rows for the new tokens train in full. "
+            "peft cannot do both: leave those layers out of --lora_target_modules, or add no tokens."
         )
-    saved = list(settings.modules_to_save or ())
+    rows = settings.trainable_token_indices or {}
+    if not isinstance(rows, dict):  # A plain list is for the embedding alone.
+        rows = {embedding: rows}
+    in_full = list(settings.modules_to_save or ())
+    frozen = [end for end in (embedding, head) if not _is_named(end, [*rows, *in_full])]
     head_module = model.get_output_embeddings()
-    in_rows = [end for end in (embedding, head) if not _is_named(end, saved)]
     if head_module.weight is model.get_input_embeddings().weight:
-        if len(in_rows) == 2:
-            in_rows = [embedding]  # peft carries the rows over to a tied head.
-        else:
-            saved, in_rows = saved + in_rows, []  # It cannot where the other end is a copy that trains in full.
-    elif head_module.bias is not None and head in in_rows:
-        saved.append(head)  # peft's token rows leave out the bias, whose new entries would be lost.
-        in_rows.remove(head)
-    settings.trainable_token_indices = {end: list(tokens) for end in in_rows} or None
-    settings.modules_to_save = saved or None
+        if _is_named(embedding, in_full) or _is_named(head, in_full):
+            in_full, frozen = in_full + frozen, []  # peft cannot tie rows to a copy that trains in full.
+        elif head in frozen:
+            frozen.remove(head)  # peft carries the embedding's rows over to a tied head.
+    elif head_module.bias is not None and head in frozen:
+        in_full.append(head)  # peft's token rows leave out the bias, whose new entries would be lost.
+        frozen.remove(head)
+    settings.trainable_token_indices = {end: [*rows.get(end, ()), *tokens] for end in [*rows, *frozen]} or None
+    settings.modules_to_save = in_full or None
 
 
 def _end_names(model: Any) -> tuple[str, str]:

@@ -26,15 +26,18 @@ def base_name(config: Config) -> str:
 
 
 def trained_token_rows(config: Config, architecture: Architecture, tokenizer: Any) -> list[int]:
-    """The tokens whose rows train in full beside a LoRA adapter."""
-    stored_rows = architecture.config.get_text_config().vocab_size
+    """The tokens whose rows train in full beside a LoRA adapter: those that the flags add, and any with no row yet."""
+    stored_rows = max(architecture.config.get_text_config().vocab_size, _rows_of_given_adapter(config))
     return sorted({*added_token_ids(config, tokenizer), *range(stored_rows, len(tokenizer))})
 
 
 def vocabulary_rows(config: Config, tokenizer: Any) -> int:
     """The least number of rows that the embedding needs."""
-    brought = stored_vocabulary(Path(config.lora_weight_path)) if config.lora_weight_path else 0
-    return max(len(tokenizer), brought)
+    return max(len(tokenizer), _rows_of_given_adapter(config))
+
+
+def _rows_of_given_adapter(config: Config) -> int:
+    return stored_vocabulary(Path(config.lora_weight_path)) if config.lora_weight_path else 0
 
 
 def continued_architecture(architecture: Architecture, continued: Continued) -> Architecture:
@@ -45,8 +48,9 @@ def continued_architecture(architecture: Architecture, continued: Continued) -> 
     return architecture
 
 
-def continued_untrained_tokens(continued: Mapping[str, Any]) -> list[int]:
-    return list((continued.get("adapter") or {}).get("untrained_tokens") or ())
+def continued_untrained_tokens(continued: Continued) -> list[int]:
+    adapter = continued.get("adapter") if continued else None
+    return list(adapter.get("untrained_tokens") or ()) if adapter else []
 
 
 def keeps_stock_targets(model: Any, continued: Continued) -> bool:
@@ -95,9 +99,8 @@ def outline_identity(
         return known
     spared = _spared_layers(model)
     model = _with_adapter(model, config, architecture, tokenizer, continued)
-    if config.lora_weight_path:
-        known["adapter"] = identity.adapter_identity(model, config, [])
-    elif continued is not None:
+    lora.fill_adapter(model, config)  # No value is kept, but a given adapter that does not fit is refused.
+    if config.lora_weight_path or continued is not None:
         known["adapter"] = identity.adapter_identity(model, config, continued_untrained_tokens(continued))
     else:
         known["adapter"] = identity.adapter_identity(model, config, None) | {"undecided_layers": spared}
@@ -105,6 +108,6 @@ def outline_identity(
 
 
 def _with_adapter(model: Any, config: Config, architecture: Architecture, tokenizer: Any, continued: Continued) -> Any:
-    untrained = continued_untrained_tokens(continued or {})
+    untrained = continued_untrained_tokens(continued)
     tokens = list(dict.fromkeys([*untrained, *trained_token_rows(config, architecture, tokenizer)]))
     return lora.add_adapter(model, config, tokens, architecture.from_internlm2, keeps_stock_targets(model, continued))

@@ -25,7 +25,7 @@ from .fingerprint import sample_fingerprint, whole_digest
 from .kernels.cpu_linear import use_fast_products
 from .kernels.fused import fuse
 from .load import constants, load_model
-from .lora_settings import names_embedding_or_head, token_rows
+from .lora_settings import token_rows, wants_untrained_rows
 from .objective import ForwardMode
 from .outline import Continued
 from .parameters import DTYPES, trained
@@ -164,10 +164,10 @@ def _untrained_rows(
     config: Config, model: Any, stored_embedding: torch.Tensor, data: Prepared, continued: Continued
 ) -> list[int]:
     """The template's tokens whose rows train beside the adapter. Frozen, they would keep the model from stopping."""
-    if config.lora_weight_path or names_embedding_or_head(config, model):
-        return []
     if continued is not None:
         return outline.continued_untrained_tokens(continued)
+    if config.lora_weight_path or not wants_untrained_rows(config, model):
+        return []
     return untrained_tokens(data, stored_embedding)
 
 
@@ -178,4 +178,7 @@ def _adapt(
     if config.q_lora:
         warn_of_unquantized_experts(model)
         lora.quantize(model, world.device, DTYPES[config.precision])
-    return lora.add_adapter(model, config, tokens, architecture.from_internlm2, stock_targets).train()
+    adapted = lora.add_adapter(model, config, tokens, architecture.from_internlm2, stock_targets)
+    # Checkpoints carry these settings. peft records the path as it was typed, which holds in one working folder only.
+    adapted.active_peft_config.base_model_name_or_path = outline.base_name(config)
+    return adapted.train()

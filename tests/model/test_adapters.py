@@ -9,10 +9,11 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, IA3Config, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steadytune
 from steadytune import UserError
+from steadytune.cli import main
 from tests.support import oracle
 from tests.support.checkpoints import on, stopped_at
 from tests.support.runs import ENGINES, assert_follows, column, spread, train_each, write_model
@@ -146,6 +147,50 @@ def test_an_adapter_that_brings_a_resized_embedding_keeps_it(config, tmp_path):
     assert_exports(expected.model, config)
 
 
+@pytest.mark.parametrize(
+    ("family", "base_settings", "rows", "settings"),
+    [
+        ("llama", {}, 612, {}),
+        ("llama", {"tie_word_embeddings": True}, 612, {}),
+        ("llama", {}, 640, {}),  # The new token's row is one that the adapter's resize padded with.
+        ("llama", {}, 612, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("llama", {}, 612, {"trainable_token_indices": [610, 611]}),
+        ("phi", {}, 612, {}),
+    ],
+)
+def test_an_adapter_with_its_own_embedding_gains_a_token(config, tmp_path, family, base_settings, rows, settings):
+    base = write_model(tmp_path / "base", family, **base_settings)
+    given = write_adapter(tmp_path / "adapter", base, rows, r=2, target_modules=["q_proj"], **settings).eval()
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens([f"<{number}>" for number in range(612 - len(tokenizer))])
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    flags = {"add_tokens": "small language", "learning_rate": 1e-7, "max_steps": 2, "merge_lora": True, **SAVING}
+    config = replace(config, model_name_or_path=tmp_path / "adapter", **flags)
+    steadytune.train(config)
+    out = Path(config.output_dir)
+    onward = {"model_name_or_path": out / "checkpoint-2", "add_tokens": "your name", "output_dir": tmp_path / "onward"}
+    steadytune.train(replace(config, **onward))
+    assert main(["checkpoint", "export", str(out), str(tmp_path / "exported")]) == 0
+
+    ids = torch.tensor([[5, 608, 17, 611]])
+    for folder in (out / "merged", tmp_path / "exported", tmp_path / "onward" / "merged"):
+        logits = AutoModelForCausalLM.from_pretrained(folder)(ids).logits
+        torch.testing.assert_close(logits[..., :612], given(ids).logits[..., :612], atol=1e-3, rtol=0)
+    if "modules_to_save" not in settings:
+        assert AutoTokenizer.from_pretrained(out).convert_tokens_to_ids("small language") == 612
+        trained = json.loads((out / "adapter_config.json").read_text())["trainable_token_indices"]
+        assert trained["model.embed_tokens"][-1] == 612
+        assert family == "phi" or base_settings or trained["lm_head"] == [612]
+
+
+def test_a_checkpoint_finds_a_base_that_was_named_by_a_relative_path(config, tmp_path, monkeypatch):
+    write_model(tmp_path / "base")
+    monkeypatch.chdir(tmp_path)
+    steadytune.train(replace(config, model_name_or_path="base", use_lora=True, max_steps=2, **SAVING))
+    settings = json.loads(Path(config.output_dir, "checkpoint-2", "adapter_config.json").read_text())
+    assert settings["base_model_name_or_path"] == str((tmp_path / "base").resolve())
+
+
 def test_our_own_adapter_goes_on_from_its_export_or_its_checkpoint(config, tmp_path):
     first = replace(config, lora_r=2, add_tokens="small language", max_steps=2, **SAVING)
     steadytune.train(first)
@@ -184,6 +229,10 @@ def without_layer_1(tensors):
     return {name: tensor for name, tensor in tensors.items() if not (".1." in name and "lora_" in name)}
 
 
+def without_saved_modules(tensors):
+    return {name: tensor for name, tensor in tensors.items() if "lora_" in name}
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -194,12 +243,15 @@ def without_layer_1(tensors):
         ({"r": 4}, "does not fit this model.*size mismatch"),
         ({"target_modules": ["v_proj"]}, "has no place for .*down_proj"),
         ({"change_tensors": without_layer_1}, r"it lacks .*layers\.1"),
+        ({"change_tensors": without_saved_modules}, "it lacks .*post_attention_layernorm"),
         ({"change_tensors": lambda tensors: {name: each / 0 for name, each in tensors.items()}}, "holds NaN"),
     ],
 )
 def test_an_adapter_that_cannot_go_on_whole_is_refused(config, adapter, tmp_path, changes, message):
-    with pytest.raises(UserError, match=message):
-        steadytune.train(replace(config, model_name_or_path=changed_copy(adapter, tmp_path / "changed", **changes)))
+    config = replace(config, model_name_or_path=changed_copy(adapter, tmp_path / "changed", **changes))
+    for dry_run in (True, False):
+        with pytest.raises(UserError, match=message):
+            steadytune.train(replace(config, dry_run=dry_run))
 
 
 def test_mistakes_in_naming_an_adapter_are_refused(config, adapter, tmp_path):

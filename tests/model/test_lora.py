@@ -1,6 +1,7 @@
 """LoRA and QLoRA: the curve, new tokens, resumes, and what stock libraries make of the result."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -226,7 +227,8 @@ def test_qlora_says_that_experts_stay_unquantized(config, tmp_path, capsys):
     assert "--q_lora leaves the experts unquantized" in capsys.readouterr().err
 
 
-def test_untrained_template_tokens_get_rows_and_the_model_learns_to_stop(config, tmp_path, capsys):
+@pytest.mark.parametrize("saved", [(), ("embed_tokens",)])
+def test_untrained_template_tokens_get_rows_and_the_model_learns_to_stop(config, tmp_path, capsys, saved):
     tokenizer = byte_level_tokenizer()
     tokenizer.add_tokens(["<|end|>"], special_tokens=True)
     tokenizer.chat_template = (
@@ -243,6 +245,7 @@ def test_untrained_template_tokens_get_rows_and_the_model_learns_to_stop(config,
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     flags = {"max_steps": 20, "learning_rate": 3e-2, "save_strategy": "steps", "save_steps": 18, "use_lora": True}
     config = replace(config, model_name_or_path=tmp_path / "base", data_path=tmp_path / "rows.json", **flags)
+    config = replace(config, lora_modules_to_save=saved)
     history = steadytune.train(config)
     assert "<|end|> look untrained, so their rows train" in capsys.readouterr().out
 
@@ -250,3 +253,9 @@ def test_untrained_template_tokens_get_rows_and_the_model_learns_to_stop(config,
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "out")
     assert adapted(**prompt).logits[0, -1].softmax(-1)[end] > 0.4  # Four equal rows would allow 0.25.
     assert column(steadytune.train(stopped_at(config, 18, tmp_path / "resumed"))) == column(history)
+
+    # A run that began from this one keeps the rows, even once this one's folder is gone.
+    onward = replace(config, init_from_checkpoint=tmp_path / "out", output_dir=tmp_path / "onward", save_steps=2)
+    steadytune.train(replace(onward, max_steps=2))
+    shutil.rmtree(tmp_path / "out")
+    assert len(column(steadytune.train(replace(onward, max_steps=3)))) == 3
