@@ -31,7 +31,7 @@ def file_digest(folder: Path) -> str | None:
     if path is None:
         return None
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:

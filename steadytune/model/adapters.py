@@ -52,7 +52,7 @@ def resolve_adapter(config: Config) -> Config:
         raise UserError("--output_dir is the adapter's own folder, whose weights the run would replace. Name another.")
 
     settings = read_settings(folder)
-    changes = _own_flags(config, settings, folder) | {"use_lora": True, "lora_weight_path": str(folder)}
+    changes: dict[str, Any] = _own_flags(config, settings, folder) | {"use_lora": True, "lora_weight_path": str(folder)}
     if as_model:
         changes["model_name_or_path"] = _base_of(settings, folder)
         # For an adapter on the Hub, --model_revision was the adapter's own.
