@@ -27,6 +27,8 @@ _CLOSE_IN_32_BITS = 1e-3
 _CLOSE_IN_16_BITS = 2**-6
 # Two computations that round in different places differ by a small multiple of what either differs from the exact one.
 _ROUNDING_MARGIN = 4
+# Rounding moves the worst token's logit by up to this many times what it moves a typical one.
+_WORST_TOKEN_MARGIN = 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Expected:
     ids: torch.Tensor
     logits: torch.Tensor
     exact: bool  # Whether it was computed in full fp32.
+    on_cpu: bool  # If not, the model may be one that runs only on a GPU.
 
 
 def probe_ids(assets: ModelAssets) -> torch.Tensor:
@@ -72,45 +75,74 @@ def logits_of(model: Any, ids: torch.Tensor, values: Values, dtype: torch.dtype 
         return model(input_ids=ids, use_cache=False).logits.float()
 
 
-def expected_of(model: Any, values: Values, assets: ModelAssets) -> Expected:
-    """For a trained model that no engine holds."""
+def expected_of(model: Any, values: Values, assets: ModelAssets) -> Expected | None:
+    """For a trained model that no engine holds. None if it does not run on the CPU."""
     ids = probe_ids(assets)
     try:
-        return Expected(ids, logits_of(model, ids, values), exact=True)
-    except (RuntimeError, ValueError, ImportError) as error:  # Remote code may run only on a GPU.
-        raise RunError(f"The model does not run here, so the export needs --skip_check: {one_line(error)}") from None
+        return Expected(ids, logits_of(model, ids, values), exact=True, on_cpu=True)
+    except RunError:
+        raise
+    except Exception as error:  # Code that needs a GPU can fail in any way without one.
+        warn_unchecked(f"the model does not run on the CPU ({_described(error)})")
+        return None
 
 
 def check_logits(load: Callable[[], tuple[Any, Values]], expected: Expected, stored: torch.dtype, folder: Path) -> None:
     """`load` reads the export, whose weights were rounded to `stored`. `folder` is its name in messages."""
-    exact = expected.exact and stored == torch.float32
-    allowed = _CLOSE_IN_32_BITS if exact else _CLOSE_IN_16_BITS
     try:
         model, values = load()
-        logits = logits_of(model, expected.ids, values)
-        difference = _difference(logits, expected.logits)
-        if difference > allowed and not exact:
-            # How far rounding moves the logits varies a hundredfold between models, so it is measured on this one.
-            rounding = _difference(logits_of(model, expected.ids, values, torch.bfloat16), logits)
-            allowed = max(allowed, _ROUNDING_MARGIN * rounding)
-    except RunError:
-        raise
     except Exception as error:  # Whatever stops a model here would stop it in the user's hands.
-        raise _failure(folder, f"it does not load and run ({type(error).__name__}: {one_line(error)[:300]})") from None
-    if not difference <= allowed:
+        raise _failure(folder, f"it does not load ({_described(error)})") from None
+    try:
+        difference, allowed = _compare(model, values, expected, stored)
+    except Exception as error:
+        if expected.on_cpu:
+            raise _failure(folder, f"it does not run ({_described(error)})") from None
+        warn_unchecked(f"the model does not run on the CPU ({_described(error)})")
+        return
+    if not difference <= allowed:  # Written so, a difference that is NaN fails too.
         raise _failure(
             folder,
             f"its logits differ from the trained model's by {difference:.2%}, and rounding explains {allowed:.2%}",
         )
 
 
+def warn_unchecked(reason: str) -> None:
+    logger.warning("The export's logits are not checked, because %s.", reason)
+
+
+def _compare(model: Any, values: Values, expected: Expected, stored: torch.dtype) -> tuple[float, float]:
+    """How far the model's logits are from the expected ones, and how far rounding may take them."""
+    logits = logits_of(model, expected.ids, values)
+    difference = _difference(logits, expected.logits)
+    if expected.exact and stored == torch.float32:
+        return difference, _CLOSE_IN_32_BITS
+    if difference <= _CLOSE_IN_16_BITS:
+        return difference, _CLOSE_IN_16_BITS
+    # How far rounding moves the logits varies a hundredfold between models, so it is measured on this one.
+    rounding = _difference(logits_of(model, expected.ids, values, torch.bfloat16), logits)
+    return difference, max(_CLOSE_IN_16_BITS, _ROUNDING_MARGIN * rounding)
+
+
 def _difference(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    """Relative to the spread of the logits, at the median position.
+    """Relative to the spread of the logits, at the median position. Both have the shape (1, positions, vocabulary).
 
     The median, because rounding can send a single token to another expert of a mixture, which changes all its logits.
     """
-    logits, expected = (each - each.mean(-1, keepdim=True) for each in (logits, expected))
-    return float(((logits - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)).median())
+    logits, expected = (each[0] - each[0].mean(-1, keepdim=True) for each in (logits, expected))
+    errors = (logits - expected).abs() / _root_mean_square(expected).clamp(min=1e-20)
+    overall = _root_mean_square(errors).median()
+    # One wrong row of the head, such as the end token's, would be lost in the mean over a whole vocabulary.
+    worst_token = errors.median(dim=0).values.max()
+    return float(torch.maximum(overall, worst_token / _WORST_TOKEN_MARGIN))
+
+
+def _root_mean_square(rows: torch.Tensor) -> torch.Tensor:
+    return rows.square().mean(-1, keepdim=True).sqrt()
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {one_line(error)[:300]}"
 
 
 def _failure(folder: Path, reason: str) -> RunError:

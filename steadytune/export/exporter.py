@@ -12,13 +12,13 @@ import torch
 
 from ..checkpoint import files
 from ..checkpoint.destination import Destination
-from ..errors import RunError, one_line
+from ..errors import RunError, UserError, one_line
 from ..model.assets import ModelAssets, Sources
 from ..model.base_model import BaseModelRef
 from ..model.lora import adapter_tensors
 from ..model.wrappers import auto_class
 from .card import CARD, RunFacts, card_text
-from .check import Expected, Values, check_logits, check_tokenizer
+from .check import Expected, Values, check_logits, check_tokenizer, warn_unchecked
 from .merge import AdaptedModel, rounded_weights
 from .weights import Shapes, Weights, skipped_tensors, write_adapter_weights, write_weights
 
@@ -52,12 +52,13 @@ class Exporter:
 
     def write_merged(self, folder: Destination, adapter: Any, weights: Tensors) -> None:
         """`adapter` is peft's configuration, and `weights` are the adapter's parameters."""
+        gc.collect()  # peft's wrappers hold a base in cycles, so one that was loaded for a check may still be there.
         with folder.publishing() as draft:
             try:
                 self._write_merged_files(draft, adapter, weights)
             except (ValueError, RuntimeError) as error:
                 raise RunError(f"peft cannot merge this adapter: {one_line(error)}") from None
-            gc.collect()  # The base goes before the check loads the export. peft's wrappers hold it in cycles.
+            gc.collect()  # The merge's base goes before the check loads the export.
             self._check_model(draft, folder)
             self._write_card(draft, folder, adapter=False)
 
@@ -119,16 +120,22 @@ class Exporter:
             check_logits(load, self.expected, self.assets.config.dtype, folder.path)
 
     def _check_adapter(self, draft: Path, folder: Destination) -> None:
+        if not self.expected:
+            return
+        try:
+            model = self.base.load(self.assets.config)
+        except UserError:  # The adapter is whole without its base, which may go or change while a run trains.
+            warn_unchecked(f"{self.base.name} no longer holds the model that the adapter was trained on")
+            return
+
         def load() -> tuple[Any, Values]:
             from peft import PeftModel
 
             check_tokenizer(draft, self.assets, self.base.trust_remote_code)
-            model = self.base.load(self.assets.config)
             rounded = self._rounded(model)
             return PeftModel.from_pretrained(model, str(draft), torch_device="cpu"), rounded
 
-        if self.expected:
-            check_logits(load, self.expected, self.assets.config.dtype, folder.path)
+        check_logits(load, self.expected, self.assets.config.dtype, folder.path)
 
     def _write_card(self, draft: Path, folder: Destination, adapter: bool) -> None:
         if not folder.is_foreign(CARD):

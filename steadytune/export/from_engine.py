@@ -11,7 +11,7 @@ from ..checkpoint.slices import owned
 from ..config import Config
 from ..distributed.world import World
 from ..engines.base import Engine
-from ..errors import RunError
+from ..errors import RunError, one_line
 from ..model.objective import Objective
 from ..model.prepare import PreparedModel
 from .card import RunFacts
@@ -56,7 +56,8 @@ def _trained_logits(
 
     # bitsandbytes may multiply in 16 bits, whatever the run's precision.
     rounds = config.precision != "fp32" or config.q_lora or torch.backends.cuda.matmul.allow_tf32
-    return Expected(ids, engine.infer(forward).float().cpu(), exact=not rounds)
+    logits = engine.infer(forward).float().cpu()
+    return Expected(ids, logits, exact=not rounds, on_cpu=world.device.type == "cpu")
 
 
 def _with_weights(write: Callable[[Weights], None], prepared: PreparedModel, engine: Engine, world: World) -> None:
@@ -81,6 +82,8 @@ def _with_weights(write: Callable[[Weights], None], prepared: PreparedModel, eng
         if world.leads:
             try:
                 write(weights)
+            except (MemoryError, RuntimeError) as error:  # As a RunError, it lets all ranks save a checkpoint.
+                raise RunError(f"The export failed: {type(error).__name__}: {one_line(error)[:300]}") from error
             finally:
                 world.broadcast(None)
         else:

@@ -1,6 +1,7 @@
 """An export that does not compute what was trained is never published, and one that does is never refused."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from steadytune.cli import main
 from steadytune.export import check, exporter
 from steadytune.export.merge import AdaptedModel
 from steadytune.model.assets import ModelAssets
+from steadytune.training import run
 from tests.support.probes import PROBE
 from tests.support.runs import tiny_model, write_model
 
@@ -66,6 +68,51 @@ def test_an_adapter_whose_tensors_peft_would_skip_is_found(config, monkeypatch):
     monkeypatch.setattr(exporter, "adapter_tensors", renamed)
     with pytest.raises(RunError, match="failed its check"):
         steadytune.train(replace(config, use_lora=True, max_steps=2))
+
+
+def test_one_wrong_row_of_a_large_head_is_found_in_16_bits(tmp_path):
+    model = tiny_model(vocab_size=64_000).bfloat16()
+    expected = check.Expected(PROBE, model(PROBE).logits.detach().float(), exact=False, on_cpu=True)
+    check.check_logits(lambda: (model, {}), expected, torch.bfloat16, tmp_path)
+    model.lm_head.weight.data[-1] *= -1
+    with pytest.raises(RunError, match="its logits differ"):
+        check.check_logits(lambda: (model, {}), expected, torch.bfloat16, tmp_path)
+
+
+def test_a_model_that_needs_a_gpu_goes_unchecked(tmp_path, monkeypatch):
+    def needs_a_gpu(module, inputs):
+        assert inputs[0].is_cuda
+
+    reasons, model = [], tiny_model(vocab_size=640)
+    monkeypatch.setattr(check, "warn_unchecked", reasons.append)
+    monkeypatch.setattr(check, "probe_ids", lambda assets: PROBE)
+    expected = check.expected_of(model, {}, assets=None)
+    model.lm_head.register_forward_pre_hook(needs_a_gpu)
+    with pytest.raises(RunError, match="it does not run"):  # It ran on the CPU as it was trained.
+        check.check_logits(lambda: (model, {}), expected, torch.float32, tmp_path)
+    check.check_logits(lambda: (model, {}), replace(expected, on_cpu=False), torch.float32, tmp_path)
+    assert check.expected_of(model, {}, assets=None) is None
+    assert len(reasons) == 2
+
+
+def test_an_adapter_is_written_though_its_base_has_gone(config, tmp_path, monkeypatch, capsys):
+    base, export = write_model(tmp_path / "base"), run.export_run
+
+    def without_the_base(*given):
+        shutil.rmtree(base)
+        export(*given)
+
+    monkeypatch.setattr(run, "export_run", without_the_base)
+    steadytune.train(replace(config, model_name_or_path=base, use_lora=True, max_steps=1))
+    assert Path(config.output_dir, "adapter_model.safetensors").exists()
+    assert "logits are not checked" in capsys.readouterr().err
+
+
+def test_an_export_that_runs_out_of_memory_leaves_a_checkpoint(config, monkeypatch):
+    monkeypatch.setattr(exporter, "write_weights", lambda *_: torch.empty(2**60))
+    with pytest.raises(RunError, match="The export failed"):
+        steadytune.train(replace(config, max_steps=1, save_strategy="no"))
+    assert Path(config.output_dir, "checkpoint-1").is_dir()
 
 
 def test_the_check_computes_in_fp32_and_widens_no_weight_for_good():
