@@ -21,7 +21,10 @@ from ..model.wrappers import auto_class
 CARD = "README.md"
 
 # A card gets published. These flags say nothing of the model, and some hold the user's own words or places.
-_PRIVATE_FLAGS = re.compile(r"output_dir|cache_dir|logging_dir|run_name|report_to|sample_.*|hub_.*|push_to_hub")
+# --deepspeed may be a whole configuration, with folders and a tracker's key in it.
+_PRIVATE_FLAGS = re.compile(
+    r"output_dir|cache_dir|logging_dir|run_name|report_to|sample_.*|hub_.*|push_to_hub|deepspeed"
+)
 _PLAN_FLAGS = ("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "max_grad_norm", "seed")
 _TEXT_INPUTS = 'inputs = tokenizer("Once upon a time", return_tensors="pt")'
 _CHAT_INPUTS = """\
@@ -61,11 +64,20 @@ class RunFacts:
         """A checkpoint knows the flags of the schedule and of the adapter, but not the whole command."""
         flags = {name: manifest.plan[name] for name in _PLAN_FLAGS if name in manifest.plan}
         if adapter := manifest.identity["adapter"]:
-            flags |= adapter["flags"]
+            flags |= {name: value for name, value in adapter["flags"].items() if value}
         data = manifest.identity["data"]
         state = RunState.read(folder)
-        log_history, plain_text = (state.log_history, state.plain_text) if state else ([], False)
-        return cls(manifest.step, log_history, flags, data["examples"], data["tokens"], plain_text)
+        if state is None:
+            return cls(manifest.step, [], flags, data["examples"], data["tokens"], plain_text=False)
+        return cls(
+            step=manifest.step,
+            log_history=state.log_history,
+            flags=flags,
+            examples=data["examples"],
+            tokens=data["tokens"],
+            plain_text=state.plain_text,
+            template=None if state.plain_text else state.label_flags.get("template"),
+        )
 
 
 def card_text(facts: RunFacts, assets: ModelAssets, base: BaseModelRef, adapter: bool) -> str:
@@ -137,6 +149,8 @@ print(tokenizer.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_
 
 
 def _flag(name: str, value: Any) -> str:
+    if isinstance(value, Mapping):
+        value = json.dumps(dict(value))
     words = [str(word) for word in (value if isinstance(value, tuple | list) else [value])]
     if name not in ("add_tokens", "eos_token", "pad_token"):
         words = [_without_folders(word) for word in words]
@@ -144,8 +158,8 @@ def _flag(name: str, value: Any) -> str:
 
 
 def _without_folders(name: str) -> str:
-    """The last part of a path that starts at the root or at home, which says nothing to a reader elsewhere."""
-    return Path(name).name if name.startswith(("/", "~")) else name
+    """The last part of a path that leads out of the current folder, which says nothing to a reader elsewhere."""
+    return Path(name).name if name.startswith(("/", "~", "../")) else name
 
 
 def _visible(text: str) -> str:

@@ -9,6 +9,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from ..checkpoint import files
+from ..checkpoint.model_files import is_companion
 from ..config import Config
 from ..errors import RunError, UserError, one_line
 from ..model.assets import asset_names
@@ -19,10 +20,6 @@ logger = logging.getLogger(__name__)
 _MODEL_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_FILES = (_ADAPTER_CONFIG, "adapter_model.safetensors")
-# Left in a repository by an earlier upload, these would be loaded in place of the new files.
-_SHADOWING = re.compile(
-    rf"(merged/|base/)?({_MODEL_WEIGHTS.pattern}|config\.json|chat_template\.(jinja|json)|{'|'.join(_ADAPTER_FILES)})"
-)
 
 
 def check_upload(config: Config) -> None:
@@ -83,6 +80,13 @@ def _export_names(folder: Path) -> list[str]:
     return names
 
 
+def _read_by_loaders(path: str) -> bool:
+    """Left in a repository by an earlier upload, such a file would be loaded with the new ones, or in their place."""
+    folder, _, name = path.rpartition("/")
+    is_weights = name in _ADAPTER_FILES or bool(_MODEL_WEIGHTS.fullmatch(name))
+    return folder in ("", "merged", "base") and (is_weights or is_companion(name))
+
+
 def _commit(config: Config, repository: str, paths: dict[str, Path]) -> str:
     """Returns the repository's address."""
     hub, branch = HfApi(token=config.hub_token), config.hub_revision
@@ -95,9 +99,10 @@ def _commit(config: Config, repository: str, paths: dict[str, Path]) -> str:
         if error.response.status_code != 404:  # A repository with no commit has no list.
             raise
         present = []
-    operations = [
+    stale = [name for name in present if name not in paths and _read_by_loaders(name)]
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [
         *(CommitOperationAdd(name, path) for name, path in paths.items()),
-        *(CommitOperationDelete(name) for name in present if name not in paths and _SHADOWING.fullmatch(name)),
+        *(CommitOperationDelete(name) for name in stale),
     ]
     hub.create_commit(created.repo_id, operations, revision=branch, commit_message="Upload the fine-tuned model")
     return str(created)

@@ -3,13 +3,17 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
+from transformers import GenerationConfig, LlamaConfig
 
 import steadytune
 from steadytune.cli import main
+from steadytune.export.card import RunFacts, card_text
 from tests.support.runs import column
 
 
@@ -26,12 +30,27 @@ def test_the_card_states_the_run_and_its_example_runs(config, tmp_path, monkeypa
     assert Path(config.model_name_or_path).name in card.text and str(tmp_path.parent) not in card.content
 
     assert main(["checkpoint", "export", str(out), str(tmp_path / "export")]) == 0
-    assert losses in (tmp_path / "export" / "README.md").read_text()
+    of_checkpoint = (tmp_path / "export" / "README.md").read_text()
+    assert losses in of_checkpoint and "`vicuna`" in of_checkpoint
 
     monkeypatch.chdir(out)
     names = {}
     exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], names)
     assert names["outputs"].shape[1] > names["inputs"]["input_ids"].shape[1]
+
+
+def test_the_card_holds_no_folder_and_no_key(config):
+    data = SimpleNamespace(
+        train=pd.DataFrame({"lengths": [3, 4]}), eval=None, plain_text=False, template_name="../alice/mine.jinja"
+    )
+    engine = '{"comet": {"api_key": "alice"}}'
+    schedule = {"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"num_cycles": 1}}
+    config = replace(config, data_path=("../../alice/chats.jsonl",), deepspeed=engine, hub_token="alice", **schedule)
+    assets = SimpleNamespace(config=LlamaConfig(), generation=GenerationConfig(eos_token_id=2))
+    base = SimpleNamespace(name="/home/alice/base", trust_remote_code=False)
+    text = card_text(RunFacts.of_run(config, data, 1, []), assets, base, adapter=False)
+    assert "alice" not in text
+    assert "--data_path chats.jsonl" in text and """--lr_scheduler_kwargs '{"num_cycles": 1}'""" in text
 
 
 def test_the_users_readme_stays(config):

@@ -41,11 +41,12 @@ def test_the_export_alone_is_uploaded_and_a_failed_upload_loses_nothing(config, 
 
 
 def test_an_upload_removes_the_files_that_would_hide_it(config, hub):
-    old = {"model-00001-of-00002.safetensors", "model.safetensors.index.json", "config.json", "paper.pdf"}
-    hub.branches["team/steady@next"] = dict.fromkeys(old, b"old")
+    old = {"model-00001-of-00002.safetensors", "model.safetensors.index.json", "config.json", "added_tokens.json"}
+    others = {"paper.pdf", "onnx/config.json"}
+    hub.branches["team/steady@next"] = dict.fromkeys(old | others, b"old")
     flags = {"push_to_hub": True, "hub_model_id": "team/steady", "hub_revision": "next", "hub_private_repo": True}
     steadytune.train(replace(config, max_steps=1, use_lora=True, merge_lora=True, **flags))
-    assert hub.branches["team/steady@next"].keys() == {"paper.pdf", *ADAPTER, *(f"merged/{name}" for name in MODEL)}
+    assert hub.branches["team/steady@next"].keys() == {*others, *ADAPTER, *(f"merged/{name}" for name in MODEL)}
     (request,) = hub.created
     assert request.get("private") is True or request["visibility"] == "private"
 
