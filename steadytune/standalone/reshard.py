@@ -150,7 +150,7 @@ class _Pickler(pickle._Pickler):
             module, _, attribute = obj.real_name.rpartition(".")
             self.write(pickle.GLOBAL + f"{module}\n{attribute}\n".encode())  # type: ignore[attr-defined]
         else:
-            super().save_global(obj, name)
+            super().save_global(obj, name)  # type: ignore[misc]
 
 
 def load_pickle(path: Path) -> Any:
@@ -588,7 +588,7 @@ class _Writer:
 
     def _adam(self, rank: int) -> dict[str, Any]:
         saved_states, saved_groups = self.source.adam(0)
-        groups = [group | {"params": []} for group in saved_groups]
+        groups: list[dict[str, Any]] = [group | {"params": []} for group in saved_groups]
         for index, buffer in enumerate(self.buffers):
             groups[buffer.group]["params"].append(index)
         if self.layout.offload and not self.source.layout.offload:
