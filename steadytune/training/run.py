@@ -122,7 +122,8 @@ class _Run:
 
     def _load_model(self) -> PreparedModel:
         inputs, start, world = self.inputs, self.start, self.world
-        model = prepare_model(self.config, inputs.architecture, inputs.tokenizer, inputs.data, world, start.continued)
+        config = replace(self.config, seed=start.state.plan.seed)  # A resumed run keeps its checkpoint's.
+        model = prepare_model(config, inputs.architecture, inputs.tokenizer, inputs.data, world, start.continued)
         with world.together():
             confirm_start(start, self.config, model.identity)
         return model

@@ -202,7 +202,7 @@ def test_an_fp16_overflow_skips_the_update_and_lowers_the_scale(config, monkeypa
     assert norms[0] is None and norms[-1] is not None
     for norm, before, after in zip(norms, losses, losses[1:], strict=False):  # Every step has the same examples.
         assert (after == pytest.approx(before, abs=1e-6)) == (norm is None)
-    assert capsys.readouterr().out.count("overflowed") == norms.count(None)
+    assert capsys.readouterr().out.count("so the update is skipped") == norms.count(None)
 
 
 def test_loss_scale_follows_deepspeeds_rule():
