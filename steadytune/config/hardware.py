@@ -14,7 +14,7 @@ class HardwareFlags:
     bf16: bool = flag(False, "Compute in bfloat16, on fp32 master weights.", group="Hardware")
     fp16: bool = flag(False, "Compute in float16 with loss scaling, on fp32 master weights.")
     tf32: bool | None = flag(None, "Let fp32 matrix products use TF32 on GPUs that have it.")
-    deepspeed: str | None = flag(None, "DeepSpeed configuration file.")
+    deepspeed: str | None = flag(None, "DeepSpeed file, or a bundled one: zero2, zero3 or zero3_offload.")
     fsdp: str = flag("", 'FSDP2 options, such as "full_shard auto_wrap" or "full_shard auto_wrap offload".')
     fsdp_transformer_layer_cls_to_wrap: tuple[str, ...] = flag((), "Classes that FSDP2 shards: the model's blocks.")
     gradient_checkpointing: bool = flag(
@@ -37,7 +37,7 @@ class HardwareFlags:
     cuda_graphs: bool = flag(False, "Accepted, and has no effect.")
     use_cpu: bool = flag(False, "Train on the CPU even if there is a GPU.", "no_cuda")
     ddp_find_unused_parameters: bool = flag(False, "Has no effect: DDP always allows unused parameters.")
-    ddp_timeout: int = flag(1800, "Seconds that a rank waits for the others within a step.", least=1)
+    ddp_timeout: int = flag(1800, "Seconds that a rank waits for one that makes no progress.", least=1)
 
     @property
     def precision(self) -> Precision:
