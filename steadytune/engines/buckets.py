@@ -31,6 +31,8 @@ class GradientBuckets:
             for parameter, part in zip(group, self._buckets[index].split(sizes), strict=True):
                 parameter.grad = part.view_as(parameter)
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._arrived, index)))
+        # NCCL allocates its buffers at the first collective, which must not come when activations fill the card.
+        dist.all_reduce(self._buckets[0])
 
     def expect_last_backward(self) -> None:
         self._missing = [len(group) for group in self._groups]
@@ -46,10 +48,13 @@ class GradientBuckets:
         bucket = self._buckets[len(self._sent)]
         self._sent.append(dist.all_reduce(bucket.div_(self._ranks), async_op=True))
 
-    def finish(self) -> None:
-        """Send what is left, and wait for all of it."""
+    def send_rest(self) -> None:
         while len(self._sent) < len(self._buckets):
             self._send_next()
+
+    def finish(self) -> None:
+        """Send what is left, and wait for all of it."""
+        self.send_rest()
         for work in self._sent:
             work.wait()
         self._missing, self._sent = [], []

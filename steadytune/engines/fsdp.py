@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
@@ -38,6 +39,8 @@ class FsdpEngine(ReplicatedEngine):
         device, copies = self._world.device, self._world.size // self._shards
         sizes = {"replicate": copies, "shard": self._shards} if copies > 1 else {"shard": self._shards}
         mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in [None, *mesh.get_all_groups()]:  # As for DDP's buckets, NCCL allocates while there is room.
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
         precision = MixedPrecisionPolicy(self._dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(device.type == "cuda") if self._layout.offload_weights else OffloadPolicy()
         # Inner units first, and each widened only when its turn comes, so that no rank holds the whole model.

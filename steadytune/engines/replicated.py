@@ -69,6 +69,11 @@ class ReplicatedEngine:
         (loss * factor).backward()
         return loss.detach() * weight
 
+    def send_gradients(self) -> None:
+        """Send what the step's passes have not, as after a failure. Until then, other ranks' GPUs may be held up."""
+        if self._buckets:
+            self._buckets.send_rest()
+
     def discard(self) -> None:
         """Drop the step's gradient so far, after a failure on any rank. Every rank must call this."""
         if self._buckets:

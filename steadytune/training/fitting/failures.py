@@ -21,6 +21,10 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|b
 class Dropped(Exception):
     """A rank's passes failed. Every rank has dropped its gradient and raises this, so the run can go on."""
 
+    def __init__(self, cause: str, here: bool) -> None:
+        super().__init__(cause)
+        self.here = here  # Whether this rank is one of those that failed.
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
@@ -47,9 +51,10 @@ def attempt(passes: Callable[[], T], engine: Engine, world: World, expected: Cal
         if not expected(error):
             raise
         failure = one_line(error)[:200]  # The error itself must go, since its traceback holds the activations.
+    engine.send_gradients()
     if not world.largest(int(failure is not None)):
         return result
     engine.discard()
     gc.collect()
     torch.cuda.empty_cache()
-    raise Dropped(next(filter(None, world.gather(failure))))
+    raise Dropped(next(filter(None, world.gather(failure))), here=failure is not None)

@@ -75,7 +75,7 @@ class Fitter:
 
     def back_off(self, step: int, batch: Batch, cause: Dropped) -> None:
         """After every rank has dropped the step."""
-        choice = self._smaller(max(self.world.gather(_divisible(batch))))
+        choice = self._smaller(max(self.world.gather(_divisible(batch) if cause.here else 0)))
         if choice is None:
             error = _nothing_left(step, cause)
             error.on_every_rank = True
