@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import steadytune
 from steadytune.model.architecture import load_config
 from steadytune.model.load import load_model
+from steadytune.report.console import printable
 from tests.support import oracle
 from tests.support.probes import logits_in_a_new_process, train_and_probe
 from tests.support.runs import ENGINES, column, spread, train_each
@@ -144,7 +145,9 @@ def test_lora_samples_before_step_1_and_loads_in_stock_peft(config, tmp_path, ca
     answer = []
     for _ in range(6):
         answer.append(int(forward(random_weights(), torch.tensor(prompt + answer))[-1].argmax()))
-    assert f"Samples at step 0:\n> who are you\n{tokenizer.decode(answer).strip()}\n" in capsys.readouterr().out
+    assert (
+        f"Samples at step 0:\n> who are you\n{printable(tokenizer.decode(answer).strip())}\n" in capsys.readouterr().out
+    )
 
     settings = json.loads((tmp_path / "out" / "adapter_config.json").read_text())
     assert settings["base_model_name_or_path"] == str(tmp_path / "out" / "base")

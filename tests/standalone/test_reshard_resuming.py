@@ -21,7 +21,6 @@ from tests.support.ranks import on_ranks
 # A script that ran on two ranks, then the ranks and the stage that it resumes on.
 QUICK_MOVES = [
     ("trainer-zero3", 3, 3),
-    ("trainer-zero2-bf16", 3, 3),
     ("accelerate-zero2-frozen", 3, 3),
     ("trainer-zero3", 1, 2),
     ("trl-zero3-lora", 1, 2),
@@ -34,6 +33,7 @@ OTHER_MOVES = [
         for ranks, new_stage in ((1, stage), (3, stage), (2, other))
         if (trainer, stage, ranks) != ("trainer", 3, 3)
     ),
+    ("trainer-zero2-bf16", 3, 3),
     ("trainer-zero3", 3, 1),
     ("trainer-zero2", 3, 1),
     ("trainer-zero3-bf16", 3, 2),

@@ -54,7 +54,7 @@ def _whole(folder):
     return doctor(folder)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
 def test_a_sound_machine_passes(tmp_path, ranks):
     (tmp_path / ".steadytune-checkpoint-5").mkdir()  # A run is saving here.
     first, *others = on_ranks(ranks, _whole, tmp_path)

@@ -7,7 +7,9 @@ import resource
 import shutil
 import signal
 import threading
+import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -123,14 +125,16 @@ def errors(config, rank):
     return Path(f"{config.output_dir}-{rank}.log").read_text()
 
 
-def _fill_disk():
+def _fill_disk(out):
+    while not Path(out, "checkpoint-2").exists():  # It is being saved in the background.
+        time.sleep(0.01)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # The system now refuses writes, part-way through.
 
 
 def test_a_full_disk_on_one_rank_ends_all_and_keeps_earlier_checkpoints(config, unbroken):
     config = spread(replace(config, save_strategy="steps", save_steps=2, **ENGINES["zero3"]), 2)
-    assert on_ranks(2, _with_fault, config, _fill_disk, 1) == [1, 1]
+    assert on_ranks(2, _with_fault, config, partial(_fill_disk, config.output_dir), 1) == [1, 1]
     assert "Cannot write" in errors(config, 0) and "Traceback" not in errors(config, 0) + errors(config, 1)
     assert listing(config.output_dir) == ["checkpoint-2"]
     history = steadytune.train(replace(config, deepspeed=None))
