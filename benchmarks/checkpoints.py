@@ -19,13 +19,14 @@ import torch.distributed as dist
 
 import steadytune
 from steadytune import Config
+from steadytune.checkpoint.slices import owned_state
 from steadytune.training import candidates, run
 from steadytune.training.saving import Saver
 
 from . import resharding
 from .common import ROOT, ZERO3, Peak, print_table, rank_environments, write_random_llama
 
-REPEATS = 5
+REPEATS = 3
 
 
 class Done(Exception):
@@ -61,11 +62,15 @@ def save(config: Config, folder: Path, results: dict[str, list[Any]]) -> None:
                 shutil.rmtree(target, ignore_errors=True)
                 os.sync()
 
+        def reserve() -> None:
+            saver.prepare()
+            saver.background.reserve(owned_state(saver.hardware.engine)).result()
+
+        results["ours reserving the copy, background"] = [timed(reserve)]
         for repeat in range(REPEATS):
             clear(folder / "ours" / "checkpoint-1")
             results.setdefault("ours save, foreground", []).append(timed(lambda: ours(wait=True)))
             clear(folder / "ours" / "checkpoint-1")
-            # The first one also allocates the copy.
             name = "ours stall, background" if repeat else "ours stall, first background save"
             results.setdefault(name, []).append(timed(lambda: ours(wait=False)))
             results.setdefault("ours writing, background", []).append(timed(saver.wait))
@@ -153,7 +158,8 @@ def main() -> None:
     print(f"The largest tensor has {32000 * 4096 * 4 / 1e9:.2f} GB in fp32.")
     for name in ("ours", "deepspeed"):
         shutil.rmtree(folder / name)
-    resharding.compare_routes(folder, given.reshard_repeats)
+    if given.reshard_repeats:
+        resharding.compare_routes(folder, given.reshard_repeats)
 
 
 if __name__ == "__main__":

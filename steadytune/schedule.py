@@ -58,8 +58,11 @@ class Plan:
         """Whether something that follows `strategy` happens after `done` updates. All happen after the last."""
         if strategy == "no":
             return False
-        interval = self.steps_per_epoch if strategy == "epoch" else _count(every, self.total_steps)
-        return done == self.total_steps or done % max(interval, 1) == 0
+        return done == self.total_steps or done % self.interval(strategy, every) == 0
+
+    def interval(self, strategy: str, every: float) -> int:
+        """The updates between two times that something falls due."""
+        return self.steps_per_epoch if strategy == "epoch" else max(_count(every, self.total_steps), 1)
 
 
 def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, int]) -> Plan:

@@ -25,8 +25,8 @@ class Background:
     def __init__(self, config: Config, world: World, writers: World, thread: ThreadPoolExecutor) -> None:
         self.world = world
         self._config, self._writers, self._thread = config, writers, thread
-        self._usable: bool | None = None if config.background_save else False  # Decided at the first save.
-        self._copies: dict[str, torch.Tensor] = {}  # Kept between saves, since fresh memory is slow to fill.
+        self._usable: bool | None = None if config.background_save else False  # Decided when first asked.
+        self._copies: Future[dict[str, torch.Tensor]] | None = None  # Kept between saves.
         self._pending: Future[Path] | None = None
 
     def has_room_for(self, slices: dict[str, Slice]) -> bool:
@@ -48,11 +48,17 @@ class Background:
                 return f"a copy of the state takes {total / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} GB is free"
         return None
 
+    def reserve(self, slices: dict[str, Slice]) -> Future[dict[str, torch.Tensor]]:
+        """The first write to fresh memory can take ten times as long as a copy, so the thread makes it, with zeros."""
+        if self._copies is None:
+            sizes = {key: len(part.values) for key, part in slices.items()}
+            self._copies = self._thread.submit(lambda: {key: torch.zeros(size) for key, size in sizes.items()})
+        return self._copies
+
     def copy(self, slices: dict[str, Slice]) -> dict[str, Slice]:
         """Overwrites the last copy, so `wait` comes first."""
-        if not self._copies:
-            self._copies = {key: torch.empty(len(part.values)) for key, part in slices.items()}
-        return {key: part._replace(values=self._copies[key].copy_(part.values)) for key, part in slices.items()}
+        copies = self.reserve(slices).result()
+        return {key: part._replace(values=copies[key].copy_(part.values)) for key, part in slices.items()}
 
     def begin(self, write: Callable[[World], Path]) -> None:
         self._pending = self._thread.submit(write, self._writers)
@@ -67,7 +73,7 @@ class Background:
         return pending.result() if pending else None
 
     def release_memory(self) -> None:
-        self._copies.clear()
+        self._copies = None
 
 
 @contextmanager

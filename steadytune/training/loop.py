@@ -1,6 +1,7 @@
 """For each step: update, log, evaluate, save. The loop decides when, and the engine how."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -44,7 +45,7 @@ class Loop:
     stop: StopRequest
 
     def run(self) -> None:
-        state, total = self.state, self.state.plan.total_steps
+        state, first_step, total = self.state, self.state.step, self.state.plan.total_steps
         self._stop_if_signalled()
         if state.step == 0:
             self._evaluate_untrained()
@@ -57,6 +58,8 @@ class Loop:
             while state.step < total and not self._ends_early():
                 began = time.monotonic()
                 self._record(next(updates), progress, began)
+                if state.step == first_step + 1 and self._saves_before_the_end():
+                    self.saver.prepare()  # Not earlier, so that the memory which a step takes is known.
                 self._after_update()
                 state.seconds += time.monotonic() - began
         if state.step < total:
@@ -97,6 +100,14 @@ class Loop:
             self._sample()
         if save:
             self.saver.save(state, wait=last)
+
+    def _saves_before_the_end(self) -> bool:
+        config, plan = self.config, self.state.plan
+        if config.save_strategy == "no":
+            return False
+        interval = plan.interval(config.save_strategy, config.save_steps)
+        next_save = math.ceil(self.state.step / interval) * interval
+        return next_save < plan.total_steps
 
     def _ends_early(self) -> bool:
         patience = self.config.early_stopping_patience

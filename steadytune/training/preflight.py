@@ -77,8 +77,7 @@ def _warn_few_updates(config: Config, layout: Layout, plan: Plan) -> None:
 def _saves_left(config: Config, plan: Plan, step: int) -> int:
     if config.save_strategy == "no" or step >= plan.total_steps:
         return 0
-    every = config.save_steps * plan.total_steps if config.save_steps < 1 else config.save_steps
-    interval = plan.steps_per_epoch if config.save_strategy == "epoch" else math.ceil(every)
+    interval = plan.interval(config.save_strategy, config.save_steps)
     return math.ceil(plan.total_steps / interval) - step // interval
 
 

@@ -51,6 +51,12 @@ class Saver:
             snapshot = Snapshot(copy.deepcopy(state), engine.counters(), self.background.copy(slices), record)
             self.background.begin(partial(self._write, snapshot, began, time.monotonic() - began))
 
+    def prepare(self) -> None:
+        """Get the memory for background saves ready while training goes on."""
+        slices = owned_state(self.hardware.engine)
+        if self.background.has_room_for(slices):
+            self.background.reserve(slices)
+
     def check(self) -> None:
         """Take up the result of a background save that has ended, which may be an error."""
         if self.background.ended_everywhere():
