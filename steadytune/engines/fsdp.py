@@ -54,6 +54,12 @@ class FsdpEngine(ReplicatedEngine):
         unit: Any
         for unit in self._units:
             unit.set_reshard_after_forward(not self._keep_weights, recurse=False)
+        # FSDP2 reduces only the gradients that a rank has, so ranks that skip different parameters disagree on sizes.
+        # It can send zeros for those, except in torch 2.11, and except that they are of the computing dtype, which it
+        # refuses beside the fp32 sums of kept gradients.
+        root: Any = self._objective
+        if hasattr(root, "set_reduce_scatter_unused_params"):
+            root.set_reduce_scatter_unused_params(not gradients or self._dtype == torch.float32)
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
         root: Any = self._objective

@@ -40,6 +40,13 @@ class Hardware:
     evaluation: Batcher | None
     record: dict[str, Any]  # The manifest's "hardware". Running out of memory changes it between steps.
 
+    def fitted(self, batcher: Batcher) -> Batcher:
+        """With training's micro-batch size, where memory has decided that. What fits with gradients fits without."""
+        fitter = self.stepper.fitter
+        if fitter and (fitter.gauge or fitter.record.setbacks):
+            return batcher.resized(fitter.choice.tokens)
+        return batcher
+
 
 @contextmanager
 def set_up_hardware(
@@ -83,8 +90,6 @@ def set_up_hardware(
             "per_device_batch": config.per_device_train_batch_size,
         }
         fitter = auto.start(engine, recomputation, flagged, record) if auto else None
-        if fitter and fitter.gauge and evaluation:
-            evaluation = evaluation.resized(fitter.choice.tokens)  # What fits with gradients fits without.
         stepper = Stepper(config, plan, world, engine, training, fitter)
         yield Hardware(objective, engine, stepper, evaluation, record)
 

@@ -139,8 +139,8 @@ class Loop:
         self.listeners.evaluated(self.state.log_evaluation(self._evaluate()))
 
     def _evaluate(self) -> float:
-        batcher, device = self.hardware.evaluation, self.world.device
-        assert batcher is not None
+        assert self.hardware.evaluation is not None
+        batcher, device = self.hardware.fitted(self.hardware.evaluation), self.world.device
         total = torch.zeros((), dtype=torch.float64, device=device)
         for batch in evaluation_batches(batcher, self.config, self.world):
             for pack in batch.packs:

@@ -20,7 +20,7 @@ from steadytune.report.console import printable
 from steadytune.report.plot import loss_figure
 from tests.support import oracle
 from tests.support.checkpoints import stopped_at
-from tests.support.runs import ENGINES, arguments, column, spread, train_each
+from tests.support.runs import ENGINES, arguments, assert_follows, column, spread, train_each
 
 
 def events(out):
@@ -130,3 +130,10 @@ def test_a_dry_run_needs_no_weights_and_dumps_what_training_would_use(config, tm
     rows = [json.loads(line) for line in (tmp_path / "labels.jsonl").read_text().splitlines()]
     assert [row["labels"] for row in rows] == [example.labels.tolist() for example in oracle.examples_of(config).train]
     assert not Path(config.output_dir).exists()
+
+
+def test_a_global_batch_size_takes_the_place_of_the_accumulation(config, capsys):
+    expected = oracle.train(replace(config, gradient_accumulation_steps=5))
+    assert_follows(steadytune.train(replace(config, global_batch_size=5)), expected, config)
+    out, err = capsys.readouterr()
+    assert "5 examples an update (--global_batch_size)" in out and "try --global_batch_size 1 " in err

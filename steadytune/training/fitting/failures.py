@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # torch's CPU allocator, cuBLAS and CUDA itself each raise a plain RuntimeError.
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
+# So does gloo, when another rank has gone.
+_LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|gloo.*(Broken pipe|Timed out)")
 
 
 class Dropped(Exception):
@@ -33,8 +35,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """gloo raises a plain RuntimeError, which names its source file."""
-    return isinstance(error, torch.distributed.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
+    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
 
 
 def attempt(passes: Callable[[], T], engine: Engine, world: World, expected: Callable[[Exception], bool]) -> T:

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from torch.distributed import DistError
+
 from ...config import Config
 from ...data.batching.batches import Batch
 from ...distributed.world import World
@@ -56,7 +58,7 @@ class Fitter:
             self.adopt(self.record)
             return
         except Exception as error:
-            if isinstance(error, RunError) or is_lost_peer(error):
+            if isinstance(error, RunError | DistError) or is_lost_peer(error):
                 raise
             self._leave_note(self.choice)
             raise RunError(

@@ -85,10 +85,10 @@ class Prober:
         """From one example of the longest length, with every block but the last recomputed."""
         blocks, device = len(self.recomputation.blocks), self.world.device.type
         probed = Choice(self.demand.longest, max(blocks - 1, 0))
-        # The first micro-batch only warms up: kernels compile, and ZeRO-3 learns the order of the layers.
-        peak, (_, small, large) = self._step(
-            probed, [self._small(), self._small(), self.demand.stand_in(probed.tokens)]
-        )
+        # Each size runs twice, and the first time only warms up: kernels compile for its shape, the allocator takes its
+        # blocks, and ZeRO-3 learns the order of the layers.
+        packs = [self._small(), self.demand.stand_in(probed.tokens), self._small(), self.demand.stand_in(probed.tokens)]
+        peak, (_, _, small, large) = self._step(probed, packs)
         added = large.tokens - small.tokens
         before, inside, after = (
             (getattr(large.saved, stage) - getattr(small.saved, stage)) / max(added, 1)

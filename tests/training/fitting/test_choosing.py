@@ -98,7 +98,7 @@ def test_a_probe_that_fails_or_makes_no_sense_leaves_it_to_the_flags(config, tmp
     expected, forward = steadytune.train(config), Objective.forward
 
     def failing(self, pack, *others):
-        # The probe's third micro-batch, when gradients have piled up. The export's check passes a function.
+        # The probe's second micro-batch, when gradients have piled up. The export's check passes a function.
         if not callable(pack) and not pack.rows and len(pack.input_ids) > 20:
             raise ValueError("an odd input")
         return forward(self, pack, *others)

@@ -15,6 +15,7 @@ from steadytune.checkpoint.manifest import read_manifest
 from steadytune.cli import train_command
 from steadytune.engines import buckets
 from steadytune.engines.choice import Choice
+from steadytune.engines.replicated import ReplicatedEngine
 from steadytune.model.objective import Objective
 from steadytune.training.fitting.failures import is_out_of_memory
 from tests.support import oracle
@@ -40,6 +41,23 @@ def test_one_process_redoes_the_step_in_smaller_pieces(config, capsys, where, li
     assert_follows(history, oracle.train(config), config)
     assert "Out of memory at step 3, which is redone with less" in capsys.readouterr().err
     assert tokens_saved(config, 6) == tokens_saved(config, 3) <= tokens_saved(config, 2) / 2
+
+
+@pytest.mark.parametrize("limit", [ROOMY, None])
+def test_evaluation_goes_on_with_less_too(config, monkeypatch, limit):
+    infer, sizes = ReplicatedEngine.infer, []
+
+    def noting(self, work):
+        if not callable(work) and len(work.rows) > 1:
+            sizes.append(len(work.input_ids))
+        return infer(self, work)
+
+    monkeypatch.setattr(ReplicatedEngine, "infer", noting)
+    config = replace(config, per_device_train_batch_size=6, gradient_accumulation_steps=1, max_steps=2, **SAVING)
+    config = replace(config, auto_fit=True, memory_limit=limit, eval_data_path=config.data_path, eval_on_start=True)
+    with out_of_memory("forward", step=0):
+        steadytune.train(replace(config, eval_strategy="steps", eval_steps=2))
+    assert sizes[0] > tokens_saved(config, 2) >= sizes[-1]
 
 
 def test_it_gives_up_when_one_example_with_every_block_recomputed_is_too_much(config, capsys):
@@ -70,6 +88,28 @@ def test_ddp_redoes_the_step_on_every_rank(config, tmp_path):
     for (each, _, _), history in zip(runs, on_ranks(2, _ddp_with_faults, runs)[0], strict=True):
         assert_follows(history, expected, each)
         assert tokens_saved(each, 2) < tokens_saved(each, 1)
+
+
+def _order_of_collectives(config):
+    dist.init_process_group("gloo")
+    buckets.BUCKET_ELEMENTS = 1000
+    all_reduce, calls = dist.all_reduce, []
+
+    def noting(tensor, *others, group=None, **keywords):
+        calls.append(("decision" if group else "training", tensor.numel()))
+        return all_reduce(tensor, *others, group=group, **keywords)
+
+    dist.all_reduce = noting
+    with choosing(TWO_PIECES), out_of_memory("forward", step=1, rank=1):
+        steadytune.train(config)
+    return calls
+
+
+def test_a_rank_that_failed_sends_its_gradients_before_the_ranks_decide(config):
+    """NCCL's collectives hold the other ranks' GPUs up, so a rank that asked first would wait for them forever."""
+    run = spread(replace(config, memory_limit=ROOMY, max_steps=2), 2)
+    whole, failed = on_ranks(2, _order_of_collectives, run)
+    assert failed == whole and {group for group, _ in whole} == {"decision", "training"}
 
 
 def _exit_status(config):
