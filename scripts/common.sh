@@ -36,6 +36,10 @@ launch() {
     fi
     # A copy of a recipe may set these without exporting them.
     export NUM_GPUS BATCH TOTAL_BATCH NNODES RDZV_ENDPOINT RDZV_ID MAX_RESTARTS
+    # Packs differ in size, which leaves gaps in the GPU's memory unless its segments can grow.
+    if [[ -z ${PYTORCH_ALLOC_CONF+set}${PYTORCH_CUDA_ALLOC_CONF+set} ]]; then
+        export PYTORCH_ALLOC_CONF=expandable_segments:True
+    fi
     export PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
     exec "$PYTHON" -P -m steadytune.cli.recipe start "${variables[@]}" "${RECIPE[@]}" -- "$@"
 }

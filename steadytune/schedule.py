@@ -70,6 +70,8 @@ def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, int])
     batch = config.per_device_train_batch_size
     if kept.get("global_batch"):
         wanted = kept["global_batch"]
+    elif config.global_batch_size:
+        wanted = config.global_batch_size
     else:
         wanted = batch * ranks * clamp_accumulation(examples, batch, config.gradient_accumulation_steps, ranks)
     global_batch = min(wanted, examples)

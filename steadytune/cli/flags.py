@@ -70,7 +70,7 @@ def parse_flags(
     config = Config(**_overlay(defaults, given))
     translations.compare_with_trl(spelled, {*defaults, *given}, config, findings.notes)
     if config.ddp_find_unused_parameters:
-        findings.notes["ddp"] = "--ddp_find_unused_parameters has no effect: a model may always skip some parameters."
+        findings.notes["ddp"] = "--ddp_find_unused_parameters has no effect: DDP always allows unused parameters."
     return config, list(findings.notes.values())
 
 

@@ -55,12 +55,24 @@ def read_job(words: Sequence[str], environment: MutableMapping[str, str], ranks:
     ranks = config.plan_gpus or ranks
     batch = config.per_device_train_batch_size
     accumulation = max((total + ranks * batch // 2) // (ranks * batch), 1)  # To the nearest whole number.
-    defaults.setdefault("gradient_accumulation_steps", accumulation)
-    config, _ = parse_flags(flags, environment, defaults)
     reached = accumulation * ranks * batch
-    if config.gradient_accumulation_steps == accumulation and reached != total:
-        notes.append(f"{ranks} x {batch} does not divide {total}, so the total batch is {reached}.")
+    if not (config.global_batch_size or _accumulation_is_given(flags, environment, defaults)):
+        defaults["gradient_accumulation_steps"] = accumulation
+        least_nodes, most_nodes = _nodes(environment)
+        if least_nodes < most_nodes:  # Rounding would make the loss curve depend on how many nodes came first.
+            defaults["global_batch_size"] = total
+        elif reached != total:
+            notes.append(f"{ranks} x {batch} does not divide {total}, so a new run's total batch is {reached}.")
     return Job(flags, defaults, config.output_dir, notes)
+
+
+def _accumulation_is_given(flags: list[str], environment: MutableMapping[str, str], defaults: dict[str, Any]) -> bool:
+    """By the recipe, a flag, a configuration file or a DeepSpeed file: then no default of ours would change it."""
+    outcomes = set()
+    for default in (1, 2):
+        config, _ = parse_flags(flags, environment, {"gradient_accumulation_steps": default} | defaults)
+        outcomes.add(config.gradient_accumulation_steps)
+    return len(outcomes) == 1
 
 
 def _name_leading_arguments(words: Sequence[str]) -> list[str]:

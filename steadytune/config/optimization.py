@@ -30,6 +30,9 @@ class OptimizationFlags:
         group="Batch and schedule",
     )
     gradient_accumulation_steps: int = flag(1, "Global batch = per-device batch x this x ranks.", least=1)
+    global_batch_size: int | None = flag(
+        None, "Examples of an update, on any number of ranks. Overrides --gradient_accumulation_steps.", least=1
+    )
     num_train_epochs: float = flag(3.0, "Passes over the data.", least=0)
     max_steps: int = flag(-1, "Number of updates; overrides the epochs when positive.", "max_train_steps")
     learning_rate: float = flag(5e-5, "Peak learning rate.", least=0)
@@ -49,6 +52,10 @@ class OptimizationFlags:
     @property
     def order_seed(self) -> int:
         return self.seed if self.data_seed is None else self.data_seed
+
+    def global_batch(self, ranks: int) -> int:
+        """The examples of an update that the flags ask for."""
+        return self.global_batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks
 
     def _check_optimization(self) -> None:
         if self.max_steps <= 0 and not self.num_train_epochs:

@@ -86,10 +86,31 @@ launch "$@"
         read_job(["--config", "run.yaml", "--"], {}, ranks=1)
 
 
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, "expandable_segments:True"),
+        ({"PYTORCH_ALLOC_CONF": ""}, ""),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512"}, "unset"),
+    ],
+)
+def test_the_gpus_segments_can_grow_unless_the_caller_sets_the_allocator(variables, expected):
+    script = "exec() { printenv PYTORCH_ALLOC_CONF || echo unset; }; source scripts/finetune_7b.sh"
+    assert shell("bash", "-c", script, **variables).strip() == expected
+
+
 def test_variables_set_the_batch():
     config, notes = settled("", ranks=3, script="scripts/finetune_internlm2_7b", BATCH="2", TOTAL_BATCH="64", MODEL="m")
     assert (config.gradient_accumulation_steps, config.model_name_or_path) == (11, "m")
-    assert notes[0].endswith("the total batch is 66.") and config.sample_prompts == ("Who are you?",)
+    assert notes[0].endswith("total batch is 66.") and config.sample_prompts == ("Who are you?",)
+
+
+@pytest.mark.parametrize("nodes", [2, 3, 4])
+def test_an_elastic_runs_batch_does_not_depend_on_the_nodes_that_came_first(nodes):
+    config, notes = settled("", ranks=8 * nodes, NNODES="2:4")
+    assert config.global_batch(8 * nodes) == 128 and not notes
+    config, _ = settled("--gradient_accumulation_steps 4", ranks=8 * nodes, NNODES="2:4")
+    assert config.global_batch(8 * nodes) == 32 * nodes
 
 
 @pytest.mark.parametrize(
@@ -204,14 +225,15 @@ def test_a_killed_rank_is_restarted(config, tmp_path):
 
 
 @pytest.mark.full
-def test_an_elastic_run_loses_a_node_gains_one_and_keeps_its_curve(config, tmp_path):
+@pytest.mark.parametrize("warned", [False, True])
+def test_an_elastic_run_loses_a_node_gains_one_and_keeps_its_curve(config, tmp_path, warned):
     # The run is far longer than the test, which stops it once it has trained on each set of nodes.
-    config = replace(config, max_steps=10**5, save_strategy="steps", save_steps=2)
+    config = replace(config, max_steps=10**5, gradient_accumulation_steps=5, save_strategy="steps", save_steps=2)
     config = replace(config, learning_rate=1e-4, lr_scheduler_type="constant_with_warmup")
     cluster = {
         "NNODES": "1:2",
         "NUM_GPUS": 1,
-        "TOTAL_BATCH": 6,
+        "TOTAL_BATCH": 5,
         "RDZV_ENDPOINT": f"127.0.0.1:{free_port()}",
         "PET_LOCAL_ADDR": "127.0.0.1",
         "PET_RDZV_CONF": "last_call_timeout=10",
@@ -231,7 +253,11 @@ def test_an_elastic_run_loses_a_node_gains_one_and_keeps_its_curve(config, tmp_p
         wait_for_steps_on("ZeRO-3 on 1 rank")
         second = stack.enter_context(running(recipe_command(config), tmp_path / "second", **cluster))
         wait_for_steps_on("ZeRO-3 on 2 ranks")
-        kill_with_ranks(second)
+        if warned:
+            os.kill(second.pid, signal.SIGTERM)
+            assert second.wait(600) == 143
+        else:
+            kill_with_ranks(second)
         wait_for_steps_on("ZeRO-3 on 1 rank")
         os.kill(first.pid, signal.SIGTERM)
         assert first.wait(600) == 143
