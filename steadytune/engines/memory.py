@@ -180,8 +180,9 @@ def _trained_in_block(sizes: Sizes, config: Config) -> int:
 
 
 def ranks_in_a_node(config: Config, layout: Layout) -> int:
-    launched = None if config.plan_gpus else os.environ.get("LOCAL_WORLD_SIZE")
-    return min(int(launched or _GPUS_IN_A_NODE), layout.ranks)
+    launched = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE")
+    count = int(launched) if launched and not config.plan_gpus else _GPUS_IN_A_NODE
+    return min(count, layout.ranks)
 
 
 def _shards(config: Config, layout: Layout) -> int:

@@ -198,8 +198,7 @@ def has_only_a_config(config: Config) -> bool:
 def plan_from_config(config: Config, layout: Layout, device: torch.device) -> None:
     architecture = read_architecture(config)
     sizes, length = measure(config, architecture, None), architecture.max_length
-    global_batch = config.per_device_train_batch_size * config.gradient_accumulation_steps * layout.ranks
-    workload = Workload(architecture, None, np.array([length]), length, global_batch)
+    workload = Workload(architecture, None, np.array([length]), length, config.global_batch(layout.ranks))
     planner = Planner(Setup(config, layout, sizes), workload, device)
     lines = {
         "Data": f"not read, as {config.model_name_or_path} has no tokenizer (see --tokenizer_name); "

@@ -51,10 +51,12 @@ def before_run(config: Config, layout: Layout, inputs: Inputs, start: Start, dev
 def _batch(config: Config, layout: Layout, plan: Plan, resumed: bool) -> str:
     factors = (config.per_device_train_batch_size, config.gradient_accumulation_steps, layout.ranks)
     asked = "batch x accumulation x ranks = {} x {} x {}".format(*factors)
-    if plan.global_batch == math.prod(factors):
+    if config.global_batch_size:
+        asked = "--global_batch_size"
+    if plan.global_batch == config.global_batch(layout.ranks):
         return f"{plan.global_batch:,} examples an update ({asked})"
     reason = "as in the checkpoint" if resumed else "clamped to the data"
-    return f"{plan.global_batch:,} examples an update, {reason} ({asked} = {math.prod(factors):,})"
+    return f"{plan.global_batch:,} examples an update, {reason} ({asked} = {config.global_batch(layout.ranks):,})"
 
 
 def _warn_few_updates(config: Config, layout: Layout, plan: Plan) -> None:
@@ -66,10 +68,10 @@ def _warn_few_updates(config: Config, layout: Layout, plan: Plan) -> None:
         batch = max(min(config.per_device_train_batch_size, 8 // layout.ranks), 1)
         per_epoch = math.ceil(plan.examples / (batch * layout.ranks))
         epochs = max(math.ceil(config.num_train_epochs), math.ceil(2 * _FEW_UPDATES / per_epoch))
-        advice = (
-            f"For {epochs * per_epoch}, try --per_device_train_batch_size {batch} --gradient_accumulation_steps 1 "
-            f"--num_train_epochs {epochs}."
-        )
+        flags = f"--per_device_train_batch_size {batch} --gradient_accumulation_steps 1"
+        if config.global_batch_size:
+            flags = f"--global_batch_size {batch * layout.ranks}"
+        advice = f"For {epochs * per_epoch}, try {flags} --num_train_epochs {epochs}."
     updates = "1 update" if plan.total_steps == 1 else f"{plan.total_steps} updates"
     logger.warning("This run makes only %s, so the model will learn little. %s", updates, advice)
 

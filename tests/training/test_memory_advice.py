@@ -4,17 +4,22 @@ import re
 import shlex
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 from transformers import LlamaConfig
 
 import steadytune
 from steadytune import UserError
 from steadytune.cli import main
+from steadytune.distributed import host_memory
 from steadytune.engines.choice import Choice
 from steadytune.engines.layout import choose_layout
-from steadytune.engines.memory import GB, estimate, estimated_costs, host_bytes, measure
+from steadytune.engines.memory import GB, estimate, estimated_costs, host_bytes, measure, ranks_in_a_node
 from steadytune.model.architecture import Architecture
+from steadytune.training.memory_advice import Planner, Setup, Workload
 
 GROUPED = {"num_key_value_heads": 8, "max_position_embeddings": 8192}
 SHAPES = {
@@ -114,6 +119,25 @@ def test_hybrid_sharding_gains_nothing_from_a_second_node(config):
     assert (
         estimate_for_7b(config, 16, fsdp="hybrid_shard") == one_node != estimate_for_7b(config, 16, fsdp="full_shard")
     )
+
+
+@pytest.mark.parametrize("variable", ["LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"])
+def test_a_real_run_takes_the_size_of_a_node_from_its_launcher(config, monkeypatch, variable):
+    monkeypatch.setenv(variable, "4")
+    layout = choose_layout(replace(config, fsdp="hybrid_shard"), 16)
+    assert ranks_in_a_node(config, layout) == 4
+    assert ranks_in_a_node(replace(config, dry_run=True, plan_gpus=16), layout) == 8
+
+
+@pytest.mark.parametrize(("free", "warned"), [(100e9, True), (400e9, False)])
+def test_a_run_on_gpus_is_warned_if_the_host_is_too_small_for_offload(config, monkeypatch, caplog, free, warned):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80 * 2**30))
+    monkeypatch.setattr(host_memory, "available_bytes", lambda: free)
+    config = replace(config, bf16=True, deepspeed="zero3_offload")
+    architecture = Architecture(SHAPES["7b"], 2048, False, False)
+    setup = Setup(config, choose_layout(config, 8), measure(config, architecture, None))
+    Planner(setup, Workload(architecture, None, np.array([2048]), 2048, 8), torch.device("cuda")).tell_whether_it_fits()
+    assert ("of host memory, and this node has" in caplog.text) == warned
 
 
 def test_zero3_prefetches_up_to_its_limit_of_live_parameters(config):

@@ -122,9 +122,11 @@ def _describe(error: Exception) -> str:
 
 
 def check_totals(settings: Mapping[str, Any], config: Config, ranks: int, total_steps: int) -> None:
-    global_batch = config.per_device_train_batch_size * config.gradient_accumulation_steps * ranks
+    batch_flags = "--per_device_train_batch_size x --gradient_accumulation_steps x ranks"
+    if config.global_batch_size:
+        batch_flags = "--global_batch_size"
     totals = {
-        "train_batch_size": (global_batch, "--per_device_train_batch_size x --gradient_accumulation_steps x ranks"),
+        "train_batch_size": (config.global_batch(ranks), batch_flags),
         "scheduler.params.total_num_steps": (total_steps, "the number of updates (--num_train_epochs, --max_steps)"),
     }
     for path, (ours, meaning) in totals.items():
