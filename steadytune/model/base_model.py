@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import UserError
 from ..standalone.resize import resize_embeddings
+from .fetch import fetch_weights
 from .fingerprint import sample_fingerprint, whole_digest
 from .load import load_model
 
@@ -29,6 +30,7 @@ class BaseModelRef:
         """With the rows of new tokens as placeholders: an adapter has its own."""
         stored = copy.deepcopy(config)
         stored.get_text_config().vocab_size = self.vocabulary
+        fetch_weights(self.name, self.cache_dir, self.revision)
         model = load_model(
             self.name, stored, self.from_internlm2, self.cache_dir, self.trust_remote_code, self.revision
         )

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+from tqdm import tqdm
 from transformers.utils import cached_file
-
-from ..config import Config
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +24,13 @@ _WORTH_A_LINE = 10**9  # Bytes.
 _SECONDS_BETWEEN_LINES = 30
 
 
-def fetch_weights(config: Config) -> None:
+def fetch_weights(model: str, cache_dir: str | None = None, revision: str | None = None, bar: bool = True) -> None:
     """Never fails: loading the model comes next, and explains what is wrong with its files."""
+    where: dict[str, Any] = {"cache_dir": cache_dir, "revision": revision}
     for single in _FORMATS:
         try:
-            names = _weight_files(config, single)
-            paths = [_on_disk(config, name, f"{number} of {len(names)}") for number, name in enumerate(names, 1)]
+            names = _weight_files(model, single, where)
+            paths = [_on_disk(model, name, where, f"{n} of {len(names)}", bar) for n, name in enumerate(names, 1)]
             _read_through(paths)
         except (FileNotFoundError, EntryNotFoundError):
             continue
@@ -38,36 +39,46 @@ def fetch_weights(config: Config) -> None:
         return
 
 
-def _weight_files(config: Config, single: str) -> list[str]:
-    index = cached_file(
-        config.model_name_or_path,
-        f"{single}.index.json",
-        cache_dir=config.cache_dir,
-        revision=config.model_revision,
-        _raise_exceptions_for_missing_entries=False,
-    )
+def _weight_files(model: str, single: str, where: dict[str, Any]) -> list[str]:
+    index = cached_file(model, f"{single}.index.json", **where, _raise_exceptions_for_missing_entries=False)
     if index is None:
         return [single]
     return sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
 
 
-def _on_disk(config: Config, file: str, place: str) -> Path:
-    model = config.model_name_or_path
+def _on_disk(model: str, file: str, where: dict[str, Any], place: str, bar: bool) -> Path:
     if os.path.isdir(model):
         return Path(model, file)
-    cached = try_to_load_from_cache(model, file, cache_dir=config.cache_dir, revision=config.model_revision)
+    cached = try_to_load_from_cache(model, file, **where)
     if isinstance(cached, str):
         return Path(cached)
-    remote = hf_hub_download(model, file, cache_dir=config.cache_dir, revision=config.model_revision, dry_run=True)
+    remote = hf_hub_download(model, file, **where, dry_run=True)
     logger.info("Downloading %s of %s: %.2f GB, file %s.", file, model, (remote.file_size or 0) / 1e9, place)
-    with _progress_bars(shown=sys.stderr.isatty() and not config.disable_tqdm):
-        return Path(hf_hub_download(model, file, cache_dir=config.cache_dir, revision=config.model_revision))
+    if bar and sys.stderr.isatty():
+        with _progress_bars():
+            return Path(hf_hub_download(model, file, **where))
+    lines: Any = _ProgressLines
+    return Path(hf_hub_download(model, file, **where, tqdm_class=lines))
+
+
+class _ProgressLines(tqdm):
+    """In place of a bar, where the output goes to a log."""
+
+    def __init__(self, desc: str, initial: int = 0, **_: Any) -> None:
+        super().__init__(disable=True)
+        self._subject, self._done, self._last_line = desc, initial, time.monotonic()
+
+    def update(self, n: Any = 1) -> None:
+        self._done += n
+        if time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            logger.info("%s: %.2f GB so far.", self._subject, self._done / 1e9)
+            self._last_line = time.monotonic()
 
 
 @contextmanager
-def _progress_bars(shown: bool) -> Iterator[None]:
+def _progress_bars() -> Iterator[None]:
     """A run turns the libraries' bars off, since every rank would draw them."""
-    turn_on = shown and are_progress_bars_disabled()
+    turn_on = are_progress_bars_disabled()
     if turn_on:
         enable_progress_bars()
     try:

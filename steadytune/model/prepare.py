@@ -3,6 +3,7 @@
 import logging
 import socket
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -124,10 +125,11 @@ def _load_base(
     name, host = config.model_name_or_path, socket.gethostname()
     first_on_node = world.gather(host).index(host) == world.rank
     # Rank 0 goes first. Where the nodes share a cache, the others then find its download.
-    world.on_leader(lambda: fetch_weights(config))
+    fetch = partial(fetch_weights, name, config.cache_dir, config.model_revision, bar=not config.disable_tqdm)
+    world.on_leader(fetch)
     with world.together():
         if first_on_node and not world.leads:
-            fetch_weights(config)
+            fetch()
     with world.together():
         model = load_model(
             name,

@@ -18,6 +18,7 @@ from steadytune.model import fetch, prepare
 from steadytune.model.adapters import resolve_adapter
 from steadytune.model.architecture import read_architecture
 from steadytune.model.fingerprint import whole_digest
+from steadytune.report.console import quiet_libraries
 from steadytune.standalone.resize import resize_embeddings
 from tests.support.checkpoints import stopped_at
 from tests.support.ranks import on_ranks
@@ -94,23 +95,28 @@ def test_one_rank_a_node_hashes_and_nodes_must_agree(config, tmp_path):
     assert "Rank 1 finds other weights" in message
 
 
-def test_a_slow_read_shows_its_progress_through_every_shard(config, tmp_path, monkeypatch, caplog):
+def test_a_slow_read_shows_its_progress_through_every_shard(tmp_path, monkeypatch, caplog):
     tiny_model().save_pretrained(tmp_path / "sharded", max_shard_size="100KB")
     shards = list((tmp_path / "sharded").glob("*.safetensors"))
     monkeypatch.setattr(fetch, "_WORTH_A_LINE", 0)
     monkeypatch.setattr(fetch, "_SECONDS_BETWEEN_LINES", 0)
     caplog.set_level(logging.INFO)
-    fetch.fetch_weights(replace(config, model_name_or_path=tmp_path / "sharded"))
+    fetch.fetch_weights(str(tmp_path / "sharded"))
     assert len(shards) > 1 and len(caplog.records) == 1 + len(shards)
     assert caplog.records[-1].args == (sum(shard.stat().st_size for shard in shards) / 1e9,) * 2
 
 
 @pytest.mark.full
-def test_a_download_is_announced_once(config, tmp_path, caplog):
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_download_is_announced_once_and_shows_its_progress(tmp_path, monkeypatch, caplog, capsys, terminal):
     caplog.set_level(logging.INFO, logger="steadytune")
-    config = replace(config, model_name_or_path="EleutherAI/pythia-70m", cache_dir=tmp_path)
-    fetch.fetch_weights(config)
-    fetch.fetch_weights(config)
+    monkeypatch.setattr(fetch, "_SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    with quiet_libraries():
+        for _ in range(2):
+            fetch.fetch_weights("EleutherAI/pythia-70m", str(tmp_path))
+    assert ("0.17 GB so far" in caplog.text) != terminal
+    assert ("100%" in capsys.readouterr().err) == terminal
     assert caplog.text.count("Downloading model.safetensors of EleutherAI/pythia-70m: 0.17 GB, file 1 of 1") == 1
 
 
