@@ -137,6 +137,8 @@ def join_fake_group() -> None:
 def train_with_steadytune(job: Job) -> None:
     import steadytune
 
+    # On some CPUs steadytune has linear layers of its own, which recomputation cannot stop short of as it does torch's.
+    import_module("steadytune.model.prepare").use_fast_products = lambda _: None
     if job.choice:
         _impose(job.choice)
     config = steadytune.Config(

@@ -27,7 +27,7 @@ from steadytune.engines.choice import Choice, Costs, choose, even_splits, usable
 from steadytune.engines.layout import choose_layout
 from steadytune.engines.memory import GB, estimated_costs, measure
 from steadytune.engines.zero import config as zero_config
-from steadytune.model.architecture import Architecture
+from steadytune.model.architecture import Architecture, skeleton
 
 from . import counting
 from .common import ROOT, print_table, write_random_weights
@@ -54,20 +54,15 @@ ZERO_SIZES = {
     "stage3_max_live_parameters": 1e9,
     "stage3_max_reuse_distance": 1e9,
 }
-# DeepSpeed's defaults, with overlap on and the sizes that transformers fills in.
-_TRL_STAGE_3 = {
-    "stage": 3,
-    "overlap_comm": True,
-    "reduce_bucket_size": "auto",
-    "stage3_prefetch_bucket_size": "auto",
-    "stage3_param_persistence_threshold": "auto",
-}
+# TRL gets our ZeRO-3 files, whose small optimizer groups leave it more room than DeepSpeed's defaults would.
 TRL_ENGINES = {
     "ZeRO-1": {"stage": 1},
     "ZeRO-2": {"stage": 2, "overlap_comm": True},
-    "ZeRO-3": _TRL_STAGE_3,
-    "ZeRO-3 offload": _TRL_STAGE_3 | {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}},
+    "ZeRO-3": zero_config.read("zero3")["zero_optimization"],
+    "ZeRO-3 offload": zero_config.read("zero3_offload")["zero_optimization"],
 }
+# What transformers fills in for "auto". steadytune's buckets are larger, and would be charged to TRL.
+TRL_BUCKETS = {"reduce_bucket_size": 4096**2, "stage3_prefetch_bucket_size": int(0.9 * 4096**2)}
 
 
 @dataclass(frozen=True)
@@ -112,6 +107,16 @@ def costs_of(model: str, flags: dict[str, str]) -> Costs:
     return estimated_costs(sizes, config, choose_layout(config, RANKS), "cuda")
 
 
+def trl_costs(model: str, settings: dict[str, Any]) -> Costs:
+    buckets = {name: size for name, size in TRL_BUCKETS.items() if settings.get(name) == "auto"}
+    costs = costs_of(model, {"deepspeed": json.dumps({"zero_optimization": settings | buckets})})
+    if "offload_optimizer" in settings:
+        return costs
+    # TRL leaves DeepSpeed to sum a rank's share of the gradients in bf16, where steadytune has it take fp32.
+    parameters = skeleton(llama(model), False).num_parameters()
+    return replace(costs, fixed=costs.fixed - 2 * parameters / RANKS)
+
+
 def our_entries(model: str, room: float) -> Iterator[Entry]:
     """What --auto_fit's own policy chooses, given estimates in place of its probes."""
     for engine, flags in OUR_ENGINES.items():
@@ -127,7 +132,7 @@ def trl_entries(model: str, room: float) -> Iterator[Entry]:
         automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
         file = dict.fromkeys(automatic, "auto") | {"bf16": {"enabled": "auto"}}
         flags = {"deepspeed": json.dumps(file | {"zero_optimization": settings})}
-        costs = costs_of(model, flags)
+        costs = trl_costs(model, settings)
         choices = (Choice(batch * LENGTH, blocks) for blocks, batch in itertools.product((0, 32), (16, 8, 4, 2, 1)))
         if choice := next((each for each in choices if costs.memory(each) <= room), None):
             yield Entry(model, "trl", engine, choice, json.dumps(flags))

@@ -26,6 +26,12 @@ def test_a_roomy_7b_step_recomputes_nothing_and_sends_a_third(engine, gradient_w
     assert counts.bytes <= UNFITTED_BYTES / 3
 
 
+def test_trl_is_not_charged_for_our_fp32_gradients_and_larger_buckets():
+    ours, theirs = ledger.costs_of(MODEL, {"deepspeed": "zero3"}), ledger.trl_costs(MODEL, ledger.TRL_ENGINES["ZeRO-3"])
+    block = (PARAMETERS - 2 * EMBEDDING) / 32
+    assert ours.fixed - theirs.fixed == pytest.approx(2 * PARAMETERS / 8 + 2 * 2 * (block - 4096**2), rel=0.01)
+
+
 @pytest.mark.full
 def test_trl_is_counted_too():
     [entry] = [entry for entry in ledger.trl_entries(MODEL, ROOM) if entry.engine == "ZeRO-2"]
