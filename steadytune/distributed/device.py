@@ -3,6 +3,8 @@
 import logging
 import os
 import subprocess
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,6 +17,7 @@ logger = logging.getLogger(__name__)
 _OLDEST_DRIVER = {12: 525, 13: 580}  # For each major version of CUDA, on Linux.
 _OTHER_BUILD = "(see https://pytorch.org/get-started/locally/)"
 _OR_THE_CPU = "To train on the CPU all the same, add --use_cpu."
+_PCI_DEVICES, _NVIDIA, _DISPLAY_CONTROLLER = Path("/sys/bus/pci/devices"), "0x10de", "0x03"
 
 
 class Gpu(NamedTuple):
@@ -90,11 +93,27 @@ def _refuse_unusable_gpu() -> None:
         return
     if gpus := nvidia_gpus():
         raise UserError(f"This node has a GPU ({gpus[0].name}), but {_cause_and_cure(gpus[0])} {_OR_THE_CPU}")
-    if "version mismatch" in _ask_nvidia_smi():
+    answer = _ask_nvidia_smi()
+    if "version mismatch" in answer:
         raise UserError(
             "The NVIDIA driver that is loaded is not the one that is installed, so no GPU can be used. "
             f"Restart the node. {_OR_THE_CPU}"
         )
+    # A job or a container that was given no GPU still sees the node's bus. There nvidia-smi finds none, or is absent.
+    if "failed" in answer.lower() and _gpu_on_the_bus():
+        raise UserError(
+            f"This node has an NVIDIA GPU, but its driver does not answer ({' '.join(answer.split())[:200]}). "
+            f"Reinstall the driver, as is needed after a kernel upgrade, or restart the container. {_OR_THE_CPU}"
+        )
+
+
+def _gpu_on_the_bus() -> bool:
+    for device in _PCI_DEVICES.glob("*"):
+        with suppress(OSError):
+            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
+            if vendor == _NVIDIA and kind.startswith(_DISPLAY_CONTROLLER):
+                return True
+    return False
 
 
 def _cause_and_cure(gpu: Gpu) -> str:

@@ -7,7 +7,6 @@ progress, and rank 0 answers with the state of the run.
 """
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -84,8 +83,8 @@ class _Watcher:
             state = State.FAILED
         if state == State.DONE or (state == State.FAILED and self.leaving.wait(_GRACE)):
             return
-        with suppress(OSError, ValueError):
-            print(f"Error on rank {self._rank}: {message}", file=sys.stderr, flush=True)
+        with suppress(OSError):  # Not through sys.stderr, which may be redirected to a buffer that nobody will read.
+            os.write(2, f"Error on rank {self._rank}: {message}\n".encode())
         os._exit(1)
 
     def _report(self, beat: Beat) -> State:

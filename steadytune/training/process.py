@@ -1,7 +1,6 @@
 """What a process sets up before it trains or evaluates: its place among the ranks, its console, its messages."""
 
 import errno
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,10 +11,7 @@ from ..distributed.watchdog import PEER_FAILED
 from ..distributed.world import World, join_world
 from ..errors import RunError, one_line
 from ..report.console import console, quiet_libraries
-from .fitting.failures import is_out_of_memory
-
-# torch raises a plain RuntimeError for this.
-_LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|gloo.*(Broken pipe|Timed out)")
+from .fitting.failures import is_lost_peer, is_out_of_memory
 
 
 @contextmanager
@@ -41,7 +37,7 @@ def _explained() -> Iterator[None]:
     except (MemoryError, OSError, RuntimeError) as error:
         if is_out_of_memory(error) or getattr(error, "errno", None) == errno.ENOMEM:
             raise _out_of("host memory", error) from None
-        if _LOST_PEER.search(str(error)):
+        if is_lost_peer(error):
             raise RunError(PEER_FAILED) from None
         raise
 

@@ -11,6 +11,7 @@ from steadytune.distributed import device
 from steadytune.distributed.device import choose_device, warn_if_bf16_is_emulated
 
 A100 = "0x20B210DE, NVIDIA A100-SXM4-80GB, {}\n"
+NO_DRIVER = "NVIDIA-SMI has failed, as no driver runs, sorry"
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +24,12 @@ def no_launcher(monkeypatch):
 def node(tmp_path, monkeypatch):
     """A node on which torch finds no GPU, and nvidia-smi prints `answer`."""
 
-    def describe(answer, cuda="13.0"):
+    def describe(answer, cuda="13.0", vendor="0x10de"):
+        card = tmp_path / "bus" / "0000:17:00.0"
+        card.mkdir(parents=True)
+        (card / "vendor").write_text(f"{vendor}\n")
+        (card / "class").write_text("0x030200\n")
+        monkeypatch.setattr(device, "_PCI_DEVICES", card.parent)
         program = tmp_path / "nvidia-smi"
         program.write_text(f"#!/bin/sh\necho '{answer}'\n")
         program.chmod(0o755)
@@ -60,6 +66,8 @@ def raises(message):
         (A100.format("580.65.06"), None, "A100.*built without CUDA. Install a CUDA build"),
         (A100.format("535.104.05"), "12.8", "cannot start CUDA .Error 802: system not yet initialized"),
         ("Failed to initialize NVML: Driver/library version mismatch", "13.0", "Restart the node"),
+        (NO_DRIVER, "13.0", "driver does not answer .NVIDIA-SMI has failed.*Reinstall the driver"),
+        ("Failed to initialize NVML: Unknown Error", "13.0", "Unknown Error.*restart the container"),
     ],
 )
 def test_a_gpu_that_torch_cannot_use_stops_the_run(node, monkeypatch, config, answer, cuda, cure):
@@ -72,9 +80,9 @@ def test_a_gpu_that_torch_cannot_use_stops_the_run(node, monkeypatch, config, an
     assert choose_device(use_cpu=False).type == "cpu"
 
 
-@pytest.mark.parametrize("answer", ["No devices were found", "NVIDIA-SMI has failed, as no driver runs, sorry"])
-def test_a_node_with_the_tools_and_no_gpu_trains_on_the_cpu(node, answer):
-    node(answer)
+@pytest.mark.parametrize(("answer", "vendor"), [("No devices were found", "0x10de"), (NO_DRIVER, "0x1a03")])
+def test_a_job_with_the_tools_and_no_gpu_trains_on_the_cpu(node, answer, vendor):
+    node(answer, vendor=vendor)
     assert choose_device(use_cpu=False).type == "cpu"
 
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 import time
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
@@ -20,8 +22,9 @@ from steadytune.cli import main
 from steadytune.distributed import world
 from steadytune.engines import base
 from steadytune.model.kernels import fused, torch_kernels, triton_kernels
-from steadytune.training.doctor import engines, machine, speed
-from tests.support.ranks import on_ranks
+from steadytune.training.doctor import engines, links, machine, sample, speed
+from steadytune.training.doctor.findings import Finding
+from tests.support.ranks import on_ranks, rank_environments
 
 TINY_SHAPE = speed.Shape(hidden=64, inner=96, heads=2, blocks=8, length=32)
 
@@ -70,6 +73,8 @@ def test_a_sound_machine_passes(tmp_path, ranks):
 
 @pytest.mark.parametrize("kernels", [torch_kernels, triton_kernels], ids=["torch", "Triton"])
 def test_a_wrong_kernel_is_named(tmp_path, monkeypatch, kernels):
+    if kernels is triton_kernels and torch.cuda.is_available():
+        pytest.skip("beside a GPU Triton's interpreter is off, so its kernels take no CPU tensors")
     monkeypatch.setattr(fused, "uses_triton", lambda device: kernels is triton_kernels)
     monkeypatch.setattr(kernels, "swiglu", lambda gate, up: F.gelu(gate) * up)
     outcome = doctor(tmp_path, "--only", "kernels")
@@ -103,9 +108,44 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path):
 
 def test_a_resume_that_loses_adams_step_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(engines, "engine_flags", lambda ranks: {"one device": {}})
-    monkeypatch.setattr(base, "set_adam_step", lambda optimizer, step: None)
+    set_adam_step = base.set_adam_step
+    monkeypatch.setattr(base, "set_adam_step", lambda optimizer, step: set_adam_step(optimizer, 0))
     [(name, failure)] = doctor(tmp_path, "--only", "engines").failures.items()
     assert name == "Resume: one device to one device" and "in fp32 the loss at step 4 is" in failure["detail"]
+
+
+def test_a_run_that_is_right_on_a_slow_path_is_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(engines, "engine_flags", lambda ranks: {"one device": {}})
+    monkeypatch.setattr(torch_kernels, "swiglu", lambda gate, up: F.gelu(gate) * up)
+    outcome = doctor(tmp_path, "--only", "engines")
+    assert (outcome.status, outcome.results["Engine: one device"]) == (0, "warning")
+    assert "Not using the fused SwiGLU kernel" in outcome.printed
+
+
+def test_the_tiny_run_skips_no_update_in_fp16(tmp_path, monkeypatch):
+    """As on a T4, where an overflow at the first loss scale would be taken for a fault."""
+    monkeypatch.setattr(engines, "engine_flags", lambda ranks: {"one device": {}})
+    monkeypatch.setattr(sample, "half_precision", lambda device: "fp16")
+    outcome = doctor(tmp_path, "--only", "engines")
+    assert outcome.results["Engine: one device"] == "ok" and " in fp16" in outcome.printed, outcome.printed
+
+
+def test_a_check_that_may_never_end_gives_its_cure_meanwhile(tmp_path, monkeypatch):
+    def stuck(_):
+        seen.append(json.loads((tmp_path / "report.json").read_text()))
+        time.sleep(2)
+        return Finding("ok", "at last")
+
+    seen = []
+    monkeypatch.setattr(links, "check_links", stuck)
+    printed = doctor(tmp_path, "--only", "links", "--timeout", "1").printed
+    assert f'The check "Links" has run for 1 s. If it never ends: {links.CURE}' in printed
+    assert (seen[0]["unfinished"], seen[0]["its_cure"]) == ("Links", links.CURE)
+
+
+def test_slurm_tasks_that_are_not_ranks_are_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    assert "srun started several tasks" in doctor(tmp_path, "--only", "links").failures["Device"]["detail"]
 
 
 def _with_a_bad_link(folder):
@@ -140,6 +180,24 @@ def test_a_rank_that_hangs_ends_in_a_message(tmp_path):
     assert "stopped answering" in first.failures["Kernel: SwiGLU (torch)"]["detail"]
 
 
+@pytest.mark.full
+def test_a_rank_that_hangs_inside_an_engine_is_named(tmp_path):
+    code = f"""import os, time
+from steadytune.cli import main
+from steadytune.training.step import Stepper
+if os.environ["RANK"] == "1":
+    Stepper.take = lambda *_: time.sleep(600)
+exit(main("doctor --use_cpu --only engines --timeout 20 --output_dir {tmp_path} --json {tmp_path}/report".split()))"""
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", code], env=os.environ | own, stderr=subprocess.PIPE, text=True)
+        for own in rank_environments(2)
+    ]
+    printed = "".join(rank.communicate(timeout=500)[1] for rank in ranks)
+    assert [rank.returncode for rank in ranks] == [1, 1]
+    assert 'The check "Engine: DDP" has run for 20 s' in printed
+    assert "Error on rank 1" in printed or "lost each other" in printed
+
+
 def test_an_unusable_gpu_is_in_the_report(tmp_path, monkeypatch):
     def refuse(use_cpu):
         raise UserError("Update the driver.")
@@ -147,6 +205,7 @@ def test_an_unusable_gpu_is_in_the_report(tmp_path, monkeypatch):
     monkeypatch.setattr(world, "choose_device", refuse)
     outcome = doctor(tmp_path)
     assert outcome.status == 2 and outcome.failures["Device and launcher"]["detail"] == "Update the driver."
+    assert outcome.report["torch"] == torch.__version__
 
 
 def test_libraries_that_differ_between_ranks_or_are_too_old_are_named():

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from ... import train
 from ...config import Config
 from ...distributed.world import World
+from ...engines.memory import GB
 from ...model.checks.agreement import Disagreement
 from . import sample
 from .findings import Finding, Report
@@ -90,7 +92,10 @@ class _Trial:
     def train_on(self, engine: str) -> Finding:
         """Once in fp32, which shows small faults, and once as real runs are made."""
         half = sample.half_precision(self._world.device)
-        as_real = {half: True, "gradient_checkpointing": True, "flash_attn": bool(installed_version("flash-attn"))}
+        as_real: dict[str, Any] = {half: True, "gradient_checkpointing": True, "auto_fit": True}
+        as_real["flash_attn"] = bool(installed_version("flash-attn"))
+        if self._world.device.type == "cpu":  # There --auto_fit measures only under a limit.
+            as_real["memory_limit"] = psutil.virtual_memory().total / GB
         exact = self._run(engine, engine, save_strategy="steps", save_steps=_SAVED_STEP)
         rough = self._run(f"{engine} in {half}", engine, **as_real)
         detail = f"the loss is within {exact:.0e} of the reference in fp32, and {rough:.0e} in {half}"

@@ -8,6 +8,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from ...distributed.world import World, join_world
@@ -20,7 +21,9 @@ from .findings import Finding, Report
 def examine(parts: Collection[str], output_dir: Path, json_path: Path, use_cpu: bool, timeout: int) -> None:
     """Call it on every rank. It raises `RunError` if a check fails."""
     launched = World(rank=int(os.environ.get("RANK", 0)))  # Until the ranks have met, each stands alone.
-    report = Report(json_path, launched, machine.about())
+    report = Report(json_path, launched, machine.about(), timeout)
+    # Some containers turn TF32 on, whose rounding the checks in fp32 would take for a fault.
+    torch.backends.cuda.matmul.allow_tf32 = False
     with quiet_libraries(), _joined(report, use_cpu, timeout) as world:
         report.world = world
         ranks = world.gather(machine.describe_rank(world.device))
@@ -53,7 +56,10 @@ def _joined(report: Report, use_cpu: bool, timeout: int) -> Iterator[World]:
             report.add("Device and launcher", Finding("failed", str(error)))
             raise
         except (RuntimeError, ValueError) as error:
-            cure = "Check that every node can reach MASTER_ADDR at MASTER_PORT, and that all ranks were started."
+            cure = (
+                "Check that every node can reach MASTER_ADDR at MASTER_PORT, and that all ranks were started. "
+                "If a node's host name stands for a loopback address, name its network in GLOO_SOCKET_IFNAME."
+            )
             report.add("Rendezvous", Finding("failed", one_line(error), cure))
             raise RunError(f"The ranks could not meet. {cure}") from None
         # A run's ranks wait days for each other's decisions. Here one that hangs must end in a message.

@@ -3,22 +3,28 @@
 import io
 import json
 import logging
+import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import asdict, dataclass, replace
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, Literal
 
 from ...distributed.world import World
 from ...errors import RunError, UserError, one_line
+from ...model import checks
+from .. import fitting
 
 logger = logging.getLogger(__name__)
 
 Status = Literal["failed", "warning", "ok", "skipped"]
 _WORST_FIRST: tuple[Status, ...] = ("failed", "warning", "ok", "skipped")
 _LONGEST_DETAIL, _LONGEST_LOG = 600, 8000  # Characters.
+_SLOWER = "Runs here are right, but slower than they could be. A kernel's own row says what it needs."
 
 
 @dataclass(frozen=True)
@@ -33,20 +39,21 @@ class Finding:
 class Report:
     """The file is written again at each check, so that it names the one in which a crash or a hang came."""
 
-    def __init__(self, path: Path, world: World, about: dict[str, Any]) -> None:
-        self.world = world
+    def __init__(self, path: Path, world: World, about: dict[str, Any], timeout: float) -> None:
+        self.world, self._timeout = world, timeout
         self.failed: list[str] = []
         self._path = path
-        self._content: dict[str, Any] = {"passed": False, "unfinished": None, **about, "checks": []}
+        self._content: dict[str, Any] = {"passed": False, "unfinished": None, "its_cure": None, **about, "checks": []}
         self._save()
         _print_row("Check", "Result", "Details")
 
     def check(self, name: str, function: Callable[[], Finding], cure: str = "") -> bool:
         """Call it on every rank. `cure` is for an exception that `function` raises. Returns whether the check held."""
-        self._content["unfinished"] = name
+        self._content |= {"unfinished": name, "its_cure": cure}
         self._save()
         began = time.monotonic()
-        own = _attempt(function, cure)
+        with self._speaking_up_if_slow(name, cure):
+            own = _attempt(function, cure)
         try:
             finding = _worst(self.world.gather(own))
         except RuntimeError as error:
@@ -56,7 +63,7 @@ class Report:
 
     def add(self, name: str, finding: Finding, seconds: float = 0.0) -> None:
         self._content["checks"].append({"name": name, **asdict(finding), "seconds": round(seconds, 2)})
-        self._content["unfinished"] = None
+        self._content |= {"unfinished": None, "its_cure": None}
         self._save()
         _print_row(name, "FAILED" if finding.status == "failed" else finding.status, finding.detail)
         if finding.cure:
@@ -76,6 +83,18 @@ class Report:
             error.on_every_rank = True
             raise error
         logger.info("No check failed. The report is in %s.", self._path)
+
+    @contextmanager
+    def _speaking_up_if_slow(self, name: str, cure: str) -> Iterator[None]:
+        """When a collective hangs, NCCL ends the process soon after the timeout, with no exception to catch."""
+        text = f'The check "{name}" has run for {self._timeout:g} s. If it never ends: {cure}'
+        timer = threading.Timer(self._timeout, print, [text], {"file": sys.stderr, "flush": True})
+        if self.world.leads:
+            timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _ranks_parted(self, name: str, own: Finding, error: RuntimeError, seconds: float) -> RunError:
         """A rank has died, or waits in a collective that this one has left. No further check can run."""
@@ -97,11 +116,31 @@ class Report:
 def _attempt(function: Callable[[], Finding], cure: str) -> Finding:
     printed = io.StringIO()
     try:
-        with redirect_stdout(printed), redirect_stderr(printed):
-            return function()
+        with redirect_stdout(printed), redirect_stderr(printed), _noting_fallbacks() as fallbacks:
+            finding = function()
     except Exception as error:  # A broken library or driver fails in any way.
         log = printed.getvalue() + traceback.format_exc()
         return Finding("failed", one_line(error)[:_LONGEST_DETAIL], cure, log=log[-_LONGEST_LOG:])
+    if fallbacks and finding.status == "ok":
+        messages = " ".join(dict.fromkeys(record.getMessage() for record in fallbacks))
+        detail = f"{finding.detail}, but: {messages[:_LONGEST_DETAIL]}"
+        return replace(finding, status="warning", detail=detail, cure=_SLOWER)
+    return finding
+
+
+@contextmanager
+def _noting_fallbacks() -> Iterator[list[logging.LogRecord]]:
+    """The warnings of a run's start-up checks and of --auto_fit. The curve is right on the slow path too."""
+    handler = BufferingHandler(capacity=sys.maxsize)
+    handler.setLevel(logging.WARNING)
+    sources = [logging.getLogger(package.__name__) for package in (checks, fitting)]
+    for source in sources:
+        source.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        for source in sources:
+            source.removeHandler(handler)
 
 
 def _worst(findings: list[Finding]) -> Finding:

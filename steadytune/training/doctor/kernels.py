@@ -26,7 +26,7 @@ _FLASH_CURE = "Build flash-attn for this torch: pip install --force-reinstall --
 def check_kernels(report: Report) -> None:
     device = report.world.device
     half = half_precision(device)
-    model, triton = tiny_model(), fused.uses_triton(device)
+    model, triton = tiny_model(vocabulary=32000), fused.uses_triton(device)
     for name in fused.KERNELS:
         check = partial(check_fused_kernel, name, model, attention.reference, device)
         cure = f"{_FALLS_BACK} {_TRITON_CURE if triton else _TORCH_CURE}"

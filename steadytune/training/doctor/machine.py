@@ -17,10 +17,17 @@ from .findings import Finding
 _SHOWN = ("torch", "transformers", "deepspeed", "peft", "triton", "flash-attn", "bitsandbytes")
 # The report is meant to be posted in public, so it holds no other variables: they may be tokens.
 _VARIABLES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "CUDA_", "PYTORCH_", "OMP_", "DS_", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_TF32_VARIABLES = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
 
 
 def about() -> dict[str, Any]:
-    return {"steadytune": __version__, "python": platform.python_version(), "platform": platform.platform()}
+    """What is known even if no GPU can be used, or the ranks cannot meet."""
+    versions = {"steadytune": __version__, "python": platform.python_version(), "platform": platform.platform()}
+    return versions | {"torch": torch.__version__, "cuda": torch.version.cuda, "environment": _environment()}
+
+
+def _environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES + _TF32_VARIABLES)}
 
 
 def describe_rank(device: torch.device) -> dict[str, Any]:
@@ -31,7 +38,7 @@ def describe_rank(device: torch.device) -> dict[str, Any]:
         "host_memory": psutil.virtual_memory().total,
         "gpu": _describe_gpu(device) if device.type == "cuda" else None,
         "libraries": {name: installed_version(name) for name in names},
-        "environment": {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES)},
+        "environment": _environment(),
     }
 
 
@@ -50,6 +57,9 @@ def _describe_gpu(device: torch.device) -> dict[str, Any]:
 def check_device(ranks: list[dict[str, Any]]) -> Finding:
     hosts = {rank["host"] for rank in ranks}
     spread = f"ranks: {len(ranks)}, nodes: {len(hosts)}"
+    if len(ranks) == 1 and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        cure = "Give each task RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, as docs/doctor.md shows."
+        return Finding("failed", "srun started several tasks, and each takes itself for the only rank", cure)
     gpus = [rank["gpu"] for rank in ranks if rank["gpu"]]
     if not gpus:
         return Finding("ok", f"CPU with {ranks[0]['cores']} cores, and no GPU in use; {spread}")

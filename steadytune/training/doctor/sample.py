@@ -28,10 +28,10 @@ def half_precision(device: torch.device) -> str:
     return "bf16"
 
 
-def tiny_model() -> Any:
+def tiny_model(vocabulary: int = _BYTES + 1) -> Any:
     """The same weights at each call. They are large enough for the loss to depend on what a token attends to."""
     settings = LlamaConfig(
-        vocab_size=_BYTES + 1,
+        vocab_size=vocabulary,
         hidden_size=64,
         intermediate_size=176,
         num_hidden_layers=2,
