@@ -33,6 +33,7 @@ _DISPLACES = {
     "warmup_steps": ("warmup_ratio",),
     "warmup_ratio": ("warmup_steps",),
     "num_train_epochs": ("max_steps",),
+    "gradient_accumulation_steps": ("global_batch_size",),
     "resume_from_checkpoint": ("init_from_checkpoint",),
     "init_from_checkpoint": ("resume_from_checkpoint",),
 }
@@ -69,6 +70,8 @@ def parse_flags(
     translations.take_precision_from_dtype(spelled, given, findings.notes)
     config = Config(**_overlay(defaults, given))
     translations.compare_with_trl(spelled, {*defaults, *given}, config, findings.notes)
+    if config.global_batch_size and "gradient_accumulation_steps" in on_command_line:
+        findings.notes["batch"] = "--gradient_accumulation_steps has no effect beside --global_batch_size."
     if config.ddp_find_unused_parameters:
         findings.notes["ddp"] = "--ddp_find_unused_parameters has no effect: DDP always allows unused parameters."
     return config, list(findings.notes.values())

@@ -92,6 +92,12 @@ def test_train_mems_defaults_yield_to_flags():
     assert (config.flash_attn, config.gradient_checkpointing) == (True, False)
 
 
+def test_accumulation_on_the_command_line_withdraws_a_recipes_global_batch():
+    assert parse("", global_batch_size=128)[0].global_batch(2) == 128
+    config, notes = parse("--per_device_train_batch_size 3 --gradient_accumulation_steps 4", global_batch_size=128)
+    assert config.global_batch(2) == 24 and not notes
+
+
 def test_harmless_flags_are_said_once_each():
     text = "--lazy_preprocess True --lazy_preprocess --overwrite_output_dir --optim adamw_torch --do_predict False"
     config, notes = parse(text)
@@ -160,6 +166,7 @@ def test_no_hint_is_far_fetched(flag):
     [
         ("--optim paged_adamw_8bit", "8 bytes of memory for each trained parameter, not 2. That is 6 GB more"),
         ("--ddp_find_unused_parameters", "--ddp_find_unused_parameters has no effect"),
+        ("--global_batch_size 8 --gradient_accumulation_steps 2", "no effect beside --global_batch_size"),
         ("--optim paged_adamw_32bit", "not paged"),
         ("--packing --per_device_train_batch_size 2 --gradient_accumulation_steps 8", "counts examples: 2 x 8 = 16"),
         ("--use_peft --max_length 9 --bf16 --learning_rate 1", "add: --train_on all (for chats), --lora_dropout 0.05,"),
