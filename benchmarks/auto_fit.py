@@ -3,7 +3,7 @@
 python -m benchmarks.auto_fit [--instructions FILE] [--layers 6] [--engines one zero3 fsdp] [--limits GB GB GB]
 
 Each hand setting first runs alone, for its peak and its speed. At each limit, the fastest one that stayed under it then
-takes turns with --auto_fit.
+takes turns with --auto_fit, and gives way to the next if it passes the limit there.
 """
 
 import argparse
@@ -68,6 +68,9 @@ def compare_at(limit: float, job: Job, trials: list[Runner]) -> list[str]:
     if not by_hand:
         return [*row, "none fits", "", ""]
     (hand,) = by_hand
+    if not hand.within_limit:  # Its trial was shorter, and the peak has crept up since.
+        best.peak = hand.peak
+        return compare_at(limit, job, trials)
     return [*row, str(hand.job.setting), peak_text(hand), f"{hand.time_relative_to(auto):.2f}x"]
 
 
