@@ -62,7 +62,7 @@ class Fitter:
                 raise
             self._leave_note(self.choice)
             raise RunError(
-                f"--auto_fit could not measure ({one_line(error)[:200]}), and sharded ranks cannot go on after that. "
+                f"--auto_fit could not measure ({one_line(error)[:200]}), and the engine cannot go on after that. "
                 f"Rerun the same command, and the flags will decide: {self.choice}."
             ) from None
         if memory > capacity and self.world.device.type == "cpu":  # A GPU has just held the smallest step.

@@ -86,9 +86,10 @@ class Prober:
         blocks, device = len(self.recomputation.blocks), self.world.device.type
         probed = Choice(self.demand.longest, max(blocks - 1, 0))
         # Each size runs twice, and the first time only warms up: kernels compile for its shape, the allocator takes its
-        # blocks, and ZeRO-3 learns the order of the layers.
-        packs = [self._small(), self.demand.stand_in(probed.tokens), self._small(), self.demand.stand_in(probed.tokens)]
-        peak, (_, _, small, large) = self._step(probed, packs)
+        # blocks, and ZeRO-3 learns the order of the layers. A step's last micro-batch also carries the reductions that
+        # come once a step, so an untimed one takes that place.
+        sizes = [self._small(), self.demand.stand_in(probed.tokens)]
+        peak, (_, _, small, large, _) = self._step(probed, [*sizes, *sizes, self._small()])
         added = large.tokens - small.tokens
         before, inside, after = (
             (getattr(large.saved, stage) - getattr(small.saved, stage)) / max(added, 1)
