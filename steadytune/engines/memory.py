@@ -180,7 +180,9 @@ def _trained_in_block(sizes: Sizes, config: Config) -> int:
 
 
 def ranks_in_a_node(config: Config, layout: Layout) -> int:
-    launched = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE")
+    launched = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")  # torchrun's, and DeepSpeed's.
+    if not launched and os.environ.get("SLURM_NTASKS") == str(layout.ranks):  # Each of Slurm's tasks is a rank.
+        launched = os.environ.get("SLURM_NTASKS_PER_NODE")
     count = int(launched) if launched and not config.plan_gpus else _GPUS_IN_A_NODE
     return min(count, layout.ranks)
 

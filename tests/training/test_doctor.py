@@ -146,6 +146,8 @@ def test_a_check_that_may_never_end_gives_its_cure_meanwhile(tmp_path, monkeypat
 def test_slurm_tasks_that_are_not_ranks_are_named(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
     assert "srun started several tasks" in doctor(tmp_path, "--only", "links").failures["Device"]["detail"]
+    monkeypatch.setenv("SLURM_PTY_PORT", "40000")
+    assert not doctor(tmp_path, "--only", "links").failures
 
 
 def _with_a_bad_link(folder):

@@ -121,11 +121,20 @@ def test_hybrid_sharding_gains_nothing_from_a_second_node(config):
     )
 
 
-@pytest.mark.parametrize("variable", ["LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"])
-def test_a_real_run_takes_the_size_of_a_node_from_its_launcher(config, monkeypatch, variable):
-    monkeypatch.setenv(variable, "4")
+@pytest.mark.parametrize(
+    ("variables", "ranks"),
+    [
+        ({"LOCAL_WORLD_SIZE": "4"}, 4),
+        ({"SLURM_NTASKS": "16", "SLURM_NTASKS_PER_NODE": "4"}, 4),
+        ({"SLURM_NTASKS": "4", "SLURM_NTASKS_PER_NODE": "1", "LOCAL_SIZE": "4"}, 4),
+        ({"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1"}, 8),  # Each task has started several ranks.
+    ],
+)
+def test_a_real_run_takes_the_size_of_a_node_from_its_launcher(config, monkeypatch, variables, ranks):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
     layout = choose_layout(replace(config, fsdp="hybrid_shard"), 16)
-    assert ranks_in_a_node(config, layout) == 4
+    assert ranks_in_a_node(config, layout) == ranks
     assert ranks_in_a_node(replace(config, dry_run=True, plan_gpus=16), layout) == 8
 
 

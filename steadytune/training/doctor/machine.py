@@ -57,7 +57,8 @@ def _describe_gpu(device: torch.device) -> dict[str, Any]:
 def check_device(ranks: list[dict[str, Any]]) -> Finding:
     hosts = {rank["host"] for rank in ranks}
     spread = f"ranks: {len(ranks)}, nodes: {len(hosts)}"
-    if len(ranks) == 1 and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+    interactive = "SLURM_PTY_PORT" in os.environ  # The shell of srun --pty counts every task, and is the only one.
+    if len(ranks) == 1 and os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1" and not interactive:
         cure = "Give each task RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, as docs/doctor.md shows."
         return Finding("failed", "srun started several tasks, and each takes itself for the only rank", cure)
     gpus = [rank["gpu"] for rank in ranks if rank["gpu"]]
