@@ -33,7 +33,7 @@ HEADER = ["Workload", "Layout", "Trainer", "Tokens/s", "Peak GB", "Of matrix rat
 
 def trl_settings(batch: int) -> list[Setting]:
     if not ON_GPU:
-        return [Setting(2), Setting(4), Setting(8), Setting(4, padding_free=True), Setting(2, recompute=True)]
+        return [*map(Setting, (2, 4, 8, 16)), Setting(4, padding_free=True), Setting(8, recompute=True)]
     flash, liger = (bool(find_spec(name)) for name in ("flash_attn", "liger_kernel"))
     settings = [
         Setting(batch, padding_free=free, flash=free and flash, liger=fused)
@@ -51,7 +51,7 @@ def trl_settings(batch: int) -> list[Setting]:
 def fastest_on_one_step(job: Job, settings: list[Setting]) -> Setting:
     """For a CPU, whose memory cannot hold them all at once."""
     times, warm_heap = {}, min(max(job.limit - 2, 0), 6)  # The heap stays under the limit, beside the libraries.
-    for setting in dict.fromkeys(each.within(len(job.steps[0])) for each in settings):
+    for setting in dict.fromkeys(each.within(len(job.steps[0]) // job.ranks) for each in settings):
         for runner in take_turns([replace(job, trainer="trl", setting=setting, warm_heap=warm_heap)]):
             print(f"  {runner.job}: {runner.seconds[0]:.1f} s, {runner.peak / 1e9:.1f} GB", flush=True)
             if runner.within_limit:
@@ -117,16 +117,28 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def contenders(given: argparse.Namespace, ours: Job, settings: list[Setting], ranks: int) -> list[Job]:
-    config = replace(ours.config, deepspeed=str(ZERO3) if ranks > 1 or given.zero3 else None)
-    job = replace(ours, ranks=ranks, config=config)
-    distinct = dict.fromkeys(setting.within(given.batch // ranks) for setting in settings)
+def spread(given: argparse.Namespace, job: Job, ranks: int) -> Job:
+    config = replace(job.config, deepspeed=str(ZERO3) if ranks > 1 or given.zero3 else None)
+    return replace(job, ranks=ranks, config=config, limit=given.memory_limit)
+
+
+def settings_to_compare(given: argparse.Namespace, workload: str, folder: Path, ranks: int) -> list[Setting]:
+    """TRL's best differs with the layout: under ZeRO-3, each micro-batch gathers the weights."""
+    settings = given.trl or trl_settings(given.batch)
+    if ON_GPU or len(settings) == 1:
+        return settings
+    trial = make_job(given, workload, folder, given.batch // 2 if ranks == 1 else given.batch, 1)
+    return [fastest_on_one_step(spread(given, trial, ranks), settings)]
+
+
+def contenders(given: argparse.Namespace, job: Job, settings: list[Setting]) -> list[Job]:
+    distinct = dict.fromkeys(setting.within(given.batch // job.ranks) for setting in settings)
     jobs = [job, *(replace(job, trainer="trl", setting=setting) for setting in distinct)]
     for options in given.variants:
         jobs.append(replace(job, setting=Setting.parse(f"{job.setting},{options}")))
-    if ranks == 1 and given.baseline_steps:
+    if job.ranks == 1 and given.baseline_steps:
         setting = Setting(min(given.batch, 32), flash=bool(find_spec("flash_attn"))) if ON_GPU else Setting(2)
-        short = replace(config, max_steps=min(given.baseline_steps, given.steps))
+        short = replace(job.config, max_steps=min(given.baseline_steps, given.steps))
         jobs.append(replace(job, trainer="fastchat", setting=setting, config=short))
     return jobs
 
@@ -140,15 +152,12 @@ def run(given: argparse.Namespace, folder: Path) -> None:
     table, ratios = [], {}
     for workload in given.workloads:
         print(NAMES[workload], flush=True)
-        settings = given.trl or trl_settings(given.batch)
-        if not ON_GPU and len(settings) > 1:
-            short = replace(make_job(given, workload, folder, given.batch // 2, 1), limit=given.memory_limit)
-            settings = [fastest_on_one_step(short, settings)]
-        ours = replace(make_job(given, workload, folder, given.batch, given.steps), limit=given.memory_limit)
+        ours = make_job(given, workload, folder, given.batch, given.steps)
         tokens = [sum(len(row["input_ids"]) for row in step) for step in ours.steps]
         for ranks in given.ranks:
             layout = f"ZeRO-3 x{ranks}" if ranks > 1 or given.zero3 else "one process"
-            runners = compare(contenders(given, ours, settings, ranks), given.precision)
+            settings = settings_to_compare(given, workload, folder, ranks)
+            runners = compare(contenders(given, spread(given, ours, ranks), settings), given.precision)
             for runner in runners:
                 speed = statistics.median(n / s for n, s in zip(tokens, cycle(runner.seconds)))
                 ratio = runner.time_relative_to(runners[0])

@@ -54,7 +54,7 @@ def model_folder(given: argparse.Namespace, folder: Path) -> str:
 def make_job(given: argparse.Namespace, workload: str, folder: Path, batch: int, steps: int) -> Job:
     rows = read_rows(given.instructions if workload == "instructions" else given.chats)
     rows = random.Random(0).sample(rows * -(-batch * steps // len(rows)), batch * steps)
-    path = folder / f"{workload}-{batch}.json"
+    path = folder / f"{workload}-{batch}x{steps}.json"
     config = Config(
         model_name_or_path=given.model,
         data_path=(str(path),),
