@@ -144,6 +144,7 @@ def test_fastchats_lora_command_under_the_deepspeed_launcher(llama, chats, tmp_p
     }
 
 
+@pytest.mark.full
 def test_two_nodes_save_and_one_resumes(config, tmp_path):
     config = replace(config, deepspeed="ds_configs/zero3.json", save_strategy="steps", save_steps=4)
     rendezvous = ["--nnodes", "2", "--master_addr", "127.0.0.1", "--master_port", str(free_port())]
@@ -186,7 +187,7 @@ def test_recipe_trains(llama2, tmp_path, script, said):
     assert said in printed and len(saved_history(tmp_path / "out")) == 2
 
 
-@pytest.mark.parametrize("source", ["copy", "wheel", pytest.param("git", marks=pytest.mark.full)])
+@pytest.mark.parametrize("source", ["wheel", *(pytest.param(name, marks=pytest.mark.full) for name in ("copy", "git"))])
 def test_it_trains_outside_the_checkout(config, tmp_path, source):
     project, site = tmp_path / "project", tmp_path / "site"
     # As `cp -r` does, this would copy a link and not what it points to.

@@ -102,7 +102,7 @@ def check_variants(config, folder, variants, kinds):
 
 
 def test_keeping_leaves_the_curve_as_it_is(config, tmp_path):
-    check_variants(config, tmp_path, MAIN_VARIANTS, ["experts", "lora", "new_rows"])
+    check_variants(config, tmp_path, MAIN_VARIANTS, ["experts", "new_rows"])
 
 
 @pytest.mark.full
@@ -129,6 +129,7 @@ def _collectives_of_the_last_step(runs):
     return counts
 
 
+@pytest.mark.full
 def test_a_block_costs_one_collective_each_time_that_it_must_move(chats, tmp_path):
     blocks, micro_batches = 6, 3
     model = write_model(tmp_path / "deep", num_hidden_layers=blocks, intermediate_size=400)

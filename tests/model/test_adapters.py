@@ -84,6 +84,7 @@ def test_the_adapters_settings_overrule_the_flags_with_a_warning(config, adapter
     assert "keeps its own settings, in place of --lora_r." in capsys.readouterr().err
 
 
+@pytest.mark.full
 def test_variants_match_stock_peft_when_sharded_and_a_given_adapter_resumes_there(config, adapter, tmp_path):
     given = replace(config, model_name_or_path=adapter, **SAVING)
     steadytune.train(given)

@@ -52,6 +52,7 @@ def test_other_models_train_unpacked_and_say_so(config, tmp_path, capsys, family
     assert column(history) == pytest.approx(oracle.train(config, model).losses, abs=1e-4)
 
 
+@pytest.mark.full
 def test_the_layout_changes_neither_the_routers_loss_nor_the_fallback(config, tmp_path):
     runs = [
         family_run(config, tmp_path / f"{name}-{engine}", *family, **ENGINES[engine])

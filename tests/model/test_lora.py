@@ -108,6 +108,7 @@ def _probe_each(configs):
     return [train_and_probe(config)[1] for config in configs]
 
 
+@pytest.mark.full
 def test_adapters_and_merges_of_other_shapes_of_model(config, tmp_path):
     cases = {
         "tied": ("llama", {"tie_word_embeddings": True}, ENGINES["zero3"]),

@@ -98,7 +98,7 @@ def assert_same_model(one, other, script):
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("script", [TRAINER, ACCELERATE])
+@pytest.mark.parametrize("script", [TRAINER, pytest.param(ACCELERATE, marks=pytest.mark.full)])
 def test_killed_in_a_save_on_two_ranks_and_started_again_on_three(repository, tmp_path, script):
     whole, out = tmp_path / "unbroken", tmp_path / "out"
     expected = exact_losses(script, whole, on_ranks(2, run_here, command(script, repository, whole))[0])

@@ -20,7 +20,10 @@ CONTEXT.set_forkserver_preload(
         "torch.utils.cpp_extension",
         "peft",
         "pytest",
+        "matplotlib.backends.backend_agg",
+        "steadytune.report.plot",
         "steadytune.training.run",
+        "tests.support.frozen_heap",
     ]
 )
 
