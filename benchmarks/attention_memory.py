@@ -17,8 +17,8 @@ from benchmarks.common import print_table
 from steadytune.data.batching.pack import make_pack
 from steadytune.data.examples import Example
 from steadytune.data.read.tokens import IGNORED
-from steadytune.model.kernels.fused import fuse
 from steadytune.model.objective import Objective
+from steadytune.model.transform import replace_forwards
 from steadytune.report.console import quiet_libraries
 from tests.support.families import FAMILIES, stock_model, write_family
 from tests.support.family_table import checked_mode
@@ -49,7 +49,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder, quiet_libraries():
             model = stock_model(write_family(folder, family), family, dtype=torch.float32).train()
             mode = checked_mode(model)
-            fuse(model, mode.fused)
+            replace_forwards(model, mode, torch.device("cpu"))
             objective = Objective(model, mode)
             short, long = (peak_bytes(objective, length, given.shared) for length in (given.length, 2 * given.length))
         table.append([family, f"{short / 1e6:.0f}", f"{long / 1e6:.0f}", f"{long / short:.2f}x"])

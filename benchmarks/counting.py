@@ -136,8 +136,6 @@ def join_fake_group() -> None:
 def train_with_steadytune(job: Job) -> None:
     import steadytune
 
-    # On some CPUs steadytune has linear layers of its own, which recomputation cannot stop short of as it does torch's.
-    import_module("steadytune.model.prepare").use_fast_products = lambda _: None
     if job.choice:
         _impose(job.choice)
     config = steadytune.Config(
@@ -161,18 +159,17 @@ def train_with_steadytune(job: Job) -> None:
 
 def _impose(choice: dict[str, Any]) -> None:
     """As --auto_fit does once it has chosen. The batch flags then set only the global batch."""
-    from steadytune.engines.recompute import Recomputation
     from steadytune.training import hardware
 
     build_engine, make_batcher = hardware.build_engine, hardware.make_batcher
 
-    def batch_as_chosen(*arguments: Any) -> Any:
-        return make_batcher(*arguments).resized(choice["tokens"])
+    def batch_as_chosen(examples: Any, per_device: int, data: Any, model: Any, world: Any) -> Any:
+        model.recomputation.set(choice["recomputed"])
+        return make_batcher(examples, per_device, data, model, world).resized(choice["tokens"])
 
     def build_as_chosen(objective: Any, *others: Any) -> Any:
         engine = build_engine(objective, *others)
         engine.keep(choice["keep_weights"], choice["keep_gradients"])
-        Recomputation(objective.inner).set(choice["recomputed"])
         return engine
 
     hardware.build_engine, hardware.make_batcher = build_as_chosen, batch_as_chosen

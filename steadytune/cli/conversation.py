@@ -18,9 +18,10 @@ from ..file_names import ADAPTER_CONFIG
 from ..model.architecture import is_for_wrapper, load_config
 from ..model.families.wrappers import as_causal_lm, auto_class
 from ..model.generation import Prompter, Writer, stop_ids
-from ..model.kernels.cpu_linear import use_fast_products
 from ..model.loading.load import load_model
 from ..model.lora.four_bit import quantize, quantize_experts, require_bitsandbytes
+from ..model.objective import ForwardMode
+from ..model.transform import replace_forwards
 from ..report.console import printable, quiet_libraries
 from ..resume.given_adapter import trained_flags
 from ..standalone.resize import resize_embeddings
@@ -90,7 +91,7 @@ def _load(folder: Path, trust_remote_code: bool) -> Writer:
     if torch.cuda.is_available():
         model.cuda()
     else:
-        use_fast_products(model)
+        replace_forwards(model, ForwardMode(packed=False), torch.device("cpu"))
     return Writer(model.eval(), tokenizer, stops)
 
 

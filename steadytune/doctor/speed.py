@@ -14,9 +14,10 @@ from ..distributed.world import World
 from ..model.checks.forward import choose_kernel
 from ..model.checks.fusion import kernels_of, sound_kernels
 from ..model.families import PLAIN_MODEL_TYPE
-from ..model.kernels import attention, fused
+from ..model.kernels import attention
 from ..model.objective import ForwardMode, Objective
 from ..model.parameters import DTYPES
+from ..model.transform import replace_forwards
 from .findings import Finding
 from .machine import installed_version
 from .sample import half_precision
@@ -102,8 +103,9 @@ def _blocks(shape: Shape, device: torch.device, dtype: torch.dtype) -> Objective
     call = attention.Call(shape.heads, shape.heads, size, size, attention.Options(size**-0.5))
     kernel = choose_kernel(bool(installed_version("flash-attn")), [call], alone, dtype)
     kernels = sound_kernels(model, kernels_of(model, device), alone, dtype)
-    fused.fuse(model, kernels)
-    return Objective(model, ForwardMode(packed=True, kernel=kernel, fused=kernels))
+    mode = ForwardMode(packed=True, kernel=kernel, fused=kernels)
+    replace_forwards(model, mode, device)
+    return Objective(model, mode)
 
 
 def seconds_for(work: Callable[[], object], device: torch.device) -> float:

@@ -7,11 +7,11 @@ from typing import Any
 
 from ..config import Config
 from ..engines.layout import Layout
-from ..engines.recompute import TILES
 from ..engines.zero import config as zero_config
 from ..engines.zero.blocks import with_block_buckets
 from ..model.kernels.loss import CHUNK_LOGITS
 from ..model.parameters import DTYPES
+from ..model.recompute import TILES
 from ..state import KINDS
 from .choice import Choice, Costs
 from .sizes import BlockValues, ModelSizes

@@ -12,8 +12,8 @@ from torch.distributed import DistError
 from ..data.batching.batches import Batch, Batcher
 from ..distributed.world import World
 from ..engines.base import Engine
-from ..engines.recompute import Recomputation
 from ..errors import RunError, UserError, one_line
+from ..model.recompute import Recomputation
 from ..schedule import Plan
 from .advice import gigabytes, length_advice
 from .choice import Choice, smaller

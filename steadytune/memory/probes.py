@@ -10,7 +10,7 @@ import torch
 from ..data.batching.pack import Pack
 from ..distributed.world import World
 from ..engines.base import Engine
-from ..engines.recompute import Recomputation
+from ..model.recompute import Recomputation
 from .choice import Choice, Costs, choose
 from .failures import Dropped, attempt, is_out_of_memory
 from .gauge import Gauge, usable

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..config import Config
-from ..engines.recompute import Recomputation
 from ..model.architecture import Architecture, blocks, linear_layers
 from ..model.build import outline_model
 from ..model.families.wrappers import tower_modules
 from ..model.lora.experts import stacked_experts
 from ..model.objective import ForwardMode
 from ..model.parameters import trained
+from ..model.recompute import Recomputation
 
 # A recurrence works in fp32, on several copies of each channel of the convolution before it.
 _VALUES_PER_CHANNEL = 6

@@ -15,7 +15,7 @@ from .families.recurrent import SEQUENCE_INDEX, needs_sequence_index
 from .kernels import fused
 from .kernels.attention import IMPLEMENTATION, Call, Kernel, Packed, per_segment
 from .kernels.loss import Logits, chunked_loss, chunked_scores, plain_loss, plain_scores
-from .kernels.recurrent import keep_examples_apart
+from .kernels.replacing import forwards_replaced
 from .noise import Neftune
 from .parameters import trains_in_full
 
@@ -56,12 +56,10 @@ class Objective(nn.Module):
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         self._own_attention = "eager" if capped else config._attn_implementation
         config._attn_implementation = IMPLEMENTATION if mode.packed else self._own_attention
-        keep_examples_apart(self.inner)
 
     @property
     def inner(self) -> Any:
-        """The transformers model, which peft's wrapper would hide."""
-        return self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
+        return without_peft_wrapper(self.model)
 
     @contextmanager
     def own_attention(self) -> Iterator[None]:
@@ -141,6 +139,11 @@ class Objective(nn.Module):
         return torch.stack(weighted).sum() * model.config.get_text_config().router_aux_loss_coef
 
 
+def without_peft_wrapper(model: Any) -> Any:
+    """The transformers model, with any adapter's layers inside it."""
+    return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
 def body_of(model: Any) -> Any:
     """The model without its head. transformers' `base_model` is the whole model where its prefix names no part."""
     return model.get_decoder() if model.base_model is model else model.base_model
@@ -171,11 +174,8 @@ def _through_head(
         return chunked(inputs, head.weight, linear.bias, pack.targets, pack.counts, transform)
 
     # The module is called, and called once, because ZeRO-3 gathers its weight in the module's hooks.
-    own, head.forward = head.forward, forward
-    try:
+    with forwards_replaced({head: forward}):
         return head(hidden)
-    finally:
-        head.forward = own
 
 
 def _forget_longest(model: nn.Module) -> None:

@@ -14,15 +14,11 @@ from ..data.prepare import Prepared
 from ..distributed.world import World
 from ..errors import UserError
 from ..identity import Continued, RunIdentity
-from ..standalone.guard import prepare_for_training
 from . import build, identity
 from .architecture import Architecture
 from .assets import ModelAssets
 from .assets.base_files import Sources
-from .checks.forward import choose_forward_mode
 from .families.wrappers import set_towers_aside
-from .kernels.cpu_linear import use_fast_products
-from .kernels.fused import fuse
 from .loading import vocabulary
 from .loading.base_model import BaseModelRef
 from .loading.fetch import fetch_weights
@@ -31,7 +27,9 @@ from .loading.load import compute_buffers_in_fp32, constants, load_model
 from .lora import attach
 from .lora.settings import unlearnable_tokens
 from .objective import ForwardMode
-from .parameters import DTYPES, trained
+from .parameters import trained
+from .recompute import Recomputation
+from .transform import transform
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +38,7 @@ logger = logging.getLogger(__name__)
 class PreparedModel:
     model: Any
     mode: ForwardMode
+    recomputation: Recomputation
     assets: ModelAssets
     base: BaseModelRef
     identity: RunIdentity
@@ -82,27 +81,23 @@ def prepare_model(
         assets = ModelAssets.of(model, tokenizer, data, Sources.of(config))
 
     longest = max(int(examples.lengths.max()) for examples in (data.train, data.eval) if examples is not None)
-    mode = choose_forward_mode(model, config, longest, world, DTYPES[config.precision])
-    fuse(model, mode.fused)
-    prepare_for_training(model)
+    tokens = vocabulary.trained_token_rows(config, architecture, tokenizer, untrained) if config.lora else []
+    add_adapter = partial(build.adapt, config=config, tokens=tokens, continued=continued, device=world.device)
+    model, mode, recomputation = transform(model, config, longest, world, add_adapter if config.lora else None)
 
     adapter = None
     if config.lora:
-        tokens = vocabulary.trained_token_rows(config, architecture, tokenizer, untrained)
         with world.together():
-            model = build.adapt(model, config, tokens, continued, world.device)
             fixed = attach.fill_adapter(model, config)
             adapter = identity.adapter_identity(model, config, untrained)
     else:
         fixed = constants(model)
     if aside := set_towers_aside(model):
         logger.info("Only the language model trains. The other towers stay on the host: %s parameters.", f"{aside:,}")
-    if world.device.type == "cpu":
-        use_fast_products(model)
     shapes = {name: tuple(parameter.shape) for name, parameter in trained(model).items()}
     of_model = identity.model_identity(base.name, assets.config, base.fingerprint, base.digest)
     known = RunIdentity(data_identity(data), of_model, adapter)
-    return PreparedModel(model, mode, assets, base, known, shapes, fixed)
+    return PreparedModel(model, mode, recomputation, assets, base, known, shapes, fixed)
 
 
 def _load_base(

@@ -19,7 +19,6 @@ from ..distributed.world import World
 from ..engines.base import Engine
 from ..engines.build import build_engine
 from ..engines.layout import Layout
-from ..engines.recompute import Recomputation
 from ..engines.zero.engine import allows_fp16
 from ..memory.fitter import Fitter
 from ..memory.gauge import open_gauge
@@ -59,7 +58,7 @@ def prepare_engine(
     """No state is loaded yet."""
     config, layout = memory.config, memory.layout
     objective = Objective(model.model, model.mode)
-    recomputation = Recomputation(objective.inner, model.mode.packed)
+    recomputation = model.recomputation
     if config.recomputes and not recomputation.blocks:
         logger.warning("%s has no activation checkpointing, so it trains without.", type(objective.inner).__name__)
     recomputation.set(memory.choice.recomputed, memory.choice.tiled, memory.choice.offloaded)

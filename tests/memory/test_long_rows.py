@@ -7,12 +7,13 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import steadytune
-from steadytune.engines import recompute
-from steadytune.engines.recompute import TILES, Recomputation
+from steadytune.model import recompute
+from steadytune.model.recompute import TILES, Recomputation
 from tests.support import oracle
 from tests.support.families import FAMILIES, stock_model, write_family
 from tests.support.probes import stock_lora
 from tests.support.runs import ENGINES, assert_follows, spread, tiny_model, train_each
+from tests.support.transforms import recomputation_of
 
 LONG_ROWS = {"tiled_mlp": True, "activation_offloading": True}
 # Below a block's size, so that DeepSpeed gathers a matrix at each call.
@@ -32,7 +33,7 @@ def loss_and_gradients(model, tokens=37):
 def test_every_family_has_its_stock_gradients_in_tiles(tmp_path, family):
     model = stock_model(write_family(tmp_path, family), family)
     expected = [loss_and_gradients(model, tokens) for tokens in (37, TILES - 3)]
-    recomputation = Recomputation(model)
+    recomputation = recomputation_of(model)
     recomputation.set(len(recomputation.blocks), tiled=True, offloaded=True)
     found = [loss_and_gradients(model, tokens) for tokens in (37, TILES - 3)]
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
@@ -40,7 +41,7 @@ def test_every_family_has_its_stock_gradients_in_tiles(tmp_path, family):
 
 def test_a_tile_runs_again_with_the_dropout_that_it_had(monkeypatch):
     model = tiny_model("gpt2", resid_pdrop=0.3)
-    Recomputation(model).set(2, tiled=True, offloaded=True)
+    recomputation_of(model).set(2, tiled=True, offloaded=True)
     recomputed = loss_and_gradients(model)
     monkeypatch.setattr(recompute, "checkpoint", lambda forward, *inputs, **_: forward(*inputs))
     torch.testing.assert_close(recomputed, loss_and_gradients(model))
@@ -55,7 +56,7 @@ def test_an_mlp_holds_the_activations_of_one_tile_at_a_time():
         assert inputs[0].shape[1] == 4
 
     model.model.layers[0].mlp.down_proj.register_forward_pre_hook(note)
-    Recomputation(model).set(2, tiled=True)
+    recomputation_of(model).set(2, tiled=True)
     loss_and_gradients(model, 4 * TILES)
     assert len(alive) > 2 * TILES and max(alive) == 1
 
@@ -66,7 +67,7 @@ def test_offloading_lets_go_of_a_blocks_input(offloaded):
     model.model.layers[1].register_forward_pre_hook(
         lambda _, own: inputs.append(StorageWeakRef(own[0].untyped_storage()))
     )
-    Recomputation(model).set(2, offloaded=offloaded)
+    recomputation_of(model).set(2, offloaded=offloaded)
     logits = model(input_ids=torch.arange(20)[None], use_cache=False).logits
     assert logits.requires_grad and inputs[0].expired() == offloaded
 
@@ -83,7 +84,7 @@ def test_inputs_of_any_length_are_offloaded_in_pieces_of_one_size(monkeypatch):
 
     monkeypatch.setattr(recompute, "_HOST_PIECE", 512)
     monkeypatch.setattr(torch, "empty", noting)
-    Recomputation(model).set(2, offloaded=True)
+    recomputation_of(model).set(2, offloaded=True)
     torch.testing.assert_close(loss_and_gradients(model), expected)
     whole, rest = divmod(37 * model.config.hidden_size, 512)
     assert whole and sizes == 2 * [*whole * [512], rest]
@@ -120,7 +121,7 @@ def test_a_short_micro_batch_calls_each_layer_as_often_as_a_long_one(gradients):
     """Under ZeRO-3 a call may be a collective, in evaluation too."""
     model, calls = tiny_model(), []
     model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda *_: calls.append(1))
-    Recomputation(model).set(2, tiled=True)
+    recomputation_of(model).set(2, tiled=True)
     with torch.set_grad_enabled(gradients):
         for tokens in (2, 100):
             model(input_ids=torch.arange(tokens)[None], use_cache=False)
@@ -133,5 +134,5 @@ def test_tiles_keep_the_prompts_of_a_batch_apart(model_type):
     model = tiny_model(model_type, head_dim=8, intermediate_size_mlp=37, num_local_experts=2).eval()
     ids = torch.randint(600, (3, 2 * TILES + 1))
     expected = model(ids).logits
-    Recomputation(model).set(0, tiled=True)
+    recomputation_of(model).set(0, tiled=True)
     torch.testing.assert_close(model(ids).logits, expected)

@@ -11,18 +11,19 @@ from peft import LoraConfig, get_peft_model
 import steadytune
 from steadytune.data.batching.pack import make_pack
 from steadytune.data.examples import Example
-from steadytune.engines.recompute import Recomputation
 from steadytune.model.architecture import linear_layers, skeleton
 from steadytune.model.checks.forward import expected_forward_mode
 from steadytune.model.kernels import spans
-from steadytune.model.kernels.fused import GEGLU, NORM, ROTARY, SWIGLU, fuse
+from steadytune.model.kernels.fused import GEGLU, NORM, ROTARY, SWIGLU
 from steadytune.model.objective import Objective
+from steadytune.model.transform import replace_forwards
 from tests.support import oracle
 from tests.support.checkpoints import SAVING, on, stopped_at
 from tests.support.examples import random_examples
 from tests.support.families import FAMILIES, HYBRID, UNPACKED, stock_model, write_family
 from tests.support.family_table import FLAGS, LONGEST, checked_mode
 from tests.support.runs import assert_follows, column, saved_history, spread, tiny_model, train_each
+from tests.support.transforms import objective_of
 
 RECURRENT = (*HYBRID, "qwen3_5", "qwen3_5_moe")
 ONE_OF_EACH_KIND = ("qwen3_5", "lfm2", "falcon_h1")
@@ -88,7 +89,6 @@ def test_losses_and_gradients_are_the_stock_models(tmp_path, monkeypatch, family
     assert mode.share == (mode.packed and family != "mixtral_aux")
     assert mode.fused == set(FUSED.get(family, mode.fused))
     assert str(expected_forward_mode(skeleton(stock.config, False), FLAGS, LONGEST, torch.device("cpu"))) == str(mode)
-    fuse(model, mode.fused)
     if lora:
         stock, model = with_adapter(stock), with_adapter(model)
 
@@ -96,7 +96,7 @@ def test_losses_and_gradients_are_the_stock_models(tmp_path, monkeypatch, family
     expected_loss = oracle.mean_loss(stock, EXAMPLES)
     expected = gradients(stock, expected_loss)
     objective = Objective(model, mode)
-    recomputation = Recomputation(objective.inner)
+    recomputation = replace_forwards(model, mode, torch.device("cpu"))
     for share, recomputed in [(False, 0), (mode.share, 0), (mode.share, 9)]:
         recomputation.set(recomputed)
         loss = summed_loss(objective, EXAMPLES, share) / tokens
@@ -109,7 +109,7 @@ def test_losses_and_gradients_are_the_stock_models(tmp_path, monkeypatch, family
 @pytest.mark.parametrize("family", cases(RECURRENT, ONE_OF_EACH_KIND))
 def test_changing_one_example_moves_no_others_output(tmp_path, family):
     model = model_of(tmp_path, family)
-    objective, outputs = Objective(model, checked_mode(model)), []
+    objective, outputs = objective_of(model, checked_mode(model)), []
     model.base_model.register_forward_hook(lambda _, inputs, output: outputs.append(output.last_hidden_state[0]))
     prefix, *endings = np.random.default_rng(0).integers(500, size=(5, 45))
     for middle in endings[2:]:

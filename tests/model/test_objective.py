@@ -6,12 +6,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from steadytune.data.batching.pack import make_pack
-from steadytune.engines.recompute import Recomputation
 from steadytune.model.checks.whole_model import check_model
 from steadytune.model.objective import ForwardMode, Objective
 from tests.support.examples import random_examples
 from tests.support.families import BALANCED
 from tests.support.runs import tiny_model
+from tests.support.transforms import recomputation_of
 
 EXAMPLES = random_examples(np.random.default_rng(0), 6)
 
@@ -45,7 +45,7 @@ def test_sdpa_never_takes_cudnn_not_even_in_a_recomputed_block(monkeypatch, work
     torch.backends.cuda.enable_cudnn_sdp(True)
     model, pack = tiny_model(), make_pack(EXAMPLES[:1], False)
     objective = Objective(model, ForwardMode(work == "packed"))
-    Recomputation(model).set(2)
+    recomputation_of(model).set(2)
     objective(
         pack if work != "function" else lambda: model(pack.input_ids[None], use_cache=False).logits.sum()
     ).backward()

@@ -5,11 +5,9 @@ python -m tests.support.family_table
 
 import tempfile
 
-import torch
-
 from steadytune import Config
 from steadytune.distributed.world import World
-from steadytune.model.checks.forward import choose_forward_mode
+from steadytune.model.checks.forward import check_packing, choose_forward_mode
 from steadytune.report.console import quiet_libraries
 from tests.support.families import FAMILIES, stock_model, write_family
 
@@ -18,7 +16,7 @@ FLAGS = Config(model_name_or_path="model", data_path="rows.jsonl", output_dir="o
 
 
 def checked_mode(model):
-    return choose_forward_mode(model, FLAGS, LONGEST, World(), torch.float32)
+    return choose_forward_mode(model, FLAGS, check_packing(model, FLAGS, LONGEST, World()), World())
 
 
 def main():

@@ -2,7 +2,7 @@
 
 import logging
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -28,15 +28,25 @@ from ..kernels.recurrent import libraries_of, recurrent_layers
 from ..kernels.replacing import refers_to
 from ..noise import Neftune
 from ..objective import ForwardMode, body_of, wants_router_loss
+from ..parameters import DTYPES
 from .agreement import Disagreement, agree, pack_with_shared_prefix, problem_on_any_rank, rounding
 from .fusion import kernels_of, sound_kernels
+from .recurrent import installed_libraries, sound_libraries
 from .whole_model import check_causal, check_head, check_model, check_settings
 
 logger = logging.getLogger(__name__)
 
 
-def choose_forward_mode(model: Any, config: Config, longest: int, world: World, dtype: torch.dtype) -> ForwardMode:
-    """`model` is whole and not yet wrapped, and `longest` is the length of the longest example."""
+class Packing(NamedTuple):
+    """What the check of the whole model has found."""
+
+    calls: list[Call] | None  # What the layers ask of attention, or None if the model cannot be packed.
+    share: bool
+    chunked: bool
+
+
+def check_packing(model: Any, config: Config, longest: int, world: World) -> Packing:
+    """Find out whether the base can take packs and the chunked loss. `longest` is the longest example's length."""
     share, reason = config.share_prefixes, _why_not_share(model, config)
     if share and reason:
         logger.info("Common prefixes are not shared, because %s.", reason)
@@ -63,14 +73,28 @@ def choose_forward_mode(model: Any, config: Config, longest: int, world: World, 
 
     calls = world.on_leader(can_pack)
     packed = calls is not None
-    chunked = packed or world.on_leader(can_chunk)
+    return Packing(calls, packed and share, packed or world.on_leader(can_chunk))
+
+
+def choose_forward_mode(model: Any, config: Config, packing: Packing, world: World) -> ForwardMode:
+    """Choose the kernels that pass their checks on every rank. `model` has its adapter, and its own forwards still."""
+    calls, share, chunked = packing
+    packed, dtype = calls is not None, DTYPES[config.precision]
     kernel = choose_kernel(config.flash_attn, calls, world, dtype) if calls else per_segment
-    wanted = kernels_of(model, world.device, packed, chunked) if config.fused_kernels else []
-    kernels = sound_kernels(model, wanted, world, dtype)
+    kernels = sound_kernels(model, _wanted_kernels(model, config, world.device, chunked), world, dtype)
+    kernels |= sound_libraries(model, _wanted_libraries(model, config, world.device, packed), world, dtype)
     noise = Neftune(config.neftune_noise_alpha, config.seed) if config.neftune_noise_alpha else None
-    mode = ForwardMode(packed, packed and share, kernel, kernels, noise, chunked)
+    mode = ForwardMode(packed, share, kernel, kernels, noise, chunked)
     logger.info("%-11s %s", "Path", mode)
     return mode
+
+
+def _wanted_kernels(model: Any, config: Config, device: torch.device, chunked: bool) -> list[str]:
+    return kernels_of(model, device, chunked) if config.fused_kernels else []
+
+
+def _wanted_libraries(model: Any, config: Config, device: torch.device, packed: bool) -> list[str]:
+    return installed_libraries(model, device) if config.fused_kernels and packed else []
 
 
 def _require_causal(model: Any, device: torch.device) -> None:
@@ -93,7 +117,7 @@ def expected_forward_mode(skeleton: Any, config: Config, longest: int, device: t
     chunked = isinstance(head, nn.Linear) and not any(child.state_dict() for child in others)
     packed = chunked and _looks_packable(skeleton, longest)
     share = packed and config.share_prefixes and not _why_not_share(skeleton, config)
-    kernels = kernels_of(skeleton, device, packed, chunked) if config.fused_kernels else []
+    kernels = _wanted_kernels(skeleton, config, device, chunked) + _wanted_libraries(skeleton, config, device, packed)
     return ForwardMode(packed, share, fused=frozenset(kernels), chunked=chunked)
 
 

@@ -13,9 +13,11 @@ from ...data.batching.pack import Pack, make_pack
 from ...data.examples import Example
 from ...data.read.tokens import IGNORED
 from ..architecture import blocks
+from ..kernels import recurrent
 from ..kernels.attention import Call
 from ..kernels.loss import Logits, plain_loss
 from ..kernels.recurrent import recurrent_layers, without_libraries
+from ..kernels.replacing import forwards_replaced
 from ..kernels.spans import FORK_STEP
 from ..objective import ForwardMode, Objective, body_of, router_loss, wants_router_loss
 from .agreement import Disagreement, agree
@@ -103,6 +105,7 @@ def _compare(model: Any, rows: np.ndarray, pack: Pack, packed: bool) -> list[Cal
         if packed:
             stack.enter_context(model.get_input_embeddings().register_forward_hook(poison))
         stack.enter_context(body_of(model).register_forward_hook(lambda *call: outputs.append(call[-1])))
+        stack.enter_context(forwards_replaced(recurrent.forwards(model)))
         objective = Objective(model, ForwardMode(packed)).eval()
         objective.calls = calls
         loss = objective(pack)

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from .replacing import Forwards
+
 _BLOCK = 1 << 22  # Elements of a 16-bit weight to widen at a time.
 _scratch = threading.local()
 
@@ -70,7 +72,5 @@ def _forward(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
     return outputs if layer.bias is None else outputs + layer.bias.to(dtype)
 
 
-def use_fast_products(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            module.forward = partial(_forward, module)  # type: ignore[method-assign]
+def forwards(model: nn.Module) -> Forwards:
+    return {module: partial(_forward, module) for module in model.modules() if type(module) is nn.Linear}

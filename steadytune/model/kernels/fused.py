@@ -12,7 +12,7 @@ from . import torch_kernels
 from .forms import Form, Mlp, Norm, Rotary
 from .matching import ROTARY_FUNCTION, form_of
 from .recurrent import recurrent_layers
-from .replacing import replaced
+from .replacing import Forwards, replaced
 
 # The kernels, by the names that messages give them. A run uses those that have passed their start-up check.
 NORM, ROTARY, SWIGLU, GEGLU, LOSS = "RMSNorm", "rotary embedding", "SwiGLU", "GeGLU", "cross-entropy"
@@ -51,15 +51,13 @@ def forms(model: nn.Module) -> Iterator[tuple[nn.Module, Form]]:
             yield module, form
 
 
-def fuse(model: nn.Module, kernels: Collection[str] = KERNELS) -> None:
-    """Modules whose kernel is not among `kernels` keep their own forward."""
-    for module, form in forms(model) if kernels else ():
-        if kernel_of(form) not in kernels:
-            continue
-        if isinstance(form, Rotary):
-            module.forward = partial(_attention, form, module)
-        else:
-            module.forward = partial(_whole, form, module)
+def forwards(model: nn.Module, kernels: Collection[str]) -> Forwards:
+    """The forwards of the modules whose kernel is among `kernels`."""
+    chosen = [(module, form) for module, form in forms(model) if kernel_of(form) in kernels] if kernels else []
+    return {
+        module: partial(_attention, form, module) if isinstance(form, Rotary) else partial(_whole, form, module)
+        for module, form in chosen
+    }
 
 
 def _whole(form: Norm | Mlp, layer: nn.Module, *positional: Any, **named: Any) -> torch.Tensor:

@@ -12,7 +12,7 @@ from torch import nn
 from ..families.recurrent import FUNCTIONS, SEQUENCE_INDEX, WHOLE_LAYER_FUNCTIONS, Library
 from ..families.wrappers import language_model
 from .attention import Packed
-from .replacing import functions_of, replaced, undecorated
+from .replacing import Forwards, functions_of, replaced, undecorated
 
 
 def recurrent_layers(model: nn.Module) -> list[nn.Module]:
@@ -41,10 +41,9 @@ def is_installed(library: Library) -> bool:
     return find_spec(library.module) is not None
 
 
-def keep_examples_apart(model: nn.Module) -> None:
-    """A call that brings no pack, as in generation, runs on transformers' own functions."""
-    for layer in recurrent_layers(model):
-        layer.forward = partial(forward, layer)
+def forwards(model: nn.Module) -> Forwards:
+    """The recurrent layers' forwards. A call that brings no pack, as in generation, runs on transformers' functions."""
+    return {layer: partial(forward, layer) for layer in recurrent_layers(model)}
 
 
 def forward(layer: nn.Module, *positional: Any, **named: Any) -> Any:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+Forwards = dict[nn.Module, Callable[..., Any]]  # For each module, what is to run in place of its own `forward`.
+
 
 def functions_of(layer: nn.Module) -> dict[str, Any]:
     """The globals of the file that defines the layer."""
@@ -36,3 +38,18 @@ def replaced(layer: nn.Module, functions: Mapping[str, Callable[..., Any]]) -> I
         yield
     finally:
         namespace.update(own)
+
+
+@contextmanager
+def forwards_replaced(forwards: Forwards) -> Iterator[None]:
+    """Run modules on other forwards for the length of one call or check."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, own in before.items():
+            del vars(module)["forward"]
+            if own is not None:
+                vars(module)["forward"] = own

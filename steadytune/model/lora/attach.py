@@ -11,7 +11,6 @@ from ...config import Config
 from ...errors import UserError, one_line
 from ..families.wrappers import freeze_towers, tower_modules
 from .adapter_weights import load_adapter_weights, read_settings
-from .experts import build_weights_on_demand
 from .settings import given_settings, new_settings, refuse_other_targets, token_rows
 from .targets import choose_targets
 
@@ -45,7 +44,6 @@ def add_adapter(model: Any, config: Config, tokens: Sequence[int], stock_targets
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-    build_weights_on_demand(adapted)
     for module in adapted.modules():
         if config.lora_dropout and isinstance(module, LoraLayer) and not isinstance(module, ParamWrapper):
             module.lora_dropout["default"] = nn.Dropout(config.lora_dropout)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..architecture import blocks
+from ..kernels.replacing import Forwards
 
 
 def router_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -46,18 +47,16 @@ def adapters_of(module: Any) -> list[Any]:
     return [module, *adapters_of(module.base_layer)] if hasattr(module, "parameter_name") else []
 
 
-def build_weights_on_demand(model: nn.Module) -> None:
+def forwards(model: nn.Module) -> Forwards:
     """Have adapted or 4-bit experts build their matrices when they run, and again in the backward pass.
 
     They compute with a copy of the whole stack, widened and with the adapter added in. The parametrizations of peft
     and bitsandbytes keep that copy for the backward pass, which in all blocks makes a second model. peft's also
     registers the stack anew at each call, and ZeRO-3 stops when a module's parameters change their order.
     """
-    for module in adapted_experts(model):
-        module.forward = partial(_recomputed, module.get_base_layer(), adapters_of(module))
-    for name, module in model.named_modules():
-        if _packed_stacks(module) and not name.endswith(".base_layer"):
-            module.forward = partial(_recomputed, module, [])
+    plain = [each for name, each in model.named_modules() if _packed_stacks(each) and not name.endswith(".base_layer")]
+    adapted = {each: partial(_recomputed, each.get_base_layer(), adapters_of(each)) for each in adapted_experts(model)}
+    return {each: partial(_recomputed, each, []) for each in plain} | adapted
 
 
 def _packed_stacks(module: nn.Module) -> dict[str, Any]:

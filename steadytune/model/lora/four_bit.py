@@ -9,7 +9,7 @@ from torch import nn
 from ...errors import UserError
 from ..architecture import linear_layers
 from ..loading.stored import FourBitWeight
-from .experts import build_weights_on_demand, stacked_experts
+from .experts import stacked_experts
 from .targets import is_read_directly
 
 _FOUR_BITS = {"quant_type": "nf4", "compress_statistics": True}
@@ -60,7 +60,6 @@ def quantize_experts(model: Any, device: torch.device, dtype: torch.dtype) -> No
             experts = model.get_submodule(path)
             setattr(experts, matrix, bnb.nn.Params4bit(stack.data.contiguous(), False, **_FOUR_BITS).to(device))
             experts.compute_dtype = dtype
-    build_weights_on_demand(model)
 
 
 def as_quantized(weight: torch.Tensor, transposed: bool = False) -> torch.Tensor:

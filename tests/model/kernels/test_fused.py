@@ -20,6 +20,7 @@ from tests.support.families import PACKED, family_run, stock_model, write_family
 from tests.support.probes import stock_lora
 from tests.support.ranks import on_ranks
 from tests.support.runs import ENGINES, assert_follows, column, spread, tiny_model
+from tests.support.transforms import fuse
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
@@ -147,7 +148,7 @@ def test_a_cpu_run_is_fused_unless_the_flag_says_no(config, monkeypatch, wanted)
 
 def test_fused_forwards_outlast_an_evaluation(llama):
     model = load_model(str(llama), AutoConfig.from_pretrained(llama), None, False)
-    fused.fuse(model)
+    fuse(model, fused.KERNELS)
     model.train().eval().train()
     assert all("forward" in vars(module) for module, _ in fused.forms(model))
 
@@ -187,7 +188,7 @@ def test_modules_are_matched_by_what_they_compute():
     model, hidden = torch.nn.Sequential(*modules).eval(), torch.randn(1, 5, 32)
     assert [type(module) for module, _ in fused.forms(model)] == [Renamed, Swapped]
     expected = model(hidden)
-    fused.fuse(model)
+    fuse(model, fused.KERNELS)
     torch.testing.assert_close(model(hidden), expected)
 
 

@@ -250,7 +250,7 @@ def test_emulated_16_bit_products_are_those_of_torch(monkeypatch, dtype):
         return [output, *torch.autograd.grad(output.float().square().sum(), [inputs, *layer.parameters()])]
 
     plain = run()
-    cpu_linear.use_fast_products(layer)
+    layer.forward = cpu_linear.forwards(layer)[layer]
     for mine, theirs in zip(run(), plain, strict=True):
         assert mine.dtype == theirs.dtype
         assert (mine - theirs).float().norm() < 0.01 * theirs.float().norm()

@@ -18,11 +18,12 @@ from steadytune.model.checks.whole_model import check_model
 from steadytune.model.families import recurrent as functions
 from steadytune.model.kernels import fused, recurrent, torch_kernels
 from steadytune.model.kernels.replacing import undecorated
-from steadytune.model.objective import ForwardMode, Objective
+from steadytune.model.objective import ForwardMode
 from tests.support import oracle
 from tests.support.examples import random_examples
 from tests.support.families import stock_model, write_family
 from tests.support.family_table import checked_mode
+from tests.support.transforms import objective_of
 
 OWN_RULE = undecorated(modeling_qwen3_5.torch_chunk_gated_delta_rule)
 
@@ -68,7 +69,7 @@ def test_a_kernel_that_takes_bounds_gets_few_calls_and_a_missing_one_is_named(mo
 
     calls.clear()
     pack = make_pack(examples, share=True)
-    assert Objective(model, mode)(pack).item() / sum(pack.supervised) == pytest.approx(expected, rel=1e-5)
+    assert objective_of(model, mode)(pack).item() / sum(pack.supervised) == pytest.approx(expected, rel=1e-5)
     assert 1 < len(calls) <= 4 < sum(len(bounds) - 1 for bounds in calls)
 
 
@@ -91,7 +92,7 @@ def test_a_convolution_that_trains_beside_an_adapter_keeps_examples_apart(model)
     adapted = get_peft_model(model, LoraConfig(target_modules=["q_proj"], modules_to_save=["conv1d"]))
     examples = random_examples(np.random.default_rng(0), 3)
     expected, pack = oracle.mean_loss(adapted, examples).item(), make_pack(examples, share=False)
-    loss = Objective(adapted, ForwardMode(packed=True))(pack)
+    loss = objective_of(adapted, ForwardMode(packed=True))(pack)
     assert loss.item() / sum(pack.supervised) == pytest.approx(expected, rel=1e-5)
     loss.backward()
     (layer,) = recurrent.recurrent_layers(model)
@@ -117,4 +118,6 @@ def test_the_kernel_that_would_skip_an_adapter_is_never_taken(tmp_path, monkeypa
     expected, pack = oracle.mean_loss(model, examples).item(), make_pack(examples, share=False)
     monkeypatch.setattr(modeling_falcon_h1, "mamba2_split_conv1d_scan_combined", lambda *_, **__: torch.zeros(()))
     assert oracle.mean_loss(model, examples).item() != pytest.approx(expected, rel=1e-5)
-    assert Objective(model, ForwardMode(packed))(pack).item() / pack.supervised[0] == pytest.approx(expected, rel=1e-5)
+    assert objective_of(model, ForwardMode(packed))(pack).item() / pack.supervised[0] == pytest.approx(
+        expected, rel=1e-5
+    )

@@ -12,8 +12,8 @@ from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from ..model.architecture import blocks
-from ..model.objective import wants_router_loss
+from .architecture import blocks
+from .objective import wants_router_loss
 
 # The same for every length, since ZeRO-3 may gather a weight at each call, and the ranks' calls must match.
 TILES = 16
@@ -32,16 +32,19 @@ class Recomputation:
         # router's output of a whole call.
         tiles = packed and not wants_router_loss(model.config)
         self.tileable = [part for block in self.blocks for part in block.children() if tiles and _is_tokenwise(part)]
-        self._forwards = {module: module.forward for module in (*self.blocks, *self.tileable)}
+        self.set(0)
 
     def set(self, count: int, tiled: bool = False, offloaded: bool = False) -> None:
-        """The first blocks are the ones to recompute: by their turn, the later ones have freed their activations."""
-        for module, forward in self._forwards.items():
-            module.forward = forward
-        for block in self.blocks[:count]:
-            block.forward = partial(_checkpointed, block.forward, offloaded)
-        for part in self.tileable if tiled else ():
-            part.forward = partial(_in_tiles, part.forward)
+        """Recompute the first `count` blocks: by their turn, the later ones have freed their activations."""
+        self._count, self._tiled, self._offloaded = count, tiled, offloaded
+
+    def run_block(self, index: int, forward: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+        if index < self._count:
+            return _checkpointed(forward, self._offloaded, *positional, **named)
+        return forward(*positional, **named)
+
+    def run_part(self, forward: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+        return _in_tiles(forward, *positional, *named.values()) if self._tiled else forward(*positional, **named)
 
 
 def _is_tokenwise(part: nn.Module) -> bool:

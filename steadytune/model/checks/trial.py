@@ -1,0 +1,66 @@
+"""Compares a kernel's outputs and gradients with the plain code's, on random tensors."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..families.recurrent import DECAY
+from .agreement import agree, rounding
+
+_TF32_ROUNDING = 3e-3  # TF32, if it is on, magnifies the last bits in which two fp32 computations differ.
+_GRADIENT_SAMPLE = 1 << 20  # Elements of each weight's gradient. The whole of a 7B MLP's would take gigabytes.
+
+
+class Trial:
+    """Random tensors that are stored in one dtype, and a comparison that computes in another, or in the same."""
+
+    def __init__(self, device: torch.device, stored: torch.dtype, computed: torch.dtype) -> None:
+        self.device, self.stored, self._computed = device, stored, computed
+        self.generator = torch.Generator(device).manual_seed(0)
+
+    def noise(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device).to(self.stored).requires_grad_()
+
+    def compare(
+        self, what: str, ours: Callable[[], Any], plain: Callable[[], Any], inputs: Sequence[torch.Tensor]
+    ) -> None:
+        """Their outputs, and their gradients for `inputs`."""
+        results, upstream = [], None
+        for function in (ours, plain):
+            with torch.autocast(self.device.type, self._computed, self.stored != self._computed, cache_enabled=False):
+                output = function()
+            if upstream is None:
+                upstream = self.noise(*output.shape).detach()
+            first, *others = torch.autograd.grad(output, inputs, upstream.to(output.dtype))
+            # The rest as one, since 16 bits leave few digits of a gradient that is a sum over all positions.
+            rest = torch.cat([each.flatten()[:_GRADIENT_SAMPLE] for each in others or [first]])
+            results.append([output.detach(), first, rest])
+        tolerance = max(rounding(self._computed), _TF32_ROUNDING)
+        for part, mine, theirs in zip(("output", "input's gradient", "other gradients"), *results, strict=True):
+            agree(f"{part} of {what}", mine, theirs, tolerance)
+
+
+def trials_in(device: torch.device, dtype: torch.dtype) -> list[Trial]:
+    """One trial for each way to compute in `dtype`: on 16-bit weights, and on fp32 weights under autocast."""
+    return [Trial(device, stored, dtype) for stored in dict.fromkeys([dtype, torch.float32])]
+
+
+def with_random_weights(module: nn.Module, generator: torch.Generator, dtype: torch.dtype) -> Any:
+    """A copy on the generator's device, whose layers keep unit noise at about unit size."""
+    replacements = {}
+    for name, parameter in module.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator, device=generator.device)
+        if parameter.dim() > 1:
+            values = noise.mul_(parameter.shape[-1] ** -0.5)
+        elif name.endswith("bias"):
+            values = 0.2 * noise
+        elif name.endswith(DECAY):  # A recurrence must forget slowly, or a wrong state would not show.
+            values = 0.2 * noise - 5
+        else:  # A norm's weight.
+            values = 1 + 0.2 * noise
+        replacements[id(parameter)] = nn.Parameter(values.to(dtype))
+    # deepcopy takes what its memo holds for an object as that object's copy, so the weights are never read.
+    return copy.deepcopy(module, replacements).to(generator.device).eval()

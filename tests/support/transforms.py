@@ -1,0 +1,21 @@
+"""A model on chosen kernels, with no start-up check."""
+
+import torch
+
+from steadytune.model.objective import ForwardMode, Objective
+from steadytune.model.transform import replace_forwards
+
+CPU = torch.device("cpu")
+
+
+def recomputation_of(model):
+    return replace_forwards(model, ForwardMode(packed=True), CPU)
+
+
+def fuse(model, kernels):
+    replace_forwards(model, ForwardMode(packed=True, fused=frozenset(kernels)), CPU)
+
+
+def objective_of(model, mode):
+    replace_forwards(model, mode, CPU)
+    return Objective(model, mode)
