@@ -32,7 +32,7 @@ class Encoding:
     def decode(self, tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
         return tensors[0]
 
-    def encode(self, values: torch.Tensor, offset: float) -> tuple[torch.Tensor, ...]:
+    def encode(self, values: torch.Tensor, offset: float | torch.Tensor) -> tuple[torch.Tensor, ...]:
         """To round, `offset` of a unit is added to a magnitude and the rest cut off. So 0.5 gives the nearest."""
         return (values,)
 

@@ -125,10 +125,9 @@ def _load(path: str) -> dict[Any, Any]:
 
 
 def _migrated(settings: dict[Any, Any]) -> dict[Any, Any]:
-    """A run_config.yaml of release 0.1 names cuda_graphs, which had no effect, and may have "" for a path not given."""
-    if "cuda_graphs" not in settings:
-        return settings
-    return {name: value for name, value in settings.items() if name != "cuda_graphs" and value != ""}
+    """A run_config.yaml of release 0.1 may have "" for a path not given. It names every flag of that release."""
+    is_of_0_1 = {"cuda_graphs", "ddp_find_unused_parameters"} <= settings.keys() and "fp8_base" not in settings
+    return {name: value for name, value in settings.items() if value != ""} if is_of_0_1 else settings
 
 
 def _typed_sections(settings: dict[Any, Any]) -> dict[Any, Any]:

@@ -41,8 +41,9 @@ class HardwareFlags:
     flash_attn: bool = flag(False, "Prefer flash-attn's kernel to torch's.", "use_flash_attn")
     share_prefixes: bool = flag(True, "Compute tokens that examples begin with in common only once.")
     fused_kernels: bool = flag(
-        True, "Run norms, rotary embeddings, MLPs, recurrent layers and the loss on fused kernels."
+        True, "Run linear layers, experts, norms, MLPs, recurrent layers, the loss and more on fused kernels."
     )
+    cuda_graphs: bool = flag(True, "Replay small micro-batches as CUDA graphs, on one GPU or under DDP with LoRA.")
     use_cpu: bool = flag(False, "Train on the CPU even if there is a GPU.", "no_cuda")
     ddp_find_unused_parameters: bool = flag(False, "Has no effect: DDP always allows unused parameters.")
     ddp_timeout: int = flag(1800, "Seconds that a rank waits for one that makes no progress.", least=1)

@@ -32,6 +32,9 @@ class LoraFlags:
     lora_weight_path: str | None = flag(None, "Go on training this peft adapter, with its own settings.")
     q_lora: bool | None = flag(None, "Hold the frozen base in 4 bits: as a given adapter was trained.", "load_in_4bit")
     quantize_moe_experts: bool | None = flag(None, "Under --q_lora, hold stacked experts in 4 bits too: True.")
+    fp8_base: bool = flag(
+        False, "Train with the blocks' frozen linear layers in FP8; the adapter is for the 16-bit base."
+    )
     merge_lora: bool = flag(False, "Also write the base with the adapter merged in, to OUT/merged.")
 
     @property
@@ -45,12 +48,18 @@ class LoraFlags:
     def _check_lora(self) -> None:
         if self.quantize_moe_experts and not self.q_lora:
             raise UserError("Give --q_lora with --quantize_moe_experts.")
+        if self.q_lora and self.fp8_base:
+            raise UserError("Give --q_lora or --fp8_base, not both.")
         if self.q_lora and self.lora_bias != "none":
             raise UserError(
                 "--lora_bias cannot train under --q_lora: bitsandbytes would round the biases to 16 bits in place."
             )
         need_lora = [spec.name for spec in fields(self) if describes_adapter(spec.name)]
-        given = [f"--{name}" for name in (*need_lora, "merge_lora") if getattr(self, name) != getattr(LoraFlags, name)]
+        given = [
+            f"--{name}"
+            for name in (*need_lora, "merge_lora", "fp8_base")
+            if getattr(self, name) != getattr(LoraFlags, name)
+        ]
         if given and not self.lora and not self._starts_from_adapter():
             raise UserError(f"Give --use_lora or --lora_r with {', '.join(given)}.")
 

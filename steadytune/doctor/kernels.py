@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from ..model.checks.agreement import Disagreement
-from ..model.checks.forward import check_kernel
+from ..model.checks.attention import check_kernel
 from ..model.checks.fusion import check_fused_kernel
 from ..model.kernels import attention, fused
 from ..model.kernels.attention import Call, Kernel, Options
@@ -27,7 +27,7 @@ def check_kernels(report: Report) -> None:
     device = report.world.device
     half = half_precision(device)
     triton = fused.uses_triton(device)
-    for name in fused.KERNELS:
+    for name in (name for name in fused.KERNELS if name != fused.EXPERTS):  # That one needs a mixture to try.
         model = tiny_model(32000, "gelu_pytorch_tanh" if name == fused.GEGLU else "silu")
         check = partial(check_fused_kernel, name, model, device)
         fix = f"{_FALLS_BACK} {_TRITON_FIX if triton else _TORCH_FIX}"

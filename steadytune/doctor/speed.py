@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ..data.batching.pack import make_pack
 from ..data.examples import Example
 from ..distributed.world import World
-from ..model.checks.forward import choose_kernel
+from ..model.checks.attention import choose_kernel
 from ..model.checks.fusion import kernels_of, sound_kernels
 from ..model.families import PLAIN_MODEL_TYPE
 from ..model.kernels import attention

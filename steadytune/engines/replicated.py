@@ -1,27 +1,33 @@
 """One device, or DDP: every rank holds the whole model, and autocast lowers the arithmetic."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 
-from ..data.batching.pack import Pack
-from ..model.parameters import trained
+from ..data.batching.pack import Pack, padded, rounded_length
+from ..model.checks.agreement import problem_on_any_rank
+from ..model.parameters import make_resident, trained
 from .base import Recovery, Update
-from .buckets import GradientBuckets, allocate_gradients
+from .buckets import GradientBuckets
+from .replay import Replayer
+from .replay_check import check_replay, packs_of_one_shape
 from .torch_engine import TorchEngine
 
 
 class ReplicatedEngine(TorchEngine):
+    _replayer: Replayer | None = None
+    _replayed_tokens = 0
+
     def _place(self) -> None:
         """Every rank has loaded the same weights, so none are sent."""
         self.replica = (self._world.rank, self._world.size)
         self._cast(self._objective)
         self._objective.to(self._world.device)
-        parameters = trained(self._objective.model).values()
-        for parameter in parameters:
-            parameter.grad_dtype = torch.float32  # Micro-batches add up in fp32, whatever the weight's dtype.
-        self._buckets = GradientBuckets(parameters, self._world.size) if self._world.size > 1 else None
+        self._buckets = GradientBuckets(trained(self._objective.model).values(), self._world.size)
+        for parameter in self._objective.parameters():
+            make_resident(parameter)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self._world.device.type, self._dtype, self._dtype != torch.float32, cache_enabled=False)
@@ -32,17 +38,38 @@ class ReplicatedEngine(TorchEngine):
     def keep(self, weights: bool, gradients: bool) -> None:
         """Replicas have nothing to gather, and always reduce once a step."""
 
+    def start_replaying(self, tokens: int, longest: int) -> str | None:
+        """Pad packs to up to `tokens` and replay them, if that passes its check on every rank. Else, return why not.
+
+        `longest` is the longest example's length. The check records the largest shape, which sizes the graphs' pool.
+        """
+        replayer = Replayer(self._weighted_pass, self._world.device)
+        vocabulary = self._objective.inner.config.get_text_config().vocab_size
+        packs = packs_of_one_shape(tokens, longest, vocabulary // 2, self._objective.mode.share)
+        check = partial(check_replay, replayer, self._weighted_pass, self.infer, self._buckets.flat, packs)
+        if problem := problem_on_any_rank(check, self._world):
+            return problem
+        self._replayer, self._replayed_tokens = replayer, tokens
+        return None
+
+    def stop_replaying(self) -> None:
+        """Free the graphs and their pool."""
+        self._replayer, self._replayed_tokens = None, 0
+
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
-        if self._trained_dtype != torch.float32:
-            # Made during the pass, between the 16-bit gradients that come and go, they would fragment the memory.
-            allocate_gradients(each for each in self._parameters.values() if each.grad is None)
-        if self._buckets and last:
+        if self._replayer and rounded_length(len(pack.input_ids) + 1) <= self._replayed_tokens:
+            # A graph would keep a Python number for good, so the factor goes into the pack. It sends no bucket.
+            factor = self._factor(weight)
+            return self._replayer(padded(pack, factor)) * (weight / factor)
+        if last:
             self._buckets.expect_last_backward()
         return super().backward(pack, weight, last)
 
+    def _weighted_pass(self, pack: Pack) -> torch.Tensor:
+        return self._pass(pack, 1.0)
+
     def update(self, loss: torch.Tensor, rate: float) -> Update:
-        if self._buckets:
-            self._buckets.finish()
+        self._buckets.finish()
         return super().update(loss, rate)
 
     @property
@@ -50,21 +77,19 @@ class ReplicatedEngine(TorchEngine):
         return self
 
     def send_gradients(self) -> None:
-        if self._buckets:
-            self._buckets.send_rest()
+        self._buckets.send_rest()
 
     def discard(self) -> None:
-        if self._buckets:
-            self._buckets.finish()  # Other ranks may have sent theirs, and would wait for this one's.
+        self._buckets.finish()  # Other ranks may have sent theirs, and would wait for this one's.
         self._zero_gradients()
 
+    def _gradients(self) -> list[torch.Tensor]:
+        return self._buckets.flat
+
     def _zero_gradients(self) -> None:
-        if self._buckets:
-            self._buckets.zero()
-        else:
-            super()._zero_gradients()
+        torch._foreach_zero_(self._buckets.flat)
 
     def close(self) -> None:
         super().close()
-        if self._buckets:
-            self._buckets.close()
+        self.stop_replaying()
+        self._buckets.close()

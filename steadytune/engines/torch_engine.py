@@ -36,6 +36,8 @@ class TorchEngine(ABC):
         self._place()
         self._parameters = trained(objective.model)
         self._optimizer = optimizer(self._parameters, plan, self._local)
+        if config.fused_kernels and world.device.type == "cuda" and not layout.offload_optimizer:
+            self._optimizer.compile(world)
         base.write_weights(self.slices("weight"), originals)
 
     @abstractmethod
@@ -57,31 +59,41 @@ class TorchEngine(ABC):
                 parameter.data = base.placed(parameter.data, self._world.device, dtype, copy=parameter.requires_grad)
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
-        factor = weight * self._world.size * (self._scaler.scale if self._scaler else 1)  # Ranks are averaged.
+        return self._pass(pack.to(self._world.device), self._factor(weight)) * weight
+
+    def _factor(self, weight: float) -> float:
+        """What the loss is multiplied by for the backward pass. The ranks' gradients are averaged."""
+        return weight * self._world.size * (self._scaler.scale if self._scaler else 1)
+
+    def _pass(self, pack: Pack, factor: float) -> torch.Tensor:
+        """Add `factor` times the gradient of a pack that is on the device. Returns its loss."""
         with self._autocast():
-            loss = self._objective(pack.to(self._world.device), factor)
+            loss = self._objective(pack, factor)
         (loss * factor).backward()
-        return loss.detach() * weight
+        return loss.detach()
+
+    def _gradients(self) -> list[torch.Tensor]:
+        """Tensors that hold this rank's part of the gradient."""
+        gradients = []
+        for parameter in self._parameters.values():
+            if parameter.grad is None:  # torch would skip it, while DeepSpeed decays it and counts the step.
+                parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
+            gradients.append(self._local(parameter.grad)[1])
+        return gradients
 
     def _zero_gradients(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
 
     def update(self, loss: torch.Tensor, rate: float) -> Update:
-        gradients = []
-        for parameter in self._parameters.values():
-            if parameter.grad is None:  # torch would skip it, while DeepSpeed decays it and counts the step.
-                parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
-            gradients.append(self._local(parameter.grad)[1])
+        gradients = self._gradients()
         square = torch.nn.utils.get_total_norm(gradients).square().to(loss.device) / self.replica[1]
         total, square = self._world.sum(torch.stack([loss, square])).tolist()  # The one wait for the device.
         scale = self._scaler.scale if self._scaler else 1.0
         norm = math.sqrt(square) / scale if math.isfinite(total) else math.nan
         if math.isfinite(norm):
             clip = min(self._max_norm / (norm + 1e-6), 1.0) if self._max_norm else 1.0
-            if clip != scale:
-                torch._foreach_mul_(gradients, clip / scale)
-            self._optimizer.step(rate)
+            self._optimizer.step(rate, clip / scale)
         if self._scaler and math.isfinite(total):
             self._scaler.update(overflow=not math.isfinite(norm))
         self._zero_gradients()

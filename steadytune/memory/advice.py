@@ -36,7 +36,7 @@ def describe_memory(plan: MemoryPlan) -> str:
 def check_fit(plan: MemoryPlan, measure: Measure) -> None:
     """Say whether the run fits, and refuse one that cannot. A plan for another machine is only a question."""
     config, machine = plan.config, plan.machine
-    if machine.capacity == math.inf or plan.earlier:
+    if machine.capacity == math.inf or (plan.earlier and config.fits):
         return
     place = f"in --memory_limit {config.memory_limit:g}" if machine.limited else f"a GPU of {_card(plan)}"
     if plan.fits:

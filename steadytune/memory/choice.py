@@ -9,9 +9,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..config import Config
+from ..data.batching.pack import rounded_length
 from ..engines.layout import Layout
 
 _FORWARD_SHARE = 1 / 3  # Of a block's arithmetic. This is what recomputing it adds.
+_PASS_ON_DEVICE = 128  # Tokens' worth of a GPU's own time for each pass over the weights, however few tokens it serves.
+_POOL_GAPS = 1.25  # The graphs' pool cannot lend its free blocks, so it is larger than the tensors in it.
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Choice:
     keep_gradients: bool = False  # Gradients are reduced once a step.
     tiled: bool = False  # The MLPs and norms run in tiles along the sequence.
     offloaded: bool = False  # The inputs of recomputed blocks wait in host memory.
+    replayed: int = 0  # Micro-batches that pad to at most this many tokens are padded, and replayed as CUDA graphs.
 
     @classmethod
     def of_flags(cls, config: Config, tokens: int, blocks: int) -> "Choice":
@@ -39,6 +43,8 @@ class Choice:
             parts.append("MLPs and norms in tiles")
         if self.offloaded:
             parts.append("activations offloaded")
+        if self.replayed:
+            parts.append(f"CUDA graphs up to {self.replayed:,} tokens")
         return "; ".join(parts)
 
 
@@ -73,17 +79,23 @@ class Costs:
     chunk_tokens: int
 
     can_offload: bool  # Whether the host's memory is another than the device's.
-    overhead: float  # The time that a micro-batch takes however small it is.
+    overhead: float  # The time that the host takes for a micro-batch, however small it is.
+    overlaps: bool = False  # Whether the device computes while the host launches, as a GPU does.
+    most_replayed: int = 0  # The largest micro-batch that a CUDA graph would speed up, or 0 where there can be none.
 
     def parts(self, choice: Choice) -> dict[str, float]:
         """The peak, by use."""
-        return {
+        parts = {
             "weights": self.weights + (self.kept_weights if choice.keep_weights else 0),
             "gradients": self.gradients + (self.kept_gradients if choice.keep_gradients else 0),
             "optimizer": self.optimizer,
             "activations": self._activations(choice),
             "buffers": self.buffers,
         }
+        if choice.replayed:  # The first pack of each shape runs plainly, beside the pool.
+            in_pool = self._activations(replace(choice, tokens=choice.replayed)) + max(self.buffers, 0)
+            parts["CUDA graphs"] = _POOL_GAPS * in_pool
+        return parts
 
     def memory(self, choice: Choice) -> float:
         return sum(self.parts(choice).values())
@@ -113,10 +125,20 @@ class Costs:
             passes += 1 if choice.keep_gradients else split.micro_batches
             passes_in_overhead += 1
         recomputing = _FORWARD_SHARE * choice.recomputed / max(self.blocks, 1)
-        return split.computed * (1 + recomputing) + self.overhead * passes / passes_in_overhead
+        on_device, on_host = split.computed * (1 + recomputing), self.overhead * passes / passes_in_overhead
+        if not self.overlaps:
+            return on_device + on_host
+        if split.computed / split.micro_batches < choice.replayed:
+            on_host = 0
+        return max(on_device + _PASS_ON_DEVICE * passes, on_host * (1 + recomputing))
+
+    def replay_sizes(self, tokens: int) -> list[int]:
+        """The values of `Choice.replayed` that are worth trying for micro-batches of up to `tokens`, largest first."""
+        size = min(rounded_length(tokens + 1), self.most_replayed)
+        return [rounded_length(size * share // 4) for share in (4, 3, 2, 1)] if size else []
 
     def matching(self, choice: Choice, peak: float) -> "Costs":
-        """These costs, with the buffers moved so that `choice` comes to its measured `peak`."""
+        """These costs, with the buffers moved so that `choice` comes to its measured `peak`. It has no graphs."""
         return replace(self, buffers=self.buffers + peak - self.memory(choice))
 
     def last_resorts(self, tokens: int) -> list[Choice]:
@@ -155,7 +177,8 @@ def _fastest(costs: Costs, splits: Sequence[Split], room: float, recompute: bool
     def preference(choice: Choice) -> tuple[float, ...]:
         # Ties go against recomputation, which unlike a collective overlaps with nothing. Of two budgets that cut the
         # usual step alike, the larger also takes an unusually long step in fewer pieces.
-        return round(times[choice], 6), choice.recomputed, choice.keep_gradients, -choice.tokens
+        extras = choice.recomputed, choice.keep_gradients, choice.replayed > 0
+        return round(times[choice], 6), *extras, -choice.replayed, -choice.tokens
 
     return min(fitting, key=preference, default=None)
 
@@ -163,6 +186,8 @@ def _fastest(costs: Costs, splits: Sequence[Split], room: float, recompute: bool
 def _choices(costs: Costs, tokens: int) -> Iterator[Choice]:
     for recomputed in range(costs.blocks + 1):
         yield Choice(tokens, recomputed)
+        for replayed in costs.replay_sizes(tokens):
+            yield Choice(tokens, recomputed, replayed=replayed)
         if costs.kept_weights:
             yield Choice(tokens, recomputed, keep_weights=True)
         if costs.kept_gradients:  # ZeRO-3 can hold a whole gradient only beside its whole weight.
@@ -174,6 +199,8 @@ def smaller(choice: Choice, costs: Costs, divisible: int) -> Choice | None:
 
     `divisible` is the size of the step's largest micro-batch, or 0 if that holds a single example.
     """
+    if choice.replayed:
+        return replace(choice, replayed=0)
     if divisible:
         return replace(choice, tokens=max(min(choice.tokens, divisible) // 2, 1), keep_gradients=False)
     untried = costs.last_resorts(choice.tokens)

@@ -20,13 +20,16 @@ GB = 1e9
 _FOUR_BIT_BYTES = 0.516  # With the block scales.
 _WHOLE_LOGIT = 12  # Bytes, in a whole table: the logit, its log-probability and a gradient.
 _GPUS_IN_A_NODE = 8  # Where no launcher says.
-_OVERHEAD_TOKENS = {"cpu": 128, "cuda": 1024}  # A guess at a micro-batch's fixed time. The probes measure it.
+_CPU_OVERHEAD = 128  # Tokens' worth. A guess at a micro-batch's fixed time, which the probes measure.
+# The arithmetic that an H100 does while the host launches both passes of a block: 5 ms at 500 TFLOP/s.
+_FLOPS_WHILE_LAUNCHING = 2.5e12
+_MOST_REPLAYED = 8192  # Tokens. Each further doubling would bring eight more graphs to record.
 _PINNED_ROUNDING = 4 / 3  # Of many tensors of mixed sizes, each in a pinned block whose size is a power of two.
 _BACKWARD_SHARE = 0.5  # The backward pass holds the gradients of about this share of a block's saved values at once.
 
 
-def estimate(sizes: ModelSizes, config: Config, layout: Layout, device: str) -> Costs:
-    """Offloaded state counts only on a CPU."""
+def estimate(sizes: ModelSizes, config: Config, layout: Layout, device: str, speed: float = 1.0) -> Costs:
+    """Estimate a run's costs. Offloaded state counts only on a CPU. `speed` is a GPU's, relative to an H100."""
     width, autocasts = _width(config), _autocasts(config, layout)
     # Under autocast, an fp32 embedding keeps the residual stream in fp32.
     stream = sizes.hidden * (4 if autocasts and not config.lora else width)
@@ -47,16 +50,18 @@ def estimate(sizes: ModelSizes, config: Config, layout: Layout, device: str) -> 
     weights, gradients, optimizer = _state_bytes(sizes, config, layout, device)
     # DeepSpeed would sum unreduced gradients in 16 bits, and the result would depend on the micro-batches.
     keeps_gradients = layout.stage >= 2 and (layout.engine == "fsdp" or config.precision == "fp32")
+    token_flops = (4 if config.lora else 6) * sizes.active  # A frozen weight takes no gradient.
+    overhead = _CPU_OVERHEAD if device == "cpu" else speed * _FLOPS_WHILE_LAUNCHING * max(sizes.blocks, 1) / token_flops
     return Costs(
         layout=layout,
         blocks=sizes.blocks,
         weights=weights,
         gradients=gradients,
         optimizer=optimizer,
-        buffers=_engine_buffers(sizes, config, layout, device) + _model_buffers(sizes, config),
+        buffers=_engine_buffers(sizes, config, layout, device) + _model_buffers(sizes, config, layout),
         kept_weights=width * (sizes.trained + sizes.frozen) if layout.stage == 3 else 0,
         kept_gradients=4 * sizes.trained if keeps_gradients else 0,
-        block=width * sizes.trained_in_block if autocasts else 0,
+        block=width * sizes.trained_in_block if autocasts and not config.fused_kernels else 0,
         input_token=stream,
         block_token=block_token,
         backward_token=at_work(1) - block_token,
@@ -65,8 +70,16 @@ def estimate(sizes: ModelSizes, config: Config, layout: Layout, device: str) -> 
         logit_token=sizes.vocabulary * (4 if width == 4 else 4 + width),
         chunk_tokens=max(CHUNK_LOGITS[device] // sizes.vocabulary, 1),
         can_offload=device != "cpu" and sizes.blocks > 0,
-        overhead=_OVERHEAD_TOKENS[device],
+        overhead=overhead,
+        overlaps=device != "cpu",
+        most_replayed=min(int(overhead), _MOST_REPLAYED) if _can_replay(sizes, config, layout, device) else 0,
     )
+
+
+def _can_replay(sizes: ModelSizes, config: Config, layout: Layout, device: str) -> bool:
+    """Under DDP a replay sends no gradient until it is over, which only an adapter's are small enough for."""
+    engine_allows = layout.engine == "torch" and (layout.ranks == 1 or config.lora)
+    return config.cuda_graphs and device == "cuda" and sizes.replayable and engine_allows
 
 
 def checkpoint_bytes(sizes: ModelSizes) -> int:
@@ -103,6 +116,8 @@ def _state_bytes(sizes: ModelSizes, config: Config, layout: Layout, device: str)
     else:
         weights = (frozen + cost.weight * sizes.trained) / shards
         optimizer = cost.state * sizes.trained / shards
+        if layout.engine == "torch":  # Each weight in FP8, and its transpose.
+            weights += 2 * sizes.fp8
     gradients = whole_gradient + cost.gradient * sizes.trained / shards
     if device != "cpu" and layout.offload_optimizer:
         gradients, optimizer = whole_gradient, 0
@@ -141,7 +156,7 @@ def _width(config: Config) -> int:
 
 
 def _autocasts(config: Config, layout: Layout) -> bool:
-    """Whether trained weights are in fp32, with a 16-bit copy of each that is kept for the backward pass."""
+    """Whether trained weights are in fp32, and are cast to 16 bits for their products."""
     stored = layout.optimizer(config).weight_dtype(config.precision)
     return layout.engine == "torch" and stored != DTYPES[config.precision]
 
@@ -158,13 +173,17 @@ def _frozen_bytes(sizes: ModelSizes, config: Config) -> float:
     return (sizes.frozen - quantized) * _width(config) + quantized * _FOUR_BIT_BYTES
 
 
-def _model_buffers(sizes: ModelSizes, config: Config) -> float:
-    width = _width(config)
-    # The head's gradient is summed in fp32, and a 16-bit run has a copy of it or of the head.
-    total = sizes.head * (4 if width == 4 else 4 + width) if sizes.head_trains else 0
-    if config.lora:  # A block's experts with the adapter added in, and their gradient.
+def _model_buffers(sizes: ModelSizes, config: Config, layout: Layout) -> float:
+    width, total = _width(config), 0.0
+    if sizes.head_trains and layout.engine == "torch" and config.fused_kernels:  # Its gradient goes into its sum.
+        total = width * sizes.head if _autocasts(config, layout) else 0
+    elif sizes.head_trains:  # Its gradient is summed in fp32, and a 16-bit run has a copy of that or of the head.
+        total = sizes.head * (4 if width == 4 else 4 + width)
+    if config.lora and not config.fused_kernels:  # A block's experts with the adapter added in, and their gradient.
         total += 2 * width * sizes.experts_in_block
-    if config.q_lora:  # A 4-bit layer while it is in use. Experts are widened into the copy above.
+    elif config.quantizes_experts:  # A block's experts while they are in use.
+        total += width * sizes.experts_in_block
+    if config.q_lora:  # A 4-bit layer while it is in use.
         total += width * sizes.largest_matrix
     return total
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.distributed import DistError
 from ..data.batching.batches import Batch, Batcher
 from ..distributed.world import World
 from ..engines.base import Engine
+from ..engines.replicated import ReplicatedEngine
 from ..errors import RunError, UserError, one_line
 from ..model.recompute import Recomputation
 from ..schedule import Plan
@@ -21,7 +22,7 @@ from .failures import Dropped, is_lost_peer, is_out_of_memory
 from .gauge import Gauge, usable
 from .plan import MemoryPlan
 from .probes import InconclusiveProbes, Prober
-from .record import KEY, FitRecord, leave_note, setting_of
+from .record import FitRecord, leave_note, note_in
 from .step_shape import StepShape, measure_steps
 
 logger = logging.getLogger(__name__)
@@ -42,8 +43,7 @@ class Fitter:
         """`hardware` is what each checkpoint saves, and is kept up to date."""
         self._plan, self._world, self._engine, self._recomputation = plan, world, engine, recomputation
         self.gauge, self._hardware = gauge, hardware
-        setting = setting_of(plan.config, plan.asked, plan.machine.name, plan.sizes.total, plan.workload.longest)
-        self._adopt(plan.earlier or FitRecord(setting, plan.choice, sharded=plan.layout != plan.asked))
+        self._adopt(plan.record)
 
     def start(self, batcher: Batcher, schedule: Plan) -> None:
         if self.record.setbacks:
@@ -62,10 +62,15 @@ class Fitter:
     def _apply(self, choice: Choice) -> None:
         self._recomputation.set(choice.recomputed, choice.tiled, choice.offloaded)
         self._engine.keep(choice.keep_weights, choice.keep_gradients)
+        if not choice.replayed and isinstance(self._engine, ReplicatedEngine):
+            self._engine.stop_replaying()
+
+    def give_up_replay(self) -> None:
+        self._adopt(replace(self.record, choice=replace(self.choice, replayed=0)))
 
     def _adopt(self, record: FitRecord) -> None:
         self.record = record
-        self._hardware[KEY] = asdict(record)
+        note_in(self._hardware, record)
         self._apply(record.choice)
 
     def _measure(self, gauge: Gauge, shape: StepShape) -> None:
@@ -80,7 +85,9 @@ class Fitter:
         except Exception as error:
             if isinstance(error, RunError | DistError) or is_lost_peer(error):
                 raise
-            cautious = smaller(replace(self.choice, tokens=shape.longest), self._plan.costs, 0) or self.choice
+            cautious = (
+                smaller(replace(self.choice, tokens=shape.longest, replayed=0), self._plan.costs, 0) or self.choice
+            )
             self._leave_note(cautious)
             raise RunError(
                 f"--auto_fit could not measure ({one_line(error)[:200]}), and the engine cannot go on after that. "

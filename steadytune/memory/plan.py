@@ -17,12 +17,14 @@ from ..schedule import Plan
 from .choice import Choice, Costs, Split, choose
 from .estimate import GB, estimate, host_bytes
 from .gauge import free_gpu_bytes, resident_bytes, usable
-from .record import FitRecord
+from .record import FitRecord, setting_of
 from .sizes import ModelSizes
 from .step_shape import measure_steps
 
 GIB = 2**30  # GPUs are sold in these, as "GB".
 _ACTIVATIONS_ERROR = 1.5  # How far their estimate may be too high. That of the state is a plain count.
+# Roughly, by compute capability: A100, H100, B200 and B300, and all other cards.
+_SPEEDS, _OTHER_SPEED = {(8, 0): 0.4, (9, 0): 1.0, (10, 0): 2.0, (10, 3): 2.0}, 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,7 @@ class Machine:
     limited: bool = False  # Whether the capacity is --memory_limit.
     taken: float = 0  # By the process itself, where that counts against the capacity.
     host: float = math.inf  # Free on a node with GPUs.
+    speed: float = 1.0  # Of a GPU's 16-bit matmuls, relative to an H100's.
 
     @property
     def room(self) -> float:
@@ -50,7 +53,8 @@ def find_machine(config: Config, world: World) -> Machine:
         machine = Machine(device="cuda", name="planned", capacity=capacity)
     elif world.device.type == "cuda":
         name, capacity = torch.cuda.get_device_name(world.device), free_gpu_bytes(world.device)
-        machine = Machine(device="cuda", name=name, capacity=capacity, host=host_memory.available_bytes())
+        speed = _SPEEDS.get(torch.cuda.get_device_capability(world.device), _OTHER_SPEED)
+        machine = Machine(device="cuda", name=name, capacity=capacity, host=host_memory.available_bytes(), speed=speed)
     else:
         machine = Machine(
             device="cpu", name="cpu", capacity=math.inf, taken=resident_bytes() if config.memory_limit else 0
@@ -113,6 +117,18 @@ class MemoryPlan:
         return self.costs.layout
 
     @property
+    def record(self) -> FitRecord:
+        """The earlier start's record, or else one of this plan's choice."""
+        setting = setting_of(self.config, self.asked, self.machine.name, self.sizes.total, self.workload.longest)
+        return self.earlier or FitRecord(setting, self.choice, sharded=self.layout != self.asked)
+
+    def without_replay(self) -> "MemoryPlan":
+        """For a model that its start-up checks have put on a path that no graph can hold."""
+        earlier = self.earlier and replace(self.earlier, choice=replace(self.earlier.choice, replayed=0))
+        costs, choice = replace(self.costs, most_replayed=0), replace(self.choice, replayed=0)
+        return replace(self, costs=costs, choice=choice, earlier=earlier)
+
+    @property
     def heaviest(self) -> Choice:
         """The choice, with the largest micro-batch that is likely to come."""
         tokens = min(self.choice.tokens, self.workload.heavy_step)
@@ -171,11 +187,11 @@ def plan_memory(
     machine: Machine,
     earlier: FitRecord | None = None,
 ) -> MemoryPlan:
-    options = [estimate(sizes, config, layout, machine.device)]
+    options = [estimate(sizes, config, layout, machine.device, machine.speed)]
     # The engine is ours to choose if the flags name none. 4-bit weights cannot be sharded.
     if config.fits and layout.ranks > 1 and not (config.deepspeed or config.fsdp or config.q_lora):
-        options.append(estimate(sizes, config, Layout("fsdp", layout.ranks, stage=3), machine.device))
-    if earlier:
+        options.append(estimate(sizes, config, Layout("fsdp", layout.ranks, stage=3), machine.device, machine.speed))
+    if earlier and config.fits:
         costs, choice = options[-1 if earlier.sharded else 0], earlier.choice
     elif config.fits and machine.capacity < math.inf:
         costs, choice = choose(options, workload.splits, machine.room, config.recomputes)
@@ -184,4 +200,14 @@ def plan_memory(
     else:
         tokens = workload.micro_batch_tokens(config.per_device_train_batch_size)
         costs, choice = options[0], Choice.of_flags(config, tokens, sizes.blocks)
-    return MemoryPlan(config, sizes, workload, machine, layout, costs, choice, earlier)
+    plan = MemoryPlan(config, sizes, workload, machine, layout, costs, choice, earlier)
+    if config.fits:
+        return plan
+    return replace(plan, choice=replace(choice, replayed=earlier.choice.replayed if earlier else _most_replayed(plan)))
+
+
+def _most_replayed(plan: MemoryPlan) -> int:
+    """Where the flags decide all else: the largest graphs whose pool fits beside it. Offloading cannot be recorded."""
+    heaviest = plan.heaviest
+    sizes = [] if heaviest.offloaded or plan.machine.capacity == math.inf else plan.costs.replay_sizes(heaviest.tokens)
+    return next((size for size in sizes if plan.costs.memory(replace(heaviest, replayed=size)) <= plan.machine.room), 0)

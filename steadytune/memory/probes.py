@@ -21,7 +21,9 @@ from .step_shape import StepShape
 _COUNTED_BLOCKS = 4  # Enough for a model that alternates kinds of layer.
 _FEWEST_TOKENS, _MOST_TOKENS = 32, 4096  # Of the micro-batch whose saved tensors are counted.
 _HEAD_AT_WORK = 3  # A whole table of logits is held as logits, log-probabilities and a gradient.
-_LEAST_OVERHEAD, _MOST_OVERHEAD = 16, {"cpu": 512, "cuda": 2048}  # Tokens' worth. Timings outside these are noise.
+_LEAST_OVERHEAD, _MOST_CPU_OVERHEAD = 16, 512  # Tokens' worth. Timings outside these are noise.
+_CLEARLY_LONGER = 1.3  # A GPU's time grows with the tokens only once they take longer than the host does.
+_MOST_PROBED = 8192  # Tokens. Attention's time grows with their square, while memory grows in step with them.
 _CHECKS = 3
 
 
@@ -64,21 +66,26 @@ class Prober:
             expected = costs.memory(choice)
             if expected + (expected - measured) <= room or expected > capacity:
                 break  # It fits even if the part that is extrapolated is twice as large, or it cannot fit.
-            costs, checked = costs.matching(choice, self._peak(choice, capacity)), choice
+            costs, checked = self._corrected(costs, choice, capacity), choice
             if (choice := best()) == checked:
                 break
         return replace(self.plan, costs=costs, choice=choice), capacity
 
-    def _peak(self, choice: Choice, capacity: float) -> float:
-        packs = [self.shape.stand_in(2), self.shape.stand_in(choice.tokens)]  # The second finds gradients in place.
+    def _corrected(self, costs: Costs, choice: Choice, capacity: float) -> Costs:
+        """The costs, matched to the measured peak of `choice`. A long micro-batch is tried at a part of its length."""
+        plain = replace(choice, replayed=0)
+        probed = replace(plain, tokens=min(choice.tokens, _MOST_PROBED))
+        packs = [self.shape.stand_in(2), self.shape.stand_in(probed.tokens)]  # The second finds gradients in place.
         try:
-            return self._step(choice, packs, is_out_of_memory)[0]
+            error = self._step(probed, packs, is_out_of_memory)[0] - costs.memory(probed)
         except Dropped:
-            return capacity + 1
+            return costs.matching(probed, capacity + 1)
+        # An estimate that was too low may be so for each token.
+        return costs.matching(plain, costs.memory(plain) + max(error, error * choice.tokens / probed.tokens))
 
     def _counted_costs(self) -> tuple[Costs, float]:
         """The costs, with what the last blocks really save in place of the estimate's figure, and the probe's peak."""
-        costs, device = self.plan.costs, self.world.device.type
+        costs = self.plan.costs
         kept = min(costs.blocks, _COUNTED_BLOCKS)
         probed = Choice(min(self.shape.longest, _MOST_TOKENS), costs.blocks - kept)
         half_full = (costs.memory(replace(probed, tokens=0)) + self.plan.machine.room) / 2
@@ -93,9 +100,7 @@ class Prober:
         if min(peak, added, sum(vars(large.saved).values()) - sum(vars(small.saved).values())) <= 0:
             raise InconclusiveProbes("a longer micro-batch took no more memory than a shorter one")
 
-        per_token = (large.seconds - small.seconds) / added
-        overhead = small.seconds / per_token - small.tokens if per_token > 0 else _MOST_OVERHEAD[device]
-        costs = replace(costs, overhead=min(max(overhead, _LEAST_OVERHEAD), _MOST_OVERHEAD[device]))
+        costs = replace(costs, overhead=_overhead(costs, small, large))
         if kept:
             inside = (large.saved.inside - small.saved.inside) / added
             after = (large.saved.after - small.saved.after) / added
@@ -137,3 +142,14 @@ class Prober:
         with count_saved(self.recomputation.blocks[-_COUNTED_BLOCKS:]) as saved:
             self.engine.backward(pack, 1.0, last).item()  # Reading the loss waits for the device.
         return Reading(len(pack.input_ids), time.perf_counter() - began, saved)
+
+
+def _overhead(costs: Costs, small: Reading, large: Reading) -> float:
+    """The host's time for a micro-batch in tokens' worth, from the times of two."""
+    if costs.overlaps:  # The small one took the host's time, and the large one the longer of the two.
+        if large.seconds < _CLEARLY_LONGER * small.seconds:
+            return max(costs.overhead, large.tokens)
+        return large.tokens * small.seconds / large.seconds
+    per_token = (large.seconds - small.seconds) / (large.tokens - small.tokens)
+    overhead = small.seconds / per_token - small.tokens if per_token > 0 else _MOST_CPU_OVERHEAD
+    return min(max(overhead, _LEAST_OVERHEAD), _MOST_CPU_OVERHEAD)

@@ -23,7 +23,15 @@ _DECIDING_FLAGS = (
     "share_prefixes",
     "fused_kernels",
 )
-_DECIDING_IF_SET = ("tiled_mlp", "activation_offloading", "lean_optimizer")  # Records of release 0.1 do not have these.
+# These count only where they are not at their default, since the records of earlier releases do not have them.
+_DEFAULTS = {
+    "tiled_mlp": False,
+    "activation_offloading": False,
+    "lean_optimizer": False,
+    "fp8_base": False,
+    "cuda_graphs": True,
+    "fits": True,
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class FitRecord:
 def setting_of(config: Config, layout: Layout, device: str, parameters: int, longest: int) -> dict[str, Any]:
     """The hardware and flags for which a choice holds. If one of them differs on a resume, it is made anew."""
     setting = {"device": device, "layout": str(layout), "parameters": parameters, "longest": longest}
-    names = [*_DECIDING_FLAGS, *(name for name in _DECIDING_IF_SET if getattr(config, name))]
+    names = [*_DECIDING_FLAGS, *(name for name, default in _DEFAULTS.items() if getattr(config, name) != default)]
     return setting | {name: getattr(config, name) for name in names}
 
 
@@ -50,6 +58,11 @@ def earlier_record(out: Path | None, saved: Mapping[str, Any], setting: dict[str
             if content["setting"] == setting:
                 records.append(FitRecord(**content | {"choice": Choice(**content["choice"])}))
     return max(records, key=lambda record: record.setbacks, default=None)
+
+
+def note_in(hardware: dict[str, Any], record: FitRecord) -> None:
+    """Put the record into what each checkpoint saves."""
+    hardware[KEY] = asdict(record)
 
 
 def leave_note(out: Path, rank: int, record: FitRecord) -> None:

@@ -10,6 +10,8 @@ from ..config import Config
 from ..model.architecture import Architecture, blocks, linear_layers
 from ..model.build import outline_model
 from ..model.families.wrappers import tower_modules
+from ..model.kernels.linear_layers import fp8_layers, is_plain_lora
+from ..model.kernels.matching import gated_width
 from ..model.lora.experts import stacked_experts
 from ..model.objective import ForwardMode
 from ..model.parameters import trained
@@ -42,12 +44,15 @@ class ModelSizes:
     outside: int  # In no block.
     head: int
     head_trains: bool
+    active: float  # Those that a token is multiplied with: the head, and the blocks but the experts that it skips.
+    fp8: int  # Those that --fp8_base rounds.
 
     blocks: int  # Those that can be recomputed.
     block_values: list[BlockValues]
     hidden: int
     vocabulary: int
     chunked_loss: bool
+    replayable: bool
 
 
 def measure_model(
@@ -66,13 +71,20 @@ def sizes_of(planned: Any, config: Config, mode: ForwardMode) -> ModelSizes:
     experts = set(stacked_experts(model).values())
     linear = {layer.weight for layer in linear_layers(model).values() if not layer.weight.requires_grad}
 
+    skipped = sum(stack.numel() * max(1 - _experts_a_token(text) / len(stack), 0) for stack in experts)
+    # With dropout or DoRA, peft's own code keeps what the fused linear layers would compute again.
+    rebuilds = config.fused_kernels and not (config.lora_dropout or config.use_dora)
+
+    def saved(part: nn.Module) -> float:
+        return _saved_values(part, text) - (sum(map(gated_width, part.modules())) if rebuilds else 0)
+
     recomputation = Recomputation(model, mode.packed)
     # Blocks that cannot be recomputed are all at work at once, as a single large one would be.
     groups = recomputation.blocks or [nn.ModuleList(units)]
     block_values = []
     for group in groups:
-        tileable = sum(_saved_values(part, text) for part in group.children() if part in recomputation.tileable)
-        block_values.append(BlockValues(tileable, _saved_values(group, text) - tileable))
+        tileable = sum(saved(part) for part in group.children() if part in recomputation.tileable)
+        block_values.append(BlockValues(tileable, saved(group) - tileable))
     return ModelSizes(
         total=_count(model.parameters()),
         trained=_count(trained(model).values()),
@@ -84,12 +96,15 @@ def sizes_of(planned: Any, config: Config, mode: ForwardMode) -> ModelSizes:
         trained_in_block=max((_count(trained(unit).values()) for unit in units), default=0),
         outside=_count(each for each in on_device if each not in in_units),
         head=text.vocab_size * text.hidden_size,
-        head_trains=bool(trained(head)),
+        head_trains=bool(trained(head)) and not is_plain_lora(head),
+        active=_count(in_units) - skipped + text.vocab_size * text.hidden_size,
+        fp8=_count(layer.weight for layer in fp8_layers(model)) if config.fp8_base else 0,
         blocks=len(recomputation.blocks),
         block_values=block_values,
         hidden=text.hidden_size,
         vocabulary=text.vocab_size,
         chunked_loss=mode.chunked,
+        replayable=mode.replayable,
     )
 
 
@@ -97,9 +112,13 @@ def _count(parameters: Iterable[nn.Parameter]) -> int:
     return sum(parameter.numel() for parameter in parameters)
 
 
+def _experts_a_token(text: Any) -> int:
+    return getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 1
+
+
 def _saved_values(part: nn.Module, text: Any) -> float:
     """A matrix leads from the hidden states or back to them, and what is on its other side is saved."""
-    experts = getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 1
+    experts = _experts_a_token(text)
     values = 0.0
     for name, module in part.named_modules():
         if "lora_" in name:  # An adapter saves its rank's worth of values.

@@ -14,6 +14,7 @@ from ..data.batching.pack import Pack
 from .families.recurrent import SEQUENCE_INDEX, needs_sequence_index
 from .kernels import fused
 from .kernels.attention import IMPLEMENTATION, Call, Kernel, Packed, per_segment
+from .kernels.linear_layers import ADAPTER, is_plain_lora
 from .kernels.loss import Logits, chunked_loss, chunked_scores, plain_loss, plain_scores
 from .kernels.replacing import forwards_replaced
 from .noise import Neftune
@@ -31,7 +32,10 @@ class ForwardMode:
     kernel: Kernel = per_segment
     fused: frozenset[str] = frozenset()  # The fused kernels that passed their check.
     noise: Neftune | None = None
-    chunked: bool = True  # Without it the model makes its own table of logits, which a packed one never does.
+    chunked: bool = True  # Without it a whole table of logits is made: if unpacked, by the model's own forward.
+    fp8: bool = False  # The blocks' frozen matrices compute in FP8.
+    replayable: bool = False  # A pass reads nothing of a pack but its tensors, as a CUDA graph needs.
+    replayed: bool = False  # Small micro-batches are CUDA graphs. The engine decides this, once it knows the memory.
 
     def __str__(self) -> str:
         """What is on, for the line that starts with "Path"."""
@@ -41,6 +45,8 @@ class ForwardMode:
             "shared prefixes": self.share,
             "chunked loss": self.chunked,
             f"fused {', '.join(sorted(self.fused, key=str.lower))}": self.fused,
+            "FP8 base": self.fp8,
+            "CUDA graphs": self.replayed,
         }
         return ", ".join(name for name, on in parts.items() if on)
 
@@ -60,6 +66,10 @@ class Objective(nn.Module):
     @property
     def inner(self) -> Any:
         return without_peft_wrapper(self.model)
+
+    @property
+    def _makes_own_logits(self) -> bool:
+        return not (self.mode.packed or self.mode.chunked)
 
     @contextmanager
     def own_attention(self) -> Iterator[None]:
@@ -119,7 +129,7 @@ class Objective(nn.Module):
                 inputs[SEQUENCE_INDEX] = inputs["packed"]
         else:
             _forget_longest(model)
-        if not self.mode.chunked:
+        if self._makes_own_logits:
             outputs = model(**inputs)
             return plain(outputs.logits[0, pack.sources], pack.targets, pack.counts), outputs
         outputs = body_of(model)(**inputs)
@@ -130,11 +140,11 @@ class Objective(nn.Module):
     def _balancing_loss(self, pack: Pack, outputs: Any) -> torch.Tensor:
         """A mixture of experts' own, for each example by itself, and weighted by its supervised tokens."""
         model = self.inner
-        if self.mode.chunked:
+        if self._makes_own_logits:
+            losses = [outputs.aux_loss]
+        else:
             examples = zip(*(layer.split(pack.query_lengths) for layer in outputs.router_logits), strict=True)
             losses = [router_loss(model, router_logits) for router_logits in examples]
-        else:
-            losses = [outputs.aux_loss]
         weighted = [loss * supervised for loss, supervised in zip(losses, pack.supervised, strict=True)]
         return torch.stack(weighted).sum() * model.config.get_text_config().router_aux_loss_coef
 
@@ -160,18 +170,37 @@ def router_loss(model: Any, router_logits: tuple[torch.Tensor, ...]) -> torch.Te
     return function(router_logits, model.num_experts, model.num_experts_per_tok).float()
 
 
+def can_chunk(head: Any) -> bool:
+    """Whether the chunked loss can compute the head, with whatever an adapter has made of it."""
+    return type(_parts_of(head)[1]) is nn.Linear
+
+
+def head_bias(head: Any) -> torch.Tensor | None:
+    return _parts_of(head)[1].bias
+
+
+def _parts_of(head: Any) -> tuple[Any, Any]:
+    """The module that runs, and the layer that has the head's bias."""
+    if trains_in_full(head):
+        head = head.modules_to_save[ADAPTER]
+    if hasattr(head, "token_adapter"):  # peft's wrapper for trained token rows gives the merged matrix as its weight.
+        return head, head.original_module
+    return head, head.base_layer if is_plain_lora(head) else head
+
+
 def _through_head(
     head: Any, hidden: torch.Tensor, pack: Pack, transform: Logits, chunked: Measure, plain: Measure
 ) -> torch.Tensor:
-    if trains_in_full(head):
-        head = head.modules_to_save["default"]
-    # peft's wrapper for trained token rows presents the merged matrix as its weight.
-    linear = head.original_module if hasattr(head, "token_adapter") else head
-    if type(linear) is not nn.Linear:
+    if not can_chunk(head):
         return plain(transform(head(hidden)), pack.targets, pack.counts)
+    head, linear = _parts_of(head)
 
     def forward(inputs: torch.Tensor) -> torch.Tensor:
-        return chunked(inputs, head.weight, linear.bias, pack.targets, pack.counts, transform)
+        adapter = None
+        if is_plain_lora(head):
+            low = head.lora_A[ADAPTER](head.lora_dropout[ADAPTER](inputs)) * head.scaling[ADAPTER]
+            adapter = low, head.lora_B[ADAPTER].weight
+        return chunked(inputs, head.weight, linear.bias, pack.targets, pack.counts, transform, adapter=adapter)
 
     # The module is called, and called once, because ZeRO-3 gathers its weight in the module's hooks.
     with forwards_replaced({head: forward}):

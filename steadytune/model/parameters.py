@@ -1,5 +1,7 @@
 """Which of a model's parameters train, and the dtype of each precision."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -8,6 +10,20 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def trained(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def make_resident(parameter: Any) -> None:
+    """Promise the kernels that the parameter stays whole and in one place, and so does its fp32 `grad` if it trains."""
+    parameter.is_resident = True
+
+
+def is_resident(parameter: torch.Tensor) -> bool:
+    return getattr(parameter, "is_resident", False)
+
+
+def gradient_sum(parameter: torch.Tensor) -> torch.Tensor | None:
+    """The fp32 tensor that a kernel may add the parameter's gradient into. On None, the gradient goes to autograd."""
+    return parameter.grad if is_resident(parameter) else None
 
 
 def trains_in_full(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from ..config import Config
 from ..distributed.world import World
 from ..standalone.guard import prepare_for_training
 from .checks.forward import check_packing, choose_forward_mode
-from .kernels import cpu_linear, fused, recurrent
+from .kernels import fused, linear_layers, recurrent
 from .lora import experts
 from .objective import ForwardMode, without_peft_wrapper
 from .recompute import Recomputation
@@ -45,8 +45,8 @@ def replace_forwards(model: Any, mode: ForwardMode, device: torch.device) -> Rec
     model = without_peft_wrapper(model)
     # These compute a module in place of its own code. No module is in two of them.
     kernels = {
-        **(cpu_linear.forwards(model) if device.type == "cpu" else {}),
-        **experts.forwards(model),
+        **linear_layers.forwards(model, fused.LINEAR in mode.fused, mode.fp8, device),
+        **experts.forwards(model, fused.EXPERTS in mode.fused),
         **fused.forwards(model, mode.fused),
         **recurrent.forwards(model),
     }

@@ -35,8 +35,13 @@ class AdamW(Optimizer):
     def steps(self, count: int) -> None:
         set_steps(self._torch, count)
 
-    def step(self, rate: float) -> None:
+    def step(self, rate: float, gradient_scale: float = 1.0) -> None:
         set_rate(self._torch, rate)
+        # The fused kernel divides by this, which is how it serves torch's GradScaler.
+        device = next(iter(self._parameters.values())).device
+        vars(self._torch)["grad_scale"] = (
+            None if gradient_scale == 1 else torch.full((), 1 / gradient_scale, device=device)
+        )
         self._torch.step()
 
     def slice(self, kind: Kind, name: str) -> Slice:

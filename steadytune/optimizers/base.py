@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..config.hardware import Precision
+from ..distributed.world import World
 from ..schedule import Plan
 from ..state import Kind, Slice
 
@@ -43,8 +44,11 @@ class Optimizer(ABC):
     def cost(precision: Precision) -> Cost: ...
 
     @abstractmethod
-    def step(self, rate: float) -> None:
-        """Update the weights from their gradients, which the engine has summed and clipped."""
+    def step(self, rate: float, gradient_scale: float = 1.0) -> None:
+        """Update the weights from their summed gradients, times `gradient_scale`, which clips and unscales them."""
+
+    def compile(self, world: World) -> None:  # noqa: B027
+        """Make the update one GPU kernel, if it is not one yet and that passes its check. Every rank calls this."""
 
     @abstractmethod
     def slice(self, kind: Kind, name: str) -> Slice:

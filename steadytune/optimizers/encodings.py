@@ -20,9 +20,10 @@ class SplitWeight(Encoding):
         rounded, remainder = tensors
         return rounded.float().view(torch.int32).add_(remainder.int(), alpha=256).view(torch.float32)
 
-    def encode(self, values: torch.Tensor, offset: float) -> tuple[torch.Tensor, ...]:
+    def encode(self, values: torch.Tensor, offset: float | torch.Tensor) -> tuple[torch.Tensor, ...]:
         # Adding to a float's bits raises its magnitude, and carries into the exponent. CUDA's NaN would overflow.
-        bits = values.view(torch.int32).clamp(max=_QUIET_NAN).add_(int(offset * 256)).bitwise_right_shift_(8)
+        bits = values.view(torch.int32).clamp(max=_QUIET_NAN)
+        bits.add_(torch.as_tensor(offset * 256).int()).bitwise_right_shift_(8)
         remainder = bits.to(torch.int8)  # The last byte, as a number from -128 to 127.
         rounded = bits.add_(128).bitwise_right_shift_(8).to(torch.int16).view(torch.bfloat16)
         return rounded, remainder
@@ -46,7 +47,7 @@ class ScaledBlocks(Encoding):
             shares.mul_(shares.abs() if self.dtype.is_signed else shares)
         return shares.mul_(largest)
 
-    def encode(self, values: torch.Tensor, offset: float) -> tuple[torch.Tensor, ...]:
+    def encode(self, values: torch.Tensor, offset: float | torch.Tensor) -> tuple[torch.Tensor, ...]:
         top, shares = torch.iinfo(self.dtype).max, values.abs()
         largest = shares.amax(dim=1, keepdim=True)
         shares.div_(largest.clamp(min=_NEGLIGIBLE))

@@ -1,23 +1,31 @@
 """AdamW in about 9 bytes a parameter: 8-bit moments and, with --bf16, a bf16 weight with an 8-bit remainder.
 
-The gradient stays fp32, so accumulation and clipping are exact. An update widens one piece of the state at a time,
-takes torch's own AdamW step on it, and encodes it again.
+The gradient stays fp32, so accumulation and clipping are exact. An update decodes one piece of the state at a time,
+takes AdamW's step on it, and encodes it again. On a GPU that is one compiled kernel.
 """
 
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.optim.adamw import adamw
 
 from ..config.hardware import Precision
+from ..distributed.world import World
+from ..model.checks.agreement import agree, problem_on_any_rank
 from ..schedule import Plan
-from ..state import KINDS, Kind, Slice
+from ..state import KINDS, Encoding, Kind, Slice
 from .base import Cost, Local, Optimizer, decays
 from .encodings import ScaledBlocks, SplitWeight, block_size
 
+logger = logging.getLogger(__name__)
+
 PIECE = {"cpu": 1 << 18, "cuda": 1 << 24}  # Elements. A CPU gains from its cache, and a GPU from fewer launches.
+_COMPILED_PIECE = 1 << 26
 _BLOCK = 128
 _SHORTEST_ROW = 16  # With shorter rows, as norms and biases have, a block's scale would save little.
 _MOMENTS: dict[Kind, ScaledBlocks] = {
@@ -26,6 +34,22 @@ _MOMENTS: dict[Kind, ScaledBlocks] = {
     "exp_avg_sq": ScaledBlocks(torch.uint8, square_roots=3, least_code=16),
 }
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+_BELOW_ONE = 1 - 2**-24  # The last fp32 number before 1.
+_CHECKED_BLOCKS = 1000
+_CODE_ROUNDING = 0.02  # A compiled kernel rounds its last bit otherwise, which moves a few values by one code.
+
+
+class _Numbers(NamedTuple):
+    """They reach `update` in one tensor, so that it compiles once for all steps."""
+
+    gradient_scale: Any
+    kept_weight: Any  # What weight decay leaves.
+    new_mean: Any  # The gradient's share of each moment.
+    new_square: Any
+    step_size: Any
+    correction: Any  # Of the bias in the second moment's root.
+    epsilon: Any
+    offset: Any  # For rounding, as in `Encoding.encode`.
 
 
 class LeanAdamW(Optimizer):
@@ -34,6 +58,7 @@ class LeanAdamW(Optimizer):
     def __init__(self, parameters: Mapping[str, nn.Parameter], plan: Plan, local: Local) -> None:
         super().__init__(parameters, plan, local)
         self.steps = 0
+        self._compiled: Callable[..., None] | None = None
         self._remainders: dict[str, torch.Tensor] = {}
         self._moments: dict[tuple[Kind, str], Slice] = {}
         for name, parameter in parameters.items():
@@ -59,42 +84,71 @@ class LeanAdamW(Optimizer):
             return Cost(weight=2, gradient=4, state=1 + moments)
         return Cost(weight=4, gradient=4, state=moments)
 
-    def step(self, rate: float) -> None:
-        # Rounding to the nearest would drop every change of less than half a unit, step after step. These offsets fill
-        # the range from 0 to 1 evenly, so such changes add up. They depend on the step alone, and not on the layout.
-        offset = (self.steps * _GOLDEN_RATIO + 0.5) % 1
+    def step(self, rate: float, gradient_scale: float = 1.0) -> None:
+        numbers: dict[bool, torch.Tensor] = {}
         for name, parameter in self._parameters.items():
             assert parameter.grad is not None
             start, gradient = self._local(parameter.grad)
+            if (decay := decays(parameter)) not in numbers:
+                numbers[decay] = self._numbers(rate, gradient_scale, decay).to(gradient.device)
             state = [self.slice(kind, name) for kind in KINDS]
-            for piece in state[-1].pieces(PIECE[gradient.device.type]):  # A moment's blocks decide where to cut.
+            size = _COMPILED_PIECE if self._compiled else PIECE[gradient.device.type]
+            for piece in state[-1].pieces(size):  # A moment's blocks decide where to cut.
                 parts = [whole.between(piece.start, piece.stop) for whole in state]
-                values = [part.read() for part in parts]
-                self._update(
-                    values, gradient.view(-1)[piece.start - start : piece.stop - start], rate, decays(parameter)
-                )
-                for part, updated in zip(parts, values, strict=True):
-                    part.write(updated, offset)
+                own = gradient.view(-1)[piece.start - start : piece.stop - start]
+                _update_slices(self._compiled or update, parts, own, numbers[decay])
         self.steps += 1
 
-    def _update(self, values: list[torch.Tensor], gradient: torch.Tensor, rate: float, decay: bool) -> None:
-        weight, exp_avg, exp_avg_sq = values
-        adamw(
-            params=[weight],
-            grads=[gradient],
-            exp_avgs=[exp_avg],
-            exp_avg_sqs=[exp_avg_sq],
-            max_exp_avg_sqs=[],
-            state_steps=[weight.new_full((), self.steps)],
-            lr=rate,
-            beta1=self._plan.adam_beta1,
-            beta2=self._plan.adam_beta2,
-            eps=self._plan.adam_epsilon,
-            weight_decay=self._plan.weight_decay if decay else 0.0,
-            amsgrad=False,
-            maximize=False,
-            fused=True,
+    def _numbers(self, rate: float, gradient_scale: float, decay: bool) -> torch.Tensor:
+        """All that changes from step to step, as `update` takes it."""
+        plan, count = self._plan, self.steps + 1
+        # Rounding to the nearest would drop every change of less than half a unit, step after step. These offsets fill
+        # the range from 0 to 1 evenly, so such changes add up. They depend on the step alone, and not on the layout.
+        offset = (self.steps * _GOLDEN_RATIO + 0.5) % 1
+        numbers = _Numbers(
+            gradient_scale=gradient_scale,
+            kept_weight=1 - rate * plan.weight_decay if decay else 1.0,
+            new_mean=1 - plan.adam_beta1,
+            new_square=1 - plan.adam_beta2,
+            step_size=rate / (1 - plan.adam_beta1**count),
+            correction=math.sqrt(1 - plan.adam_beta2**count),
+            epsilon=plan.adam_epsilon,
+            offset=min(offset, _BELOW_ONE),
         )
+        return torch.tensor(numbers, dtype=torch.float32)
+
+    def compile(self, world: World) -> None:
+        compiled = torch.compile(update)
+        if problem := problem_on_any_rank(partial(self._check, compiled), world):
+            logger.warning("Not using the compiled update of the lean optimizer: %s.", problem)
+        else:
+            self._compiled = compiled
+
+    def _check(self, compiled: Callable[..., None]) -> None:
+        """Hold it to the plain function, on random state of each form that the parameters have."""
+        forms = {}
+        for name in self._parameters:
+            state = [self.slice(kind, name) for kind in KINDS]
+            forms[tuple((part.tensors[0].dtype, part.block) for part in state)] = state
+        for state in forms.values():
+            first = state[-1].start
+            like = [part.between(first, first + _CHECKED_BLOCKS * state[-1].block) for part in state]
+            if len(like[0]):
+                ours, plain = (self._random_update(function, like) for function in (compiled, update))
+                for kind, mine, theirs in zip(KINDS, ours, plain, strict=True):
+                    agree(f"change of {kind}", mine, theirs, _CODE_ROUNDING)
+
+    def _random_update(self, function: Callable[..., None], like: list[Slice]) -> list[torch.Tensor]:
+        """What one update changes in seeded random state."""
+        device = like[0].tensors[0].device
+        parts = [replace(part, tensors=tuple(map(torch.empty_like, part.tensors))) for part in like]
+        draw = torch.Generator(device).manual_seed(0)
+        weight, mean, root, gradient = torch.randn(4, len(like[0]), generator=draw, device=device)
+        for part, values in zip(parts, (0.02 * weight, 0.1 * mean, 1e-3 * root.square()), strict=True):
+            part.write(values)
+        before = [part.read().clone() for part in parts]
+        _update_slices(function, parts, gradient.clone(), self._numbers(1e-3, 0.5, decay=True).to(device))
+        return [part.read() - old for part, old in zip(parts, before, strict=True)]
 
     def slice(self, kind: Kind, name: str) -> Slice:
         if kind != "weight":
@@ -107,3 +161,31 @@ class LeanAdamW(Optimizer):
     def close(self) -> None:
         self._remainders.clear()
         self._moments.clear()
+
+
+def _update_slices(
+    function: Callable[..., None], parts: list[Slice], gradient: torch.Tensor, numbers: torch.Tensor
+) -> None:
+    """Call `update`, or its compiled twin, with every tensor shaped as the moments' blocks are."""
+    shape = parts[-1].tensors[0].shape
+    state = [tuple(each.view(shape[0], *[-1] * (len(shape) - 1)).detach() for each in part.tensors) for part in parts]
+    gradient = gradient.view(shape).detach()
+    if function is not update:  # It then compiles once for each size of block, however many blocks there are.
+        for tensor in (gradient, *(each for tensors in state for each in tensors)):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    function([part.encoding for part in parts], state, gradient, numbers)
+
+
+def update(
+    encodings: list[Encoding], state: list[tuple[torch.Tensor, ...]], gradient: torch.Tensor, numbers: torch.Tensor
+) -> None:
+    """Take AdamW's step in place. `state` has the tensors of the weight and of the two moments, under `encodings`."""
+    given = _Numbers(*numbers.unbind())
+    weight, mean, square = (encoding.decode(tensors) for encoding, tensors in zip(encodings, state, strict=True))
+    gradient = gradient * given.gradient_scale
+    mean = mean + (gradient - mean) * given.new_mean
+    square = square + (gradient * gradient - square) * given.new_square
+    weight = weight * given.kept_weight - given.step_size * mean / (square.sqrt() / given.correction + given.epsilon)
+    for encoding, tensors, values in zip(encodings, state, (weight, mean, square), strict=True):
+        for tensor, encoded in zip(tensors, encoding.encode(values, given.offset), strict=True):
+            tensor.copy_(encoded)

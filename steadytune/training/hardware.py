@@ -19,11 +19,12 @@ from ..distributed.world import World
 from ..engines.base import Engine
 from ..engines.build import build_engine
 from ..engines.layout import Layout
+from ..engines.replicated import ReplicatedEngine
 from ..engines.zero.engine import allows_fp16
 from ..memory.fitter import Fitter
 from ..memory.gauge import open_gauge
 from ..memory.plan import MemoryPlan
-from ..memory.record import remove_notes
+from ..memory.record import note_in, remove_notes
 from ..model.objective import Objective
 from ..model.prepare import PreparedModel
 from ..schedule import Plan
@@ -56,6 +57,7 @@ def prepare_engine(
     model: PreparedModel, data: Prepared, plan: Plan, memory: MemoryPlan, world: World
 ) -> Iterator[PreparedEngine]:
     """No state is loaded yet."""
+    memory = memory if model.mode.replayable else memory.without_replay()
     config, layout = memory.config, memory.layout
     objective = Objective(model.model, model.mode)
     recomputation = model.recomputation
@@ -77,16 +79,34 @@ def prepare_engine(
         record = {
             "layout": str(layout),
             "precision": config.precision,
+            "fp8_base": config.fp8_base,
             "per_device_batch": config.per_device_train_batch_size,
         }
         fitter = Fitter(memory, world, engine, recomputation, gauge, record) if config.fits else None
         if fitter:
             fitter.start(training, plan)
+        replayed = _start_replaying(engine, memory, fitter, record)
+        logger.info("%-11s %s", "Path", replace(model.mode, replayed=replayed))
         stepper = Stepper(config, plan, world, engine, training, fitter)
         answerer = Answerer(model.assets, objective, engine, world, config.per_device_eval_batch_size)
         yield PreparedEngine(model, objective, engine, stepper, answerer, evaluation, record)
     if fitter:
         world.on_leader(lambda: remove_notes(Path(config.output_dir)))  # The run has finished.
+
+
+def _start_replaying(engine: Engine, memory: MemoryPlan, fitter: Fitter | None, hardware: dict[str, Any]) -> bool:
+    """Turn CUDA graphs on if the choice has them and they pass their check. Checkpoints record the outcome."""
+    tokens = (fitter.choice if fitter else memory.choice).replayed
+    if tokens:
+        assert isinstance(engine, ReplicatedEngine)
+        if problem := engine.start_replaying(tokens, memory.workload.longest):
+            logger.info("Not using CUDA graphs: %s.", problem)
+            tokens = 0
+    if fitter and not tokens:
+        fitter.give_up_replay()
+    elif not fitter and memory.costs.most_replayed:  # Free memory has had a say, and may differ on a resume.
+        note_in(hardware, replace(memory.record, choice=replace(memory.choice, replayed=tokens)))
+    return tokens > 0
 
 
 def fit_to_device(config: Config, layout: Layout, device: torch.device) -> Config:

@@ -15,11 +15,12 @@ from ..data.batching.plan import RankBalancer
 from ..data.prepare import dump_labels
 from ..distributed.world import World
 from ..engines.layout import Layout
+from ..errors import UserError
 from ..memory.advice import check_fit, describe_memory
 from ..memory.estimate import GB, checkpoint_bytes
 from ..memory.plan import MemoryPlan, Workload, find_machine, plan_memory
 from ..memory.record import earlier_record, setting_of
-from ..memory.sizes import measure_model, sizes_of
+from ..memory.sizes import ModelSizes, measure_model, sizes_of
 from ..model.architecture import Architecture, read_architecture, skeleton
 from ..model.build import Inputs, outline_model
 from ..model.checks.forward import expected_forward_mode
@@ -32,7 +33,7 @@ from ..schedule import Plan
 logger = logging.getLogger(__name__)
 
 _FEW_UPDATES = 20
-_EXPECTED_PATH = "{} (if the start-up checks pass)"
+_FIRST_WITH_FP8 = (8, 9)  # Compute capability.
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")
 
 
@@ -47,17 +48,17 @@ def dry_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world:
 def plan_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world: World) -> MemoryPlan:
     """Print the plan, and refuse a run that is known not to fit. No weights are loaded yet."""
     plan, step = start.state.plan, start.state.step
-    machine, earlier, examples = find_machine(config, world), None, inputs.data.train
+    machine, examples = find_machine(config, world), inputs.data.train
     with world.together():
         model = outline_model(config, inputs.architecture, inputs.tokenizer, start.continued)
-        mode = _expected_mode(config, inputs.architecture, int(examples.lengths.max()), machine.device)
+        mode = _expected_mode(config, inputs.architecture, model, int(examples.lengths.max()), machine.device)
         sizes = sizes_of(model, config, mode)
+        _check_fp8(config, sizes, world.device)
         balancer = RankBalancer.for_model(layout.ranks, int(mode.packed), sizes.hidden)  # Other budgets are tried.
         workload = Workload.of(inputs.data, plan, Batcher(examples, balancer, 0, mode.share), machine)
-    if config.fits:
-        setting = setting_of(config, layout, machine.name, sizes.total, workload.longest)
-        out = Path(config.output_dir) if config.output_dir else None
-        earlier = world.on_leader(lambda: earlier_record(out, start.hardware, setting))
+    setting = setting_of(config, layout, machine.name, sizes.total, workload.longest)
+    out = Path(config.output_dir) if config.output_dir else None
+    earlier = world.on_leader(lambda: earlier_record(out, start.hardware, setting))
     memory = plan_memory(config, layout, sizes, workload, machine, earlier)
     schedule = {
         "Batch": _batch(config, layout, plan, resumed=step > 0),
@@ -65,7 +66,7 @@ def plan_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world
         f"{plan.learning_rate:g}, then {plan.lr_scheduler_type}",
     }
     if config.dry_run:  # A real run prints this line once its checks have decided.
-        schedule["Path"] = _EXPECTED_PATH.format(mode)
+        schedule["Path"] = _expected_path(mode, memory)
     _print_plan(memory, model, schedule)
     _warn_few_updates(config, layout, plan)
     measure = partial(measure_model, architecture=inputs.architecture, tokenizer=inputs.tokenizer, mode=mode)
@@ -89,21 +90,40 @@ def plan_from_config(config: Config, layout: Layout, world: World) -> None:
         architecture = read_architecture(config)
         model = outline_model(config, architecture, None)
         workload = Workload.even(math.ceil(config.global_batch(layout.ranks) / layout.ranks), architecture.max_length)
-        mode = _expected_mode(config, architecture, workload.longest, machine.device)
+        mode = _expected_mode(config, architecture, model, workload.longest, machine.device)
         memory = plan_memory(config, layout, sizes_of(model, config, mode), workload, machine)
         data = (
             f"not read, as {config.model_name_or_path} has no tokenizer (see --tokenizer_name); "
             f"every example is taken to have {workload.longest:,} tokens"
         )
-        _print_plan(memory, model, {"Data": data, "Path": _EXPECTED_PATH.format(mode)})
+        _print_plan(memory, model, {"Data": data, "Path": _expected_path(mode, memory)})
         check_fit(memory, partial(measure_model, architecture=architecture, tokenizer=None, mode=mode))
 
 
-def _expected_mode(config: Config, architecture: Architecture, longest: int, device: str) -> ForwardMode:
-    model = skeleton(architecture.config, config.trust_remote_code)
+def _expected_mode(config: Config, architecture: Architecture, outline: Any, longest: int, device: str) -> ForwardMode:
     if not config.dry_run:  # Matching kernels takes time, and only a dry run shows them.
         config = replace(config, fused_kernels=False)
-    return expected_forward_mode(model, config, longest, torch.device(device))
+    base = skeleton(architecture.config, config.trust_remote_code) if config.lora else outline
+    return expected_forward_mode(base, config, longest, torch.device(device), outline)
+
+
+def _expected_path(mode: ForwardMode, memory: MemoryPlan) -> str:
+    return f"{replace(mode, replayed=memory.choice.replayed > 0)} (if the start-up checks pass)"
+
+
+def _check_fp8(config: Config, sizes: ModelSizes, device: torch.device) -> None:
+    """Refuse --fp8_base where it cannot run, or would do nothing. A CPU emulates it."""
+    if not config.fp8_base:
+        return
+    if not sizes.fp8:
+        raise UserError("--fp8_base finds no frozen linear layer whose sizes are multiples of 16. Leave the flag out.")
+    if device.type == "cuda" and not config.plans_for_another_machine:
+        if torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8:
+            name = torch.cuda.get_device_name(device)
+            raise UserError(f"--fp8_base needs a GPU with FP8 (Ada, Hopper or later), and the {name} has none.")
+        if not config.bf16:
+            raise UserError("On a GPU, give --bf16 with --fp8_base.")
+    logger.info("--fp8_base rounds %s of the %s frozen parameters.", f"{sizes.fp8:,}", f"{sizes.frozen:,}")
 
 
 def _print_plan(memory: MemoryPlan, model: Any, of_the_data: dict[str, str]) -> None:

@@ -6,24 +6,26 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
 import steadytune
 from steadytune.data.batching.pack import make_pack
 from steadytune.data.examples import Example
-from steadytune.model.architecture import linear_layers, skeleton
+from steadytune.distributed.world import World
+from steadytune.model.architecture import skeleton
 from steadytune.model.checks.forward import expected_forward_mode
 from steadytune.model.kernels import spans
-from steadytune.model.kernels.fused import GEGLU, NORM, ROTARY, SWIGLU
+from steadytune.model.kernels.fused import EXPERTS, GEGLU, LINEAR, NORM, ROTARY, SWIGLU
+from steadytune.model.lora.attach import add_adapter
+from steadytune.model.lora.experts import adapted_experts
 from steadytune.model.objective import Objective
-from steadytune.model.transform import replace_forwards
+from steadytune.model.transform import transform
 from tests.support import oracle
 from tests.support.checkpoints import SAVING, on, stopped_at
 from tests.support.examples import random_examples
 from tests.support.families import FAMILIES, HYBRID, UNPACKED, stock_model, write_family
 from tests.support.family_table import FLAGS, LONGEST, checked_mode
 from tests.support.runs import assert_follows, column, saved_history, spread, tiny_model, train_each
-from tests.support.transforms import objective_of
+from tests.support.transforms import objective_of, sum_in_place
 
 RECURRENT = (*HYBRID, "qwen3_5", "qwen3_5_moe")
 ONE_OF_EACH_KIND = ("qwen3_5", "lfm2", "falcon_h1")
@@ -60,46 +62,58 @@ def model_of(folder, family, **changes):
 
 
 def with_adapter(model):
-    torch.manual_seed(1)
-    # peft refuses the layer that mamba-ssm's kernel reads without calling it.
-    targets = [name for name in linear_layers(model) if not name.endswith(("mixer.out_proj", "mamba.out_proj"))]
-    targets = [name for name in targets if ".experts" not in name]
-    return get_peft_model(model, LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
+    """The default adapter, on experts too, with factors that are not zero. It runs on peft's own code so far."""
+    adapted = add_adapter(model, replace(FLAGS, lora_r=2, lora_alpha=3), [])
+    with torch.no_grad():
+        for name, parameter in adapted.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_(std=0.1)
+    return adapted
 
 
 def gradients(model, loss):
-    model.zero_grad()
     loss.backward()
-    return {name: each.grad for name, each in model.named_parameters() if each.grad is not None and each.grad.any()}
+    found = {name: each.grad.clone() for name, each in model.named_parameters() if each.grad is not None}
+    model.zero_grad(set_to_none=False)
+    return {name: gradient for name, gradient in found.items() if gradient.any()}
 
 
-def summed_loss(objective, examples, share):
+def summed_loss(objective, examples, share, factor):
     groups = [examples] if objective.mode.packed else [[example] for example in examples]
-    return sum(objective(make_pack(group, share)) for group in groups)
+    return sum(objective(make_pack(group, share), factor) for group in groups)
 
 
-@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.full)], ids=["whole", "lora"])
-@pytest.mark.parametrize("family", cases(sorted(set(FAMILIES) - {"dynamic_rope"}), [*ONE_OF_EACH_KIND, "gemma4"]))
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        pytest.param(family, lora, marks=[] if family in quick else pytest.mark.full)
+        for lora, quick in [(False, [*ONE_OF_EACH_KIND, "gemma4", "gpt2"]), (True, ["gpt_oss", "nemotron_h", "gpt2"])]
+        for family in sorted(set(FAMILIES) - {"dynamic_rope"})
+    ],
+)
 def test_losses_and_gradients_are_the_stock_models(tmp_path, monkeypatch, family, lora):
     monkeypatch.setattr(spans, "_LONGEST_SPAN", 96)
     stock = model_of(tmp_path, family, **CHANGES.get(family, {}))
-    model = copy.deepcopy(stock)
-    mode = checked_mode(model)
+    base, flags = skeleton(stock.config, False), replace(FLAGS, use_lora=lora)
+    model, mode, recomputation = transform(
+        copy.deepcopy(stock), flags, LONGEST, World(), with_adapter if lora else None
+    )
+    stock = with_adapter(stock) if lora else stock
     assert mode.chunked and mode.packed == (family not in UNPACKED)
     assert mode.share == (mode.packed and family != "mixtral_aux")
-    assert mode.fused == set(FUSED.get(family, mode.fused))
-    assert str(expected_forward_mode(skeleton(stock.config, False), FLAGS, LONGEST, torch.device("cpu"))) == str(mode)
-    if lora:
-        stock, model = with_adapter(stock), with_adapter(model)
+    assert (EXPERTS in mode.fused) == bool(adapted_experts(model))
+    assert mode.fused - {EXPERTS} == {LINEAR, *FUSED.get(family, mode.fused - {EXPERTS})}
+    assert str(expected_forward_mode(base, flags, LONGEST, torch.device("cpu"), stock)) == str(mode)
 
     tokens = sum(int((example.labels[1:] != -100).sum()) for example in EXAMPLES)
     expected_loss = oracle.mean_loss(stock, EXAMPLES)
     expected = gradients(stock, expected_loss)
     objective = Objective(model, mode)
-    recomputation = replace_forwards(model, mode, torch.device("cpu"))
-    for share, recomputed in [(False, 0), (mode.share, 0), (mode.share, 9)]:
+    for share, recomputed, in_place in [(False, 0, False), (mode.share, 0, True), (mode.share, 9, True)]:
+        if in_place:
+            sum_in_place(model)
         recomputation.set(recomputed)
-        loss = summed_loss(objective, EXAMPLES, share) / tokens
+        loss = summed_loss(objective, EXAMPLES, share, 1 / tokens) / tokens
         assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-5)
         ours = gradients(model, loss)
         for name, gradient in expected.items():
@@ -123,9 +137,9 @@ def test_changing_one_example_moves_no_others_output(tmp_path, family):
 @pytest.mark.parametrize(
     ("family", "flags", "path"),
     [
-        ("lfm2", {}, "packed, shared prefixes, chunked loss, fused RMSNorm, rotary embedding, SwiGLU"),
+        ("lfm2", {}, "packed, shared prefixes, chunked loss, fused linear layers, RMSNorm, rotary embedding, SwiGLU"),
         ("llama3", {"share_prefixes": False, "fused_kernels": False}, "packed, chunked loss"),
-        ("alibi", {}, "one example at a time, chunked loss"),
+        ("alibi", {}, "one example at a time, chunked loss, fused linear layers"),
     ],
 )
 def test_the_run_and_the_dry_run_name_what_is_on(config, tmp_path, capsys, family, flags, path):
@@ -156,7 +170,9 @@ def test_a_head_with_layers_of_its_own_takes_the_models_own_logits():
     model = tiny_model("bert", **settings)
     expected, mode = oracle.mean_loss(model, EXAMPLES[:1]).item(), checked_mode(model)
     assert (
-        str(mode) == "one example at a time" == str(expected_forward_mode(model, FLAGS, LONGEST, torch.device("cpu")))
+        str(mode)
+        == "one example at a time, fused linear layers"
+        == str(expected_forward_mode(model, FLAGS, LONGEST, torch.device("cpu")))
     )
     pack = make_pack(EXAMPLES[:1], share=False)
     assert Objective(model, mode)(pack).item() / pack.supervised[0] == pytest.approx(expected, rel=1e-5)

@@ -2,7 +2,9 @@
 
 import torch
 
+from steadytune.engines.buckets import GradientBuckets
 from steadytune.model.objective import ForwardMode, Objective
+from steadytune.model.parameters import make_resident, trained
 from steadytune.model.transform import replace_forwards
 
 CPU = torch.device("cpu")
@@ -19,3 +21,10 @@ def fuse(model, kernels):
 def objective_of(model, mode):
     replace_forwards(model, mode, CPU)
     return Objective(model, mode)
+
+
+def sum_in_place(model):
+    """Give the parameters the fp32 sums that they have on one device."""
+    GradientBuckets(trained(model).values(), ranks=1)
+    for parameter in model.parameters():
+        make_resident(parameter)

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from ..examples import Example
 from ..read.tokens import IGNORED
 from .plan import LEAST_SHARE
+
+_FEWEST_SEGMENTS = 16  # Of a padded pack.
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,7 @@ class Pack:
     rows: list[int]
     supervised: list[int]  # Of each example.
     step: int = 0  # The update that it belongs to, which seeds NEFTune's noise.
+    padded: bool = False  # See `padded`.
     masks: dict[Any, torch.Tensor] = field(default_factory=dict)  # Made by the first layer, reused by the rest.
 
     def tensors(self) -> dict[str, Any]:
@@ -116,3 +120,42 @@ def filler() -> Pack:
     """For a rank with no examples left: it runs every layer, so that collectives match, and weighs nothing."""
     ids = np.zeros(2, np.int64)
     return replace(make_pack([Example(0, ids, ids)], share=False), counts=torch.zeros(1), rows=[], supervised=[0])
+
+
+def rounded_length(length: int) -> int:
+    """Round up to one of eight lengths in each doubling, and at least to a multiple of 128."""
+    return _round_up(length, 1 << max(length.bit_length() - 4, 7))
+
+
+def padded(pack: Pack, weight: float) -> Pack:
+    """The pack in one of a few shapes, with all that differs between packs of a shape inside its tensors.
+
+    The padding is one more segment, with no loss, and empty segments follow. `weight` multiplies the loss. The lists of
+    lengths only bound the longest segment, so attention must read the offsets.
+    """
+    tokens, keys = len(pack.input_ids), sum(pack.key_lengths)
+    size = rounded_length(tokens + 1)
+    key_size = size if pack.key_index is None else _round_up(keys + size - tokens, size)
+    segments = max(1 << len(pack.query_lengths).bit_length(), _FEWEST_SEGMENTS)
+
+    def filled(tensor: torch.Tensor, length: int, value: int = 0) -> torch.Tensor:
+        return F.pad(tensor, (0, length - len(tensor)), value=value)
+
+    return replace(
+        pack,
+        input_ids=filled(pack.input_ids, size),
+        position_ids=filled(pack.position_ids, size),
+        query_lengths=[size],
+        key_lengths=[key_size],
+        key_index=None if pack.key_index is None else filled(pack.key_index, key_size),
+        query_offsets=filled(pack.query_offsets, segments + 1, size),
+        key_offsets=filled(pack.key_offsets, segments + 1, key_size),
+        sources=filled(pack.sources, size),
+        targets=filled(pack.targets, size),
+        counts=filled(pack.counts * weight, size),
+        padded=True,
+    )
+
+
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step

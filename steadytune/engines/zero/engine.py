@@ -13,6 +13,7 @@ from ...config import Config
 from ...data.batching.pack import Pack
 from ...distributed.world import World
 from ...model.architecture import blocks
+from ...model.kernels.linear_layers import is_plain_lora
 from ...model.lora.experts import adapted_experts
 from ...model.objective import Objective
 from ...model.parameters import DTYPES, trained
@@ -50,6 +51,13 @@ def _settings(layout: Layout, config: Config, hidden_size: int, units: list[nn.M
     return zero_config.resolve(with_block_buckets(layout.zero_settings, block, block_trained, hidden_size), config)
 
 
+def _reading_inner_weights(objective: Objective, gathered: list[nn.Module]) -> list[nn.Module]:
+    """peft's wrappers that read weights without calling the modules that own them, outside the `gathered` blocks."""
+    inside = {module for unit in gathered for module in unit.modules()}
+    wrappers = [each for each in objective.modules() if hasattr(each, "token_adapter") or is_plain_lora(each)]
+    return [wrapper for wrapper in wrappers if wrapper not in inside]
+
+
 class ZeroEngine:
     replica = (0, 1)
     recovery = None
@@ -72,8 +80,9 @@ class ZeroEngine:
         deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
         internals.use_default_group()
 
-        if layout.stage == 3 and can_gather_whole(units, settings):
-            for unit in units:
+        gathered = units if layout.stage == 3 and can_gather_whole(units, settings) else []
+        if gathered:
+            for unit in gathered:
                 gather_whole(unit)
             if layout.zero_settings["zero_optimization"].get(_PERSISTENCE) == "auto":
                 # Norms come with their block. Kept whole, each would cost a collective of its own after every step.
@@ -91,10 +100,9 @@ class ZeroEngine:
                 parameter.data = base.placed(parameter.data, world.device, dtype, copy=True)
             if partition:
                 partition([parameter])
-        for wrapper in objective.modules() if partition else ():
-            if hasattr(wrapper, "token_adapter"):  # peft reads these weights without calling the modules that own them.
-                for parameter in wrapper.parameters():
-                    deepspeed.zero.register_external_parameter(wrapper, parameter)
+        for wrapper in _reading_inner_weights(objective, gathered) if partition else ():
+            for parameter in wrapper.parameters():
+                deepspeed.zero.register_external_parameter(wrapper, parameter)
         optimizer = adamw.torch_adamw(self._parameters.values(), plan)
         self._engine, self._zero, *_ = deepspeed.initialize(model=objective, optimizer=optimizer, config=settings)
         for buffer, values in buffers.items():

@@ -14,23 +14,19 @@ from ..families.recurrent import DECAY
 from ..families.wrappers import language_model
 from ..kernels.attention import (
     Call,
-    Kernel,
-    attend,
-    flash,
     per_segment,
-    per_segment_name,
-    reference,
-    takes,
-    torch_varlen,
 )
+from ..kernels.long_attention import LONG, is_faster_on
 from ..kernels.matching import arguments_of
 from ..kernels.recurrent import libraries_of, recurrent_layers
 from ..kernels.replacing import refers_to
 from ..noise import Neftune
-from ..objective import ForwardMode, body_of, wants_router_loss
+from ..objective import ForwardMode, body_of, can_chunk, wants_router_loss, without_peft_wrapper
 from ..parameters import DTYPES
-from .agreement import Disagreement, agree, pack_with_shared_prefix, problem_on_any_rank, rounding
+from .agreement import Disagreement, problem_on_any_rank
+from .attention import choose_kernel, reads_only_tensors, sound_cudnn
 from .fusion import kernels_of, sound_kernels
+from .products import check_fp8
 from .recurrent import installed_libraries, sound_libraries
 from .whole_model import check_causal, check_head, check_model, check_settings
 
@@ -43,6 +39,7 @@ class Packing(NamedTuple):
     calls: list[Call] | None  # What the layers ask of attention, or None if the model cannot be packed.
     share: bool
     chunked: bool
+    longest: int  # The longest example's length.
 
 
 def check_packing(model: Any, config: Config, longest: int, world: World) -> Packing:
@@ -64,7 +61,7 @@ def check_packing(model: Any, config: Config, longest: int, world: World) -> Pac
             )
             return None
 
-    def can_chunk() -> bool:
+    def has_plain_logits() -> bool:
         try:
             check_head(model, world.device)
         except Exception:  # Its logits are not simply its head's output.
@@ -73,20 +70,41 @@ def check_packing(model: Any, config: Config, longest: int, world: World) -> Pac
 
     calls = world.on_leader(can_pack)
     packed = calls is not None
-    return Packing(calls, packed and share, packed or world.on_leader(can_chunk))
+    return Packing(calls, packed and share, packed or world.on_leader(has_plain_logits), longest)
 
 
 def choose_forward_mode(model: Any, config: Config, packing: Packing, world: World) -> ForwardMode:
     """Choose the kernels that pass their checks on every rank. `model` has its adapter, and its own forwards still."""
-    calls, share, chunked = packing
-    packed, dtype = calls is not None, DTYPES[config.precision]
+    calls, dtype = packing.calls or [], DTYPES[config.precision]
+    packed, chunked = packing.calls is not None, packing.chunked and can_chunk(model.get_output_embeddings())
     kernel = choose_kernel(config.flash_attn, calls, world, dtype) if calls else per_segment
     kernels = sound_kernels(model, _wanted_kernels(model, config, world.device, chunked), world, dtype)
     kernels |= sound_libraries(model, _wanted_libraries(model, config, world.device, packed), world, dtype)
-    noise = Neftune(config.neftune_noise_alpha, config.seed) if config.neftune_noise_alpha else None
-    mode = ForwardMode(packed, share, kernel, kernels, noise, chunked)
-    logger.info("%-11s %s", "Path", mode)
-    return mode
+    if config.fused_kernels and packing.longest >= LONG and is_faster_on(world.device):
+        kernels |= sound_cudnn(kernel, calls, world, dtype)
+    if config.fp8_base:
+        _require_fp8(model, world, dtype)
+    return ForwardMode(
+        packed=packed,
+        share=packing.share,
+        kernel=kernel,
+        fused=kernels,
+        noise=Neftune(config.neftune_noise_alpha, config.seed) if config.neftune_noise_alpha else None,
+        chunked=chunked,
+        fp8=config.fp8_base,
+        replayable=packed and reads_only_tensors(kernel, calls) and _keeps_to_tensors(model, config),
+    )
+
+
+def _keeps_to_tensors(model: Any, config: Config) -> bool:
+    """Whether nothing outside attention goes through a pack's examples one by one."""
+    return not (config.neftune_noise_alpha or wants_router_loss(model.config) or recurrent_layers(model))
+
+
+def _require_fp8(model: Any, world: World, dtype: torch.dtype) -> None:
+    """FP8 changes the result, so a run that asks for it does not go on without."""
+    if problem := problem_on_any_rank(partial(check_fp8, world.device, dtype), world):
+        raise UserError(f"--fp8_base cannot run on this device: {problem}. Leave the flag out.", on_every_rank=True)
 
 
 def _wanted_kernels(model: Any, config: Config, device: torch.device, chunked: bool) -> list[str]:
@@ -110,15 +128,28 @@ def _require_causal(model: Any, device: torch.device) -> None:
         logger.debug("Cannot check that the model is causal: %s", error)
 
 
-def expected_forward_mode(skeleton: Any, config: Config, longest: int, device: torch.device) -> ForwardMode:
-    """What `choose_forward_mode` gives if its checks pass, as far as the model's structure tells without weights."""
-    head = skeleton.get_output_embeddings()
-    others = [child for child in skeleton.children() if child not in (head, body_of(skeleton))]
-    chunked = isinstance(head, nn.Linear) and not any(child.state_dict() for child in others)
-    packed = chunked and _looks_packable(skeleton, longest)
-    share = packed and config.share_prefixes and not _why_not_share(skeleton, config)
-    kernels = _wanted_kernels(skeleton, config, device, chunked) + _wanted_libraries(skeleton, config, device, packed)
-    return ForwardMode(packed, share, fused=frozenset(kernels), chunked=chunked)
+def expected_forward_mode(
+    base: Any, config: Config, longest: int, device: torch.device, adapted: Any = None
+) -> ForwardMode:
+    """What `choose_forward_mode` gives if its checks pass, as far as a model's structure tells without weights.
+
+    `base` is a skeleton, and `adapted` another with the run's adapter, if it has one.
+    """
+    model = base if adapted is None else without_peft_wrapper(adapted)
+    head = base.get_output_embeddings()
+    others = [child for child in base.children() if child not in (head, body_of(base))]
+    has_plain_logits = isinstance(head, nn.Linear) and not any(child.state_dict() for child in others)
+    packed = has_plain_logits and _looks_packable(base, longest)
+    chunked = has_plain_logits and can_chunk(model.get_output_embeddings())
+    kernels = _wanted_kernels(model, config, device, chunked) + _wanted_libraries(model, config, device, packed)
+    return ForwardMode(
+        packed=packed,
+        share=packed and config.share_prefixes and not _why_not_share(base, config),
+        fused=frozenset(kernels),
+        chunked=chunked,
+        fp8=config.fp8_base,
+        replayable=packed and config.precision != "fp32" and _keeps_to_tensors(base, config),
+    )
 
 
 def _looks_packable(skeleton: Any, longest: int) -> bool:
@@ -152,60 +183,3 @@ def _why_not_share(model: Any, config: Config) -> str | None:
         if isinstance(value, float) and ("drop" in name or "jitter" in name)
     ]
     return "dropout draws for each example" if any(rates) or (config.lora and config.lora_dropout) else None
-
-
-def choose_kernel(prefer_flash: bool, calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
-    candidates: dict[str, Kernel] = {}
-    if world.device.type == "cuda" and dtype != torch.float32:
-        candidates = {"flash-attn": flash} if prefer_flash else {}
-        candidates["torch's variable-length kernel"] = torch_varlen
-    elif prefer_flash:
-        reason = "a GPU" if world.device.type != "cuda" else "--bf16 or --fp16"
-        logger.info("FlashAttention needs %s, so torch's own attention is used.", reason)
-    return first_sound(candidates, calls, world, dtype)
-
-
-def first_sound(candidates: dict[str, Kernel], calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
-    """The first kernel that passes on every rank's device, for the calls that it takes. `per_segment` has the rest."""
-
-    def check(kernel: Kernel, taken: list[Call]) -> None:
-        for call in taken:
-            check_kernel(kernel, call, world.device, dtype)
-
-    for name, kernel in candidates.items():
-        if not (taken := [call for call in calls if takes(kernel, call)]):
-            continue
-        if problem := problem_on_any_rank(partial(check, kernel, taken), world):
-            logger.warning("Not using %s: %s.", name, problem)
-            continue
-        _name_kernels([name if call in taken else per_segment_name(call) for call in calls])
-        return kernel
-    _name_kernels([per_segment_name(call) for call in calls])
-    return per_segment
-
-
-def _name_kernels(names: list[str]) -> None:
-    logger.info("Attention runs on %s.", ", and in other layers on ".join(dict.fromkeys(names)))
-
-
-def check_kernel(kernel: Kernel, call: Call, device: torch.device, dtype: torch.dtype) -> None:
-    """Hold a kernel's loss and gradients to the reference, on a pack with a shared prefix."""
-    pack = pack_with_shared_prefix().to(device)
-    # A window that the examples outgrow shows whether its edge is in the right place.
-    options = call.options._replace(dropout=0.0, window=call.options.window and min(call.options.window, 9))
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(call.heads, call.head_size), (call.key_heads, call.head_size), (call.key_heads, call.value_size)]
-    *inputs, target = (
-        torch.randn(len(pack.input_ids), *shape, generator=generator).to(device, dtype)
-        for shape in [*shapes, (call.heads, call.value_size)]
-    )
-
-    def run(candidate: Kernel) -> list[torch.Tensor]:
-        query, key, value = (each.clone().requires_grad_() for each in inputs)
-        output = attend(candidate, query, key, value, pack, options)
-        loss = (output.float() - target).square().sum()
-        return [output.detach(), loss.detach(), *torch.autograd.grad(loss, (query, key, value))]
-
-    names = ("output", "loss", "queries' gradient", "keys' gradient", "values' gradient")
-    for name, ours, plain in zip(names, run(kernel), run(reference), strict=True):
-        agree(name, ours, plain, rounding(dtype))

@@ -15,8 +15,10 @@ from ...distributed.world import World
 from ..kernels import fused, plain_kernels
 from ..kernels.forms import Form, Mlp
 from ..kernels.loss import Logits, chunked_loss, plain_loss
-from ..kernels.matching import arguments_of, linear_children
+from ..kernels.matching import arguments_of, linear_children, mlp_stand_in
+from ..objective import head_bias
 from .agreement import problem_on_any_rank
+from .products import check_experts, check_linear, grouped_modules
 from .trial import Trial, trials_in, with_random_weights
 
 logger = logging.getLogger(__name__)
@@ -27,10 +29,12 @@ _HEAD_SIZE = 64  # Also the width of a norm that has no weight to tell its own.
 
 def kernels_of(model: Any, device: torch.device, chunked: bool = True) -> list[str]:
     """The fused kernels that the model has a use for on this device."""
-    used = {fused.kernel_of(form) for _, form in fused.forms(model)}
-    if not fused.uses_triton(device):  # The chunked loss and the recurrent layers run on torch's own operations.
-        return [kernel for kernel in fused.KERNELS if kernel in used]
-    if chunked and Logits.of(model.config.get_text_config()) == Logits() and model.get_output_embeddings().bias is None:
+    used = {fused.LINEAR, *(fused.kernel_of(form) for _, form in fused.forms(model))}
+    if grouped_modules(model):
+        used.add(fused.EXPERTS)
+    takes_loss = fused.uses_triton(device) and chunked  # Elsewhere the chunked loss runs on torch's own operations.
+    logits = Logits.of(model.config.get_text_config())
+    if takes_loss and logits == Logits() and head_bias(model.get_output_embeddings()) is None:
         used.add(fused.LOSS)
     return [kernel for kernel in fused.KERNELS if kernel in used]
 
@@ -51,13 +55,17 @@ def sound_kernels(model: Any, kernels: Sequence[str], world: World, dtype: torch
 def check_fused_kernel(kernel: str, model: Any, device: torch.device, dtype: torch.dtype) -> None:
     """Raises `Disagreement` unless the kernel's outputs and gradients are the plain ones, at this model's widths."""
     trials: dict[Any, Callable[[Trial], None]] = {}  # One for each shape.
-    for module, form in fused.forms(model):
-        if fused.kernel_of(form) == kernel != fused.ROTARY:
+    for module, form in fused.forms(model) if kernel in (fused.NORM, fused.SWIGLU, fused.GEGLU) else ():
+        if fused.kernel_of(form) == kernel:
             trials[form, *(each.shape for each in module.parameters())] = partial(_check_module, module, form)
     if kernel == fused.ROTARY:
         trials[kernel] = _check_rotary
     if kernel == fused.LOSS:
-        trials[kernel] = partial(_check_loss, len(model.get_output_embeddings().weight))
+        trials[kernel] = partial(_check_loss, model.config.get_text_config().vocab_size)
+    if kernel == fused.LINEAR:
+        trials[kernel] = partial(check_linear, model)
+    if kernel == fused.EXPERTS:  # Frozen stacks are always held in the computing dtype.
+        check_experts(model, Trial(device, dtype, dtype))
     for trial in trials_in(device, dtype):
         for run in trials.values():
             run(trial)
@@ -78,11 +86,12 @@ def _check_loss(vocabulary: int, trial: Trial) -> None:
 
 def _check_module(original: Any, form: Form, trial: Trial) -> None:
     """A norm or an MLP by itself, since the residual stream of a whole block would hide a small part's error."""
-    module = with_random_weights(original, trial.generator, trial.stored)
-    if isinstance(form, Mlp):
-        width = linear_children(module)[form.gate].in_features
+    if isinstance(form, Mlp):  # The kernel sees only the inner width, so the layers around it are narrow stand-ins.
+        inner, width = linear_children(original)[form.down].in_features, _HEAD_SIZE
+        original = mlp_stand_in(original, form, width, inner)
     else:
-        width = next((len(weight) for weight in module.parameters()), _HEAD_SIZE)
+        width = next((len(weight) for weight in original.parameters()), _HEAD_SIZE)
+    module = with_random_weights(original, trial.generator, trial.stored)
     inputs = [trial.noise(1, _POSITIONS, width) for _ in arguments_of(module)]
     trial.compare(
         type(module).__name__,

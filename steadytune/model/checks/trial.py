@@ -17,9 +17,15 @@ _GRADIENT_SAMPLE = 1 << 20  # Elements of each weight's gradient. The whole of a
 class Trial:
     """Random tensors that are stored in one dtype, and a comparison that computes in another, or in the same."""
 
-    def __init__(self, device: torch.device, stored: torch.dtype, computed: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, stored: torch.dtype, computed: torch.dtype, tolerance: float | None = None
+    ) -> None:
         self.device, self.stored, self._computed = device, stored, computed
         self.generator = torch.Generator(device).manual_seed(0)
+        self.tolerance = tolerance or max(rounding(computed), _TF32_ROUNDING)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self._computed, self.stored != self._computed, cache_enabled=False)
 
     def noise(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self.generator, device=self.device).to(self.stored).requires_grad_()
@@ -30,7 +36,7 @@ class Trial:
         """Their outputs, and their gradients for `inputs`."""
         results, upstream = [], None
         for function in (ours, plain):
-            with torch.autocast(self.device.type, self._computed, self.stored != self._computed, cache_enabled=False):
+            with self.autocast():
                 output = function()
             if upstream is None:
                 upstream = self.noise(*output.shape).detach()
@@ -38,9 +44,8 @@ class Trial:
             # The rest as one, since 16 bits leave few digits of a gradient that is a sum over all positions.
             rest = torch.cat([each.flatten()[:_GRADIENT_SAMPLE] for each in others or [first]])
             results.append([output.detach(), first, rest])
-        tolerance = max(rounding(self._computed), _TF32_ROUNDING)
         for part, mine, theirs in zip(("output", "input's gradient", "other gradients"), *results, strict=True):
-            agree(f"{part} of {what}", mine, theirs, tolerance)
+            agree(f"{part} of {what}", mine, theirs, self.tolerance)
 
 
 def trials_in(device: torch.device, dtype: torch.dtype) -> list[Trial]:
@@ -49,9 +54,12 @@ def trials_in(device: torch.device, dtype: torch.dtype) -> list[Trial]:
 
 
 def with_random_weights(module: nn.Module, generator: torch.Generator, dtype: torch.dtype) -> Any:
-    """A copy on the generator's device, whose layers keep unit noise at about unit size."""
-    replacements = {}
+    """A copy on the generator's device, whose layers keep unit noise at about unit size. 4-bit weights stay."""
+    replacements: dict[int, Any] = {}
     for name, parameter in module.named_parameters():
+        if hasattr(parameter, "quant_state"):
+            replacements |= {id(each): each for each in (parameter, parameter.quant_state)}
+            continue
         noise = torch.randn(parameter.shape, generator=generator, device=generator.device)
         if parameter.dim() > 1:
             values = noise.mul_(parameter.shape[-1] ** -0.5)
@@ -63,4 +71,9 @@ def with_random_weights(module: nn.Module, generator: torch.Generator, dtype: to
             values = 1 + 0.2 * noise
         replacements[id(parameter)] = nn.Parameter(values.to(dtype))
     # deepcopy takes what its memo holds for an object as that object's copy, so the weights are never read.
-    return copy.deepcopy(module, replacements).to(generator.device).eval()
+    twin = copy.deepcopy(module, replacements).eval()
+    for part in twin.modules():
+        part._buffers = {
+            name: each if each is None else each.to(generator.device) for name, each in part._buffers.items()
+        }
+    return twin

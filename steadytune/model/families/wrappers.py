@@ -50,13 +50,13 @@ def language_model(model: Any) -> Any:
 
 def tower_modules(model: Any) -> dict[str, nn.Module]:
     """The modules that serve images or sound, by name."""
-    for_text = _text_modules(model)
+    for_text = text_modules(model)
     return {name: module for name, module in model.named_modules() if for_text.isdisjoint(module.modules())}
 
 
 def freeze_towers(model: Any) -> None:
     """Text gives them no gradient: DDP would wait for one, and weight decay would wear them down."""
-    for_text = {parameter for module in _text_modules(model) for parameter in module.parameters(recurse=False)}
+    for_text = {parameter for module in text_modules(model) for parameter in module.parameters(recurse=False)}
     for parameter in model.parameters():
         if parameter not in for_text:  # Some belong to the wrapper itself, and to no tower.
             parameter.requires_grad_(False)
@@ -80,6 +80,7 @@ def set_towers_aside(model: Any) -> int:
     return before - sum(parameter.numel() for parameter in model.parameters())
 
 
-def _text_modules(model: Any) -> set[nn.Module]:
+def text_modules(model: Any) -> set[nn.Module]:
+    """The modules of the language model, its embedding and its head."""
     parts = (language_model(model), model.get_input_embeddings(), model.get_output_embeddings())
     return {module for part in parts for module in part.modules()}

@@ -19,9 +19,11 @@ from transformers import AttentionInterface
 
 from ...data.batching.pack import Pack
 from .cpu_linear import compute_dtype
+from .long_attention import CUDNN, LARGEST_HEAD, attend_long_alone, long_segments
+from .sinks import Lengths, SinkAttention
 
 IMPLEMENTATION = "steadytune"
-_ALIGNMENT = 8  # SDPA's fused kernels need a head size that is a multiple of this.
+_ALIGNMENT = 8  # The fused kernels need a head size that is a multiple of this.
 _QUERY_BLOCK = 512  # The most queries that a mask is made for.
 _LARGEST_HEAD = 256  # That the variable-length kernels take.
 
@@ -33,7 +35,7 @@ class Options(NamedTuple):
     dropout: float = 0.0
 
 
-Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Pack, Options], torch.Tensor]
+Kernel = Callable[..., torch.Tensor]  # Of queries, keys, values, a pack and options. Some take `sinks` too.
 
 
 class Call(NamedTuple):
@@ -72,23 +74,40 @@ def _segments(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack:
 
 
 def reference(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack, options: Options
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    pack: Pack,
+    options: Options,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Plain arithmetic in fp32."""
     outputs = []
     with torch.autocast(query.device.type, enabled=False):
         for q, k, v in _segments(query.float(), key.float(), value.float(), pack):
             mask = _mask(q.shape[1], k.shape[1], options.window, q)
-            outputs.append(_plain(q, k, v, mask, options).transpose(0, 1))
+            outputs.append(_plain(q, k, v, mask, options, sinks).transpose(0, 1))
     return torch.cat(outputs).to(value.dtype)
 
 
-def _plain(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, options: Options) -> torch.Tensor:
+def _plain(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor,
+    options: Options,
+    sinks: torch.Tensor | None = None,
+) -> torch.Tensor:
     """Of (heads, positions, head size). The queries of the heads that have one key head go through one product."""
     scores = (q.reshape(len(k), -1, q.shape[-1]) @ k.mT).view(len(q), *mask.shape).float() * options.scale
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
-    weights = F.dropout((scores + mask).softmax(-1), options.dropout).to(v.dtype)
+    scores = scores + mask
+    if sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        weights = (scores - torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks[:, None, None])).exp()
+    weights = F.dropout(weights, options.dropout).to(v.dtype)
     return (weights.view(len(k), -1, k.shape[1]) @ v).view(*q.shape[:2], -1)
 
 
@@ -187,7 +206,7 @@ def _in_blocks(
     return torch.cat(outputs, dim=1)
 
 
-def _lengths(pack: Pack) -> tuple[torch.Tensor, torch.Tensor, int, int]:
+def _lengths(pack: Pack) -> Lengths:
     return pack.query_offsets, pack.key_offsets, max(pack.query_lengths), max(pack.key_lengths)
 
 
@@ -209,11 +228,18 @@ def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pac
 
 
 def torch_varlen(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack, options: Options
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    pack: Pack,
+    options: Options,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """torch's variable-length kernel, for 16-bit tensors on a GPU."""
     from torch.nn.attention.varlen import varlen_attn
 
+    if sinks is not None:
+        return SinkAttention.apply(query, key, value, sinks, _lengths(pack), options.scale, options.window)
     window = (options.window - 1 if options.window else -1, 0)
     output: Any = varlen_attn(
         query, key, value, *_lengths(pack), scale=options.scale, window_size=window, **_grouped_heads(varlen_attn)
@@ -231,7 +257,15 @@ def takes(kernel: Kernel, call: Call) -> bool:
     """Whether a variable-length kernel can serve a layer. The others run on `per_segment`."""
     if kernel is torch_varlen and (call.options.softcap or call.options.dropout):
         return False
-    return not call.has_sinks and call.head_size == call.value_size <= _LARGEST_HEAD
+    if call.has_sinks and kernel is not torch_varlen:
+        return False
+    return call.head_size == call.value_size <= _LARGEST_HEAD and call.head_size % _ALIGNMENT == 0
+
+
+def suits_cudnn(call: Call) -> bool:
+    """Whether a layer's long examples can go to cuDNN."""
+    is_plain = call.options == Options(call.options.scale) and not call.has_sinks
+    return is_plain and call.head_size <= LARGEST_HEAD
 
 
 class _Gather(torch.autograd.Function):
@@ -284,7 +318,11 @@ def _attention(
         # The check runs without dropout, which decides the kernel in training.
         rate = getattr(module, "attention_dropout", 0.0)
         packed.calls.append(call._replace(options=options._replace(dropout=getattr(rate, "p", rate))))
-    kernel = packed.kernel if takes(packed.kernel, call) else partial(per_segment, sinks=s_aux)
+    kernel = packed.kernel if takes(packed.kernel, call) else per_segment
+    if s_aux is not None:
+        kernel = partial(kernel, sinks=s_aux)
+    elif CUDNN in packed.fused and kernel is not per_segment and suits_cudnn(call) and long_segments(packed.pack):
+        kernel = partial(attend_long_alone, kernel)
     # Under autocast the rotary embedding leaves queries and keys in fp32, and a 4-bit layer may leave values so too.
     query, key, value = (each.squeeze(0).transpose(0, 1).to(compute_dtype(value)) for each in (query, key, value))
     return attend(kernel, query, key, value, packed.pack, options)[None], None

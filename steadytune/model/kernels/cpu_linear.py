@@ -1,14 +1,10 @@
-"""Matrix products on CPUs, for the cases where torch's own choice of kernel is slow."""
+"""The matmul that all kernels use. It covers the dtypes that torch is slow at on a CPU, or lacks there."""
 
 import threading
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import nn
-
-from .replacing import Forwards
 
 _BLOCK = 1 << 22  # Elements of a 16-bit weight to widen at a time.
 _scratch = threading.local()
@@ -21,16 +17,30 @@ def has_native(dtype: torch.dtype) -> bool:
     return dtype not in checks or (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, checks[dtype])())
 
 
-def product(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-    """`left @ right` for two matrices of one dtype. Emulated 16-bit products sum in fp32, as the hardware does."""
-    if left.device.type != "cpu" or has_native(left.dtype):
-        return torch.mm(left, right, out=out)
-    wide = left.float()
-    result = left.new_empty(len(left), right.shape[1]) if out is None else out
-    columns = max(_BLOCK // max(len(right), len(left)), 256)
-    for block, target in zip(right.split(columns, dim=1), result.split(columns, dim=1), strict=True):
-        target.copy_(wide @ _widened(block))
-    return result
+def product(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    out: torch.Tensor | None = None,
+    add: torch.Tensor | None = None,
+    scale: float = 1.0,
+) -> torch.Tensor:
+    """`add + scale * left @ right` for two matrices of one dtype, summed in fp32 and rounded once, to `out`'s dtype.
+
+    `out` may be fp32 for 16-bit matrices. `add` is a bias, or `out` itself.
+    """
+    out = left.new_empty(len(left), right.shape[1]) if out is None else out
+    if left.device.type != "cpu" or (out.dtype == left.dtype and has_native(left.dtype)):
+        widening: dict[str, Any] = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
+        if add is None and scale == 1:
+            return torch.mm(left, right, **widening, out=out)
+        start, beta = (out, 0) if add is None else (add, 1)
+        return torch.addmm(start, left, right, **widening, beta=beta, alpha=scale, out=out)
+    wide, columns = left.float(), max(_BLOCK // max(len(right), len(left)), 256)
+    for first in range(0, right.shape[1], columns):
+        part = slice(first, first + columns)
+        block = torch.mm(wide, _widened(right[:, part]), out=wide.new_empty(out[:, part].shape)).mul_(scale)
+        out[:, part] = block if add is None else block.add_(add[..., part])
+    return out
 
 
 def _widened(block: torch.Tensor) -> torch.Tensor:
@@ -42,35 +52,6 @@ def _widened(block: torch.Tensor) -> torch.Tensor:
     return _scratch.values[: block.numel()].view(block.shape).copy_(block)
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return product(inputs, weight.t())
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        inputs, weight = ctx.saved_tensors
-        return (
-            product(gradients[0], weight) if ctx.needs_input_grad[0] else None,
-            product(gradients[0].t(), inputs) if ctx.needs_input_grad[1] else None,
-        )
-
-
 def compute_dtype(weight: torch.Tensor) -> torch.dtype:
     device = weight.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-
-
-def _forward(layer: nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    dtype = compute_dtype(layer.weight)
-    if has_native(dtype):
-        return F.linear(inputs, layer.weight, layer.bias)
-    with torch.autocast("cpu", enabled=False):
-        outputs = _Linear.apply(inputs.to(dtype).reshape(-1, inputs.shape[-1]), layer.weight.to(dtype))
-    outputs = outputs.view(*inputs.shape[:-1], -1)
-    return outputs if layer.bias is None else outputs + layer.bias.to(dtype)
-
-
-def forwards(model: nn.Module) -> Forwards:
-    return {module: partial(_forward, module) for module in model.modules() if type(module) is nn.Linear}

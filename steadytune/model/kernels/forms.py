@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .cpu_linear import compute_dtype
+from .linear import rebuildable
 
 
 class Norm(NamedTuple):
@@ -46,7 +47,8 @@ class Mlp(NamedTuple):
     def forward(self, kernels: Any, layer: Any, hidden: torch.Tensor) -> torch.Tensor:
         gate = getattr(layer, self.gate)(hidden)
         gate, up = gate.chunk(2, dim=-1) if self.up == self.gate else (gate, getattr(layer, self.up)(hidden))
-        return getattr(layer, self.down)((kernels.geglu if self.gelu else kernels.swiglu)(gate, up))
+        activation = kernels.geglu if self.gelu else kernels.swiglu
+        return getattr(layer, self.down)(rebuildable(activation, gate.contiguous(), up.contiguous()))
 
 
 class Rotary(NamedTuple):

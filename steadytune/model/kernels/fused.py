@@ -16,7 +16,8 @@ from .replacing import Forwards, replaced
 
 # The kernels, by the names that messages give them. A run uses those that have passed their start-up check.
 NORM, ROTARY, SWIGLU, GEGLU, LOSS = "RMSNorm", "rotary embedding", "SwiGLU", "GeGLU", "cross-entropy"
-KERNELS = (NORM, ROTARY, SWIGLU, GEGLU, LOSS)
+LINEAR, EXPERTS = "linear layers", "experts"
+KERNELS = (NORM, ROTARY, SWIGLU, GEGLU, LOSS, LINEAR, EXPERTS)
 
 
 def uses_triton(device: torch.device) -> bool:

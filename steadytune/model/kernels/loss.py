@@ -1,15 +1,19 @@
 """Cross-entropy through the output head, a chunk of positions at a time, so that no full table of logits exists."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
+from ..parameters import gradient_sum
 from .cpu_linear import compute_dtype, product
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
-GRADIENT_BAND = {"cpu": 1 << 22, "cuda": 1 << 25}  # Elements of the head's gradient that one 16-bit product makes.
 _ALIGNMENT = 8  # cuBLAS takes its fastest kernels only for rows whose length is a multiple of this.
+
+# An adapter on the head adds `first @ second.T` to the logits: (positions, rank) and (vocabulary, rank).
+HeadAdapter = tuple[torch.Tensor, torch.Tensor]
 
 
 class Logits(NamedTuple):
@@ -56,15 +60,37 @@ class _PaddedHead:
             self._parts = [weight[:-odd], F.pad(weight[-odd:], (0, 0, 0, _ALIGNMENT - odd))]
         self._sizes = [len(part) for part in self._parts]
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        table = hidden.new_empty(len(hidden), sum(self._sizes))
+    def logits(self, hidden: torch.Tensor, onto: torch.Tensor | None = None) -> torch.Tensor:
+        """A new table, or `onto` with these logits added in."""
+        table = hidden.new_empty(len(hidden), sum(self._sizes)) if onto is None else onto
         for part, columns in zip(self._parts, table.split(self._sizes, dim=1), strict=True):
-            product(hidden, part.t(), out=columns)
+            product(hidden, part.t(), columns, add=None if onto is None else columns)
         return table
 
     def hidden_gradient(self, table: torch.Tensor) -> torch.Tensor:
         first, *rest = map(product, table.split(self._sizes, dim=1), self._parts)
         return sum(rest, first)
+
+
+class _Term(NamedTuple):
+    """The logits are the sum of `inputs @ weight.T` over the terms: that of the head, and that of any adapter."""
+
+    inputs: torch.Tensor
+    weight: torch.Tensor
+    padded: _PaddedHead
+
+
+def _terms(hidden: torch.Tensor, weight: torch.Tensor, adapter: Sequence[torch.Tensor]) -> list[_Term]:
+    """In `hidden`'s dtype. The adapter's small product goes first, so that the large one adds onto it."""
+    pairs = [*([adapter] if adapter else []), (hidden, weight)]
+    return [_Term(inputs.to(hidden.dtype), own, _PaddedHead(own.to(hidden.dtype))) for inputs, own in pairs]
+
+
+def _table(terms: list[_Term], part: slice) -> torch.Tensor:
+    table: Any = None
+    for term in terms:
+        table = term.padded.logits(term.inputs[part], table)
+    return table
 
 
 @torch.no_grad()
@@ -75,13 +101,13 @@ def chunked_scores(
     targets: torch.Tensor,
     counts: torch.Tensor,
     transform: Logits,
+    adapter: HeadAdapter | None = None,
 ) -> torch.Tensor:
     """`plain_scores` of the head's logits."""
-    dtype = compute_dtype(weight)
-    head, totals = _PaddedHead(weight.to(dtype)), counts.new_zeros(2)
+    terms, totals = _terms(hidden.to(compute_dtype(weight)), weight, adapter or ()), counts.new_zeros(2)
     with torch.autocast(hidden.device.type, enabled=False):
         for part in _chunks(len(hidden), weight):
-            logits = head.logits(hidden[part].to(dtype))[:, : len(weight)].float()
+            logits = _table(terms, part)[:, : len(weight)].float()
             totals += plain_scores(transform(logits if bias is None else logits + bias), targets[part], counts[part])
     return totals
 
@@ -96,18 +122,19 @@ def chunked_loss(
     expected: float,
     triton: bool = False,
     rows: int | None = None,
+    adapter: HeadAdapter | None = None,
 ) -> torch.Tensor:
     """`plain_loss` of the head's logits, in chunks of `rows` positions, or of as many as CHUNK_LOGITS allows.
 
     The gradients are taken in the same pass, while each chunk's logits are at hand. `expected` is the factor that the
-    backward pass will bring, applied here already so that fp16 neither underflows nor overflows on the way.
+    backward pass will bring, applied here already so that fp16 neither underflows nor overflows on the way. A
+    weight that has an fp32 sum gets its gradient at once, so the backward pass must then bring exactly that factor.
     """
     dtype, enabled = compute_dtype(weight), torch.is_grad_enabled()
     chunks = _chunks(len(hidden), weight, rows)
     with torch.autocast(hidden.device.type, enabled=False):
-        return _ChunkedLoss.apply(
-            hidden.to(dtype), weight, bias, targets, counts, transform, expected, enabled, triton, chunks
-        )
+        settings = _Settings(targets, counts, transform, expected, enabled, triton, chunks)
+        return _ChunkedLoss.apply(settings, bias, hidden.to(dtype), weight, *adapter or ())
 
 
 def _softmax(
@@ -133,28 +160,34 @@ def _softmax(
     return losses, logits if slope is None else logits.mul_(slope)
 
 
+class _Settings(NamedTuple):
+    targets: torch.Tensor
+    counts: torch.Tensor
+    transform: Logits
+    expected: float
+    grad_enabled: bool
+    triton: bool
+    chunks: list[slice]
+
+
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
+        settings: _Settings,
+        bias: torch.Tensor | None,
         hidden: torch.Tensor,
         weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        targets: torch.Tensor,
-        counts: torch.Tensor,
-        transform: Logits,
-        expected: float,
-        grad_enabled: bool,
-        triton: bool,
-        chunks: list[slice],
+        *adapter: torch.Tensor,
     ) -> torch.Tensor:
-        for_hidden, for_weight, for_bias = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
-        for_any = for_hidden or for_weight or for_bias
-        head, total = _PaddedHead(weight.to(hidden.dtype)), counts.new_zeros(())
-        d_hidden = torch.empty_like(hidden) if for_hidden else None
-        d_weight = d_bias = None
+        targets, counts, transform, expected, grad_enabled, triton, chunks = settings
+        wanted = [grad_enabled and needed for needed in ctx.needs_input_grad[1:]]
+        for_bias, for_any = wanted[0], any(wanted)
+        terms, total, d_bias = _terms(hidden, weight, adapter), counts.new_zeros(()), None
+        # Each term's two gradients, in the order of the arguments.
+        gradients = [_TermGradients(term, *wanted[1 + 2 * at : 3 + 2 * at]) for at, term in enumerate(terms[::-1])]
         for part in chunks:
-            table, weights = head.logits(hidden[part]), counts[part] * expected
+            table, weights = _table(terms, part), counts[part] * expected
             logits = table[:, : len(weight)]  # These become their own gradient, and the padding stays zero.
             if triton and bias is None and transform == Logits():
                 from .triton_kernels import cross_entropy_
@@ -168,12 +201,10 @@ class _ChunkedLoss(torch.autograd.Function):
                     logits.copy_(gradient)
                 del gradient
             total += (losses * counts[part]).sum()
-            if d_hidden is not None:
-                d_hidden[part] = head.hidden_gradient(table)
-            if for_weight:
-                d_weight = _accumulate(d_weight, table.t(), hidden[part])
+            for of_term in gradients:
+                of_term.add(table, part)
             del table, logits  # Before the next chunk's are made.
-        ctx.gradients = [d_hidden, None if d_weight is None else d_weight[: len(weight)], d_bias]
+        ctx.gradients = [d_bias, *(each for of_term in gradients for each in of_term.for_autograd())]
         ctx.expected = expected
         return total
 
@@ -181,18 +212,26 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         factor = upstream[0] / ctx.expected
-        d_hidden, d_weight, d_bias = (None if each is None else each.mul_(factor) for each in gradients)
-        return d_hidden, d_weight, d_bias, None, None, None, None, None, None, None
+        return None, *(None if each is None else each.mul_(factor) for each in gradients)
 
 
-def _accumulate(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`total + left @ right` in fp32, and in `total`'s memory: nothing else of the head's size is made."""
-    if left.dtype == torch.float32:
-        return left @ right if total is None else total.addmm_(left, right)
-    if total is None:
-        total = right.new_zeros(len(left), right.shape[1], dtype=torch.float32)
-    # addmm_ takes one dtype, so a 16-bit product needs memory of its own before it is added.
-    rows = max(GRADIENT_BAND[total.device.type] // right.shape[1] // _ALIGNMENT, 1) * _ALIGNMENT
-    for total_band, left_band in zip(total.split(rows), left.split(rows), strict=True):
-        total_band.add_(product(left_band, right))
-    return total
+class _TermGradients:
+    """The gradients of a term's inputs and weight, filled in a chunk at a time. The weight's is summed in fp32."""
+
+    def __init__(self, term: _Term, for_inputs: bool, for_weight: bool) -> None:
+        self._term = term
+        self._inputs = torch.empty_like(term.inputs) if for_inputs else None
+        self._weight = gradient_sum(term.weight) if for_weight else None
+        self._in_place = self._weight is not None
+        if for_weight and not self._in_place:
+            self._weight = torch.zeros_like(term.weight, dtype=torch.float32)
+
+    def add(self, table: torch.Tensor, part: slice) -> None:
+        """`table` is the gradient of a chunk's logits."""
+        if self._inputs is not None:
+            self._inputs[part] = self._term.padded.hidden_gradient(table)
+        if self._weight is not None:
+            product(table[:, : len(self._weight)].t(), self._term.inputs[part], self._weight, add=self._weight)
+
+    def for_autograd(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        return self._inputs, None if self._in_place else self._weight

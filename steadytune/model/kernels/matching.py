@@ -93,12 +93,24 @@ def _mlp_form(module: Any) -> Mlp | None:
         return None
     hidden = _rows(_WIDTH)
     for form in _mlp_candidates(linear):
-        joined = form.gate == form.up
-        small = {name: nn.Linear(_WIDTH, (1 + joined) * _WIDTH, bias=False) for name in (form.gate, form.up)}
-        twin = _stand_in(module, {}, small | {form.down: nn.Linear(_WIDTH, _WIDTH, bias=False)})
+        twin = mlp_stand_in(module, form, _WIDTH, _WIDTH, "cpu")
         if _same(form.forward(plain_kernels, twin, hidden), type(module).forward(twin, hidden)):
             return form
     return None
+
+
+def mlp_stand_in(module: Any, form: Mlp, width: int, inner: int, device: str = "meta") -> Any:
+    """The MLP with plain linear layers of other sizes."""
+    first = 2 * inner if form.gate == form.up else inner
+    layers = {name: nn.Linear(width, first, bias=False, device=device) for name in (form.gate, form.up)}
+    return _stand_in(module, {}, layers | {form.down: nn.Linear(inner, width, bias=False, device=device)})
+
+
+def gated_width(module: nn.Module) -> int:
+    """The inner width of a module that has the layers of a gated MLP, or else 0. Nothing is run to find it."""
+    linear = linear_children(module)
+    form = next(_mlp_candidates(linear), None) if len(linear) in (2, 3) else None
+    return linear[form.down].in_features if form else 0
 
 
 def _mlp_candidates(linear: dict[str, Any]) -> Iterator[Mlp]:

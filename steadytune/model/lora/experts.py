@@ -1,5 +1,6 @@
 """The parts of a mixture of experts. transformers stacks each matrix of a layer's experts in one parameter."""
 
+import inspect
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..architecture import blocks
+from ..kernels.grouped_experts import Factors, can_group, grouped_experts
+from ..kernels.linear import dequantized
 from ..kernels.replacing import Forwards
 
 
@@ -47,16 +50,36 @@ def adapters_of(module: Any) -> list[Any]:
     return [module, *adapters_of(module.base_layer)] if hasattr(module, "parameter_name") else []
 
 
-def forwards(model: nn.Module) -> Forwards:
-    """Have adapted or 4-bit experts build their matrices when they run, and again in the backward pass.
-
-    They compute with a copy of the whole stack, widened and with the adapter added in. The parametrizations of peft
-    and bitsandbytes keep that copy for the backward pass, which in all blocks makes a second model. peft's also
-    registers the stack anew at each call, and ZeRO-3 stops when a module's parameters change their order.
-    """
+def frozen_experts(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """For each module of experts that is adapted or in 4 bits: the module that the block calls, and the one inside."""
     plain = [each for name, each in model.named_modules() if _packed_stacks(each) and not name.endswith(".base_layer")]
-    adapted = {each: partial(_recomputed, each.get_base_layer(), adapters_of(each)) for each in adapted_experts(model)}
-    return {each: partial(_recomputed, each, []) for each in plain} | adapted
+    return {each: each for each in plain} | {each: each.get_base_layer() for each in adapted_experts(model)}
+
+
+def forwards(model: nn.Module, grouped: bool) -> Forwards:
+    """The forwards of `frozen_experts`: as grouped matmuls or, failing that, on a copy of each stack.
+
+    That copy has the adapter added in, and is made again in the backward pass. The parametrizations of peft and
+    bitsandbytes would keep it, which in all blocks makes a second model. peft's also registers the stack anew at each
+    call, and ZeRO-3 stops when a module's parameters change their order.
+    """
+    return {
+        called: partial(_grouped if grouped and can_group(experts) else _recomputed, experts, adapters_of(called))
+        for called, experts in frozen_experts(model).items()
+    }
+
+
+def _grouped(experts: nn.Module, adapters: list[Any], *positional: Any, **named: Any) -> torch.Tensor:
+    factors = {adapter.parameter_name: _factors(adapter) for adapter in adapters}
+    if named:  # Each family has names of its own for the router's outputs.
+        positional = inspect.signature(type(experts).forward).bind(experts, *positional, **named).args[1:]
+    return grouped_experts(experts, factors, *positional)
+
+
+def _factors(adapter: Any) -> Factors:
+    """peft keeps all the experts' A in one matrix, expert by expert, and their B in another, rank by rank."""
+    a, b = adapter.lora_A["default"].weight, adapter.lora_B["default"].weight * adapter.scaling["default"]
+    return a.view(adapter.num_experts, -1, a.shape[1]).mT, b.view(len(b), -1, adapter.num_experts).permute(2, 1, 0)
 
 
 def _packed_stacks(module: nn.Module) -> dict[str, Any]:
@@ -73,9 +96,7 @@ def _run(experts: Any, adapters: list[Any], *positional: Any, **named: Any) -> A
     built = vars(experts)  # An entry here hides the parameter of the same name.
     try:
         for name, packed in _packed_stacks(experts).items():
-            from bitsandbytes.functional import dequantize_4bit
-
-            built[name] = dequantize_4bit(packed.data, packed.quant_state).to(experts.compute_dtype)
+            built[name] = dequantized(packed, experts.compute_dtype)
         for adapter in adapters:
             left, right, scale = adapter.get_delta_factors("default")
             name, stack = adapter.parameter_name, adapter.get_param()

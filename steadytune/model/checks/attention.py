@@ -1,0 +1,113 @@
+"""The start-up check of the attention kernels, against plain arithmetic in fp32."""
+
+import logging
+from functools import partial
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+
+from ...data.batching.pack import Pack, make_pack
+from ...data.examples import Example
+from ...distributed.world import World
+from ..kernels.attention import (
+    Call,
+    Kernel,
+    attend,
+    flash,
+    per_segment,
+    per_segment_name,
+    reference,
+    suits_cudnn,
+    takes,
+    torch_varlen,
+)
+from ..kernels.long_attention import CUDNN, LONG, attend_long_alone
+from .agreement import agree, pack_with_shared_prefix, problem_on_any_rank, rounding
+
+logger = logging.getLogger(__name__)
+
+
+def choose_kernel(prefer_flash: bool, calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
+    candidates: dict[str, Kernel] = {}
+    if world.device.type == "cuda" and dtype != torch.float32:
+        # torch ships the same kernel, so a missing flash-attn costs nothing.
+        if prefer_flash and find_spec("flash_attn"):
+            candidates["flash-attn"] = flash
+        candidates["torch's variable-length kernel"] = torch_varlen
+    elif prefer_flash:
+        reason = "a GPU" if world.device.type != "cuda" else "--bf16 or --fp16"
+        logger.info("FlashAttention needs %s, so torch's own attention is used.", reason)
+    return first_sound(candidates, calls, world, dtype)
+
+
+def first_sound(candidates: dict[str, Kernel], calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
+    """The first kernel that passes on every rank's device, for the calls that it takes. `per_segment` has the rest."""
+
+    def check(kernel: Kernel, taken: list[Call]) -> None:
+        for call in taken:
+            check_kernel(kernel, call, world.device, dtype)
+
+    for name, kernel in candidates.items():
+        if not (taken := [call for call in calls if takes(kernel, call)]):
+            continue
+        if problem := problem_on_any_rank(partial(check, kernel, taken), world):
+            logger.warning("Not using %s: %s.", name, problem)
+            continue
+        _name_kernels([name if call in taken else per_segment_name(call) for call in calls])
+        return kernel
+    _name_kernels([per_segment_name(call) for call in calls])
+    return per_segment
+
+
+def reads_only_tensors(kernel: Kernel, calls: list[Call]) -> bool:
+    """Whether every layer's attention finds the examples' bounds in the pack's offsets, and not in its lists."""
+    return kernel is not per_segment and all(takes(kernel, call) for call in calls)
+
+
+def sound_cudnn(kernel: Kernel, calls: list[Call], world: World, dtype: torch.dtype) -> frozenset[str]:
+    """cuDNN's name, if it has layers to serve beside `kernel` and passes for them on every rank."""
+    served = [call for call in calls if kernel is not per_segment and takes(kernel, call) and suits_cudnn(call)]
+
+    def check() -> None:
+        rows = [np.zeros(length, np.int64) for length in (20, LONG, 30)]
+        pack = make_pack([Example(0, row, row) for row in rows], share=False)
+        for call in served:
+            check_kernel(partial(attend_long_alone, kernel), call, world.device, dtype, pack)
+
+    if served and (problem := problem_on_any_rank(check, world)):
+        logger.warning("Not using %s: %s.", CUDNN, problem)
+        return frozenset()
+    return frozenset([CUDNN] if served else [])
+
+
+def _name_kernels(names: list[str]) -> None:
+    logger.info("Attention runs on %s.", ", and in other layers on ".join(dict.fromkeys(names)))
+
+
+def check_kernel(
+    kernel: Kernel, call: Call, device: torch.device, dtype: torch.dtype, pack: Pack | None = None
+) -> None:
+    """Hold a kernel's loss and gradients to the reference, by default on a pack with a shared prefix."""
+    pack = (pack or pack_with_shared_prefix()).to(device)
+    # A window that the examples outgrow shows whether its edge is in the right place.
+    options = call.options._replace(dropout=0.0, window=call.options.window and min(call.options.window, 9))
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(call.heads, call.head_size), (call.key_heads, call.head_size), (call.key_heads, call.value_size)]
+    *inputs, target = (
+        torch.randn(len(pack.input_ids), *shape, generator=generator).to(device, dtype)
+        for shape in [*shapes, (call.heads, call.value_size)]
+    )
+
+    if call.has_sinks:
+        inputs.append(3 * torch.randn(call.heads, generator=generator).to(device))
+
+    def run(candidate: Kernel) -> list[torch.Tensor]:
+        query, key, value, *sinks = (each.clone().requires_grad_() for each in inputs)
+        output = attend(partial(candidate, sinks=sinks[0]) if sinks else candidate, query, key, value, pack, options)
+        loss = (output.float() - target).square().sum()
+        return [output.detach(), loss.detach(), *torch.autograd.grad(loss, (query, key, value, *sinks))]
+
+    names = ("output", "loss", "queries' gradient", "keys' gradient", "values' gradient", "sinks' gradient")
+    for name, ours, plain in zip(names, run(kernel), run(reference), strict=False):
+        agree(name, ours, plain, rounding(dtype))

@@ -1,0 +1,18 @@
+"""Plain torch functions that a GPU runs as one kernel."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+
+
+def compiled_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a function so that torch.compile runs it, for any shape, when its first argument is on a GPU."""
+    compiled = cache(lambda: torch.compile(function, dynamic=True))  # Importing the compiler takes seconds.
+
+    @wraps(function)
+    def run(first: torch.Tensor, *others: Any) -> Any:
+        return (compiled() if first.is_cuda else function)(first, *others)
+
+    return run

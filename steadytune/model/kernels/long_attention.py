@@ -1,0 +1,72 @@
+"""cuDNN's attention for long examples, which on Hopper and later is nearly twice as fast as FlashAttention-2."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ...data.batching.pack import Pack, rounded_length
+
+CUDNN = "cuDNN attention"  # Its name among the fused kernels.
+LONG = 2000  # Tokens. Shorter examples gain less than the time that cuDNN takes to plan for a new length.
+LARGEST_HEAD = 128
+
+
+def is_faster_on(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def long_segments(pack: Pack) -> list[int]:
+    """The segments that are long and share no prefix. The lengths of a padded pack are only bounds, so it has none."""
+    lengths = () if pack.padded else zip(pack.query_lengths, pack.key_lengths, strict=True)
+    return [index for index, (queries, keys) in enumerate(lengths) if LONG <= queries == keys]
+
+
+def attend_long_alone(
+    kernel: Callable[..., torch.Tensor],
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    pack: Pack,
+    options: Any,
+) -> torch.Tensor:
+    """Attention with each long segment on cuDNN, and each run of other segments on the variable-length `kernel`."""
+    long = long_segments(pack)
+    if len(pack.query_lengths) == len(long) == 1:
+        return _attend_alone(query, key, value, options.scale)
+    runs = list(pairwise(sorted({0, *long, *(index + 1 for index in long), len(pack.query_lengths)})))
+    queries, keys = ([sum(own[start:stop]) for start, stop in runs] for own in (pack.query_lengths, pack.key_lengths))
+    outputs = []
+    for (start, stop), *inputs in zip(runs, query.split(queries), key.split(keys), value.split(keys), strict=True):
+        if start in long:
+            outputs.append(_attend_alone(inputs[0], inputs[1], inputs[2], options.scale))
+        else:
+            outputs.append(kernel(*inputs, _segments(pack, start, stop), options))
+    return torch.cat(outputs)
+
+
+def _segments(pack: Pack, start: int, stop: int) -> Pack:
+    """Some consecutive segments, described as far as an attention kernel reads a pack."""
+    return replace(
+        pack,
+        query_lengths=pack.query_lengths[start:stop],
+        key_lengths=pack.key_lengths[start:stop],
+        query_offsets=pack.query_offsets[start : stop + 1] - pack.query_offsets[start],
+        key_offsets=pack.key_offsets[start : stop + 1] - pack.key_offsets[start],
+    )
+
+
+def _attend_alone(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
+    """cuDNN builds a plan for each length, so lengths are rounded up. A causal mask hides the padding."""
+    length, inputs = len(query), [query, key, value]
+    if padding := rounded_length(length) - length:
+        inputs = [F.pad(each, (0, 0, 0, 0, 0, padding)) for each in inputs]
+    query, key, value = (each.transpose(0, 1)[None] for each in inputs)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if query.is_cuda else SDPBackend.MATH):
+        output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+    output = output.squeeze(0).transpose(0, 1)
+    return output[:length] if padding else output
