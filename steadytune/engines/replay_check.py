@@ -10,13 +10,14 @@ from ..data.examples import Example
 from ..model.checks.agreement import agree
 from .replay import Pass, Replayer
 
+_SHORTEST = 16  # Tokens. Examples are cut no shorter for the check, whatever the data has.
 _SAMPLE = 1 << 16  # Elements of each flat tensor of gradients that are compared.
 _LOSS_ROUNDING, _GRADIENT_ROUNDING = 5e-3, 3e-2  # Attention's backward pass adds in no fixed order.
 
 
 def packs_of_one_shape(size: int, longest: int, vocabulary: int, share: bool) -> tuple[Pack, Pack]:
     """Two packs that are padded to `size` tokens, and differ in their tokens, lengths and labels."""
-    count = max(-(-size // longest), 4)
+    count = max(-(-size // max(longest, _SHORTEST)), 4)
     draw, packs = np.random.default_rng(0), []
     for room in (size - 1, size - 20):
         lengths = np.diff(np.linspace(0, room, count + 1).astype(int))

@@ -19,7 +19,7 @@ GREEN, RESET = "\ufdd0", "\ufdd1"
 _COLOURS = str.maketrans({GREEN: "\x1b[32m", RESET: "\x1b[0m"})
 # Control characters but tab and newline, those that reverse the direction of text, and halves of surrogate pairs.
 _CONTROLS = "\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff"
-_NOISY_LIBRARY = re.compile(r"[/\\](torch|deepspeed|transformers|peft|bitsandbytes)[/\\]")
+_NOISY_LIBRARY = re.compile(r"[/\\](torch|deepspeed|transformers|peft|bitsandbytes|fla)[/\\]")
 # DeepSpeed's warning that the GPU is so full that every step waits for the allocator.
 _WORTH_SHOWING = "allocator cache flushes"
 

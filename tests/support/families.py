@@ -163,7 +163,7 @@ def write_family(folder, family, **changes):
 def stock_model(folder, family, **options):
     """The whole model in `folder`, as transformers loads it."""
     loader = AutoModelForImageTextToText if family in WRAPPERS else AutoModelForCausalLM
-    return loader.from_pretrained(folder, attn_implementation="eager", **options)
+    return loader.from_pretrained(folder, attn_implementation="eager", use_kernels=False, **options)
 
 
 def write_wrapper(folder, model_type, dtype=torch.float32, tokenizer=None, **changes):

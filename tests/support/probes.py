@@ -1,6 +1,7 @@
 """What a trained model computes, in the engine and in stock libraries."""
 
 import sys
+from dataclasses import replace
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -52,3 +53,10 @@ def stock_lora(config):
     model = AutoModelForCausalLM.from_pretrained(config.model_name_or_path)
     torch.manual_seed(config.seed)
     return get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
+
+
+def stock_adapter(run):
+    """peft's own fresh adapter, with the settings that a finished run has exported."""
+    model = AutoModelForCausalLM.from_pretrained(run.model_name_or_path, attn_implementation="eager")
+    torch.manual_seed(run.seed)
+    return get_peft_model(model, replace(LoraConfig.from_pretrained(run.output_dir), inference_mode=False))

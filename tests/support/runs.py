@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import steadytune
 from steadytune import Config
+from steadytune.training.step import Stepper
 from tests.support.ranks import on_ranks
 from tests.support.tokenizers import byte_level_tokenizer
 
@@ -93,14 +95,27 @@ def spread(config, ranks):
     return replace(config, gradient_accumulation_steps=config.gradient_accumulation_steps // ranks)
 
 
-def _train_each(configs):
+def _train_each(configs, sharded):
     dist.init_process_group("gloo")
-    return [steadytune.train(config) for config in configs]
+    with pytest.MonkeyPatch.context() as patch:
+        if sharded:
+            patch.setattr(Stepper, "take", partialmethod(_take_if_sharded, Stepper.take))
+        return [steadytune.train(config) for config in configs]
 
 
-def train_each(ranks, configs):
-    """Train in turn in one process group, since starting one is the slow part. Returns the log histories."""
-    return on_ranks(ranks, _train_each, list(configs))[0]
+def _take_if_sharded(stepper, take, *arguments):
+    largest = max(stepper.engine._objective.parameters(), key=lambda each: getattr(each, "ds_numel", each.numel()))
+    whole = getattr(largest, "ds_numel", largest.numel())
+    assert (largest.ds_tensor if hasattr(largest, "ds_tensor") else largest.to_local()).numel() < 0.6 * whole
+    return take(stepper, *arguments)
+
+
+def train_each(ranks, configs, sharded=False):
+    """Train in turn in one process group, since starting one is the slow part. Returns the log histories.
+
+    With `sharded`, each step asserts that its rank holds only a part of the weights.
+    """
+    return on_ranks(ranks, _train_each, list(configs), sharded)[0]
 
 
 def column(history, key="loss"):
