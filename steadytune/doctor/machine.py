@@ -14,7 +14,7 @@ from .. import __version__
 from ..distributed.device import nvidia_gpus
 from .findings import Finding
 
-_SHOWN = ("torch", "transformers", "deepspeed", "peft", "triton", "flash-attn", "bitsandbytes")
+_SHOWN = ("torch", "transformers", "deepspeed", "peft", "triton", "flash-attn", "fla-core", "bitsandbytes")
 # The report is meant to be posted in public, so it holds no other variables: they may be tokens.
 _VARIABLES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "CUDA_", "PYTORCH_", "OMP_", "DS_", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _TF32_VARIABLES = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
