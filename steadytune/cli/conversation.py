@@ -83,15 +83,16 @@ def _load(folder: Path, trust_remote_code: bool) -> Writer:
             model = _load_adapter(folder, len(tokenizer), trust_remote_code)
         else:
             loader = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
-            model = loader.from_pretrained(str(folder), dtype="auto", trust_remote_code=trust_remote_code)
+            # By default transformers would put kernels from the Hub, which nothing has checked, into some layers.
+            options = {"dtype": "auto", "trust_remote_code": trust_remote_code, "use_kernels": False}
+            model = loader.from_pretrained(str(folder), **options)
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"Cannot load {folder}: {one_line(error)}") from None
     has_own_settings = (folder / "generation_config.json").exists()  # peft has taken the base model's.
     stops = stop_ids(GenerationConfig.from_pretrained(folder) if has_own_settings else model.generation_config)
     if torch.cuda.is_available():
         model.cuda()
-    else:
-        replace_forwards(model, ForwardMode(packed=False), torch.device("cpu"))
+    replace_forwards(model, ForwardMode(packed=False), model.device)
     return Writer(model.eval(), tokenizer, stops)
 
 

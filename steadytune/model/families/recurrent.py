@@ -29,11 +29,12 @@ class Library(NamedTuple):
 
     name: str
     module: str
+    compiles: bool  # Whether Triton compiles and tunes its kernels at their first call.
 
 
-CONVOLUTION = Library("causal-conv1d", "causal_conv1d")
-DELTA_RULE = Library("flash-linear-attention", "fla")
-MAMBA = Library("mamba-ssm", "mamba_ssm")
+CONVOLUTION = Library("causal-conv1d", "causal_conv1d", compiles=False)
+DELTA_RULE = Library("flash-linear-attention", "fla", compiles=True)
+MAMBA = Library("mamba-ssm", "mamba_ssm", compiles=True)
 
 
 def _convolution(
@@ -44,11 +45,20 @@ def _convolution(
     return convolve(lambda rows: function(rows, weight, *positional, **named), inputs, reach, packed)
 
 
+def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """Cast a tensor to autocast's dtype, where that is on. A 4-bit layer returns its input's dtype even then."""
+    device = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
+
+
 def _gated_delta_rule(
     function: Any, packed: Packed, /, *heads: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, **named: Any
 ) -> tuple[torch.Tensor, None]:
     """Qwen3.5, its mixture of experts, Qwen3-Next and OLMo hybrid."""
     on_kernel = DELTA_RULE.name in packed.fused
+    if on_kernel:
+        # Each combination of dtypes takes minutes to compile, so there is one, whatever the projections return.
+        heads, g, beta = tuple(map(_autocast, heads)), g.float(), _autocast(beta)
 
     def run(inputs: list[torch.Tensor], state: torch.Tensor | None, bounds: torch.Tensor | None) -> Any:
         options: dict[str, Any] = {"initial_state": state, "output_final_state": True, "cu_seqlens": bounds}
