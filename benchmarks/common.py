@@ -1,20 +1,24 @@
-"""What the benchmarks share: ranks on loopback, memory sampling, random models, and tables."""
+"""What the benchmarks share: ranks on loopback, memory sampling, random models, and tables.
+
+Importing this must not import transformers, which Unsloth has to precede.
+"""
 
 import json
 import os
+import socket
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
 import torch
 
-from tests.support import ranks as test_ranks
-
 ROOT = Path(__file__).parents[1]
 ZERO3 = ROOT / "ds_configs" / "zero3.json"
+_SHARD_BYTES = 4 * 10**9
 
 
 def rank_environments(ranks: int, launched: bool = False) -> list[dict[str, str]]:
@@ -22,7 +26,10 @@ def rank_environments(ranks: int, launched: bool = False) -> list[dict[str, str]
     threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // ranks, 1))}
     if ranks == 1 and not launched:
         return [threads]
-    return [environment | threads for environment in test_ranks.rank_environments(ranks, gpu=True)]
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(unused.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    shared = os.environ | threads | address | {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
 
 
 def memory(pid: int | str = "self", field: str = "RssAnon") -> int:
@@ -78,19 +85,61 @@ def write_random_llama(folder: Path, layers: int) -> Path:
     return folder
 
 
-def write_random_weights(folder: Path, config: Any) -> None:
-    from steadytune.checkpoint.files import Entry, write_tensors
+def random_tensors(config: Any) -> dict[str, torch.Tensor]:
+    """A bf16 state dict without its tied copies. Vectors start as transformers starts them.
+
+    Every matrix is another window on one pool, since drawing billions of numbers would take minutes.
+    """
     from steadytune.model.architecture import skeleton
 
-    entries = [Entry(name, torch.bfloat16, tuple(p.shape)) for name, p in skeleton(config, False).named_parameters()]
-    # Every matrix is another window on one pool, since drawing 6.7 billion numbers would take minutes.
-    size = max(entry.size // 2 for entry in entries) + 10**6
-    pool = torch.randn(size, generator=torch.Generator().manual_seed(0)).mul_(0.02).bfloat16()
-    tensors = (
-        pool[index * 997 :][: entry.size // 2].view(entry.shape) if len(entry.shape) == 2 else torch.ones(entry.shape)
-        for index, entry in enumerate(entries)
-    )
-    write_tensors(folder / "model.safetensors", entries, tensors, {})
+    torch.manual_seed(0)
+    model = skeleton(config, False)
+    for module in model.modules():
+        for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if tensor.ndim < 2:
+                vector = torch.zeros(tensor.shape, dtype=tensor.dtype)
+                setattr(module, name, torch.nn.Parameter(vector) if tensor.requires_grad else vector)
+        module._is_hf_initialized = False
+    model.initialize_weights()
+    for module in model.modules():
+        # Gemma 4 leaves the scale of its attention scores to this norm. At 1, its softmax is so sharp that noise of
+        # 1e-7 in the weights moves the second step's loss by 4e-4, and two trainers' losses cannot be compared.
+        if getattr(module, "scaling", None) == 1:
+            torch.nn.init.constant_(module.q_norm.weight, module.head_dim**-0.5)
+
+    untied = dict(model.named_parameters()) | dict(model.named_buffers())
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if name in untied}
+    period = 2**24 + 43  # A prime, so that no row of a matrix repeats.
+    size = max(tensor.numel() for tensor in tensors.values()) + 997 * len(tensors)
+    pool = torch.randn(min(size, period)).mul_(0.02).bfloat16().repeat(-(-size // period))
+    return {
+        name: pool[index * 997 :][: tensor.numel()].view(tensor.shape) if tensor.is_meta else tensor.bfloat16()
+        for index, (name, tensor) in enumerate(tensors.items())
+    }
+
+
+def write_random_weights(folder: Path, config: Any) -> None:
+    """Write the shards side by side, and last config.json, which so marks a whole model."""
+    from steadytune.checkpoint.files import entries_of, write_tensors
+
+    shards: dict[int, dict[str, torch.Tensor]] = {}
+    total = 0
+    for name, tensor in random_tensors(config).items():
+        shards.setdefault(total // _SHARD_BYTES, {})[name] = tensor
+        total += tensor.nbytes
+    files = {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards.values(), 1)}
+    if len(shards) == 1:
+        files = {"model.safetensors": shards[0]}
+    else:
+        places = {name: file for file, shard in files.items() for name in shard}
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    def write(file: str) -> None:
+        write_tensors(folder / file, entries_of(files[file]), iter(files[file].values()), {})
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(write, files))
     config.save_pretrained(folder)
 
 

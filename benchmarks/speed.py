@@ -1,7 +1,12 @@
-"""steadytune, TRL's SFTTrainer and a FastChat-style baseline, on the same examples, labels, precision and batch.
+"""steadytune against TRL, Unsloth and a FastChat-style baseline, on the same examples, labels, precision and batch.
+
+python -m benchmarks.speed --instructions FILE --tool_chats FILE [--workloads NAME ...] [--trainers NAME ...]
+
+On a GPU, that renews the table of `gpu_table.py`, in which each trainer has the card to itself.
 
 python -m benchmarks.speed [--chats FILE] [--instructions FILE] [--memory_limit GB] [--precision bf16] [--chart FILE]
 
+On a CPU, or with --workloads chats, instructions or prefix, the trainers take turns at each step of one small model.
 steadytune runs with --auto_fit, and TRL with its fastest setting that stays under the same limit.
 """
 
@@ -18,6 +23,7 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig
 
+from benchmarks import gpu_table
 from benchmarks.common import ZERO3, print_table
 from benchmarks.contenders import Job, Setting
 from benchmarks.runner import Runner, check_losses, take_turns
@@ -33,18 +39,8 @@ HEADER = ["Workload", "Layout", "Trainer", "Tokens/s", "Peak GB", "Of matrix rat
 def trl_settings(batch: int) -> list[Setting]:
     if not ON_GPU:
         return [*map(Setting, (2, 4, 8, 16)), Setting(4, padding_free=True), Setting(8, recompute=True)]
-    flash, liger = (bool(find_spec(name)) for name in ("flash_attn", "liger_kernel"))
-    settings = [
-        Setting(batch, padding_free=free, flash=free and flash, liger=fused)
-        for free in (False, True)
-        for fused in {False, liger}
-    ]
-    return [
-        *settings,
-        Setting(batch // 2, liger=liger),
-        Setting(batch, recompute=True, padding_free=flash, flash=flash, liger=liger),
-        Setting(batch, padding_free=flash, flash=flash, compiled=True),
-    ]
+    best = Setting(batch, padding_free=True, varlen=True, liger=bool(find_spec("liger_kernel")))
+    return [best, Setting(batch, liger=best.liger), replace(best, micro_batch=batch // 2)]
 
 
 def fastest_on_one_step(job: Job, settings: list[Setting]) -> Setting:
@@ -106,16 +102,21 @@ def parse_arguments() -> argparse.Namespace:
     add, ranks = parser.add_argument, [1] if torch.cuda.device_count() == 1 else [1, 2]
     add_workload_options(parser)
     add("--memory_limit", type=float, default=None if ON_GPU else 6.5, help="GB on each rank, for every trainer")
-    add("--workloads", nargs="+", choices=NAMES, default=list(NAMES))
+    add("--workloads", nargs="+", choices=[*NAMES, *gpu_table.WORKLOADS], help="all of the GPU's or of the CPU's")
     add("--ranks", nargs="+", type=int, default=ranks, help="1 is one process; more is ZeRO-3")
     add("--zero3", action="store_true", help="on one rank too")
     add("--batch", type=int, default=32, help="examples a step")
-    add("--steps", type=int, default=60 if ON_GPU else 3)
+    add("--steps", type=int)
     add("--baseline_steps", type=int, default=9 if ON_GPU else 1, help="its cost does not depend on the examples")
     add("--trl", nargs="+", type=Setting.parse, help=f"TRL's settings to try. {Setting.__doc__}")
-    add("--variants", nargs="+", default=[], help="of steadytune, to run too: unfused, flash, compiled")
+    add("--variants", nargs="+", default=[], help="of steadytune, to run too: unfused, flash")
     add("--chart", type=Path)
-    return parser.parse_args()
+    gpu_table.add_options(parser)
+    given = parser.parse_args()
+    given.workloads = given.workloads or list(gpu_table.WORKLOADS if ON_GPU or given.tiny else NAMES)
+    if len({name in NAMES for name in given.workloads}) > 1:
+        parser.error(f"The workloads {', '.join(NAMES)} cannot run together with those of the GPU's table.")
+    return given
 
 
 def spread(given: argparse.Namespace, job: Job, ranks: int) -> Job:
@@ -145,6 +146,8 @@ def contenders(given: argparse.Namespace, job: Job, settings: list[Setting]) -> 
 
 
 def run(given: argparse.Namespace, folder: Path) -> None:
+    os.environ.update(ALLOCATOR)
+    given.steps = given.steps or (60 if ON_GPU else 3)
     given.model = model_folder(given, folder / "model")
     parameters = skeleton(AutoConfig.from_pretrained(given.model), False).num_parameters()
     operations = (4 if given.lora else 6) * parameters  # For each token. A frozen weight takes no gradient.
@@ -176,9 +179,9 @@ def run(given: argparse.Namespace, folder: Path) -> None:
 
 
 def main() -> None:
-    os.environ.update(ALLOCATOR)
+    given = parse_arguments()
     with tempfile.TemporaryDirectory() as folder:
-        run(parse_arguments(), Path(folder))
+        (run if given.workloads[0] in NAMES else gpu_table.run)(given, Path(folder))
 
 
 if __name__ == "__main__":

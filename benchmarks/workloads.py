@@ -11,8 +11,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common import ROOT, llama_7b, read_rows, write_random_weights
-from benchmarks.contenders import AUTO_FIT, Job
-from benchmarks.shapes import SHAPES, random_model, shape_config
+from benchmarks.contenders import AUTO_FIT, Job, Rows
+from benchmarks.shapes import SHAPES, shape_config
 from steadytune import Config
 from steadytune.data.batching.plan import step_examples
 from steadytune.data.prepare import prepare
@@ -35,12 +35,20 @@ def add_workload_options(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=("fp32", "bf16"), default="bf16" if torch.cuda.is_available() else "fp32")
 
 
+def write_shape(folder: Path, tokenizer_name: str, shape: str, layers: int | None, tiny: bool = False) -> str:
+    """Write random weights and the tokenizer, unless `folder` has them already."""
+    if not (folder / "config.json").exists():
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+        if not tokenizer.pad_token:  # Unsloth refuses a tokenizer that has none but its end token.
+            tokenizer.pad_token = max(tokenizer.get_added_vocab().items(), key=lambda item: item[1])[0]
+        tokenizer.save_pretrained(folder)
+        write_random_weights(folder, shape_config(shape, layers, len(tokenizer), tiny))
+    return str(folder)
+
+
 def model_folder(given: argparse.Namespace, folder: Path) -> str:
     if given.shape:
-        tokenizer = AutoTokenizer.from_pretrained(given.model)
-        tokenizer.save_pretrained(folder)
-        random_model(shape_config(given.shape, given.layers, len(tokenizer))).bfloat16().save_pretrained(folder)
-        return str(folder)
+        return write_shape(folder, given.model, given.shape, given.layers)
     if not (given.layers or given.random_weights or given.layers_of_7b):
         return given.model
     tokenizer, config = AutoTokenizer.from_pretrained(given.model), AutoConfig.from_pretrained(given.model)
@@ -57,9 +65,20 @@ def model_folder(given: argparse.Namespace, folder: Path) -> str:
     return str(folder)
 
 
+def sample(rows: list[Any], count: int) -> list[Any]:
+    """Rows repeat only if there are too few."""
+    return random.Random(0).sample(rows * -(-count // len(rows)), count)
+
+
+def in_steps(examples: Any, config: Config, batch: int) -> list[Rows]:
+    """The tokens and labels of each step, as steadytune will take them."""
+    order = (step_examples(len(examples), batch, config.seed, step) for step in range(config.max_steps))
+    steps = ([examples[index] for index in indices] for indices in order)
+    return [[{"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in step] for step in steps]
+
+
 def make_job(given: argparse.Namespace, workload: str, folder: Path, batch: int, steps: int) -> Job:
-    rows = read_rows(given.instructions if workload == "instructions" else given.chats)
-    rows = random.Random(0).sample(rows * -(-batch * steps // len(rows)), batch * steps)
+    rows = sample(read_rows(given.instructions if workload == "instructions" else given.chats), batch * steps)
     path = folder / f"{workload}-{batch}x{steps}.json"
     config = Config(
         model_name_or_path=given.model,
@@ -89,9 +108,4 @@ def make_job(given: argparse.Namespace, workload: str, folder: Path, batch: int,
         config = replace(config, model_max_length=512)
         rules = " ".join(f"Rule {number}: answer briefly, and say when you are unsure." for number in range(1, 99))
         system = tokenizer.decode(tokenizer.encode(rules)[: round(3 * (examples("A").lengths.mean() - 1))])
-    data = examples(system)
-    order = [[data[index] for index in step_examples(len(data), batch, config.seed, step)] for step in range(steps)]
-    tokens = [
-        [{"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in step] for step in order
-    ]
-    return Job("steadytune", config, tokens, AUTO_FIT)
+    return Job("steadytune", config, in_steps(examples(system), config, batch), AUTO_FIT)
