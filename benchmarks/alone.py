@@ -28,7 +28,7 @@ class Process:
 
     def __init__(self, trainer: str, environment: dict[str, str], folder: Path) -> None:
         folder.mkdir()
-        self._folder = folder
+        self._folder, self._closed = folder, False
         with (folder / "log").open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-m", "benchmarks.alone", trainer, str(folder)],
@@ -57,6 +57,9 @@ class Process:
         return path.read_text(errors="replace") if path.exists() else ""
 
     def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()

@@ -118,10 +118,22 @@ def random_tensors(config: Any) -> dict[str, torch.Tensor]:
     }
 
 
+def _write_safetensors(path: Path, tensors: dict[str, torch.Tensor]) -> None:
+    """Write bf16 tensors without waiting for the disk. The library would refuse tensors that overlap in memory."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        header[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [end, end + tensor.nbytes]}
+        end += tensor.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(tensor.reshape(-1).view(torch.uint8).numpy().data for tensor in tensors.values())
+
+
 def write_random_weights(folder: Path, config: Any) -> None:
     """Write the shards side by side, and last config.json, which so marks a whole model."""
-    from steadytune.checkpoint.files import entries_of, write_tensors
-
     shards: dict[int, dict[str, torch.Tensor]] = {}
     total = 0
     for name, tensor in random_tensors(config).items():
@@ -134,12 +146,8 @@ def write_random_weights(folder: Path, config: Any) -> None:
         places = {name: file for file, shard in files.items() for name in shard}
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-
-    def write(file: str) -> None:
-        write_tensors(folder / file, entries_of(files[file]), iter(files[file].values()), {})
-
     with ThreadPoolExecutor() as threads:
-        list(threads.map(write, files))
+        list(threads.map(_write_safetensors, (folder / file for file in files), files.values()))
     config.save_pretrained(folder)
 
 

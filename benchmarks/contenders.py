@@ -217,7 +217,7 @@ def _peer(job: Job, clock: Clock) -> None:
     model = _unsloth_model(job) if job.trainer == "unsloth" else _stock_model(job)
     rows = [row for step in job.steps for row in arranged(step, job.setting)]
     trainer = kind(model=model, args=arguments, train_dataset=Dataset.from_list(rows), callbacks=[Timer()], **extras)
-    notes = [f"{model.num_parameters(only_trainable=True):,} trainable parameters"]
+    notes = [f"{model.num_parameters(only_trainable=True):,} trainable parameters"] if config.use_lora else []
     if job.setting.padding_free and not getattr(trainer.data_collator, "padding_free", False):
         notes.append("Warning: it pads its batches")
     trainer.train()

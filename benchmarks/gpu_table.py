@@ -143,6 +143,7 @@ def make_job(given: argparse.Namespace, name: str, folder: Path) -> Job:
         bf16=given.precision == "bf16",
         max_steps=steps,
         save_strategy="no",
+        check_disk_space=False,  # The run ends before its export.
         **workload.config,
     )
     tokenizer = load_tokenizer(config)
