@@ -67,7 +67,7 @@ def test_two_ranks(config, tmp_path, engine):
     histories = on_ranks(2, _train_over_nccl, [spread(run, 2) for run in runs], gpu=True)[0]
     for run, history in zip(runs, histories, strict=True):
         assert_follows(history, oracle.train(config, stock_lora(config) if run.lora else None), run)
-    assert ("CUDA graphs" in (tmp_path / "lora" / "train.log").read_text()) == (engine == "torch")
+    assert ("CUDA graphs" in (tmp_path / "lora" / "steadytune.log").read_text()) == (engine == "torch")
 
 
 @pytest.mark.parametrize("family", [*PACKED, *UNPACKED])

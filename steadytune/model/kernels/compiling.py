@@ -13,6 +13,10 @@ def compiled_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def run(first: torch.Tensor, *others: Any) -> Any:
-        return (compiled() if first.is_cuda else function)(first, *others)
+        if not first.is_cuda:
+            return function(first, *others)
+        # torch compiles anew for each state of autocast, which differs between the check and the two passes.
+        with torch.autocast("cuda", torch.bfloat16, enabled=False, cache_enabled=False):
+            return compiled()(first, *others)
 
     return run

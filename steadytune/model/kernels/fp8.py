@@ -48,13 +48,13 @@ class Fp8(Dense):
         self, weight: torch.Tensor, upstream: torch.Tensor, out: torch.Tensor, adapter: LowRank | None
     ) -> None:
         rounded = self._rounded(weight, upstream.dtype)
-        rows, scales = quantize_rows(upstream.contiguous(), rounded.scales)
+        rows, scales = quantize_rows(upstream.contiguous().detach(), rounded.scales.detach())
         _scaled_product(rows, scales, rounded.transposed.t(), rounded.ones, out, None, adapter)
 
     def _rounded(self, weight: torch.Tensor, dtype: torch.dtype) -> _Rounded:
         if self._kept:
             return self._kept
-        values, scales = quantize_rows(self.matrix(weight.detach(), dtype).contiguous())
+        values, scales = quantize_rows(self.matrix(weight, dtype).contiguous().detach())
         rounded = _Rounded(values, values.t().contiguous(), scales.view(1, -1), scales.new_ones(1, values.shape[1]))
         if is_resident(weight):
             self._kept = rounded

@@ -126,7 +126,7 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor, None]:
-        return _sum_by_token(ctx.places, [each for each in upstream if each is not None]), None
+        return _sum_by_token(ctx.places, [each.detach() for each in upstream if each is not None]), None
 
 
 class _Collect(torch.autograd.Function):
