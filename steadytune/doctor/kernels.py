@@ -31,7 +31,7 @@ def check_kernels(report: Report) -> None:
         model = tiny_model(32000, "gelu_pytorch_tanh" if name == fused.GEGLU else "silu")
         check = partial(check_fused_kernel, name, model, device)
         fix = f"{_FALLS_BACK} {_TRITON_FIX if triton else _TORCH_FIX}"
-        label = f"Kernel: {name} ({'Triton' if triton else 'torch'})"
+        label = f"Kernel: {name} ({'Triton' if triton and name != fused.LINEAR else 'torch'})"
         report.check(label, partial(_in_each, ["fp32", half], check), fix)
 
     def check_attention(name: str, kernel: Kernel, precisions: list[str], fix: str) -> None:

@@ -16,10 +16,13 @@ _TRIM_EVERY = 1 << 24  # Bytes of growth. Pages that are handed back must be fau
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-def usable(device_type: str, capacity: float) -> float:
-    """The bytes to plan with. A GPU's margin is for its allocator's gaps, and a CPU's for the heap's."""
+def usable(device_type: str, capacity: float, settled: float = 0) -> float:
+    """The bytes to plan with. A GPU's margin is for its allocator's gaps, and a CPU's for the heap's.
+
+    `settled` bytes are allocated once and never freed, so on a GPU they leave no gaps.
+    """
     if device_type == "cuda":
-        return capacity - max(0.08 * capacity, 1e9)
+        return capacity - max(0.08 * (capacity - settled), 0.025 * capacity, 1e9)
     return capacity - max(0.03 * capacity, 5e7)
 
 

@@ -56,7 +56,9 @@ class Prober:
             raise InconclusiveProbes("with --adam_epsilon 0, an update on a zero gradient would divide by zero")
         costs, measured = self._counted_costs()
         capacity = min(self.world.gather(self.gauge.capacity()))  # After a step, when NCCL has taken its buffers.
-        room = usable(self.world.device.type, capacity)
+        # Replicas keep their state in place, and can redo a step that has run out of memory.
+        settled = costs.weights + costs.gradients + costs.optimizer if self.engine.recovery else 0
+        room = usable(self.world.device.type, capacity, settled)
 
         def best() -> Choice:
             return choose([costs], self.shape.splits, room, self.plan.config.recomputes)[1]

@@ -32,7 +32,7 @@ class Recomputation:
         # router's output of a whole call.
         tiles = packed and not wants_router_loss(model.config)
         self.tileable = [part for block in self.blocks for part in block.children() if tiles and _is_tokenwise(part)]
-        self.set(0)
+        self._count, self._tiled, self._offloaded = 0, False, False
 
     def set(self, count: int, tiled: bool = False, offloaded: bool = False) -> None:
         """Recompute the first `count` blocks: by their turn, the later ones have freed their activations."""

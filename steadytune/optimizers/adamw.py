@@ -1,6 +1,7 @@
-"""AdamW in fp32, on torch's fused kernel. ZeRO steps flat tensors of its own, so it uses the functions alone."""
+"""AdamW in fp32, on torch's fused kernel. ZeRO steps flat tensors of its own, and uses only the functions here."""
 
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,12 +13,20 @@ from .base import Cost, Local, Optimizer, decays
 
 
 class AdamW(Optimizer):
+    """It calls the kernel itself, since torch's optimizer spends 2 ms a step on an adapter's hundreds of small tensors."""
+
     name = "adamw"
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], plan: Plan, local: Local) -> None:
         super().__init__(parameters, plan, local)
-        self._torch = torch_adamw(parameters.values(), plan)
-        create_moments(self._torch, parameters.values())
+        self.steps = 0
+        self._moments = {
+            kind: {name: torch.zeros_like(local(each)[1], requires_grad=False) for name, each in parameters.items()}
+            for kind in MOMENTS
+        }
+        self._groups = {
+            decay: [name for name, each in parameters.items() if decays(each) == decay] for decay in (True, False)
+        }
 
     @staticmethod
     def weight_dtype(precision: Precision) -> torch.dtype:
@@ -27,30 +36,37 @@ class AdamW(Optimizer):
     def cost(precision: Precision) -> Cost:
         return Cost(weight=4, gradient=4, state=8)
 
-    @property
-    def steps(self) -> int:
-        return steps_of(self._torch)
-
-    @steps.setter
-    def steps(self, count: int) -> None:
-        set_steps(self._torch, count)
-
+    @torch.no_grad()
     def step(self, rate: float, gradient_scale: float = 1.0) -> None:
-        set_rate(self._torch, rate)
-        # The fused kernel divides by this, which is how it serves torch's GradScaler.
-        device = next(iter(self._parameters.values())).device
-        vars(self._torch)["grad_scale"] = (
-            None if gradient_scale == 1 else torch.full((), 1 / gradient_scale, device=device)
-        )
-        self._torch.step()
+        self.steps += 1
+        for decay, names in self._groups.items():
+            if not names:
+                continue
+            parameters: list[Any] = [self._parameters[name] for name in names]
+            weights = [self._local(each)[1] for each in parameters]
+            torch._fused_adamw_(
+                weights,
+                [self._local(each.grad)[1] for each in parameters],
+                [self._moments["exp_avg"][name] for name in names],
+                [self._moments["exp_avg_sq"][name] for name in names],
+                [],
+                [weights[0].new_full((), self.steps)] * len(names),
+                lr=rate,
+                beta1=self._plan.adam_beta1,
+                beta2=self._plan.adam_beta2,
+                weight_decay=self._plan.weight_decay if decay else 0.0,
+                eps=self._plan.adam_epsilon,
+                amsgrad=False,
+                maximize=False,
+                grad_scale=None if gradient_scale == 1 else weights[0].new_full((), 1 / gradient_scale),  # A divisor.
+            )
 
     def slice(self, kind: Kind, name: str) -> Slice:
-        parameter = self._parameters[name]
-        start, values = self._local(parameter if kind == "weight" else self._torch.state[parameter][kind])
-        return Slice(name, start, (values.detach().view(-1),))
+        start, weight = self._local(self._parameters[name])
+        return Slice(name, start, ((weight if kind == "weight" else self._moments[kind][name]).detach().view(-1),))
 
     def close(self) -> None:
-        self._torch.state.clear()
+        self._moments.clear()
 
 
 def torch_adamw(parameters: Collection[nn.Parameter], plan: Plan) -> torch.optim.AdamW:

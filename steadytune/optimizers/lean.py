@@ -17,6 +17,7 @@ from torch import nn
 from ..config.hardware import Precision
 from ..distributed.world import World
 from ..model.checks.agreement import agree, problem_on_any_rank
+from ..model.kernels.compiling import compiled
 from ..schedule import Plan
 from ..state import KINDS, Encoding, Kind, Slice
 from .base import Cost, Local, Optimizer, decays
@@ -118,13 +119,13 @@ class LeanAdamW(Optimizer):
         return torch.tensor(numbers, dtype=torch.float32)
 
     def compile(self, world: World) -> None:
-        compiled = torch.compile(update)
-        if problem := problem_on_any_rank(partial(self._check, compiled), world):
+        kernel = compiled(update)
+        if problem := problem_on_any_rank(partial(self._check, kernel), world):
             logger.warning("Not using the compiled update of the lean optimizer: %s.", problem)
         else:
-            self._compiled = compiled
+            self._compiled = kernel
 
-    def _check(self, compiled: Callable[..., None]) -> None:
+    def _check(self, kernel: Callable[..., None]) -> None:
         """Hold it to the plain function, on random state of each form that the parameters have."""
         forms = {}
         for name in self._parameters:
@@ -134,7 +135,7 @@ class LeanAdamW(Optimizer):
             first = state[-1].start
             like = [part.between(first, first + _CHECKED_BLOCKS * state[-1].block) for part in state]
             if len(like[0]):
-                ours, plain = (self._random_update(function, like) for function in (compiled, update))
+                ours, plain = (self._random_update(function, like) for function in (kernel, update))
                 for kind, mine, theirs in zip(KINDS, ours, plain, strict=True):
                     agree(f"change of {kind}", mine, theirs, _CODE_ROUNDING)
 
@@ -170,9 +171,6 @@ def _update_slices(
     shape = parts[-1].tensors[0].shape
     state = [tuple(each.view(shape[0], *[-1] * (len(shape) - 1)).detach() for each in part.tensors) for part in parts]
     gradient = gradient.view(shape).detach()
-    if function is not update:  # It then compiles once for each size of block, however many blocks there are.
-        for tensor in (gradient, *(each for tensors in state for each in tensors)):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
     function([part.encoding for part in parts], state, gradient, numbers)
 
 

@@ -73,7 +73,11 @@ class Stepper:
 
     def _backward(self, step: int, batch: Batch) -> list[torch.Tensor]:
         # Dropout is a function of the step, so a resumed run needs no saved generator.
-        torch.manual_seed(int(np.random.SeedSequence([self.plan.seed, step, self.world.rank]).generate_state(1)[0]))
+        seed = int(np.random.SeedSequence([self.plan.seed, step, self.world.rank]).generate_state(1)[0])
+        # torch.manual_seed would take a millisecond, to note a traceback for each kind of device that is not in use.
+        torch.default_generator.manual_seed(seed)
+        if self.world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
         packs = [replace(pack, step=step) for pack in batch.packs]
         return [self.engine.backward(pack, 1 / batch.supervised, pack is packs[-1]) for pack in packs]
 

@@ -65,7 +65,7 @@ def test_a_sound_machine_passes(tmp_path, ranks):
     assert (first.status, first.report["passed"], first.report["unfinished"]) == (0, True, None), first.printed
     assert all((other.status, other.printed) == (0, "") for other in others)
     passed = [name for name, status in first.results.items() if status == "ok"]
-    for kind, count in {"Kernel": 5, "Engine": 5, "Resume": 5, "Output folder": 1, "Links": ranks - 1}.items():
+    for kind, count in {"Kernel": 6, "Engine": 5, "Resume": 5, "Output folder": 1, "Links": ranks - 1}.items():
         assert sum(name.startswith(kind) for name in passed) == count, first.printed
     assert {"LoRA", "QLoRA"} <= set(passed)
     assert "Resume: FSDP2 to ZeRO-2" in passed and "tokens/s a rank" in first.printed

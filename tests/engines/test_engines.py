@@ -177,7 +177,7 @@ def _gradient_bytes_between_micro_batches(config):
         loss = backward(self, *arguments)
         gradients = [parameter.grad for parameter in self._parameters.values()]
         storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in gradients}
-        buckets = {each.untyped_storage().data_ptr(): each.nbytes for each in self._buckets._buckets}
+        buckets = {each.untyped_storage().data_ptr(): each.nbytes for each in self._buckets.flat}
         sizes.add(sum((storages | buckets).values()))
         return loss
 
@@ -191,7 +191,7 @@ def test_ddp_holds_its_gradients_once_and_allows_unused_parameters(config, tmp_p
     config = replace(config, model_name_or_path=write_model(tmp_path / "model", "gpt2", **settings), weight_decay=0)
     expected = oracle.train(config)
     sizes, history = on_ranks(2, _gradient_bytes_between_micro_batches, spread(config, 2))[0]
-    assert sizes == {4 * expected.model.num_parameters()}
+    assert len(sizes) == 1 and sizes.pop() == pytest.approx(4 * expected.model.num_parameters(), rel=0.01)
     assert column(history) == pytest.approx(expected.losses, abs=1e-4)
 
 

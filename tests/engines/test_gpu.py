@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 import steadytune
@@ -34,6 +35,8 @@ def _train_over_nccl(configs):
     if torch.cuda.device_count() == 1:
         os.environ.update(NCCL_HOSTID=f"host-{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
         os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
     return _train(configs)
 
 

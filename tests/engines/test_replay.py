@@ -14,7 +14,6 @@ from steadytune.engines import replay
 from steadytune.engines.replay_check import packs_of_one_shape
 from steadytune.memory import plan
 from steadytune.memory.choice import Choice
-from steadytune.model.kernels import attention
 from steadytune.model.objective import ForwardMode, Objective
 from tests.support import oracle, replaying
 from tests.support.checkpoints import SAVING, stopped_at, whole_state
@@ -170,6 +169,10 @@ def waiting(query, key, value, pack, options):
     return dense_attention(query, key, value, pack, options) * (pack.counts.sum().item() > -1)
 
 
+def miscounting(query, key, value, pack, options):
+    return dense_attention(query, key, value, pack, options) * (torch.nan if pack.padded else 1)
+
+
 def keeping_a_python_value(query, key, value, pack, options):
     offsets = torch.tensor([0, *np.cumsum(pack.query_lengths)]) if not pack.padded else pack.query_offsets
     kept = torch.tensor(list(offsets.numpy()), dtype=torch.int32)
@@ -181,7 +184,7 @@ def keeping_a_python_value(query, key, value, pack, options):
     [
         (waiting, "called a synchronizing CUDA operation"),
         (keeping_a_python_value, "of a replay"),
-        (attention.reference, "in the loss of a padded pack"),
+        (miscounting, "in the loss of a padded pack"),
     ],
 )
 def test_a_failed_check_leaves_the_run_plain_and_right(config, monkeypatch, capsys, traces, kernel, reason):

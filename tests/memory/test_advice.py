@@ -111,7 +111,7 @@ def test_a_run_that_cannot_fit_stops_before_the_weights_load(on_a_gpu, dry_run):
 
 def test_a_run_that_misses_only_by_what_is_uncertain_is_tried(on_a_gpu, tmp_path, capsys):
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5] * 8000}])
-    on_a_gpu(48, use_lora=True, data_path=rows, model_max_length=8000, dry_run=True)
+    on_a_gpu(40, use_lora=True, data_path=rows, model_max_length=8000, dry_run=True)
     assert "may not fit a GPU" in capsys.readouterr().err
     on_a_gpu(40, host=165e9, deepspeed="zero3_offload", dry_run=True)  # Unpinned, its state takes 24 bytes a parameter.
     assert "may not fit this node's" in capsys.readouterr().err

@@ -4,9 +4,13 @@ import random
 from dataclasses import replace
 from itertools import pairwise
 
+import pytest
+
 from steadytune.engines.layout import Layout
-from steadytune.memory.choice import Choice, Costs, choose, smaller
+from steadytune.memory.choice import Choice, Costs, Split, choose, smaller
+from steadytune.memory.gauge import usable
 from steadytune.memory.plan import Workload
+from steadytune.memory.probes import Reading, _overhead
 from steadytune.memory.step_shape import budgets
 
 GB = 1e9
@@ -109,3 +113,49 @@ def test_budgets_run_from_the_longest_example_to_the_whole_step():
     assert list(budgets(300, 1000)) == [300, 320, 384, 448, 512, 640, 768, 896, 1000]
     assert list(budgets(300, 300)) == [300]
     assert max(budgets(300, 10**12)) == 131072
+
+
+# Llama-3.1-8B with LoRA on one H100.
+EIGHT_B = replace(
+    SEVEN_B,
+    layout=Layout("torch", 1),
+    weights=16.2 * GB,
+    gradients=0.2 * GB,
+    optimizer=0.3 * GB,
+    buffers=0,
+    kept_weights=0,
+    block_token=0.13e6,
+    overhead=2700,
+    overlaps=True,
+    most_replayed=2700,
+)
+DEFAULT_BATCH = [Split(900, 2.1, 1500), Split(2560, 1, 1500)]
+
+
+def test_a_gpu_takes_the_larger_of_the_hosts_time_and_its_own():
+    """So two micro-batches that each keep the card busy are better than one with blocks recomputed."""
+    splits = Workload.even(8, 2048).splits
+    assert choice_from(replace(EIGHT_B, overlaps=False, most_replayed=0), 77 * GB, splits=splits).recomputed > 0
+    choice = choice_from(EIGHT_B, 77 * GB, splits=splits)
+    assert (choice.recomputed, choice.replayed) == (0, 0) and choice.tokens >= 8192
+
+
+def test_graphs_are_chosen_only_where_the_host_is_the_limit_and_their_pool_fits():
+    assert choice_from(EIGHT_B, 77 * GB, splits=DEFAULT_BATCH) == Choice(2560, 0, replayed=2816)
+    assert not choice_from(replace(EIGHT_B, overhead=700, most_replayed=700), 77 * GB, splits=DEFAULT_BATCH).replayed
+    for room in range(19, 50):
+        choice = choice_from(EIGHT_B, room * GB, splits=DEFAULT_BATCH)
+        assert EIGHT_B.memory(choice) <= room * GB
+        assert EIGHT_B.parts(choice).get("CUDA graphs", 0) >= choice.replayed * 32 * 8192
+    assert not choice_from(EIGHT_B, 17.7 * GB, splits=DEFAULT_BATCH).replayed
+
+
+@pytest.mark.parametrize(
+    ("tokens", "seconds", "expected"), [(4000, 0.24, 2000), (900, 0.125, 2700), (4000, 0.12, 4000)]
+)
+def test_a_gpus_probes_read_the_hosts_time_from_the_small_micro_batch(tokens, seconds, expected):
+    assert _overhead(EIGHT_B, Reading(50, 0.12, None), Reading(tokens, seconds, None)) == pytest.approx(expected)
+
+
+def test_state_that_stays_in_place_needs_no_margin_of_its_own():
+    assert usable("cuda", 80 * GB) < usable("cuda", 80 * GB, 20 * GB) < usable("cuda", 80 * GB, 73 * GB) == 78 * GB

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import steadytune
 from steadytune import UserError
 from steadytune.checkpoint.manifest import read_manifest
+from steadytune.memory import probes
 from steadytune.memory.choice import Choice
 from steadytune.memory.gauge import HostGauge
 from steadytune.memory.step_shape import StepShape
@@ -201,3 +202,23 @@ def test_the_probes_find_what_a_block_saves(config, tmp_path):
     # The stock MLP saves four fp32 tensors of its inner width: gate, its activation, up, and their product.
     assert found[1].block_token - found[0].block_token == pytest.approx(4 * 4 * 200)
     assert found[0].block < 100, "weights in fp32 are saved as views, which cost nothing"
+
+
+def test_a_long_micro_batch_is_probed_at_a_part_of_its_length_and_the_error_is_scaled(config, monkeypatch):
+    monkeypatch.setattr(probes, "_MOST_PROBED", 100)
+    step, corrected, seen = probes.Prober._step, probes.Prober._corrected, []
+
+    def refine(prober):
+        costs, choice = prober.plan.costs, Choice(1000, 1)
+
+        def missing_a_megabyte(_, probed, packs, expected):
+            seen.extend(len(pack.input_ids) for pack in packs)
+            return costs.memory(probed) + 1e6, step(prober, probed, packs, expected)[1]
+
+        monkeypatch.setattr(probes.Prober, "_step", missing_a_megabyte)
+        assert corrected(prober, costs, choice, 1e12).memory(choice) == pytest.approx(costs.memory(choice) + 1e7)
+        return prober.plan, 1e12
+
+    monkeypatch.setattr(probes.Prober, "refine", refine)
+    steadytune.train(replace(config, memory_limit=ROOMY, max_steps=1))
+    assert 90 < max(seen) < 110

@@ -3,6 +3,7 @@
 import torch
 
 from steadytune.engines.buckets import GradientBuckets
+from steadytune.model.kernels import fused
 from steadytune.model.objective import ForwardMode, Objective
 from steadytune.model.parameters import make_resident, trained
 from steadytune.model.transform import replace_forwards
@@ -15,7 +16,8 @@ def recomputation_of(model):
 
 
 def fuse(model, kernels):
-    replace_forwards(model, ForwardMode(packed=True, fused=frozenset(kernels)), CPU)
+    for module, forward in fused.forwards(model, kernels).items():
+        module.forward = forward
 
 
 def objective_of(model, mode):

@@ -13,7 +13,7 @@ from ..examples import Example
 from ..read.tokens import IGNORED
 from .plan import LEAST_SHARE
 
-_FEWEST_SEGMENTS = 16  # Of a padded pack.
+_FEWEST_SEGMENTS = 8  # That a padded pack has room for. Attention launches its work for the empty ones too.
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +136,7 @@ def padded(pack: Pack, weight: float) -> Pack:
     tokens, keys = len(pack.input_ids), sum(pack.key_lengths)
     size = rounded_length(tokens + 1)
     key_size = size if pack.key_index is None else _round_up(keys + size - tokens, size)
-    segments = max(1 << len(pack.query_lengths).bit_length(), _FEWEST_SEGMENTS)
+    segments = max(1 << (len(pack.query_lengths) - 1).bit_length(), _FEWEST_SEGMENTS) + 1
 
     def filled(tensor: torch.Tensor, length: int, value: int = 0) -> torch.Tensor:
         return F.pad(tensor, (0, length - len(tensor)), value=value)

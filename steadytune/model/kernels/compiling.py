@@ -5,18 +5,33 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
+
+_MOST_VARIANTS = 64  # Of one function. torch's own limit of 8 is reached by a model's widths, and it then runs plainly.
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function for any number of rows, but anew for each width: only then are its loads vectorized."""
+    kernel = torch.compile(function, dynamic=False)
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
+
+    def run(*arguments: Any) -> Any:
+        tensors = [each for each in tree_leaves(arguments) if torch.is_tensor(each)]
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        # torch compiles anew for each state of autocast, which differs between the check and the two passes.
+        with torch.autocast(tensors[0].device.type, torch.bfloat16, enabled=False, cache_enabled=False):
+            return kernel(*arguments)
+
+    return run
 
 
 def compiled_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorate a function so that torch.compile runs it, for any shape, when its first argument is on a GPU."""
-    compiled = cache(lambda: torch.compile(function, dynamic=True))  # Importing the compiler takes seconds.
+    """Decorate a function so that it is `compiled` when its first argument is on a GPU."""
+    kernel = cache(lambda: compiled(function))  # Importing the compiler takes seconds.
 
     @wraps(function)
     def run(first: torch.Tensor, *others: Any) -> Any:
-        if not first.is_cuda:
-            return function(first, *others)
-        # torch compiles anew for each state of autocast, which differs between the check and the two passes.
-        with torch.autocast("cuda", torch.bfloat16, enabled=False, cache_enabled=False):
-            return compiled()(first, *others)
+        return (kernel() if first.is_cuda else function)(first, *others)
 
     return run

@@ -38,8 +38,11 @@ def product(
     wide, columns = left.float(), max(_BLOCK // max(len(right), len(left)), 256)
     for first in range(0, right.shape[1], columns):
         part = slice(first, first + columns)
-        block = torch.mm(wide, _widened(right[:, part]), out=wide.new_empty(out[:, part].shape)).mul_(scale)
-        out[:, part] = block if add is None else block.add_(add[..., part])
+        target, start = out[:, part], None if add is None else add[..., part].float()
+        if out.dtype == torch.float32:
+            product(wide, _widened(right[:, part]), target, start, scale)
+        else:
+            target.copy_(product(wide, _widened(right[:, part]), None, start, scale))
     return out
 
 

@@ -26,10 +26,10 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 BOTH = pytest.mark.parametrize("kernels", [triton_kernels, torch_kernels], ids=["triton", "torch"])
 FUSED_ON_A_GPU = {
-    "qwen3": "cross-entropy, RMSNorm, rotary embedding, SwiGLU",
-    "phi3": "cross-entropy, RMSNorm, rotary embedding, SwiGLU",
-    "mixtral": "cross-entropy, RMSNorm, rotary embedding",
-    "gemma2": "GeGLU, RMSNorm, rotary embedding",  # Its logits are capped.
+    "qwen3": "cross-entropy, linear layers, RMSNorm, rotary embedding, SwiGLU",
+    "phi3": "cross-entropy, linear layers, RMSNorm, rotary embedding, SwiGLU",
+    "mixtral": "cross-entropy, linear layers, RMSNorm, rotary embedding",
+    "gemma2": "GeGLU, linear layers, RMSNorm, rotary embedding",  # Its logits are capped.
 }
 
 

@@ -15,7 +15,7 @@ from steadytune.data.examples import Example
 from steadytune.distributed.world import World
 from steadytune.model.checks.agreement import Disagreement
 from steadytune.model.checks.attention import check_kernel, first_sound
-from steadytune.model.kernels import attention, cpu_linear, loss
+from steadytune.model.kernels import attention, cpu_linear, linear, loss
 from steadytune.model.kernels.attention import Call, Options, attend
 from tests.support.examples import random_examples
 
@@ -212,7 +212,7 @@ class Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm_):
+        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
             self.products.append((*args[-2].shape, args[-1].shape[1]))
         if torch.is_tensor(result) and function._schema.returns[0].alias_info is None:
             self.sizes.append(result.numel())
@@ -223,15 +223,14 @@ class Allocations(TorchDispatchMode):
 def test_the_loss_pads_its_products_and_makes_one_tensor_of_the_heads_size(monkeypatch, dtype):
     monkeypatch.setattr(cpu_linear, "has_native", lambda dtype: True)  # As on a GPU.
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 4 * 101)
-    monkeypatch.setitem(loss.GRADIENT_BAND, "cpu", 10 * 32)
     torch.manual_seed(0)
     hidden, head = ((0.5 * torch.randn(rows, 32)).to(dtype).requires_grad_() for rows in (13, 101))
     targets, counts = torch.randint(101, (13,)), torch.ones(13)
     with Allocations() as made:
         ours = loss.chunked_loss(hidden, head, None, targets, counts, loss.Logits(), 1.0)
-    assert [size for size in made.sizes if size > head.numel() / 4] == [104 * 32]
+    assert [size for size in made.sizes if size > head.numel() / 4] == [101 * 32]
     positions = {4, 1}  # Of the whole chunks, and of the last.
-    assert {size for sizes in made.products for size in sizes if size % 8} == positions
+    assert {size for sizes in made.products for size in sizes if size % 8} == {*positions, 101}  # Rows of the gradient.
     plain = F.cross_entropy(hidden.double() @ head.double().t(), targets, reduction="sum")
     mine, theirs = (torch.autograd.grad(each, head)[0].double() for each in (ours, plain))
     assert (mine - theirs).norm() < 4 * torch.finfo(dtype).eps * theirs.norm()
@@ -250,7 +249,7 @@ def test_emulated_16_bit_products_are_those_of_torch(monkeypatch, dtype):
         return [output, *torch.autograd.grad(output.float().square().sum(), [inputs, *layer.parameters()])]
 
     plain = run()
-    layer.forward = cpu_linear.forwards(layer)[layer]
+    layer.forward = partial(linear.linear, linear.Dense(layer))
     for mine, theirs in zip(run(), plain, strict=True):
         assert mine.dtype == theirs.dtype
         assert (mine - theirs).float().norm() < 0.01 * theirs.float().norm()

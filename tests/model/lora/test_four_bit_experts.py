@@ -14,6 +14,9 @@ import steadytune
 from steadytune import UserError
 from steadytune.model.architecture import blocks
 from steadytune.model.build import adapt
+from steadytune.model.kernels import fused
+from steadytune.model.objective import ForwardMode
+from steadytune.model.transform import replace_forwards
 from tests.support import oracle
 from tests.support.checkpoints import on, stopped_at
 from tests.support.families import EXPERTS, stock_model, write_family
@@ -64,8 +67,9 @@ def test_4_bit_experts_train_as_their_rounded_values_do(config, tmp_path, family
         assert losses[0] == pytest.approx(losses[1], abs=1e-3)
 
 
+@pytest.mark.parametrize("kernels", [(), [fused.EXPERTS]], ids=["merged", "grouped"])
 @pytest.mark.parametrize("targets", [(), ("q_proj",)])
-def test_the_blocks_take_under_07_bytes_a_parameter_and_keep_no_wider_copy(config, targets):
+def test_the_blocks_take_under_07_bytes_a_parameter_and_keep_no_wider_copy(config, targets, kernels):
     model = tiny_model("mixtral", **EXPERTS | {"intermediate_size": 128}, hidden_size=64, num_hidden_layers=1)
     parameters = sum(each.numel() for each in blocks(model)[0].parameters())
     adapted = adapt(model, replace(config, lora_r=1, lora_target_modules=targets), [], None, CPU)
@@ -75,6 +79,7 @@ def test_the_blocks_take_under_07_bytes_a_parameter_and_keep_no_wider_copy(confi
     assert sum(each.nbytes for each in held) <= 0.7 * parameters
 
     saved = []
+    replace_forwards(adapted, ForwardMode(packed=True, fused=frozenset(kernels)), CPU)
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         adapted(input_ids=torch.arange(9)[None])
     assert saved and not [each for each in saved if each.dim() == 3 and each.numel() >= 3 * 128 * 64]

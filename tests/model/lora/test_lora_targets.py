@@ -19,6 +19,7 @@ from tests.support.families import EXPERTS, FAMILIES, stock_model, write_family
 from tests.support.rows import write_rows
 from tests.support.runs import ENGINES, TINY, assert_follows, column, spread, tiny_model, train_each
 from tests.support.tokenizers import byte_level_tokenizer
+from tests.support.transforms import recomputation_of
 
 SEVEN = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -157,6 +158,7 @@ def test_beside_experts_the_linear_layers_keep_their_dropout(config):
 def test_no_block_keeps_a_copy_of_its_experts_for_the_backward_pass(config):
     adapted = add_adapter(tiny_model("mixtral", **EXPERTS), replace(config, lora_r=2), [])
     shapes = set()
+    recomputation_of(adapted)  # With no fused kernel, so that the stacks are merged.
     with torch.autograd.graph.saved_tensors_hooks(
         lambda each: shapes.add(tuple(each.shape)) or each, lambda each: each
     ):
