@@ -17,16 +17,14 @@ _LOSS_ROUNDING, _GRADIENT_ROUNDING = 5e-3, 3e-2  # Attention's backward pass add
 
 def packs_of_one_shape(size: int, longest: int, vocabulary: int, share: bool) -> tuple[Pack, Pack]:
     """Two packs that are padded to `size` tokens, and differ in their tokens, lengths and labels."""
-    count = max(-(-size // max(longest, _SHORTEST)), 4)
+    count = max(size // max(longest, _SHORTEST) + 2, 4)
+    common = size // count // 4 if share else 0  # The tokens that the second example takes from the first.
     draw, packs = np.random.default_rng(0), []
     for room in (size - 1, size - 20):
-        lengths = np.diff(np.linspace(0, room, count + 1).astype(int))
-        rows = [draw.integers(vocabulary, size=max(length, 2)) for length in lengths]
-        if share:  # A shared token takes no room, nor does an example's last.
-            common = min(len(rows[0]) // 8 + 1, 32)
-            rows = [np.append(row, 0) for row in rows]
-            rows[1][:common] = rows[0][:common]
-            rows[1][common] = (rows[0][common] + 1) % vocabulary
+        lengths = np.diff(np.linspace(0, room + common, count + 1).astype(int))
+        # Where prefixes are shared, a pack leaves out each example's last token.
+        rows = [draw.integers(vocabulary, size=length + share) for length in lengths]
+        rows[1][:common] = rows[0][:common]
         packs.append(make_pack([Example(0, row, row) for row in rows], share))
     return packs[0], packs[1]
 

@@ -158,3 +158,11 @@ def test_the_written_configuration_is_whole_has_no_secret_and_reads_back(from_fi
         texts = ["".join(draw.choices(pieces, k=draw.randint(1, 3))) for _ in range(3)]
         changed = replace(config, run_name=texts[0], sample_prompts=texts[1:], hub_token=None)
         assert from_file(config_as_yaml(changed))[0] == changed
+
+
+def test_cuda_graphs_is_honoured_and_only_a_whole_file_of_release_0_1_loses_its_empty_values(from_file):
+    config = from_file(REQUIRED + "cuda_graphs: false\nsystem_prompt: ''\n")[0]
+    assert (config.cuda_graphs, config.system_prompt) == (False, "")
+    old = from_file(REQUIRED + "cuda_graphs: false\nddp_find_unused_parameters: false\ncache_dir: ''\n")[0]
+    assert (old.cuda_graphs, old.cache_dir) == (False, None)
+    assert from_file(config_as_yaml(config))[0] == config

@@ -162,7 +162,7 @@ def test_ddp_replays_with_lora_and_nothing_else_does_on_several_ranks(config, tm
 )
 def test_a_path_that_reads_a_packs_lists_is_never_recorded(config, tmp_path, capsys, traces, family, flags):
     steadytune.train(replace(family_run(config, tmp_path, *family, **flags), max_steps=1))
-    assert "CUDA graphs" not in capsys.readouterr().out and not traces.recorded
+    assert "CUDA graphs" not in path_of(capsys.readouterr().out) and not traces.recorded
 
 
 def waiting(query, key, value, pack, options):

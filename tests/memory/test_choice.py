@@ -147,7 +147,7 @@ def test_graphs_are_chosen_only_where_the_host_is_the_limit_and_their_pool_fits(
         choice = choice_from(EIGHT_B, room * GB, splits=DEFAULT_BATCH)
         assert EIGHT_B.memory(choice) <= room * GB
         assert EIGHT_B.parts(choice).get("CUDA graphs", 0) >= choice.replayed * 32 * 8192
-    assert not choice_from(EIGHT_B, 17.7 * GB, splits=DEFAULT_BATCH).replayed
+    assert not choice_from(EIGHT_B, EIGHT_B.memory(Choice(900, 32)) + 1, splits=DEFAULT_BATCH).replayed
 
 
 @pytest.mark.parametrize(
