@@ -161,8 +161,8 @@ def test_the_written_configuration_is_whole_has_no_secret_and_reads_back(from_fi
 
 
 def test_cuda_graphs_is_honoured_and_only_a_whole_file_of_release_0_1_loses_its_empty_values(from_file):
-    config = from_file(REQUIRED + "cuda_graphs: false\nsystem_prompt: ''\n")[0]
-    assert (config.cuda_graphs, config.system_prompt) == (False, "")
+    config = from_file(REQUIRED + "cuda_graphs: false\nrun_name: ''\n")[0]
+    assert (config.cuda_graphs, config.run_name) == (False, "")
     old = from_file(REQUIRED + "cuda_graphs: false\nddp_find_unused_parameters: false\ncache_dir: ''\n")[0]
     assert (old.cuda_graphs, old.cache_dir) == (False, None)
     assert from_file(config_as_yaml(config))[0] == config
