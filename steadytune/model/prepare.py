@@ -2,7 +2,9 @@
 
 import logging
 import socket
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +24,7 @@ from .families.wrappers import set_towers_aside
 from .loading import vocabulary
 from .loading.base_model import BaseModelRef
 from .loading.fetch import fetch_weights
-from .loading.fingerprint import sample_fingerprint, whole_digest
+from .loading.fingerprint import PendingDigest, sample_fingerprint
 from .loading.load import compute_buffers_in_fp32, constants, load_model
 from .lora import attach
 from .lora.settings import unlearnable_tokens
@@ -60,30 +62,31 @@ def prepare_model(
     continued: Continued | None = None,
     starts_training: bool = False,
 ) -> PreparedModel:
-    """Only a run that `starts_training` gives new rows to tokens that the model has never learned."""
-    architecture = build.continued_architecture(architecture, continued)
-    model, base = _load_base(config, architecture, world, continued)
-    if model.config.model_type != architecture.config.model_type:
-        logger.warning(
-            "This run began on the language part of %s alone, so its export has none of the other towers.", base.name
-        )
-    if unused := model.stored_layout.unused:
-        logger.info("%d tensors of %s, such as %s, do not train and are kept.", len(unused), base.name, min(unused))
-    with world.together():
-        build.resize_and_freeze(model, config, tokenizer)
-    if (rows := len(model.get_input_embeddings().weight)) > base.vocabulary:
-        wording = "The tokenizer has %d tokens, so the embedding and the head grow from %d rows to %d."
-        logger.info(wording, len(tokenizer), base.vocabulary, rows)
-    untrained = build.continued_untrained_tokens(continued)
-    if starts_training and (continued is None or config.lora):  # A whole model's checkpoint brings its own rows.
-        untrained += _restart_untrained_rows(model, config, base, tokenizer, data, world)
-    with world.together():
-        assets = ModelAssets.of(model, tokenizer, data, Sources.of(config))
+    """Load the base, give it its rows and its adapter, and check it, while other threads hash its weights.
 
-    longest = max(int(examples.lengths.max()) for examples in (data.train, data.eval) if examples is not None)
-    tokens = vocabulary.trained_token_rows(config, architecture, tokenizer, untrained) if config.lora else []
-    add_adapter = partial(build.adapt, config=config, tokens=tokens, continued=continued, device=world.device)
-    model, mode, recomputation = transform(model, config, longest, world, add_adapter if config.lora else None)
+    Only a run that `starts_training` gives new rows to tokens that the model has never learned.
+    """
+    architecture = build.continued_architecture(architecture, continued)
+    # The ranks of a node map the same files, so one of them downloads, reads and hashes for all.
+    host = socket.gethostname()
+    first_on_node = world.gather(host).index(host) == world.rank
+    model, base = _load_base(config, architecture, world, first_on_node)
+    hashed_rows = continued.digest["rows"] if continued and continued.digest else base.vocabulary
+    with _hashing(model, config.model_name_or_path, hashed_rows, world, first_on_node) as wait_for_digest:
+        # Another model altogether could take its rank out of step in the collectives that come before the digest.
+        _require_same_weights(base.fingerprint, config.model_name_or_path, world)
+        _resize(model, config, base, tokenizer, world)
+        untrained = build.continued_untrained_tokens(continued)
+        if starts_training and (continued is None or config.lora):  # A whole model's checkpoint brings its own rows.
+            untrained += _restart_untrained_rows(model, config, base, tokenizer, data, world)
+        with world.together():
+            assets = ModelAssets.of(model, tokenizer, data, Sources.of(config))
+
+        longest = max(int(examples.lengths.max()) for examples in (data.train, data.eval) if examples is not None)
+        tokens = vocabulary.trained_token_rows(config, architecture, tokenizer, untrained) if config.lora else []
+        add_adapter = partial(build.adapt, config=config, tokens=tokens, continued=continued, device=world.device)
+        model, mode, recomputation = transform(model, config, longest, world, add_adapter if config.lora else None)
+        base = replace(base, digest=wait_for_digest())  # A given adapter and the engine write to the weights in place.
 
     adapter = None
     if config.lora:
@@ -101,11 +104,10 @@ def prepare_model(
 
 
 def _load_base(
-    config: Config, architecture: Architecture, world: World, continued: Continued | None
+    config: Config, architecture: Architecture, world: World, first_on_node: bool
 ) -> tuple[Any, BaseModelRef]:
-    """The ranks of a node map the same files, so one of them downloads, reads and hashes for all."""
-    name, host = config.model_name_or_path, socket.gethostname()
-    first_on_node = world.gather(host).index(host) == world.rank
+    """Load the base on every rank. Returns it, and a reference to it that has no digest yet."""
+    name = config.model_name_or_path
     # Rank 0 goes first. Where the nodes share a cache, the others then find its download.
     fetch = partial(fetch_weights, name, config.cache_dir, config.model_revision, bar=not config.disable_tqdm)
     world.on_leader(fetch)
@@ -116,28 +118,69 @@ def _load_base(
         model = load_model(name, architecture.config, config.cache_dir, config.trust_remote_code, config.model_revision)
         if config.precision == "fp32":
             compute_buffers_in_fp32(model, config.trust_remote_code)
-        rows = len(model.get_input_embeddings().weight)
-        saved = continued.digest if continued else None
-        digest = whole_digest(model, name, saved["rows"] if saved else rows) if first_on_node else None
-    digests = world.gather(digest)
-    with world.together():
-        if others := [str(rank) for rank, each in enumerate(digests) if each not in (None, digests[0])]:
-            raise UserError(
-                f"Rank {', '.join(others)} finds other weights in {name} than rank 0. Give every node the same files."
-            )
+    if model.config.model_type != architecture.config.model_type:
+        logger.warning(
+            "This run began on the language part of %s alone, so its export has none of the other towers.", name
+        )
+    if unused := model.stored_layout.unused:
+        logger.info("%d tensors of %s, such as %s, do not train and are kept.", len(unused), name, min(unused))
     return model, BaseModelRef(
         name=build.base_name(config),
         cache_dir=config.cache_dir,
         trust_remote_code=config.trust_remote_code,
         altered=architecture.altered,
         quantized=bool(config.q_lora),
-        vocabulary=rows,
+        vocabulary=len(model.get_input_embeddings().weight),
         fingerprint=sample_fingerprint(model),
-        digest=digests[0],
         revision=config.model_revision,
         tensor_names=model.stored_layout.names,
         quantized_experts=config.quantizes_experts,
     )
+
+
+@contextmanager
+def _hashing(model: Any, name: str, rows: int, world: World, hashes: bool) -> Iterator[Callable[[], Any]]:
+    """Hash the weights during the block, on the ranks where `hashes` is true.
+
+    Every rank calls the function that this yields. It returns the digest, or refuses weights that are damaged or that
+    differ between ranks.
+    """
+    with world.together():
+        pending = PendingDigest(model, name, rows) if hashes else None
+
+    def wait_for_digest() -> Any:
+        with world.together():
+            digest = pending.result() if pending else None
+        return _require_same_weights(digest, name, world)
+
+    try:
+        yield wait_for_digest
+    except UserError as error:
+        if error.on_every_rank:
+            wait_for_digest()  # Damaged weights fail the checks of the model too, and they are the cause to name.
+        raise
+    finally:
+        if pending:
+            pending.close()
+
+
+def _require_same_weights(own_hash: Any, name: str, world: World) -> Any:
+    """Return rank 0's hash, and raise on every rank if any has another. A rank that has not hashed gives None."""
+    hashes = world.gather(own_hash)
+    if others := [str(rank) for rank, each in enumerate(hashes) if each not in (None, hashes[0])]:
+        raise UserError(
+            f"Rank {', '.join(others)} finds other weights in {name} than rank 0. Give every node the same files.",
+            on_every_rank=True,
+        )
+    return hashes[0]
+
+
+def _resize(model: Any, config: Config, base: BaseModelRef, tokenizer: Any, world: World) -> None:
+    with world.together():
+        build.resize_and_freeze(model, config, tokenizer)
+    if (rows := len(model.get_input_embeddings().weight)) > base.vocabulary:
+        wording = "The tokenizer has %d tokens, so the embedding and the head grow from %d rows to %d."
+        logger.info(wording, len(tokenizer), base.vocabulary, rows)
 
 
 def _restart_untrained_rows(

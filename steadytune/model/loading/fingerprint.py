@@ -1,16 +1,17 @@
 """Tells one base model from another by the values of its weights, whatever files and dtype they are stored in."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...errors import UserError
 from ...hashing import new_hash, new_short_hash
 from ...standalone.resize import token_tables
-from ...state import is_finite
 
-_PIECE = 1 << 18  # Values widened at a time.
+_PIECE = 1 << 20  # Values upcast at a time.
 _THREADS = 8
 
 
@@ -22,33 +23,60 @@ def sample_fingerprint(model: Any) -> str:
     return digest.hexdigest()
 
 
-def whole_digest(model: Any, model_name: str, rows: int) -> dict[str, Any]:
-    """A hash of every value. The same pass refuses weights that are not finite.
+class PendingDigest:
+    """A hash of every value, which other threads take. The same pass refuses weights that are not finite.
 
     Of a table of tokens it takes the first `rows` rows, so that a base stays the same when it gains tokens.
-    """
-    parameters = dict(model.named_parameters())
-    saved = model.state_dict()
-    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved and buffer.is_floating_point()}
-    tensors = parameters | buffers
-    per_token = token_tables(model)
 
-    def hash_tensor(name: str) -> bytes:
-        tensor = tensors[name].detach()
-        if name in per_token:
-            tensor = tensor[:rows]
+    It reads the memory that the tensors have now, so the model may move, cast or replace them meanwhile. The tables of
+    tokens are hashed before the constructor returns. No other tensor may be written in place until `result` returns.
+    """
+
+    def __init__(self, model: Any, model_name: str, rows: int) -> None:
+        saved, tables = model.state_dict(), token_tables(model)
+        parameters = dict(model.named_parameters())
+        buffers = {name: each for name, each in model.named_buffers() if name in saved and each.is_floating_point()}
+        tensors = parameters | buffers
+        self._model_name, self._rows, self._parameter_names = model_name, rows, set(parameters)
+        self._pool, self._hashes = ThreadPoolExecutor(_THREADS), {}
+        for name in sorted(tensors, key=lambda name: name not in tables):
+            tensor = tensors[name].detach()
+            self._hashes[name] = self._pool.submit(self._hash, name, tensor[:rows] if name in tables else tensor)
+        wait(future for name, future in self._hashes.items() if name in tables)
+
+    def result(self) -> dict[str, Any]:
+        """Wait for the digest. Raises `UserError` if the weights are damaged."""
+        digests = b"".join(self._hashes[name].result() for name in sorted(self._hashes))
+        return {"xxh3": new_hash(digests).hexdigest(), "rows": self._rows}
+
+    def close(self) -> None:
+        """End the threads, without hashing what they have not begun."""
+        self._pool.shutdown(cancel_futures=True)
+
+    def _hash(self, name: str, tensor: torch.Tensor) -> bytes:
         # One buffer for all pieces, since glibc does not give back what a thread's own heap has grown by.
-        digest, buffer = new_hash(), torch.empty(_PIECE)
+        digest, buffer = new_hash(), np.empty(min(tensor.numel(), _PIECE), np.float32)
         for piece in tensor.reshape(-1).split(_PIECE):
-            values = buffer[: len(piece)].copy_(piece)
-            if name in parameters and not is_finite(values):  # A buffer may hold infinity as a bound.
+            values = buffer[: len(piece)]
+            _copy_as_fp32(piece, values)
+            if name in self._parameter_names and not np.isfinite(values).all():  # A buffer may have infinite bounds.
                 raise UserError(
-                    f"The weights of {model_name} are damaged: {name} holds NaN or infinity. Download the model again, "
-                    "or name another."
+                    f"The weights of {self._model_name} are damaged: {name} holds NaN or infinity. Download the model "
+                    "again, or name another."
                 )
-            digest.update(values.numpy().data)
+            digest.update(values.data)
         return digest.digest()
 
-    with ThreadPoolExecutor(_THREADS) as pool:
-        digests = b"".join(pool.map(hash_tensor, sorted(tensors)))
-    return {"xxh3": new_hash(digests).hexdigest(), "rows": rows}
+
+def whole_digest(model: Any, model_name: str, rows: int) -> dict[str, Any]:
+    """Hash every value now, as `PendingDigest` does."""
+    with closing(PendingDigest(model, model_name, rows)) as pending:
+        return pending.result()
+
+
+def _copy_as_fp32(source: torch.Tensor, target: np.ndarray) -> None:
+    """Copy with NumPy where it is fast, since torch would give each hashing thread a team of threads of its own."""
+    if source.dtype == torch.bfloat16:  # Its bits are the upper half of fp32's.
+        np.left_shift(source.view(torch.uint16).numpy(), 16, out=target.view(np.uint32), dtype=np.uint32)
+    else:
+        torch.from_numpy(target).copy_(source)

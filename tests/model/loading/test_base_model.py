@@ -3,6 +3,7 @@
 import logging
 import re
 import shutil
+import threading
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +14,13 @@ from safetensors.torch import load_file, save_file
 
 import steadytune
 from steadytune import UserError
+from steadytune.checkpoint.run_state import RunState
 from steadytune.cli import main
+from steadytune.hashing import new_hash
 from steadytune.model import prepare
 from steadytune.model.architecture import read_architecture
-from steadytune.model.loading import fetch
-from steadytune.model.loading.fingerprint import whole_digest
+from steadytune.model.loading import fetch, fingerprint
+from steadytune.model.loading.fingerprint import PendingDigest, whole_digest
 from steadytune.report.console import console, quiet_libraries
 from steadytune.resume.given_adapter import resolve_adapter
 from steadytune.standalone.resize import resize_embeddings
@@ -66,34 +69,79 @@ def test_the_hash_sees_any_tensor_and_neither_the_dtype_nor_new_tokens():
     assert whole_digest(model, "base", 607) == digest
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_hash_is_the_one_that_checkpoints_store(monkeypatch, dtype):
+    monkeypatch.setattr(fingerprint, "_PIECE", 1000)
+    model = tiny_model().to(dtype)
+    tensors = [tensor.float().numpy().tobytes() for _, tensor in sorted(model.state_dict().items())]
+    stored = new_hash(b"".join(new_hash(each).digest() for each in tensors)).hexdigest()
+    assert whole_digest(model, "base", 607) == {"xxh3": stored, "rows": 607}
+
+
+def hold_the_hash(monkeypatch):
+    """Keeps the threads from every tensor but the tables of tokens, until the event that it returns is set."""
+    released, hash_tensor = threading.Event(), PendingDigest._hash
+
+    def held(pending, name, tensor):
+        assert name in ("lm_head.weight", "model.embed_tokens.weight") or released.wait(60)
+        return hash_tensor(pending, name, tensor)
+
+    monkeypatch.setattr(PendingDigest, "_hash", held)
+    return released
+
+
+def test_a_hash_under_way_is_of_the_weights_as_they_were(monkeypatch):
+    model = tiny_model()
+    digest, released = whole_digest(model, "base", 607), hold_the_hash(monkeypatch)
+    pending = PendingDigest(model, "base", 607)
+    model.lm_head.weight.data[3] = 0
+    resize_embeddings(model.bfloat16(), 620)
+    released.set()
+    assert pending.result() == digest
+
+
+def test_the_model_is_checked_while_it_is_hashed_and_trains_only_afterwards(config, monkeypatch):
+    digest = whole_digest(tiny_model(), "base", 607)
+    released, transform = hold_the_hash(monkeypatch), prepare.transform
+    monkeypatch.setattr(prepare, "transform", lambda *given: (transform(*given), released.set())[0])
+    steadytune.train(replace(config, max_steps=2))
+    assert RunState.read(Path(config.output_dir)).identity.model.digest == digest
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_value_that_is_not_finite_is_blamed_on_its_tensor(config, tmp_path, value):
     base = write_model(tmp_path / "base")
     set_last_value(base, value)
     with pytest.raises(UserError, match=re.escape(f"{TENSOR} holds NaN or infinity")):
         steadytune.train(replace(config, model_name_or_path=base))
+    assert not Path(config.output_dir, "run_config.yaml").exists()
 
 
-def _hashes_and_error(config, other_base):
-    """How often this rank hashed the base on one node, and the error on two nodes whose bases differ."""
+def _hashes_and_errors(config, other_bases):
+    """How often this rank hashed the base on one node, and the errors on two nodes whose bases differ."""
     dist.init_process_group("gloo")
     calls = []
-    prepare.whole_digest = lambda *arguments: calls.append(1) or whole_digest(*arguments)
+    prepare.PendingDigest = lambda *arguments: calls.append(1) or PendingDigest(*arguments)
     steadytune.train(config)
     on_one_node = len(calls)
     prepare.socket.gethostname = lambda: f"node{dist.get_rank()}"
-    base = other_base if dist.get_rank() else config.model_name_or_path
-    with pytest.raises(UserError) as error:
-        steadytune.train(replace(config, model_name_or_path=base, output_dir=f"{config.output_dir}-2"))
-    return on_one_node, str(error.value)
+    messages = []
+    for other in other_bases:
+        base = other if dist.get_rank() else config.model_name_or_path
+        with pytest.raises(UserError) as error:
+            steadytune.train(replace(config, model_name_or_path=base, output_dir=f"{config.output_dir}-2"))
+        messages.append(str(error.value))
+    return on_one_node, messages
 
 
 def test_one_rank_a_node_hashes_and_nodes_must_agree(config, tmp_path):
-    other = write_model(tmp_path / "other")
-    set_last_value(other, 3.0)
-    (first, message), (second, _) = on_ranks(2, _hashes_and_error, spread(replace(config, max_steps=1), 2), other)
+    bases = [write_model(tmp_path / "one value"), write_model(tmp_path / "all", seed=1), write_model(tmp_path / "nan")]
+    set_last_value(bases[0], 3.0)
+    set_last_value(bases[2], torch.nan)
+    (first, messages), (second, _) = on_ranks(2, _hashes_and_errors, spread(replace(config, max_steps=1), 2), bases)
     assert (first, second) == (1, 0)
-    assert "Rank 1 finds other weights" in message
+    assert all("Rank 1 finds other weights" in message for message in messages[:2])
+    assert "are damaged" in messages[2]
 
 
 def test_a_slow_read_shows_its_progress_through_every_shard(tmp_path, monkeypatch, caplog):
