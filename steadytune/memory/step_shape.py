@@ -1,4 +1,4 @@
-"""What a run's steps ask of a rank, learned by packing a few of them at each micro-batch size."""
+"""What a run's steps ask of a rank, learned by sizing a few of them at each micro-batch size."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from ..data.examples import Example
 from ..schedule import Plan
 from .choice import Split
 
-_SAMPLED_STEPS, _SAMPLED_EXAMPLES = 8, 1024  # At most, though one step is always packed.
+_SAMPLED_STEPS, _SAMPLED_EXAMPLES = 8, 1024  # At most, though one step is always sized.
 _SPARE = 1.3  # Budgets go this far past the sampled steps, for the longer steps that were not sampled.
 _MOST_TOKENS = 1 << 17  # No device gains from a larger micro-batch.
 
@@ -44,22 +44,22 @@ class StepShape:
 
 
 def measure_steps(batcher: Batcher, plan: Plan) -> StepShape:
-    """Every rank looks at rank 0's share, so that they all find the same."""
+    """Size the first steps at each budget. Every rank looks at rank 0's share, so that they all find the same."""
     batcher = replace(batcher, rank=0)
     count = max(min(_SAMPLED_STEPS, _SAMPLED_EXAMPLES // plan.global_batch, plan.total_steps), 1)
     groups = batcher.examples.groups
     steps = [step_examples(plan.examples, plan.global_batch, plan.order_seed, step, groups) for step in range(count)]
     longest = int(batcher.examples.lengths.max())
     most = longest * math.ceil(plan.global_batch / batcher.balancer.ranks) if batcher.packs_examples else longest
-    splits, keys_per_token, highest_id = [], 1.0, 1
-    for tokens in budgets(longest, most):
-        packs = [pack for indices in steps for pack in batcher.resized(tokens).batch(indices).packs]
-        sizes = [len(pack.input_ids) for pack in packs]
-        splits.append(Split(tokens, len(packs) / count, sum(sizes) / count))
-        keys_per_token = max(keys_per_token, *(sum(pack.key_lengths) / tokens for pack in packs))
-        highest_id = max(highest_id, *(int(pack.input_ids.max()) for pack in packs))
-        if len(packs) == count and tokens >= _SPARE * max(sizes):
+    candidates = list(budgets(longest, most))
+    sizes = np.array([batcher.sizes(indices, candidates) for indices in steps])  # (steps, fields of Sizes, budgets)
+    splits, keys_per_token = [], 1.0
+    for tokens, (micro_batches, computed, most_tokens, most_keys) in zip(candidates, sizes.T, strict=True):
+        splits.append(Split(tokens, float(micro_batches.mean()), float(computed.mean())))
+        keys_per_token = max(keys_per_token, int(most_keys.max()) / tokens)
+        if micro_batches.max() == 1 and tokens >= _SPARE * most_tokens.max():
             break
+    highest_id = max(1, *(int(batcher.examples[index].input_ids.max()) for index in np.concatenate(steps)))
     return StepShape(splits, longest, keys_per_token, highest_id)
 
 

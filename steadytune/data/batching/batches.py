@@ -1,6 +1,6 @@
 """From the indices of a step's examples to this rank's packs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -9,7 +9,7 @@ import numpy as np
 
 from ..examples import Examples
 from .pack import Pack, filler, make_pack, needed_tokens, shared_length
-from .plan import RankBalancer
+from .plan import RankBalancer, Sizes
 
 # Assigning by prefix has every rank read every example of the step. Past this many, they go by length alone.
 _MOST_TO_COMPARE = 2048
@@ -40,18 +40,14 @@ class Batcher:
         return replace(self, balancer=replace(self.balancer, budget=tokens)) if self.packs_examples else self
 
     def batch(self, indices: np.ndarray) -> Batch:
-        share, shared = self.share, np.zeros_like(indices)
-        if share and len(indices) <= _MOST_TO_COMPARE:
-            indices, tokens = self._by_prefix(indices)
-            lengths = np.array([len(each) for each in tokens])
-            shared = np.array([0, *(shared_length(first, second) for first, second in pairwise(tokens))])
-            if shared.sum() < _LEAST_SAVING * lengths.sum():
-                share, shared = False, np.zeros_like(indices)
-        if not shared.any():
-            indices = indices[np.argsort(-self.examples.lengths[indices], kind="stable")]
-            lengths = self.examples.lengths[indices]
+        indices, lengths, shared, share = self._ordered(indices)
         packs = [self._pack(indices[own], share) for own in self.balancer.micro_batches(lengths, shared, self.rank)]
         return Batch(packs, int(self.examples.lengths[indices].sum()), int(self.examples.supervised[indices].sum()))
+
+    def sizes(self, indices: np.ndarray, budgets: Sequence[int]) -> Sizes:
+        """Size this rank's micro-batches of a step under each of `budgets`, without packing them."""
+        _, lengths, shared, _ = self._ordered(indices)
+        return self.balancer.sizes(lengths, shared, self.rank, np.array(budgets) * self.packs_examples)
 
     def batches(self, steps: Iterable[np.ndarray]) -> Iterator[Batch]:
         """A batch for each set of indices, each prepared while the one before it is in use."""
@@ -64,6 +60,22 @@ class Batcher:
                 ready = coming
             if ready is not None:
                 yield ready.result()
+
+    def _ordered(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+        """Put a step's examples in the order in which the balancer takes them.
+
+        Returns their indices, their lengths, the tokens that each shares with the one before, and whether packs share.
+        """
+        share = self.share
+        if share and len(indices) <= _MOST_TO_COMPARE:
+            indices, tokens = self._by_prefix(indices)
+            lengths = np.array([len(each) for each in tokens])
+            shared = np.array([0, *(shared_length(first, second) for first, second in pairwise(tokens))])
+            if shared.sum() >= _LEAST_SAVING * lengths.sum():
+                return indices, lengths, shared, True
+            share = False
+        indices = indices[np.argsort(-self.examples.lengths[indices], kind="stable")]
+        return indices, self.examples.lengths[indices], np.zeros_like(indices), share
 
     def _by_prefix(self, indices: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         """Sorted so that each example follows the one with which it has the longest beginning in common."""

@@ -7,6 +7,7 @@ import heapq
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,6 +33,23 @@ def step_examples(count: int, global_batch: int, seed: int, step: int, groups: G
     """
     epoch, index = divmod(step, math.ceil(count / global_batch))
     return _epoch_order(count, seed, epoch, groups)[index * global_batch : (index + 1) * global_batch]
+
+
+class Sizes(NamedTuple):
+    """A rank's micro-batches of one step. Each field has a value for each budget."""
+
+    micro_batches: np.ndarray
+    tokens: np.ndarray  # That they compute in all.
+    most_tokens: np.ndarray  # In any one of them.
+    most_keys: np.ndarray
+
+
+class _Fitted(NamedTuple):
+    """Each field has a row for each rank."""
+
+    bins: np.ndarray  # The micro-batch of each example, and -1 for padding.
+    tokens: np.ndarray  # Of each micro-batch, as are the keys.
+    keys: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -69,17 +87,26 @@ class RankBalancer:
     def micro_batches(self, lengths: np.ndarray, shared: np.ndarray, rank: int) -> list[np.ndarray]:
         """The examples of each of `rank`'s micro-batches. All ranks get equally many, and some may be empty."""
         members, own_lengths, own_shared = self._by_rank(self.owners(lengths, shared), lengths, shared)
-        bins = _fit(own_lengths, own_shared, self.budget)
+        bins = _fit(own_lengths, own_shared, self.budget).bins
         count, own = int(bins.max()) + 1, bins[rank]
         # Sharded ranks wait for each other at every layer, so even micro-batches are faster than full ones.
         even = max(own_lengths[rank].max(), (own_lengths[rank] - own_shared[rank]).sum() / count, 1) * 1.02
         if count > 1 and even < self.budget:
             for budget in np.geomspace(even, self.budget, 6)[:-1]:
-                tighter = _fit(own_lengths[[rank]], own_shared[[rank]], int(budget))[0]
+                tighter = _fit(own_lengths[[rank]], own_shared[[rank]], int(budget)).bins[0]
                 if tighter.max() < count:
                     own = tighter
                     break
         return [members[rank, own == index] for index in range(count)]
+
+    def sizes(self, lengths: np.ndarray, shared: np.ndarray, rank: int, budgets: np.ndarray) -> Sizes:
+        """Size `rank`'s micro-batches under all `budgets` in one pass, as they are before they are evened out."""
+        _, own_lengths, own_shared = self._by_rank(self.owners(lengths, shared), lengths, shared)
+        copies = (len(budgets), 1)
+        fitted = _fit(np.tile(own_lengths, copies), np.tile(own_shared, copies), budgets.repeat(self.ranks)[:, None])
+        bins, tokens, keys = (each.reshape(len(budgets), self.ranks, -1) for each in fitted)
+        tokens, keys = tokens[:, rank], keys[:, rank]
+        return Sizes(bins.max(axis=(1, 2)) + 1, tokens.sum(axis=1), tokens.max(axis=1), keys.max(axis=1))
 
     def _by_rank(self, owners: np.ndarray, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
         """Index, length, and tokens shared with the rank's previous example: a row for each rank, padded with 0."""
@@ -107,8 +134,8 @@ def _largest_first(costs: np.ndarray, ranks: int) -> np.ndarray:
     return owners
 
 
-def _fit(lengths: np.ndarray, shared: np.ndarray, budget: int) -> np.ndarray:
-    """A micro-batch number for each example, and -1 for padding, on all ranks at once.
+def _fit(lengths: np.ndarray, shared: np.ndarray, budget: int | np.ndarray) -> _Fitted:
+    """Put the examples into micro-batches, on all ranks at once. `budget` may be a column, with one for each row.
 
     Each example goes where it shares most, and among equals to the first micro-batch with room.
     """
@@ -126,4 +153,4 @@ def _fit(lengths: np.ndarray, shared: np.ndarray, budget: int) -> np.ndarray:
         common[ranks, chosen] = length[:, 0]
         bins[:, column] = chosen
         width = max(width, int(chosen.max()) + 2)
-    return np.where(lengths > 0, bins, -1)
+    return _Fitted(np.where(lengths > 0, bins, -1), tokens, keys)
