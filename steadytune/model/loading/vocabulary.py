@@ -19,6 +19,7 @@ from .tokenizer import added_token_ids
 logger = logging.getLogger(__name__)
 
 _PAIRS = 16  # The mean difference of this many pairs of rows is about a third as long as a row.
+_FIRST_COLUMNS = 128
 
 
 def trained_token_rows(
@@ -52,9 +53,19 @@ def untrained_tokens(tokens: Sequence[int], embedding_weight: torch.Tensor) -> l
         return []
     rows = weight[ids].float()
     typical = weight[:: max(1, len(weight) // 4096)].float().norm(dim=1).median()
-    twins = sum((torch.cdist(rows, block.float()) < 0.1 * typical).sum(dim=1) for block in weight.split(8192)) - 1
+    twins = _count_near(rows, weight, 0.1 * typical) - 1
     untrained = (rows.norm(dim=1) < 0.1 * typical) | (twins >= 2)
     return [index for index, bad in zip(ids, untrained, strict=True) if bad]
+
+
+def _count_near(rows: torch.Tensor, table: torch.Tensor, radius: torch.Tensor) -> torch.Tensor:
+    """Count, for each of `rows`, the rows of `table` that are nearer to it than `radius`."""
+    counts = torch.zeros(len(rows), dtype=torch.long)
+    for block in table.split(8192):
+        # Rows are at least as far apart as their first columns, which rule out nearly all of the table unread.
+        may_be_near = torch.cdist(rows[:, :_FIRST_COLUMNS], block[:, :_FIRST_COLUMNS].float()) < radius
+        counts += (torch.cdist(rows, block[may_be_near.any(dim=0)].float()) < radius).sum(dim=1)
+    return counts
 
 
 def untrained_in_checkpoint(tokens: Sequence[int], saved: StateReader, model: Any) -> list[int]:

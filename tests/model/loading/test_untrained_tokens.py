@@ -31,6 +31,13 @@ def test_untrained_rows_are_found(state):
     assert untrained_tokens([8, 9, 600], weight.bfloat16()) == [9] * (state != "trained")
 
 
+def test_rows_that_agree_only_in_their_first_columns_are_no_copies():
+    weight = torch.randn(9000, 512, generator=torch.Generator().manual_seed(0))
+    weight[:5, :256] = weight[8, :256]
+    weight[[5, -1]] = weight[9].clone()
+    assert untrained_tokens([8, 9], weight) == [9]
+
+
 @pytest.fixture
 def config(config, tmp_path):
     tokenizer = byte_level_tokenizer()
