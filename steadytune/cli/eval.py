@@ -38,9 +38,9 @@ def run(given: argparse.Namespace) -> None:
     from ..training.predictions import Predictions
 
     with same_on_every_rank():
-        config = _read_flags(given)
+        config, allowed_precisions = _read_flags(given), _allowed_precisions(given)
     predictions = Predictions(Path(given.predictions), given.max_new_tokens) if given.predictions else None
-    scores = evaluate(config, predictions)
+    scores = evaluate(config, predictions, allowed_precisions)
     lines = {
         "Loss": f"{scores.loss:.6f}",
         "Perplexity": f"{scores.perplexity:.4f}",
@@ -73,6 +73,16 @@ def _read_flags(given: argparse.Namespace) -> Config:
     for note in notes:
         logger.info(note)
     return replace(config, **{name: getattr(Config, name) for name in idle})
+
+
+def _allowed_precisions(given: argparse.Namespace) -> list[str]:
+    """The 16-bit precisions that would stand as a default. `Config` cannot tell `--bf16 False` from no flag."""
+
+    def stands(precision: str) -> bool:
+        defaults = {"model_name_or_path": given.model, precision: True}
+        return parse_flags(given.training_flags, os.environ, defaults)[0].precision == precision
+
+    return [precision for precision in ("bf16", "fp16") if stands(precision)]
 
 
 def _with_evaluation_rows_measured(config: Config) -> Config:

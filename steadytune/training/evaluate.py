@@ -1,6 +1,9 @@
 """Measures a model or an adapter on data, on any engine, and trains nothing."""
 
+import logging
+from collections.abc import Collection
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +13,13 @@ import torch
 from ..checkpoint import store
 from ..checkpoint.run_state import RunState
 from ..config import Config
+from ..distributed.world import World
 from ..engines.build import build_engine
 from ..engines.layout import choose_layout
 from ..errors import UserError
+from ..model.loading.load import stored_dtype
 from ..model.objective import Objective
-from ..model.parameters import trained
+from ..model.parameters import DTYPES, trained
 from ..model.prepare import prepare_model
 from ..resume.given_adapter import resolve_adapter
 from ..schedule import new_plan
@@ -24,6 +29,8 @@ from .inputs import Rows, read_inputs
 from .loop import evaluation_batches
 from .predictions import Predictions, Tally
 from .process import joined_process
+
+logger = logging.getLogger(__name__)
 
 
 class Scores(NamedTuple):
@@ -45,10 +52,13 @@ def trained_with(folder: Path) -> dict[str, Any]:
     return state.label_flags if state else {}
 
 
-def evaluate(config: Config, predictions: Predictions | None) -> Scores:
+def evaluate(config: Config, predictions: Predictions | None, allowed_precisions: Collection[str] = ()) -> Scores:
+    """Measure the model on the data. `allowed_precisions` are as in `with_own_precision`."""
     with joined_process(config, builds_engine=True) as world:
         with world.together():
             config = resolve_adapter(config)
+        config = with_own_precision(config, allowed_precisions, world)
+        with world.together():
             layout = choose_layout(config, world.size)
         config = fit_to_device(config, layout, world.device)
         inputs = read_inputs(config, Rows(), world, full_report=False, purpose="evaluation")
@@ -71,6 +81,22 @@ def evaluate(config: Config, predictions: Predictions | None) -> Scores:
             tally = predictions.write(data, answerer) if predictions else None
         tokens = int(data.train.supervised.sum())
         return Scores(loss / tokens, correct / tokens, tokens, tally)
+
+
+def with_own_precision(config: Config, allowed: Collection[str], world: World) -> Config:
+    """On a GPU, compute in the 16-bit dtype that the model is stored in, if no flag speaks against it.
+
+    `allowed` holds those of "bf16" and "fp16" that none does. For an adapter, `config` names its base as the model.
+    """
+    if world.device.type != "cuda" or config.precision != "fp32":
+        return config
+    name = config.model_name_or_path
+    dtype = world.on_leader(lambda: stored_dtype(name, config.cache_dir, config.model_revision))
+    own = next((precision for precision in allowed if DTYPES[precision] == dtype), None)
+    if own is None:
+        return config
+    logger.info("Computing in %s, as %s is stored. For fp32, give --%s False.", own, name, own)
+    return replace(config, bf16=own == "bf16", fp16=own == "fp16")
 
 
 def _freeze_nearly_all(model: Any) -> None:

@@ -15,11 +15,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steadytune
 from steadytune.cli import main
+from steadytune.distributed import world
+from steadytune.training import evaluate
 from tests.support import oracle
 from tests.support.families import FAMILIES, stock_model, write_family
 from tests.support.ranks import on_ranks
 from tests.support.rows import chat, write_rows
-from tests.support.runs import ROOT, ZERO2, ZERO3
+from tests.support.runs import ROOT, ZERO2, ZERO3, write_model
 
 
 def scores(words):
@@ -166,3 +168,43 @@ def test_predictions_that_would_mislead_or_harm_are_refused(llama, tmp_path, cap
     data = write_rows(tmp_path / "rows.jsonl", [row])
     assert main(["eval", str(llama), "--data_path", str(data), "--predictions", str(tmp_path / target), *words]) == 2
     assert message in capsys.readouterr().err and read_lines(data) == [row]
+
+
+def precision_on(device, words, monkeypatch):
+    """The precision that the command chooses, before it touches the device."""
+
+    def stop(config, *_):
+        raise KeyError(config.precision)
+
+    monkeypatch.setattr(world, "choose_device", lambda use_cpu: torch.device(device))
+    monkeypatch.setattr(evaluate, "fit_to_device", stop)
+    with pytest.raises(KeyError) as stopped:
+        main(["eval", *map(str, words)])
+    return stopped.value.args[0]
+
+
+@pytest.mark.parametrize(
+    ("device", "stored", "flags", "precision"),
+    [
+        ("cuda", torch.bfloat16, "", "bf16"),
+        ("cuda", torch.float16, "", "fp16"),
+        ("cuda", torch.float32, "", "fp32"),
+        ("cuda", torch.bfloat16, "--fp16", "fp16"),
+        ("cuda", torch.bfloat16, "--bf16 False", "fp32"),
+        ("cuda", torch.bfloat16, "--fp16 False", "bf16"),
+        ("cpu", torch.bfloat16, "", "fp32"),
+    ],
+)
+def test_a_gpu_computes_in_the_models_own_dtype(chats, tmp_path, monkeypatch, device, stored, flags, precision):
+    model = write_model(tmp_path / "model", dtype=stored)
+    assert precision_on(device, [model, "--data_path", chats, *flags.split()], monkeypatch) == precision
+
+
+def test_an_adapter_takes_its_bases_dtype_from_the_files_or_else_the_configuration(config, tmp_path, monkeypatch):
+    base = write_model(tmp_path / "base", dtype=torch.bfloat16)
+    steadytune.train(replace(config, model_name_or_path=base, use_lora=True, max_steps=1))
+    (base / "config.json").write_text((base / "config.json").read_text().replace("bfloat16", "float16"))
+    words = [config.output_dir, "--data_path", *config.data_path]
+    assert precision_on("cuda", words, monkeypatch) == "bf16"
+    (base / "model.safetensors").unlink()  # As before a download.
+    assert precision_on("cuda", words, monkeypatch) == "fp16"

@@ -19,6 +19,7 @@ from ..kernels.loss import Logits, plain_loss
 from ..kernels.recurrent import recurrent_layers, without_libraries
 from ..kernels.replacing import forwards_replaced
 from ..kernels.spans import FORK_STEP
+from ..loading.load import in_fp32_on
 from ..objective import ForwardMode, Objective, body_of, router_loss, wants_router_loss
 from .agreement import Disagreement, agree
 
@@ -157,8 +158,7 @@ def _in_fp32(model: Any, device: torch.device) -> Iterator[None]:
 
     def bring(own: Iterable[torch.Tensor], widen: bool, *_: Any) -> None:
         for tensor in own:
-            moved = stored[tensor].to(device)  # One call that also changed the dtype would convert on the host.
-            tensor.data = moved.float() if widen and moved.is_floating_point() else moved
+            tensor.data = in_fp32_on(device, stored[tensor]) if widen else stored[tensor].to(device)
 
     def put_back(own: Iterable[torch.Tensor], *_: Any) -> None:
         for tensor in own:

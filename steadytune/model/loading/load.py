@@ -10,10 +10,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, PretrainedConfig
 
 from ...errors import UserError, one_line
 from ..families import conversions
@@ -64,6 +65,34 @@ def load_model(
     unused = quantized.widened_unused(layout.unused, model.dtype) if quantization else layout.unused
     model.stored_layout = replace(layout, unused=unused, four_bit=four_bit)
     return model
+
+
+def stored_dtype(name: str, cache_dir: str | None, revision: str | None) -> torch.dtype | None:
+    """The dtype of the model's weights, or None if it cannot be told. No weights are read or downloaded.
+
+    The files decide where they are at hand, as they do in `load_model`, and otherwise the configuration does.
+    """
+    with suppress(*_UNREADABLE):  # Loading the model explains what is wrong with its files.
+        stored = stored_tensors(find_weights(name, cache_dir, revision, download=False)).values()
+        if unquantized := [each for each in stored if each.is_floating_point() and each.element_size() > 1]:
+            return max(unquantized, key=torch.Tensor.numel).dtype
+    with suppress(*_UNREADABLE):
+        settings, _ = PretrainedConfig.get_config_dict(name, cache_dir=cache_dir, revision=revision)
+        for part in (settings, settings.get("text_config") or {}):
+            if stated := part.get("dtype") or part.get("torch_dtype"):
+                return getattr(torch, stated, None)
+    return None
+
+
+def in_fp32_on(device: torch.device, weight: torch.Tensor) -> torch.Tensor:
+    """Return `weight` on `device` and in fp32, for a check that needs it so for a moment. Integers keep their dtype."""
+    moved = weight.to(device)  # One call that also changed the dtype would convert on the host.
+    if not moved.is_floating_point() or moved.dtype == torch.float32:
+        return moved
+    if device.type != "cpu":
+        return moved.float()
+    # NumPy asks Linux for huge pages. On torch's small ones, the page faults take five times as long as the copy.
+    return torch.from_numpy(np.empty(moved.shape, np.float32)).copy_(moved)
 
 
 def compute_buffers_in_fp32(model: Any, trust_remote_code: bool) -> None:
