@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,15 @@ from transformers import AutoTokenizer
 
 from ..errors import RunError, with_type
 from ..model.assets import ModelAssets
+from ..model.kernels.recurrent import without_libraries
+from ..model.loading.load import in_fp32_on
 
 logger = logging.getLogger(__name__)
 
 # Stand-ins for a model's parameters: each function gives the value to compute with.
 Values = Mapping[torch.Tensor, Callable[[], torch.Tensor]]
+
+CPU = torch.device("cpu")
 
 _TEXT = "The ferry leaves the harbour at 7:45, so we packed bread, cheese and two bottles of water the evening before."
 # Tokenizers differ in how they treat white space, digits and other scripts.
@@ -53,29 +58,38 @@ def probe_ids(assets: ModelAssets) -> torch.Tensor:
 
 
 class _OneWeightAtATime(TorchFunctionMode):
-    """Hands each operation its weights in `dtype`, and keeps none of them.
+    """Hands each operation its weights on `device` and in `dtype`, and keeps none of them.
 
     So the model itself can stay mapped from its files in 16 bits, or hold no weights at all.
     """
 
-    def __init__(self, dtype: torch.dtype, values: Values) -> None:
+    def __init__(self, model: Any, values: Values, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
-        self._dtype, self._values = dtype, values
+        self._buffers, self._values, self._dtype, self._device = set(model.buffers()), values, dtype, device
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(nn.Parameter, self._value, (args, kwargs or {}))
+        args, kwargs = tree_map_only(torch.Tensor, self._value, (args, kwargs or {}))
         return function(*args, **kwargs)
 
-    def _value(self, parameter: torch.Tensor) -> torch.Tensor:
-        value = self._values[parameter]() if parameter in self._values else parameter
-        return value.to(self._dtype) if value.is_floating_point() else value
+    def _value(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, nn.Parameter):
+            return tensor.to(self._device) if tensor in self._buffers else tensor
+        value = self._values[tensor]() if tensor in self._values else tensor
+        if self._dtype == torch.float32 or not value.is_floating_point():
+            return in_fp32_on(self._device, value)
+        return value.to(self._device).to(self._dtype)
 
 
-def logits_of(model: Any, ids: torch.Tensor, values: Values, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Computed on the CPU, with the model's plainest attention: the others leave out soft-capping."""
+def logits_of(
+    model: Any, ids: torch.Tensor, values: Values, dtype: torch.dtype = torch.float32, device: torch.device = CPU
+) -> torch.Tensor:
+    """Compute the logits on `device`, and return them on the CPU, where the model stays.
+
+    It runs on its plainest attention, since the others leave out soft-capping, and on no library's recurrent kernel.
+    """
     model.eval().config._attn_implementation = "eager"
-    with torch.no_grad(), _OneWeightAtATime(dtype, values):
-        return model(input_ids=ids, use_cache=False).logits.float()
+    with torch.no_grad(), without_libraries(model), _OneWeightAtATime(model, values, dtype, device):
+        return model(input_ids=ids.to(device), use_cache=False).logits.float().cpu()
 
 
 def expected_of(model: Any, values: Values, assets: ModelAssets) -> Expected | None:
@@ -90,14 +104,29 @@ def expected_of(model: Any, values: Values, assets: ModelAssets) -> Expected | N
         return None
 
 
-def check_logits(load: Callable[[], tuple[Any, Values]], expected: Expected, stored: torch.dtype, folder: Path) -> None:
-    """`load` reads the export, whose weights were rounded to `stored`. `folder` is its name in messages."""
+def check_logits(
+    load: Callable[[], tuple[Any, Values]],
+    expected: Expected,
+    stored: torch.dtype,
+    folder: Path,
+    device: torch.device = CPU,
+) -> None:
+    """Raise unless the export gives the expected logits. `folder` is its name in messages.
+
+    `load` reads the export, whose weights were rounded to `stored`. If `device` is a GPU, the export is tried there
+    first. Only the CPU fails it.
+    """
     try:
         model, values = load()
     except Exception as error:  # Whatever stops a model here would stop it in the user's hands.
         raise _failure(folder, f"it does not load ({with_type(error)})") from None
+    if device != CPU:
+        with suppress(Exception):  # The engine may have left no room, or the model may not run there in this way.
+            difference, allowed = _compare(model, values, expected, stored, device)
+            if difference <= allowed:
+                return
     try:
-        difference, allowed = _compare(model, values, expected, stored)
+        difference, allowed = _compare(model, values, expected, stored, CPU)
     except Exception as error:
         if expected.on_cpu:
             raise _failure(folder, f"it does not run ({with_type(error)})") from None
@@ -114,16 +143,18 @@ def warn_unchecked(reason: str) -> None:
     logger.warning("The export's logits are not checked, because %s.", reason)
 
 
-def _compare(model: Any, values: Values, expected: Expected, stored: torch.dtype) -> tuple[float, float]:
+def _compare(
+    model: Any, values: Values, expected: Expected, stored: torch.dtype, device: torch.device
+) -> tuple[float, float]:
     """How far the model's logits are from the expected ones, and how far rounding may take them."""
-    logits = logits_of(model, expected.ids, values)
+    logits = logits_of(model, expected.ids, values, torch.float32, device)
     difference = _difference(logits, expected.logits)
     if expected.exact and stored == torch.float32:
         return difference, _CLOSE_IN_32_BITS
     if difference <= _CLOSE_IN_16_BITS:
         return difference, _CLOSE_IN_16_BITS
     # How far rounding moves the logits varies a hundredfold between models, so it is measured on this one.
-    rounding = _difference(logits_of(model, expected.ids, values, torch.bfloat16), logits)
+    rounding = _difference(logits_of(model, expected.ids, values, torch.bfloat16, device), logits)
     return difference, max(_CLOSE_IN_16_BITS, _ROUNDING_MARGIN * rounding)
 
 

@@ -23,7 +23,7 @@ from ..model.lora.adapter_weights import BASE_FLAGS
 from ..model.lora.attach import adapter_tensors
 from ..model.parameters import tied_names
 from .card import CARD, RunFacts, card_text
-from .check import Expected, Values, check_logits, check_tokenizer, warn_unchecked
+from .check import CPU, Expected, Values, check_logits, check_tokenizer, warn_unchecked
 from .merge import AdaptedModel, rounded_weights
 from .weights import Shapes, Weights, write_adapter_weights, write_weights
 
@@ -42,7 +42,7 @@ class Exporter:
     base: BaseModelRef
     facts: RunFacts
     expected: Expected | None  # None skips the check of the logits.
-    device: torch.device = torch.device("cpu")  # Rounds a base to 4 bits. All else runs on the CPU.  # noqa: RUF009
+    device: torch.device = CPU  # Computes the check, and rounds a base to 4 bits. All else runs on the CPU.
     checks: bool = True  # False skips the check of the tokenizer too.
 
     def write_model(self, folder: Destination, model: Any, shapes: Shapes, weights: Weights, fixed: Tensors) -> None:
@@ -122,17 +122,24 @@ class Exporter:
 
         self._check_tokenizer(draft, folder)
         if self.expected:
-            check_logits(load, self.expected, self.assets.config.dtype, folder.path)
+            check_logits(load, self.expected, self.assets.config.dtype, folder.path, self.device)
 
     def _check_adapter(self, draft: Path, folder: Destination) -> None:
         self._check_tokenizer(draft, folder)
         if not self.expected:
             return
         try:
-            model = self.base.load(self.assets.config)
+            # The sample of the weights tells most changed bases, so all of them are hashed only to explain a failure.
+            if failure := self._adapter_failure(replace(self.base, digest=None), draft, folder, self.expected):
+                gc.collect()  # The check's base goes before it is loaded again.
+                self.base.load(self.assets.config)
+                raise RunError(failure)
         except UserError:  # The adapter is whole without its base, which may go or change while a run trains.
             warn_unchecked(f"{self.base.name} no longer holds the model that the adapter was trained on")
-            return
+
+    def _adapter_failure(self, base: BaseModelRef, draft: Path, folder: Destination, expected: Expected) -> str | None:
+        """Check the adapter's logits on `base`, and return the message if they are wrong."""
+        model = base.load(self.assets.config)
 
         def load() -> tuple[Any, Values]:
             from peft import PeftModel
@@ -140,7 +147,11 @@ class Exporter:
             rounded = self._rounded(model)
             return PeftModel.from_pretrained(model, str(draft), torch_device="cpu"), rounded
 
-        check_logits(load, self.expected, self.assets.config.dtype, folder.path)
+        try:
+            check_logits(load, expected, self.assets.config.dtype, folder.path, self.device)
+        except RunError as error:
+            return str(error)
+        return None
 
     def _write_card(self, draft: Path, folder: Destination, adapter: bool) -> None:
         if not folder.is_foreign(CARD):

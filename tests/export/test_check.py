@@ -1,5 +1,6 @@
 """An export that does not compute what was trained is never published, and one that does is never refused."""
 
+import functools
 import json
 import shutil
 from dataclasses import replace
@@ -7,7 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import steadytune
 from steadytune import RunError, UserError
@@ -15,7 +18,10 @@ from steadytune.cli import main
 from steadytune.export import check, exporter
 from steadytune.export.merge import AdaptedModel
 from steadytune.model.assets import ModelAssets
+from steadytune.model.loading import base_model
+from steadytune.model.loading.fingerprint import whole_digest
 from steadytune.training import run
+from tests.support.families import stock_model, write_family
 from tests.support.probes import PROBE
 from tests.support.runs import tiny_model, write_model
 from tests.support.tokenizers import byte_level_tokenizer
@@ -129,6 +135,70 @@ def test_an_adapter_is_written_though_its_base_has_gone(config, tmp_path, monkey
     steadytune.train(replace(config, model_name_or_path=base, use_lora=True, max_steps=1))
     assert Path(config.output_dir, "adapter_model.safetensors").exists()
     assert "logits are not checked" in capsys.readouterr().err
+
+
+def test_the_base_is_hashed_again_only_to_explain_a_failure(config, tmp_path, monkeypatch, capsys):
+    base, export, hashes = write_model(tmp_path / "base"), run.export_run, []
+    config = replace(config, model_name_or_path=base, use_lora=True, max_steps=1)
+    monkeypatch.setattr(base_model, "whole_digest", lambda *given: hashes.append(1) or whole_digest(*given))
+    steadytune.train(config)
+    assert not hashes and "not checked" not in capsys.readouterr().err
+
+    def on_a_changed_base(*given):
+        model = tiny_model()
+        model.lm_head.weight.data[10:] *= -1  # Past the sample of its values.
+        (base / "model.safetensors").unlink()
+        model.save_pretrained(base)
+        export(*given)
+
+    monkeypatch.setattr(run, "export_run", on_a_changed_base)
+    steadytune.train(replace(config, output_dir=tmp_path / "changed"))
+    assert hashes and "no longer holds the model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("on_the_device", ["passes", "differs", "runs out of memory"])
+def test_the_check_tries_the_runs_device_first_and_only_the_cpu_fails_an_export(tmp_path, monkeypatch, on_the_device):
+    model, logits_of, devices = tiny_model(vocab_size=640), check.logits_of, []
+    expected = check.Expected(PROBE, logits_of(model, PROBE, {}), exact=True, on_cpu=False)
+
+    def with_a_gpu(model, ids, values, dtype, device):
+        devices.append(device.type)
+        if device.type == "cuda" and on_the_device == "runs out of memory":
+            raise torch.OutOfMemoryError
+        return logits_of(model, ids, values) * (-1 if device.type == "cuda" and on_the_device == "differs" else 1)
+
+    monkeypatch.setattr(check, "logits_of", with_a_gpu)
+    arguments = (lambda: (model, {}), expected, torch.float32, tmp_path, torch.device("cuda"))
+    check.check_logits(*arguments)
+    assert devices == (["cuda"] if on_the_device == "passes" else ["cuda", "cpu"])
+    model.lm_head.weight.data[-1] *= -1
+    with pytest.raises(RunError, match="its logits differ"):
+        check.check_logits(*arguments)
+
+
+def test_every_tensor_is_lent_to_the_device_and_stays_on_the_host():
+    model, meta = tiny_model(vocab_size=640).bfloat16(), torch.device("meta")
+    with check._OneWeightAtATime(model, {}, torch.float32, meta):
+        logits = model(input_ids=PROBE.to(meta)).logits
+        assert model.model.rotary_emb.inv_freq.clone().is_meta
+    assert (logits.device, logits.dtype) == (meta, torch.float32)
+    assert not any(each.is_meta for each in (*model.parameters(), *model.buffers()))
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_the_check_calls_no_recurrent_library(tmp_path, monkeypatch, adapted):
+    model = stock_model(write_family(tmp_path, "qwen3_5"), "qwen3_5")
+    if adapted:
+        model = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+    ids = PROBE % 500
+    expected = model(input_ids=ids).logits
+
+    @functools.wraps(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+    def kernel(*_, **__):
+        raise AssertionError("The library's kernel was called.")
+
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", kernel)
+    torch.testing.assert_close(check.logits_of(model, ids, {}), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_an_export_that_runs_out_of_memory_leaves_a_checkpoint(config, monkeypatch):
