@@ -75,12 +75,22 @@ class Columns(NamedTuple):
     def from_arrow(cls, batch: pa.RecordBatch) -> "Columns":
         rows, pieces, ids, labels, *others = batch.columns
         arrays = (rows, pieces, ids.offsets, ids.values, labels.values, *others)
-        return cls(*(array.to_numpy() for array in arrays))
+        return cls(*(_to_numpy(array) for array in arrays))
 
     def to_arrow(self) -> pa.RecordBatch:
-        lists = [pa.ListArray.from_arrays(self.offsets, values) for values in (self.input_ids, self.labels)]
-        others = (self.supervised, self.answer_starts, self.digests)
-        return pa.record_batch([self.rows, self.pieces, *lists, *others], schema=SCHEMA)
+        rows, pieces, offsets, ids, labels, *others = map(_to_arrow, self)
+        lists = [pa.ListArray.from_arrays(offsets, values) for values in (ids, labels)]
+        return pa.RecordBatch.from_arrays([rows, pieces, *lists, *others], schema=SCHEMA)
+
+
+def _to_numpy(array: pa.Array) -> np.ndarray:
+    """View an array of integers. Arrow's own conversions, in both directions, would import pandas, which is slow."""
+    dtype = np.dtype(str(array.type))
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+
+
+def _to_arrow(array: np.ndarray) -> pa.Array:
+    return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, pa.py_buffer(array)])
 
 
 def _digest(input_ids: np.ndarray, labels: np.ndarray) -> int:

@@ -1,6 +1,7 @@
 """What a process sets up before it trains or evaluates: its place among the ranks, its console, its messages."""
 
 import errno
+import gc
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +11,8 @@ import torch
 from ..config import Config
 from ..distributed.watchdog import PEER_FAILED
 from ..distributed.world import World, join_world
-from ..errors import RunError, one_line
+from ..engines.layout import Layout
+from ..errors import RunError, UserError, one_line
 from ..memory.failures import is_lost_peer, is_out_of_memory
 from ..report.console import console, quiet_libraries
 
@@ -22,12 +24,39 @@ _GPU_LIBRARY = re.compile(r"CUDA|CUBLAS|CUDNN|Triton")
 def joined_process(config: Config, builds_engine: bool) -> Iterator[World]:
     sharded = bool(config.deepspeed or config.fsdp) and builds_engine
     with (
+        _old_objects_frozen(),
         quiet_libraries(),
         _explained(),
         join_world(config.use_cpu, config.ddp_timeout, needs_group=sharded) as world,
         console(speaks=world.leads),
     ):
         yield world
+
+
+def check_backend(layout: Layout, world: World) -> None:
+    """Refuse to train on a process group that is known to give this layout wrong gradients."""
+    if layout.engine == "zero" and layout.stage == 3 and world.device.type == "cuda" and world.backend() == "gloo":
+        raise UserError(
+            "ZeRO-3 computes wrong gradients on GPUs when the process group uses gloo. Make the group with the nccl "
+            "backend, or leave it to steadytune."
+        )
+
+
+@contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """Keep the garbage collector away from the objects that exist already, unless the caller has frozen its own.
+
+    The libraries bring about a million, and every full collection would stop the run to walk them again.
+    """
+    if gc.get_freeze_count():
+        yield
+        return
+    gc.collect()  # The model of an earlier run in this process may be garbage, and would stay in memory.
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager

@@ -42,7 +42,7 @@ from .callbacks import Callback
 from .hardware import fit_to_device, prepare_engine
 from .inputs import Rows, label_flags, read_inputs
 from .loop import Listeners, Loop
-from .process import joined_process
+from .process import check_backend, joined_process
 from .saving import Saver
 
 logger = logging.getLogger(__name__)
@@ -70,6 +70,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             config = flags_for_base(resolve_adapter(config))
             check_upload(config)
             layout = choose_layout(config, config.plan_gpus or world.size)
+            check_backend(layout, world)
         if config.dry_run and preflight.has_only_a_config(config):
             preflight.plan_from_config(config, layout, world)
             return []
