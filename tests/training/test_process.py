@@ -13,7 +13,7 @@ import steadytune
 from steadytune import UserError
 from steadytune.distributed import world
 from steadytune.training import process, run
-from tests.support.runs import ENGINES, ROOT
+from tests.support.runs import ENGINES, ROOT, arguments
 
 
 @pytest.mark.parametrize(
@@ -47,13 +47,11 @@ def test_old_objects_are_frozen_for_the_length_of_a_run(config, monkeypatch, fro
     assert calls == (["run"] if frozen_by_the_caller else ["collect", "freeze", "run", "unfreeze"])
 
 
-def test_examples_go_through_arrow_without_pandas():
-    code = """
-import sys
-from steadytune.data.examples import Columns, Encoded
-batch = Columns.gather([4, 7], [Encoded([1, 2], [(1, 2)]), Encoded([3, 4, 5], [(1, 3)])]).to_arrow()
-assert batch["labels"].to_pylist() == [[-100, 2], [-100, 4, 5]]
-assert Columns.from_arrow(batch.slice(1)).rows.tolist() == [7]
-assert "pandas" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+def test_plain_lora_imports_neither_pandas_nor_bitsandbytes(config):
+    """Each takes a second or two. `--overwrite_cache` has the examples written to Arrow as well as read."""
+    code = (
+        "import sys; from steadytune.cli import main; "
+        "sys.exit(main(sys.argv[1:]) or sorted({'pandas', 'bitsandbytes'} & set(sys.modules)) or 0)"
+    )
+    words = arguments(replace(config, use_lora=True, dry_run=True, overwrite_cache=True))
+    subprocess.run([sys.executable, "-c", code, "train", *words], cwd=ROOT, check=True)
