@@ -1,27 +1,21 @@
 """Checks an export by what it computes: loaded by the stock libraries, it must give the trained model's logits."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 from transformers import AutoTokenizer
 
 from ..errors import RunError, with_type
 from ..model.assets import ModelAssets
 from ..model.kernels.recurrent import without_libraries
-from ..model.loading.load import in_fp32_on
+from ..model.loading.lending import OneWeightAtATime, Values
 
 logger = logging.getLogger(__name__)
-
-# Stand-ins for a model's parameters: each function gives the value to compute with.
-Values = Mapping[torch.Tensor, Callable[[], torch.Tensor]]
 
 CPU = torch.device("cpu")
 
@@ -57,29 +51,6 @@ def probe_ids(assets: ModelAssets) -> torch.Tensor:
     return torch.tensor([ids[: min(_MOST_TOKENS, context - 1)]])
 
 
-class _OneWeightAtATime(TorchFunctionMode):
-    """Hands each operation its weights on `device` and in `dtype`, and keeps none of them.
-
-    So the model itself can stay mapped from its files in 16 bits, or hold no weights at all.
-    """
-
-    def __init__(self, model: Any, values: Values, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__()
-        self._buffers, self._values, self._dtype, self._device = set(model.buffers()), values, dtype, device
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, self._value, (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    def _value(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not isinstance(tensor, nn.Parameter):
-            return tensor.to(self._device) if tensor in self._buffers else tensor
-        value = self._values[tensor]() if tensor in self._values else tensor
-        if self._dtype == torch.float32 or not value.is_floating_point():
-            return in_fp32_on(self._device, value)
-        return value.to(self._device).to(self._dtype)
-
-
 def logits_of(
     model: Any, ids: torch.Tensor, values: Values, dtype: torch.dtype = torch.float32, device: torch.device = CPU
 ) -> torch.Tensor:
@@ -88,7 +59,8 @@ def logits_of(
     It runs on its plainest attention, since the others leave out soft-capping, and on no library's recurrent kernel.
     """
     model.eval().config._attn_implementation = "eager"
-    with torch.no_grad(), without_libraries(model), _OneWeightAtATime(model, values, dtype, device):
+    lending = OneWeightAtATime(model.parameters(), dtype, device, values, model.buffers())
+    with torch.no_grad(), without_libraries(model), lending:
         return model(input_ids=ids.to(device), use_cache=False).logits.float().cpu()
 
 

@@ -18,12 +18,13 @@ from ..file_names import ADAPTER_CONFIG
 from ..model.assets import ModelAssets
 from ..model.families.wrappers import auto_class
 from ..model.loading.base_model import BaseModelRef
+from ..model.loading.lending import Values
 from ..model.loading.load import unused_tensors
 from ..model.lora.adapter_weights import BASE_FLAGS
 from ..model.lora.attach import adapter_tensors
 from ..model.parameters import tied_names
 from .card import CARD, RunFacts, card_text
-from .check import CPU, Expected, Values, check_logits, check_tokenizer, warn_unchecked
+from .check import CPU, Expected, check_logits, check_tokenizer, warn_unchecked
 from .merge import AdaptedModel, rounded_weights
 from .weights import Shapes, Weights, write_adapter_weights, write_weights
 

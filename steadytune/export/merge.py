@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..model.loading.lending import Values
 from ..model.lora.experts import stacked_experts
 from ..model.lora.four_bit import as_quantized, published_weights, quantized_layers
 from ..model.parameters import trains_in_full
-from .check import Values
 
 
 def rounded_weights(model: Any, device: torch.device, with_experts: bool) -> Values:

@@ -176,15 +176,6 @@ def test_the_check_tries_the_runs_device_first_and_only_the_cpu_fails_an_export(
         check.check_logits(*arguments)
 
 
-def test_every_tensor_is_lent_to_the_device_and_stays_on_the_host():
-    model, meta = tiny_model(vocab_size=640).bfloat16(), torch.device("meta")
-    with check._OneWeightAtATime(model, {}, torch.float32, meta):
-        logits = model(input_ids=PROBE.to(meta)).logits
-        assert model.model.rotary_emb.inv_freq.clone().is_meta
-    assert (logits.device, logits.dtype) == (meta, torch.float32)
-    assert not any(each.is_meta for each in (*model.parameters(), *model.buffers()))
-
-
 @pytest.mark.parametrize("adapted", [False, True])
 def test_the_check_calls_no_recurrent_library(tmp_path, monkeypatch, adapted):
     model = stock_model(write_family(tmp_path, "qwen3_5"), "qwen3_5")

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
@@ -82,17 +81,6 @@ def stored_dtype(name: str, cache_dir: str | None, revision: str | None) -> torc
             if stated := part.get("dtype") or part.get("torch_dtype"):
                 return getattr(torch, stated, None)
     return None
-
-
-def in_fp32_on(device: torch.device, weight: torch.Tensor) -> torch.Tensor:
-    """Return `weight` on `device` and in fp32, for a check that needs it so for a moment. Integers keep their dtype."""
-    moved = weight.to(device)  # One call that also changed the dtype would convert on the host.
-    if not moved.is_floating_point() or moved.dtype == torch.float32:
-        return moved
-    if device.type != "cpu":
-        return moved.float()
-    # NumPy asks Linux for huge pages. On torch's small ones, the page faults take five times as long as the copy.
-    return torch.from_numpy(np.empty(moved.shape, np.float32)).copy_(moved)
 
 
 def compute_buffers_in_fp32(model: Any, trust_remote_code: bool) -> None:
