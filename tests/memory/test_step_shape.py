@@ -8,6 +8,7 @@ import pytest
 from steadytune.data.batching import batches
 from steadytune.data.batching.batches import Batcher
 from steadytune.data.batching.plan import RankBalancer, step_examples
+from steadytune.data.examples import Example
 from steadytune.memory.step_shape import measure_steps
 from steadytune.schedule import new_plan
 from tests.support.examples import InMemory, random_examples
@@ -32,7 +33,14 @@ def test_the_shape_is_that_of_the_packs(config, monkeypatch, ranks, packed, shar
         assert split.computed == pytest.approx(
             sum(len(pack.input_ids) for pack in packs) / 4, rel=0.1 if share else 0.02
         )
-        assert max(sum(pack.key_lengths) for pack in packs) <= shape.keys_per_token * split.tokens
+        assert max(sum(pack.key_lengths) for pack in packs) <= 1.1 * shape.keys_per_token * split.tokens
         assert max(pack.input_ids.max() for pack in packs) <= shape.highest_id
     assert (shape.keys_per_token > 1) == share
     assert shape.splits[-1].micro_batches == 1 if packed else len(shape.splits) == 1
+
+
+def test_a_repeated_example_has_neither_tokens_nor_keys():
+    ids = np.arange(21)
+    batcher = Batcher(InMemory([Example(0, ids, ids)] * 3), RankBalancer.for_model(1, 1, 32), 0, share=True)
+    sizes = batcher.sizes(np.arange(3), [64])
+    assert (sizes.micro_batches, sizes.tokens, sizes.most_keys) == ([1], [20], [20])

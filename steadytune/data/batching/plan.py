@@ -45,11 +45,10 @@ class Sizes(NamedTuple):
 
 
 class _Fitted(NamedTuple):
-    """Each field has a row for each rank."""
+    """Each field has a row for each rank, and a column for each of its examples."""
 
-    bins: np.ndarray  # The micro-batch of each example, and -1 for padding.
-    tokens: np.ndarray  # Of each micro-batch, as are the keys.
-    keys: np.ndarray
+    bins: np.ndarray  # The example's micro-batch, and -1 for padding.
+    added: np.ndarray  # The tokens that it adds there.
 
 
 @dataclass(frozen=True)
@@ -104,8 +103,11 @@ class RankBalancer:
         _, own_lengths, own_shared = self._by_rank(self.owners(lengths, shared), lengths, shared)
         copies = (len(budgets), 1)
         fitted = _fit(np.tile(own_lengths, copies), np.tile(own_shared, copies), budgets.repeat(self.ranks)[:, None])
-        bins, tokens, keys = (each.reshape(len(budgets), self.ranks, -1) for each in fitted)
-        tokens, keys = tokens[:, rank], keys[:, rank]
+        bins, added = (each.reshape(len(budgets), self.ranks, -1) for each in fitted)
+        tokens, keys = np.zeros((2, *added[:, rank].shape), np.int64)  # (budgets, micro-batches)
+        places = (np.arange(len(budgets))[:, None], bins[:, rank])
+        np.add.at(tokens, places, added[:, rank])
+        np.add.at(keys, places, np.where(added[:, rank] > 0, own_lengths[rank], 0))  # A repeated example has none.
         return Sizes(bins.max(axis=(1, 2)) + 1, tokens.sum(axis=1), tokens.max(axis=1), keys.max(axis=1))
 
     def _by_rank(self, owners: np.ndarray, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
@@ -141,7 +143,7 @@ def _fit(lengths: np.ndarray, shared: np.ndarray, budget: int | np.ndarray) -> _
     """
     ranks = np.arange(len(lengths))
     tokens, keys, common = np.zeros((3, *lengths.shape), np.int64)
-    bins, width = np.zeros_like(lengths), 1
+    fitted, width = _Fitted(np.zeros_like(lengths), np.zeros_like(lengths)), 1
     for column in range(lengths.shape[1]):
         length = lengths[:, column, None]
         common[:, :width] = np.minimum(common[:, :width], shared[:, column, None])
@@ -151,6 +153,7 @@ def _fit(lengths: np.ndarray, shared: np.ndarray, budget: int | np.ndarray) -> _
         tokens[ranks, chosen] += added[ranks, chosen]
         keys[ranks, chosen] += length[:, 0]
         common[ranks, chosen] = length[:, 0]
-        bins[:, column] = chosen
+        fitted.bins[:, column], fitted.added[:, column] = chosen, added[ranks, chosen]
         width = max(width, int(chosen.max()) + 2)
-    return _Fitted(np.where(lengths > 0, bins, -1), tokens, keys)
+    fitted.bins[lengths == 0] = -1
+    return fitted
