@@ -67,6 +67,7 @@ def evaluate(config: Config, predictions: Predictions | None, allowed_precisions
             world.on_leader(lambda: predictions.check(config, data))
 
         model = prepare_model(config, inputs.architecture, inputs.tokenizer, data, world)
+        logger.info("%-11s %s", "Path", model.mode)
         _freeze_nearly_all(model.model)
         objective = Objective(model.model, model.mode)
         plan = new_plan(config, len(data.train), world.size, {"global_batch": 1})
