@@ -36,7 +36,7 @@ class CudaGraphs:
     def record(self, run: Pass, pack: Pack) -> Callable[[], torch.Tensor]:
         """Return a function that repeats the pass on what the pack's tensors hold by then. Nothing is computed now."""
         graph = torch.cuda.CUDAGraph()
-        # Other threads prepare batches and write checkpoints meanwhile.
+        # Another thread may be writing a checkpoint meanwhile.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             loss = run(pack)
 

@@ -13,7 +13,7 @@ from .base import Cost, Local, Optimizer, decays
 
 
 class AdamW(Optimizer):
-    """It calls the kernel itself, since torch's optimizer spends 2 ms a step on an adapter's hundreds of small tensors."""
+    """It calls the kernel itself, since torch's optimizer spends 2 ms a step on an adapter's many small tensors."""
 
     name = "adamw"
 

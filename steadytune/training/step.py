@@ -12,7 +12,7 @@ import torch
 
 from ..config import Config
 from ..data.batching.batches import Batch, Batcher
-from ..data.batching.plan import step_examples
+from ..data.batching.plan import RankBalancer, step_examples
 from ..distributed.world import World
 from ..engines.base import Engine, Update
 from ..errors import RunError
@@ -40,17 +40,19 @@ class Stepper:
     engine: Engine
     batcher: Batcher  # With a fitter, its budget gives way to the fitter's choice.
     fitter: Fitter | None = None
+    _prepared: tuple[int, RankBalancer, Batch] | None = None
 
     def updates(self, first_step: int) -> Generator[StepResult, None, None]:
         """Makes one update each time that it is advanced, from `first_step` to the end of the plan."""
-        step = first_step
-        while step < self.plan.total_steps:
-            batcher = self._batcher()
-            for batch in batcher.batches(map(self._examples, range(step, self.plan.total_steps))):
-                yield self.take(step, batch)
-                step += 1
-                if self._batcher().balancer != batcher.balancer:
-                    break  # The next batch has been prepared already, for the old budget.
+        for step in range(first_step, self.plan.total_steps):
+            yield self.take(step, self._batch(step))
+
+    def _batch(self, step: int) -> Batch:
+        """The step's batch under the present budget, which may have been prepared already."""
+        batcher = self._batcher()
+        if self._prepared is None or self._prepared[:2] != (step, batcher.balancer):
+            self._prepared = step, batcher.balancer, batcher.batch(self._examples(step))
+        return self._prepared[2]
 
     def _batcher(self) -> Batcher:
         return self.batcher.resized(self.fitter.choice.tokens) if self.fitter else self.batcher
@@ -69,7 +71,7 @@ class Stepper:
                     return self._update(step, batch, losses)
             except Dropped as cause:
                 self.fitter.back_off(step, batch, cause)
-                batch = self._batcher().batch(self._examples(step))
+                batch = self._batch(step)
 
     def _backward(self, step: int, batch: Batch) -> list[torch.Tensor]:
         # Dropout is a function of the step, so a resumed run needs no saved generator.
@@ -82,6 +84,9 @@ class Stepper:
         return [self.engine.backward(pack, 1 / batch.supervised, pack is packs[-1]) for pack in packs]
 
     def _update(self, step: int, batch: Batch, losses: list[torch.Tensor]) -> StepResult:
+        if step + 1 < self.plan.total_steps:
+            # Now, while a GPU works through the passes. A thread would take the GIL just as they are being launched.
+            self._batch(step + 1)
         rate = self.plan.rate(step)
         update = self.engine.update(torch.stack(losses).sum(), rate)
         if math.isfinite(update.grad_norm):

@@ -151,6 +151,8 @@ def resolve(settings: Mapping[str, Any], config: Config) -> dict[str, Any]:
         resolved.setdefault(precision, {})["enabled"] = config.precision == precision
     # DeepSpeed sums in the model's dtype, and in 16 bits the gradient would depend on the number of micro-batches.
     resolved.setdefault("data_types", {})["grad_accum_dtype"] = "fp32"
+    # This timer is on by default, and waits for the GPU twice in each micro-batch.
+    resolved.setdefault("timers", {"throughput": {"enabled": False}})
     if stage(resolved) == 1 and config.precision != "fp32":
         # For fp32 sums, ZeRO-1 swaps in an optimizer with another layout, or holds a whole fp32 gradient on each rank.
         resolved["zero_optimization"]["stage"] = 2

@@ -5,20 +5,17 @@ from typing import Any, NamedTuple
 import torch
 
 from ..parameters import is_resident
-from .compiling import compiled_on_gpu
+from . import fused, plain_kernels
 from .cpu_linear import product
 from .linear import Dense, LowRank
 
 ALIGNMENT = 16  # FP8 matmuls need both sides of a weight to be a multiple of this.
-_LARGEST = 448.0  # Of float8_e4m3fn.
 
 
-@compiled_on_gpu
-def quantize_rows(rows: torch.Tensor, column_scales: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+def _quantized(rows: torch.Tensor, column_scales: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     """Round to FP8 with a scale for each row, so that a token's result does not depend on its micro-batch."""
-    rows = rows.float() if column_scales is None else rows.float() * column_scales
-    scales = rows.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / _LARGEST
-    return (rows / scales).clamp(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn), scales
+    kernels = fused.kernels_for(rows.device) if fused.uses_triton(rows.device) else plain_kernels
+    return kernels.quantize_rows(rows.contiguous(), column_scales)
 
 
 class _Rounded(NamedTuple):
@@ -41,20 +38,20 @@ class Fp8(Dense):
         if not self.layer.training:
             return super().forward(weight, rows, out, bias, adapter)
         rounded = self._rounded(weight, rows.dtype)
-        rows, scales = quantize_rows(rows.detach())
+        rows, scales = _quantized(rows)
         _scaled_product(rows, scales, rounded.values.t(), rounded.scales, out, bias, adapter)
 
     def backward(
         self, weight: torch.Tensor, upstream: torch.Tensor, out: torch.Tensor, adapter: LowRank | None
     ) -> None:
         rounded = self._rounded(weight, upstream.dtype)
-        rows, scales = quantize_rows(upstream.contiguous().detach(), rounded.scales.detach())
+        rows, scales = _quantized(upstream, rounded.scales)
         _scaled_product(rows, scales, rounded.transposed.t(), rounded.ones, out, None, adapter)
 
     def _rounded(self, weight: torch.Tensor, dtype: torch.dtype) -> _Rounded:
         if self._kept:
             return self._kept
-        values, scales = quantize_rows(self.matrix(weight, dtype).contiguous().detach())
+        values, scales = _quantized(self.matrix(weight, dtype))
         rounded = _Rounded(values, values.t().contiguous(), scales.view(1, -1), scales.new_ones(1, values.shape[1]))
         if is_resident(weight):
             self._kept = rounded

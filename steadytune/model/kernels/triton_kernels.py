@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from .plain_kernels import FP8_LARGEST
 from .torch_kernels import Rotation
 
 _TILE = 4096  # Elements that one program takes at a time.
@@ -232,3 +233,34 @@ def cross_entropy_(logits: torch.Tensor, targets: torch.Tensor, weights: torch.T
     width, stride = logits.shape[1], logits.stride(0)
     _cross_entropy[(len(logits),)](logits, targets, weights, losses, width, stride, 2 * _TILE, num_warps=16)
     return losses
+
+
+@triton.jit
+def _quantize_rows(
+    rows: tl.tensor,
+    column_scales: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    LARGEST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    x = tl.load(rows + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+    if column_scales is not None:
+        x *= tl.load(column_scales + column, column < WIDTH, 0.0)
+    scale = tl.maximum(tl.max(tl.abs(x), 0), 1e-30) / LARGEST
+    tl.store(scales + row, scale)
+    tl.store(values + row * WIDTH + column, (x / scale).to(tl.float8e4nv), column < WIDTH)  # The cast saturates.
+
+
+def quantize_rows(rows: torch.Tensor, column_scales: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """As in plain_kernels. torch.compile would read a wide row twice."""
+    values, scales = (
+        torch.empty_like(rows, dtype=torch.float8_e4m3fn),
+        rows.new_empty(len(rows), 1, dtype=torch.float32),
+    )
+    width, columns = rows.shape[1], triton.next_power_of_2(rows.shape[1])
+    warps = min(max(columns // 1024, 4), 32)
+    _quantize_rows[(len(rows),)](rows, column_scales, values, scales, FP8_LARGEST, width, columns, num_warps=warps)
+    return values, scales

@@ -65,6 +65,8 @@ def main():
         triton.runtime.driver.set_active(AbsentGpu(capability))
         for name in sys.argv[1:]:
             launch_each(triton_kernels, getattr(torch, name))
+        for column_scales in (None, torch.ones(1, 14336)) if capability >= 89 else ():
+            triton_kernels.quantize_rows(torch.zeros(2, 14336, dtype=torch.bfloat16), column_scales)
     print(json.dumps({name: sorted(capabilities) for name, capabilities in compiled.items()}))
 
 

@@ -22,4 +22,5 @@ def test_every_triton_kernel_compiles_for_a100_and_h100(tmp_path, dtypes):
     assert done.returncode == 0, done.stderr
     compiled = json.loads(done.stdout)
     assert "_cross_entropy" in compiled
+    assert compiled.pop("_quantize_rows") == [90]  # An A100 has no FP8.
     assert compiled == {name: [80, 90] for name in compiled}

@@ -9,7 +9,7 @@ from torch import nn
 
 import steadytune
 from steadytune import UserError
-from steadytune.model.kernels import fp8
+from steadytune.model.kernels import fp8, plain_kernels, triton_kernels
 from steadytune.model.kernels.linear import linear
 from steadytune.model.kernels.linear_layers import fp8_layers
 from steadytune.training import preflight
@@ -48,6 +48,20 @@ def test_each_token_and_each_output_is_rounded_by_itself_and_the_adapter_is_not(
     scales = layer.weight.abs().amax(1)
     expected = rounded(upstream * scales) / scales @ rounded(layer.weight) + through_adapter
     assert ((d_rows - expected).norm(dim=1) < 1e-5 * expected.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_triton_kernel_rounds_as_the_plain_one(scaled):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
+    rows = (torch.tensor([[0], [1e-12], [1], [1e9]]) * torch.randn(4, 3000)).to(device)
+    column_scales = torch.rand(1, 3000, device=device) if scaled else None
+    (values, scales), (expected, expected_scales) = (
+        kernels.quantize_rows(rows, column_scales) for kernels in (triton_kernels, plain_kernels)
+    )
+    torch.testing.assert_close(scales, expected_scales, rtol=1e-6, atol=0)
+    # Triton's interpreter rounds wrongly where that carries into the exponent.
+    assert (values.float() != expected.float()).float().mean() < (1e-3 if rows.is_cuda else 0.05)
 
 
 def test_the_curve_does_not_depend_on_the_micro_batch_or_the_engine(config, tmp_path, capsys):
