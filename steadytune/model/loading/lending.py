@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_map_only
 # Stand-ins for a model's parameters: each function gives the value to compute with.
 Values = Mapping[torch.Tensor, Callable[[], torch.Tensor]]
 
-_PIECE = 1 << 20  # Values of a matrix that a CPU converts at a time. They stay in its cache until they are multiplied.
+# Values of a matrix that a CPU upcasts at a time. More would miss its cache, and fewer have its threads meet too often.
+_PIECE = 1 << 22
 
 
 class OneWeightAtATime(TorchFunctionMode):
