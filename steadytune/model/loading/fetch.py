@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from ...file_names import MODEL_FORMATS, index_of
 
 logger = logging.getLogger(__name__)
 
-_BLOCK = 16 << 20
+_BLOCK, _PART, _THREADS = 4 << 20, 256 << 20, 8  # Each thread reads a part at a time, in blocks. Sizes are in bytes.
 _WORTH_A_LINE = 10**9  # Bytes.
 _SECONDS_BETWEEN_LINES = 30
 
@@ -54,11 +55,19 @@ def _read_through(paths: list[Path]) -> None:
     total = sum(path.stat().st_size for path in paths)
     if total >= _WORTH_A_LINE:
         logger.info("Reading %.1f GB of weights.", total / 1e9)
-    block, done, last_line = bytearray(_BLOCK), 0, time.monotonic()
-    for path in paths:
-        with open(path, "rb", buffering=0) as file:
-            while count := file.readinto(block):
-                done += count
-                if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
-                    logger.info("Read %.1f of %.1f GB.", done / 1e9, total / 1e9)
-                    last_line = time.monotonic()
+    parts = [(path, start) for path in paths for start in range(0, path.stat().st_size, _PART)]
+    done, last_line = 0, time.monotonic()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for count in pool.map(lambda part: _read_part(*part), parts):
+            done += count
+            if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+                logger.info("Read %.1f of %.1f GB.", done / 1e9, total / 1e9)
+                last_line = time.monotonic()
+
+
+def _read_part(path: Path, start: int) -> int:
+    """Read up to `_PART` bytes from `start` on, and return their number."""
+    block = bytearray(_BLOCK)
+    with open(path, "rb", buffering=0) as file:
+        file.seek(start)
+        return sum(file.readinto(block) for _ in range(_PART // _BLOCK))
