@@ -38,11 +38,11 @@ def product(
     wide, columns = left.float(), max(_BLOCK // max(len(right), len(left)), 256)
     for first in range(0, right.shape[1], columns):
         part = slice(first, first + columns)
-        target, start = out[:, part], None if add is None else add[..., part].float()
+        target, addend = out[:, part], None if add is None else add[..., part].float()
         if out.dtype == torch.float32:
-            product(wide, _widened(right[:, part]), target, start, scale)
+            product(wide, _widened(right[:, part]), target, addend, scale)
         else:
-            target.copy_(product(wide, _widened(right[:, part]), None, start, scale))
+            target.copy_(product(wide, _widened(right[:, part]), None, addend, scale))
     return out
 
 
