@@ -58,14 +58,14 @@ def fastest_on_one_step(job: Job, settings: list[Setting]) -> Setting:
 
 def matrix_rate(precision: str) -> float:
     """Operations a second in a large product, by the fastest means that a contender has."""
-    from steadytune.model.kernels.cpu_linear import product
+    from steadytune.model.kernels.matmul import matmul
 
     size, best = 8192 if ON_GPU else 2048, 0.0
     matrix = torch.randn(size, size, device="cuda" if ON_GPU else "cpu")
     matrix = matrix.to(torch.bfloat16 if precision == "bf16" else torch.float32)
     for _ in range(8):
         began = time.perf_counter()
-        product(matrix, matrix.t())[0, 0].item()
+        matmul(matrix, matrix.t())[0, 0].item()
         best = max(best, 2 * size**3 / (time.perf_counter() - began))
     return best
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..data.batching.pack import Pack, padded, rounded_length
+from ..data.batching.pack import Pack, padded, padded_length
 from ..model.checks.agreement import problem_on_any_rank
 from ..model.parameters import make_resident, trained
 from .base import Recovery, Update
@@ -14,6 +14,8 @@ from .buckets import GradientBuckets
 from .replay import Replayer
 from .replay_check import check_replay, packs_of_one_shape
 from .torch_engine import TorchEngine
+
+_CPU_NORM_PIECE = 1 << 18
 
 
 class ReplicatedEngine(TorchEngine):
@@ -57,7 +59,7 @@ class ReplicatedEngine(TorchEngine):
         self._replayer, self._replayed_tokens = None, 0
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
-        if self._replayer and rounded_length(len(pack.input_ids) + 1) <= self._replayed_tokens:
+        if self._replayer and padded_length(pack) <= self._replayed_tokens:
             # A graph would keep a Python number for good, so the factor goes into the pack. It sends no bucket.
             factor = self._factor(weight)
             return self._replayer(padded(pack, factor)) * (weight / factor)
@@ -84,6 +86,8 @@ class ReplicatedEngine(TorchEngine):
         self._zero_gradients()
 
     def _gradients(self) -> list[torch.Tensor]:
+        if self._world.device.type == "cpu":  # torch's norm there sums in one fp32 number, 1% short at 100M elements.
+            return [piece for flat in self._buckets.flat for piece in flat.split(_CPU_NORM_PIECE)]
         return self._buckets.flat
 
     def _zero_gradients(self) -> None:

@@ -17,7 +17,7 @@ from ..errors import RunError, UserError, one_line
 from ..model.recompute import Recomputation
 from ..schedule import Plan
 from .advice import gigabytes, length_advice
-from .choice import Choice, smaller
+from .choice import Choice, choose, smaller
 from .failures import Dropped, is_lost_peer, is_out_of_memory
 from .gauge import Gauge, usable
 from .plan import MemoryPlan
@@ -66,7 +66,11 @@ class Fitter:
             self._engine.stop_replaying()
 
     def give_up_replay(self) -> None:
-        self._adopt(replace(self.record, choice=replace(self.choice, replayed=0)))
+        """Choose again without CUDA graphs, within the memory that the choice with them would have taken."""
+        plan, costs = self._plan, replace(self._plan.costs, most_replayed=0)
+        choice = choose([costs], plan.workload.splits, costs.memory(self.choice), plan.config.recomputes)[1]
+        self._adopt(replace(self.record, choice=choice))
+        logger.info("Auto fit    %s.", choice)
 
     def _adopt(self, record: FitRecord) -> None:
         self.record = record

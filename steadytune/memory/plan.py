@@ -156,8 +156,9 @@ class MemoryPlan:
     def cannot_fit(self) -> bool:
         """Not even with all that is uncertain in the estimate taken in the run's favour."""
         parts, machine = self.costs.parts(self.heaviest), self.machine
-        # In a step of one micro-batch, the gradients may come only as the activations go.
-        passing = max(parts["gradients"], parts["activations"] / _ACTIVATIONS_ERROR)
+        gradients, activations = parts["gradients"], parts["activations"] / _ACTIVATIONS_ERROR
+        # In a sharded step of one micro-batch, the gradients may come only as the activations go.
+        passing = gradients + activations if self.layout.engine == "torch" else max(gradients, activations)
         on_device = machine.taken + parts["weights"] + parts["optimizer"] + passing
         return on_device > machine.capacity or self._on_host(self.heaviest, pinned=False) > machine.host
 
@@ -203,11 +204,16 @@ def plan_memory(
     plan = MemoryPlan(config, sizes, workload, machine, layout, costs, choice, earlier)
     if config.fits:
         return plan
-    return replace(plan, choice=replace(choice, replayed=earlier.choice.replayed if earlier else _most_replayed(plan)))
+    replayed = earlier.choice.replayed if earlier else _replay_size_beside_flags(plan)
+    return replace(plan, choice=replace(choice, replayed=replayed))
 
 
-def _most_replayed(plan: MemoryPlan) -> int:
-    """Where the flags decide all else: the largest graphs whose pool fits beside it. Offloading cannot be recorded."""
-    heaviest = plan.heaviest
-    sizes = [] if heaviest.offloaded or plan.machine.capacity == math.inf else plan.costs.replay_sizes(heaviest.tokens)
-    return next((size for size in sizes if plan.costs.memory(replace(heaviest, replayed=size)) <= plan.machine.room), 0)
+def _replay_size_beside_flags(plan: MemoryPlan) -> int:
+    """The largest graphs whose pool fits beside what the flags decide, or 0. Offloading cannot be recorded.
+
+    No probe refines this estimate and no step can be redone, so the pool takes at most half of the room that is left.
+    """
+    if plan.choice.offloaded or plan.machine.capacity == math.inf:
+        return 0
+    room, sizes = (plan.need + plan.machine.room) / 2, plan.costs.replay_sizes(plan.heaviest.tokens)
+    return next((size for size in sizes if plan.costs.memory(replace(plan.heaviest, replayed=size)) <= room), 0)

@@ -14,11 +14,11 @@ from ..data.batching.pack import Pack
 from .families.recurrent import SEQUENCE_INDEX, needs_sequence_index
 from .kernels import fused
 from .kernels.attention import IMPLEMENTATION, Call, Kernel, Packed, per_segment
-from .kernels.linear_layers import ADAPTER, is_plain_lora
+from .kernels.linear_layers import is_plain_lora
 from .kernels.loss import Logits, chunked_loss, chunked_scores, plain_loss, plain_scores
 from .kernels.replacing import forwards_replaced
 from .noise import Neftune
-from .parameters import trains_in_full
+from .parameters import ADAPTER, trains_in_full
 
 Measure = Callable[..., torch.Tensor]  # One of the losses or scores in kernels/loss.py.
 

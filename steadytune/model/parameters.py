@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+ADAPTER = "default"  # peft's name for a model's only adapter.
 
 
 def trained(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -102,9 +102,9 @@ def _start_replaying(engine: Engine, memory: MemoryPlan, fitter: Fitter | None, 
         if problem := engine.start_replaying(tokens, memory.workload.longest):
             logger.info("Not using CUDA graphs: %s.", problem)
             tokens = 0
-    if fitter and not tokens:
-        fitter.give_up_replay()
-    elif not fitter and memory.costs.most_replayed:  # Free memory has had a say, and may differ on a resume.
+            if fitter:
+                fitter.give_up_replay()
+    if not fitter and memory.costs.most_replayed:  # Free memory has had a say, and may differ on a resume.
         note_in(hardware, replace(memory.record, choice=replace(memory.choice, replayed=tokens)))
     return tokens > 0
 

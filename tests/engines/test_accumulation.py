@@ -6,10 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
 import steadytune
+from steadytune.data.batching.plan import step_examples
+from tests.support import oracle
 from tests.support.checkpoints import SAVING, whole_state
 from tests.support.ranks import allow_fp16_under_zero, on_ranks
+from tests.support.runs import column, write_model
 
 MICRO_BATCHES = 64
 OFFLOADED = {"offload_optimizer": {"device": "cpu"}}
@@ -70,3 +74,16 @@ def test_64_micro_batches_give_the_gradient_of_one(config, tmp_path, ranks, case
         for one, many in zip(runs[::2], runs[1::2], strict=True)
     }
     assert max(errors.values()) < 1e-4, errors
+
+
+def test_the_norm_of_a_large_gradient_is_exact(config, tmp_path):
+    """A CPU's own norm of 20 million values is a thousandth short."""
+    folder = write_model(tmp_path / "wide", hidden_size=512, intermediate_size=6144, initializer_range=0.02)
+    run = replace(config, model_name_or_path=folder, max_steps=1, gradient_accumulation_steps=2, max_grad_norm=0)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    examples = oracle.examples_of(run).train
+    oracle.mean_loss(
+        model, [examples[index] for index in step_examples(17, 2, run.seed, 0, examples.groups)]
+    ).backward()
+    expected = sum(each.grad.double().square().sum() for each in model.parameters()).sqrt().item()
+    assert column(steadytune.train(run), "grad_norm") == pytest.approx([expected], rel=2e-5)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import steadytune
 from steadytune.data.batching.pack import make_pack, padded, rounded_length
+from steadytune.data.examples import Example
 from steadytune.engines import replay
 from steadytune.engines.replay_check import packs_of_one_shape
 from steadytune.memory import plan
@@ -55,6 +56,14 @@ def test_a_padded_pack_gives_the_same_loss_and_gradients(seed, share):
     torch.testing.assert_close(ours, expected)
     found = [torch.autograd.grad(loss, list(own.parameters())) for loss, own in [(ours, model), (expected, tiny)]]
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_a_pack_with_more_targets_than_tokens_keeps_them_all():
+    """Twenty answers fork from one prompt, whose last position must predict each one's first token."""
+    rows = [np.array([1, 2, 3, 4, 10 + number, 5, 6, 7, 8, 9, 10]) for number in range(20)]
+    pack = make_pack([Example(0, row, row) for row in rows], share=True)
+    assert len(pack.input_ids) < 128 < len(pack.targets)
+    assert padded(pack, 1.0).counts.sum() == sum(pack.supervised) == 200
 
 
 def test_lengths_are_few_and_waste_little():
@@ -109,7 +118,7 @@ def test_a_step_that_is_traced_once_gives_other_packs_their_own_results(
 def test_a_resume_is_bit_exact_and_keeps_the_recorded_choice(config, tmp_path, monkeypatch, traces):
     config = replace(config, **SAVING)
     steadytune.train(config)
-    monkeypatch.setattr(plan, "_most_replayed", lambda _: 0)  # As if less memory were free now.
+    monkeypatch.setattr(plan, "_replay_size_beside_flags", lambda _: 0)  # As if less memory were free now.
     resumed, replayed = stopped_at(config, 1, tmp_path / "resumed"), traces.replayed
     steadytune.train(resumed)
     assert traces.replayed > replayed + 1
@@ -119,7 +128,7 @@ def test_a_resume_is_bit_exact_and_keeps_the_recorded_choice(config, tmp_path, m
 
 def test_a_pack_past_the_chosen_size_is_neither_padded_nor_replayed(config, monkeypatch, traces):
     forward, sizes = Objective.forward, {False: [], True: []}
-    monkeypatch.setattr(plan, "_most_replayed", lambda _: 128)
+    monkeypatch.setattr(plan, "_replay_size_beside_flags", lambda _: 128)
 
     def noting(objective, pack, *others):
         if objective.training:
@@ -226,4 +235,13 @@ def test_running_out_of_memory_frees_the_graphs_first(config, capsys, traces):
     printed = capsys.readouterr()
     assert "CUDA graphs" in path_of(printed.out)
     assert "redone with less: micro-batches of up to 200 tokens; blocks recomputed: 0.\n" in printed.err
+    assert_follows(history, oracle.train(config), config)
+
+
+def test_auto_fit_chooses_again_when_the_graphs_fail_their_check(config, monkeypatch, capsys, traces):
+    monkeypatch.setattr(replaying.forward, "choose_kernel", lambda *_: waiting)
+    with choosing(Choice(64, 0, replayed=LARGEST)):
+        history = steadytune.train(replace(config, memory_limit=ROOMY))
+    before, after = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Auto fit")]
+    assert "up to 64 tokens" in before and "up to 64 tokens" not in after and "CUDA graphs" not in after
     assert_follows(history, oracle.train(config), config)

@@ -109,6 +109,21 @@ def test_a_run_that_cannot_fit_stops_before_the_weights_load(on_a_gpu, dry_run):
         on_a_gpu(40, host=100e9, deepspeed="zero3_offload", dry_run=dry_run)
 
 
+@pytest.mark.parametrize(
+    ("gigabytes", "flags", "replays"),
+    [
+        (80, {}, True),
+        (13.8, {}, False),
+        (80, {"cuda_graphs": False}, False),
+        (80, {"activation_offloading": True}, False),
+    ],
+)
+def test_without_auto_fit_graphs_need_room_to_spare(on_a_gpu, capsys, gigabytes, flags, replays):
+    on_a_gpu(gigabytes, use_lora=True, dry_run=True, **flags)
+    (path,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Path ")]
+    assert ("CUDA graphs" in path) == replays
+
+
 def test_a_run_that_misses_only_by_what_is_uncertain_is_tried(on_a_gpu, tmp_path, capsys):
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5] * 8000}])
     on_a_gpu(40, use_lora=True, data_path=rows, model_max_length=8000, dry_run=True)

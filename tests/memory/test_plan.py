@@ -48,7 +48,7 @@ def _leave_all_the_limit_to_the_model(patch):
     patch.setattr(HostGauge, "peak", lambda _: 0)
     patch.setattr(Prober, "_step", _step_as_estimated)
     for module in (plan, probes, fitter):
-        patch.setattr(module, "usable", lambda _, capacity: capacity)
+        patch.setattr(module, "usable", lambda _, capacity, settled=0: capacity)
 
 
 def _dry_and_real(cases, ranks):

@@ -86,5 +86,5 @@ def replaying(patch):
             "_can_replay",
             lambda sizes, *given: can_replay(replace(sizes, replayable=True), *given[:2], "cuda"),
         )
-        patch.setattr(plan, "_most_replayed", lambda made: made.costs.most_replayed)
+        patch.setattr(plan, "_replay_size_beside_flags", lambda made: made.costs.most_replayed)
         yield Traces

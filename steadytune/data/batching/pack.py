@@ -127,6 +127,11 @@ def rounded_length(length: int) -> int:
     return _round_up(length, 1 << max(length.bit_length() - 4, 7))
 
 
+def padded_length(pack: Pack) -> int:
+    """The size of `padded(pack)`. A position at which examples fork has several targets, so those may be the more."""
+    return rounded_length(max(len(pack.input_ids) + 1, len(pack.targets)))
+
+
 def padded(pack: Pack, weight: float) -> Pack:
     """The pack in one of a few shapes, with all that differs between packs of a shape inside its tensors.
 
@@ -134,11 +139,12 @@ def padded(pack: Pack, weight: float) -> Pack:
     lengths only bound the longest segment, so attention must read the offsets.
     """
     tokens, keys = len(pack.input_ids), sum(pack.key_lengths)
-    size = rounded_length(tokens + 1)
+    size = padded_length(pack)
     key_size = size if pack.key_index is None else _round_up(keys + size - tokens, size)
     segments = max(1 << (len(pack.query_lengths) - 1).bit_length(), _FEWEST_SEGMENTS) + 1
 
     def filled(tensor: torch.Tensor, length: int, value: int = 0) -> torch.Tensor:
+        assert len(tensor) <= length  # F.pad would cut it.
         return F.pad(tensor, (0, length - len(tensor)), value=value)
 
     return replace(

@@ -1,6 +1,8 @@
 """How the start-up checks compare a fast path with the plain one."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,6 +11,8 @@ from ...data.batching.pack import Pack, make_pack
 from ...data.examples import Example
 from ...distributed.world import World
 from ...errors import one_line
+
+logger = logging.getLogger(__name__)
 
 
 class Disagreement(Exception):
@@ -39,3 +43,14 @@ def problem_on_any_rank(check: Callable[[], None], world: World) -> str | None:
     except Exception as error:  # A missing or mismatched build fails in any way, on import or on the call.
         problem = one_line(error)[:200].rstrip(".") or type(error).__name__
     return next((each for each in world.gather(problem) if each), None)
+
+
+def passing_kernels(names: Iterable[str], check: Callable[[str], None], world: World) -> frozenset[str]:
+    """The named kernels whose check passes on every rank. Each of the others gets a warning."""
+    passing = set()
+    for name in names:
+        if problem := problem_on_any_rank(partial(check, name), world):
+            logger.warning("Not using the fused %s kernel: %s.", name, problem)
+        else:
+            passing.add(name)
+    return frozenset(passing)

@@ -26,7 +26,7 @@ from ..parameters import DTYPES
 from .agreement import Disagreement, problem_on_any_rank
 from .attention import choose_kernel, reads_only_tensors, sound_cudnn
 from .fusion import kernels_of, sound_kernels
-from .products import check_fp8
+from .linear import check_fp8
 from .recurrent import installed_libraries, sound_libraries
 from .whole_model import check_causal, check_head, check_model, check_settings
 

@@ -4,7 +4,6 @@ It takes the modules' classes and shapes, and never their weights. Trained atten
 then magnifies rounding until two correct 16-bit computations differ by a fifth.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,11 +16,9 @@ from ..kernels.forms import Form, Mlp
 from ..kernels.loss import Logits, chunked_loss, plain_loss
 from ..kernels.matching import arguments_of, linear_children, mlp_stand_in
 from ..objective import head_bias
-from .agreement import problem_on_any_rank
-from .products import check_experts, check_linear, grouped_modules
+from .agreement import passing_kernels
+from .linear import check_experts, check_linear, grouped_modules
 from .trial import Trial, trials_in, with_random_weights
-
-logger = logging.getLogger(__name__)
 
 _POSITIONS = 150
 _HEAD_SIZE = 64  # Also the width of a norm that has no weight to tell its own.
@@ -43,13 +40,7 @@ def sound_kernels(model: Any, kernels: Sequence[str], world: World, dtype: torch
     """Those of `kernels` that pass on every rank."""
     if not fused.uses_triton(world.device):
         dtype = torch.float32  # A CPU may be slow in 16 bits.
-    sound = set()
-    for kernel in kernels:
-        if problem := problem_on_any_rank(partial(check_fused_kernel, kernel, model, world.device, dtype), world):
-            logger.warning("Not using the fused %s kernel: %s.", kernel, problem)
-        else:
-            sound.add(kernel)
-    return frozenset(sound)
+    return passing_kernels(kernels, partial(check_fused_kernel, model=model, device=world.device, dtype=dtype), world)
 
 
 def check_fused_kernel(kernel: str, model: Any, device: torch.device, dtype: torch.dtype) -> None:

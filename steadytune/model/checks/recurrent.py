@@ -16,7 +16,7 @@ from ...distributed.world import World
 from ..families.recurrent import DELTA_RULE
 from ..kernels import fused, recurrent
 from ..kernels.attention import Packed, per_segment
-from .agreement import Disagreement, pack_with_shared_prefix, problem_on_any_rank
+from .agreement import Disagreement, pack_with_shared_prefix, passing_kernels
 from .trial import Trial, trials_in, with_random_weights
 
 logger = logging.getLogger(__name__)
@@ -34,13 +34,7 @@ def installed_libraries(model: Any, device: torch.device) -> list[str]:
 
 def sound_libraries(model: Any, names: Sequence[str], world: World, dtype: torch.dtype) -> frozenset[str]:
     """Those of the named libraries that pass on every rank."""
-    sound = set()
-    for name in names:
-        if problem := problem_on_any_rank(partial(check_library, name, model, world.device, dtype), world):
-            logger.warning("Not using the fused %s kernel: %s.", name, problem)
-        else:
-            sound.add(name)
-    return frozenset(sound)
+    return passing_kernels(names, partial(check_library, model=model, device=world.device, dtype=dtype), world)
 
 
 def check_library(name: str, model: Any, device: torch.device, dtype: torch.dtype) -> None:

@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from ...data.batching.pack import Pack
-from .cpu_linear import compute_dtype
 from .long_attention import CUDNN, LARGEST_HEAD, attend_long_alone, long_segments
+from .matmul import compute_dtype
 from .sinks import Lengths, SinkAttention
 
 IMPLEMENTATION = "steadytune"

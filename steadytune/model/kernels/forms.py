@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .cpu_linear import compute_dtype
 from .linear import rebuildable
+from .matmul import compute_dtype
 
 
 class Norm(NamedTuple):

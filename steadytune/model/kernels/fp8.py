@@ -6,8 +6,8 @@ import torch
 
 from ..parameters import is_resident
 from . import fused, plain_kernels
-from .cpu_linear import product
 from .linear import Dense, LowRank
+from .matmul import matmul
 
 ALIGNMENT = 16  # FP8 matmuls need both sides of a weight to be a multiple of this.
 
@@ -71,6 +71,6 @@ def _scaled_product(
     if rows.is_cuda:
         torch._scaled_mm(rows, matrix, row_scales, column_scales, bias, None, out.dtype, True, out=out)
     else:
-        product(rows.float() * row_scales, matrix.float() * column_scales, out, add=bias)
+        matmul(rows.float() * row_scales, matrix.float() * column_scales, out, add=bias)
     if adapter:
-        product(adapter.left, adapter.right, out, add=out, scale=adapter.scale)
+        matmul(adapter.left, adapter.right, out, add=out, scale=adapter.scale)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from .compiling import compiled_on_gpu
-from .cpu_linear import compute_dtype
 from .linear import dequantized
+from .matmul import compute_dtype
 
 _ALIGNMENT = 8  # A grouped matmul needs rows of a multiple of 16 bytes, which a small rank is padded to.
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..parameters import gradient_sum
-from .cpu_linear import compute_dtype, product
+from .matmul import compute_dtype, matmul
 
 
 class LowRank(NamedTuple):
@@ -59,10 +59,10 @@ def dequantized(weight: Any, dtype: torch.dtype) -> torch.Tensor:
 def _add_both(rows: torch.Tensor, matrix: torch.Tensor, out: torch.Tensor, bias: Any, adapter: LowRank | None) -> None:
     """The adapter's small product goes first, and the large one adds onto it in fp32 before it rounds."""
     if adapter is None:
-        product(rows, matrix, out, add=bias)
+        matmul(rows, matrix, out, add=bias)
     else:
-        product(adapter.left, adapter.right, out, add=bias, scale=adapter.scale)
-        product(rows, matrix, out, add=out)
+        matmul(adapter.left, adapter.right, out, add=bias, scale=adapter.scale)
+        matmul(rows, matrix, out, add=out)
 
 
 class _Recipe(NamedTuple):
@@ -89,14 +89,14 @@ def linear(base: Dense, inputs: torch.Tensor, a: Any = None, b: Any = None, scal
     if a is not None:
         with torch.no_grad():
             down = a.to(dtype)
-            adapter = LowRank(product(rows, down.t()), b.to(dtype).t(), scale)
+            adapter = LowRank(matmul(rows, down.t()), b.to(dtype).t(), scale)
     kept = (down, *adapter[:2]) if adapter else ()
     outputs = _Linear.apply(rows, weight, bias, a, b, base, scale, kept, getattr(inputs, "recipe", None))
     # A recomputed block stops once its last tensor is saved, which a Function does only after its forward. With the
     # product out here, the block's last and largest one is not computed again.
     with torch.no_grad():
         base.forward(weight, rows, outputs, None if bias is None else bias.to(dtype), adapter)
-    return outputs.view(*inputs.shape[:-1], -1)
+    return outputs.view(*inputs.shape[:-1], outputs.shape[1])
 
 
 class _Linear(torch.autograd.Function):
@@ -130,7 +130,7 @@ class _Linear(torch.autograd.Function):
         d_rows = d_weight = d_bias = d_a = d_b = adapter = None
         if a is not None:
             down, low, up, *sources = sources
-            adapter = LowRank(product(upstream, up.t()), down, ctx.scale)
+            adapter = LowRank(matmul(upstream, up.t()), down, ctx.scale)
             d_b = weight_gradient(b, upstream.t(), low, ctx.scale) if for_b else None
         if sources:
             rows = ctx.rebuild(*sources).to(upstream.dtype).reshape(-1, ctx.width) if ctx.rebuild else sources[0]
@@ -154,8 +154,8 @@ def weight_gradient(
     """Add `scale * left @ right` to the weight's fp32 sum. If it has none, return that product for autograd."""
     total = gradient_sum(weight)
     if total is None:
-        return product(left, right, left.new_empty(len(left), right.shape[1], dtype=weight.dtype), scale=scale)
-    product(left, right, total, add=total, scale=scale)
+        return matmul(left, right, left.new_empty(len(left), right.shape[1], dtype=weight.dtype), scale=scale)
+    matmul(left, right, total, add=total, scale=scale)
     return None
 
 

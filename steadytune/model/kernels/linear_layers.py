@@ -9,11 +9,11 @@ from torch import nn
 from ..architecture import is_linear, linear_layers
 from ..families.wrappers import text_modules
 from ..lora.experts import router_modules
+from ..parameters import ADAPTER
 from . import fp8
 from .linear import Dense, embedding_forward, linear
 from .replacing import Forwards
 
-ADAPTER = "default"  # peft's name for a model's only adapter.
 _STOCK_LAYERS = ("Linear", "Conv1D", "Linear4bit")  # Other subclasses may compute anything.
 
 
@@ -48,7 +48,7 @@ def forwards(model: nn.Module, fused: bool, in_fp8: bool, device: torch.device) 
 
     Unfused, a layer needs `linear` only for FP8, or on a CPU for the 16-bit products that torch is slow at.
     """
-    modules = text_modules(model) if hasattr(model, "config") else set(model.modules())
+    modules = text_modules(model)
     bases = {module: Dense(module) for module in modules if is_plain(module)}
     if not fused:
         bases = {layer: base for layer, base in bases.items() if device.type == "cpu" and type(layer) is nn.Linear}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ..parameters import gradient_sum
-from .cpu_linear import compute_dtype, product
+from .matmul import compute_dtype, matmul
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 _ALIGNMENT = 8  # cuBLAS takes its fastest kernels only for rows whose length is a multiple of this.
@@ -64,11 +64,11 @@ class _PaddedHead:
         """A new table, or `onto` with these logits added in."""
         table = hidden.new_empty(len(hidden), sum(self._sizes)) if onto is None else onto
         for part, columns in zip(self._parts, table.split(self._sizes, dim=1), strict=True):
-            product(hidden, part.t(), columns, add=None if onto is None else columns)
+            matmul(hidden, part.t(), columns, add=None if onto is None else columns)
         return table
 
     def hidden_gradient(self, table: torch.Tensor) -> torch.Tensor:
-        first, *rest = map(product, table.split(self._sizes, dim=1), self._parts)
+        first, *rest = map(matmul, table.split(self._sizes, dim=1), self._parts)
         return sum(rest, first)
 
 
@@ -77,7 +77,7 @@ class _Term(NamedTuple):
 
     inputs: torch.Tensor
     weight: torch.Tensor
-    padded: _PaddedHead
+    head: _PaddedHead
 
 
 def _terms(hidden: torch.Tensor, weight: torch.Tensor, adapter: Sequence[torch.Tensor]) -> list[_Term]:
@@ -89,7 +89,7 @@ def _terms(hidden: torch.Tensor, weight: torch.Tensor, adapter: Sequence[torch.T
 def _table(terms: list[_Term], part: slice) -> torch.Tensor:
     table: Any = None
     for term in terms:
-        table = term.padded.logits(term.inputs[part], table)
+        table = term.head.logits(term.inputs[part], table)
     return table
 
 
@@ -229,9 +229,9 @@ class _TermGradients:
     def add(self, table: torch.Tensor, part: slice) -> None:
         """`table` is the gradient of a chunk's logits."""
         if self._inputs is not None:
-            self._inputs[part] = self._term.padded.hidden_gradient(table)
+            self._inputs[part] = self._term.head.hidden_gradient(table)
         if self._weight is not None:
-            product(table[:, : len(self._weight)].t(), self._term.inputs[part], self._weight, add=self._weight)
+            matmul(table[:, : len(self._weight)].t(), self._term.inputs[part], self._weight, add=self._weight)
 
     def for_autograd(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         return self._inputs, None if self._in_place else self._weight

@@ -12,6 +12,7 @@ from ..architecture import blocks
 from ..kernels.grouped_experts import Factors, can_group, grouped_experts
 from ..kernels.linear import dequantized
 from ..kernels.replacing import Forwards
+from ..parameters import ADAPTER
 
 
 def router_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -78,7 +79,7 @@ def _grouped(experts: nn.Module, adapters: list[Any], *positional: Any, **named:
 
 def _factors(adapter: Any) -> Factors:
     """peft keeps all the experts' A in one matrix, expert by expert, and their B in another, rank by rank."""
-    a, b = adapter.lora_A["default"].weight, adapter.lora_B["default"].weight * adapter.scaling["default"]
+    a, b = adapter.lora_A[ADAPTER].weight, adapter.lora_B[ADAPTER].weight * adapter.scaling[ADAPTER]
     return a.view(adapter.num_experts, -1, a.shape[1]).mT, b.view(len(b), -1, adapter.num_experts).permute(2, 1, 0)
 
 
@@ -98,7 +99,7 @@ def _run(experts: Any, adapters: list[Any], *positional: Any, **named: Any) -> A
         for name, packed in _packed_stacks(experts).items():
             built[name] = dequantized(packed, experts.compute_dtype)
         for adapter in adapters:
-            left, right, scale = adapter.get_delta_factors("default")
+            left, right, scale = adapter.get_delta_factors(ADAPTER)
             name, stack = adapter.parameter_name, adapter.get_param()
             add_product = stack.baddbmm_ if name in built else stack.baddbmm  # A widened stack is a copy already.
             with torch.autocast(left.device.type, enabled=False):

@@ -15,7 +15,7 @@ from steadytune.data.examples import Example
 from steadytune.distributed.world import World
 from steadytune.model.checks.agreement import Disagreement
 from steadytune.model.checks.attention import check_kernel, first_sound
-from steadytune.model.kernels import attention, cpu_linear, linear, loss
+from steadytune.model.kernels import attention, linear, loss, matmul
 from steadytune.model.kernels.attention import Call, Options, attend
 from tests.support.examples import random_examples
 
@@ -221,7 +221,7 @@ class Allocations(TorchDispatchMode):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_loss_pads_its_products_and_makes_one_tensor_of_the_heads_size(monkeypatch, dtype):
-    monkeypatch.setattr(cpu_linear, "has_native", lambda dtype: True)  # As on a GPU.
+    monkeypatch.setattr(matmul, "has_native", lambda dtype: True)  # As on a GPU.
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 4 * 101)
     torch.manual_seed(0)
     hidden, head = ((0.5 * torch.randn(rows, 32)).to(dtype).requires_grad_() for rows in (13, 101))
@@ -238,8 +238,8 @@ def test_the_loss_pads_its_products_and_makes_one_tensor_of_the_heads_size(monke
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_emulated_16_bit_products_are_those_of_torch(monkeypatch, dtype):
-    monkeypatch.setattr(cpu_linear, "has_native", lambda dtype: dtype == torch.float32)
-    monkeypatch.setattr(cpu_linear, "_BLOCK", 1)
+    monkeypatch.setattr(matmul, "has_native", lambda dtype: dtype == torch.float32)
+    monkeypatch.setattr(matmul, "_BLOCK", 1)
     torch.manual_seed(0)
     layer, inputs = torch.nn.Linear(300, 600), torch.randn(2, 5, 300, requires_grad=True)
 

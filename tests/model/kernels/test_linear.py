@@ -16,7 +16,7 @@ from steadytune.engines.replicated import ReplicatedEngine
 from steadytune.memory.saved_tensors import count_saved
 from steadytune.model.build import adapt
 from steadytune.model.checks.fusion import sound_kernels
-from steadytune.model.kernels import cpu_linear, fused, grouped_experts, linear, loss
+from steadytune.model.kernels import fused, grouped_experts, linear, loss, matmul
 from steadytune.model.lora.experts import adapted_experts, stacked_experts
 from steadytune.model.objective import Objective
 from steadytune.model.transform import transform
@@ -37,7 +37,7 @@ WIDE = {"hidden_size": 64, "intermediate_size": 128}
 @pytest.fixture(autouse=True)
 def native_16_bits(monkeypatch):
     """As on a GPU."""
-    monkeypatch.setattr(cpu_linear, "has_native", lambda dtype: True)
+    monkeypatch.setattr(matmul, "has_native", lambda dtype: True)
 
 
 def transformed(model, **flags):
@@ -131,6 +131,24 @@ def test_one_device_makes_no_gradient_of_a_matrix_beside_its_fp32_sum(config, tm
     # A CPU adds to a sum through fp32 blocks of its own.
     assert {each.dtype for each in shaped} <= {torch.float32}
     assert not {"embedding_dense_backward"} & {each.name for each in ran.computed}
+
+
+def test_a_layer_takes_no_tokens_as_an_expert_of_remote_code_may():
+    layer, rows = nn.Linear(4, 6), torch.zeros(0, 4, requires_grad=True)
+    sum_in_place(layer)
+    outputs = linear.linear(linear.Dense(layer), rows)
+    outputs.sum().backward()
+    assert outputs.shape == (0, 6) and not layer.weight.grad.any()
+
+
+@pytest.mark.parametrize(("capability", "multiplied"), [((7, 5), torch.float32), ((8, 0), torch.bfloat16)])
+def test_a_card_that_emulates_bf16_is_not_asked_for_an_fp32_result_of_it(monkeypatch, capability, multiplied):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    matmul._sums_into_fp32.cache_clear()
+    left, total, seen = torch.empty(8, 8, dtype=torch.bfloat16, device="meta"), torch.empty(8, 8, device="meta"), []
+    monkeypatch.setattr(torch, "addmm", lambda start, first, second, **named: seen.append(first.dtype))
+    matmul.matmul(left, left, total, add=total)
+    assert seen == [multiplied]
 
 
 def test_an_embedding_that_scales_and_has_a_padding_row_sums_its_stock_gradient():

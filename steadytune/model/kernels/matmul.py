@@ -17,7 +17,13 @@ def has_native(dtype: torch.dtype) -> bool:
     return dtype not in checks or (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, checks[dtype])())
 
 
-def product(
+@cache
+def _sums_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
+    """torch refuses an fp32 result of bf16 matrices on the GPUs before the A100, which only emulate bf16."""
+    return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def matmul(
     left: torch.Tensor,
     right: torch.Tensor,
     out: torch.Tensor | None = None,
@@ -30,19 +36,21 @@ def product(
     """
     out = left.new_empty(len(left), right.shape[1]) if out is None else out
     if left.device.type != "cpu" or (out.dtype == left.dtype and has_native(left.dtype)):
-        widening: dict[str, Any] = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
+        if out.dtype != left.dtype and not _sums_into_fp32(left.device, left.dtype):
+            return matmul(left.float(), right.float(), out, add, scale)
+        out_dtype: dict[str, Any] = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
         if add is None and scale == 1:
-            return torch.mm(left, right, **widening, out=out)
+            return torch.mm(left, right, **out_dtype, out=out)
         start, beta = (out, 0) if add is None else (add, 1)
-        return torch.addmm(start, left, right, **widening, beta=beta, alpha=scale, out=out)
-    wide, columns = left.float(), max(_BLOCK // max(len(right), len(left)), 256)
+        return torch.addmm(start, left, right, **out_dtype, beta=beta, alpha=scale, out=out)
+    wide, columns = left.float(), max(_BLOCK // max(len(right), len(left), 1), 256)
     for first in range(0, right.shape[1], columns):
         part = slice(first, first + columns)
         target, addend = out[:, part], None if add is None else add[..., part].float()
         if out.dtype == torch.float32:
-            product(wide, _widened(right[:, part]), target, addend, scale)
+            matmul(wide, _widened(right[:, part]), target, addend, scale)
         else:
-            target.copy_(product(wide, _widened(right[:, part]), None, addend, scale))
+            target.copy_(matmul(wide, _widened(right[:, part]), None, addend, scale))
     return out
 
 
