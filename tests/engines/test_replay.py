@@ -29,8 +29,7 @@ from tests.support.runs import ENGINES, assert_follows, column, spread, tiny_mod
 
 @pytest.fixture
 def traces(monkeypatch):
-    with replaying.replaying(monkeypatch) as traces:
-        yield traces
+    return replaying.replay_on_cpu(monkeypatch)
 
 
 @pytest.fixture
@@ -144,7 +143,8 @@ def _train_replaying(configs):
     dist.init_process_group("gloo")
     results = []
     for config in configs:
-        with replaying.replaying(pytest.MonkeyPatch) as traces:
+        with pytest.MonkeyPatch.context() as patch:
+            traces = replaying.replay_on_cpu(patch)
             results.append((steadytune.train(config), traces.replayed))
     return results
 

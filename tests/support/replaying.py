@@ -1,6 +1,5 @@
 """Replay on a CPU: a trace stands in for the CUDA graph, and dense attention for the variable-length kernel."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -71,20 +70,18 @@ class Traces:
         return again
 
 
-@contextmanager
-def replaying(patch):
-    """Runs inside this plan as on a roomy GPU, in fp32 too."""
+def replay_on_cpu(patch):
+    """Have runs plan as on a roomy GPU, in fp32 too. Returns the class that counts recordings and replays."""
     can_replay = estimate._can_replay
     Traces.recorded = Traces.replayed = 0
-    with patch.context() as patch:
-        patch.setattr(replay, "CudaGraphs", Traces)
-        patch.setattr(forward, "choose_kernel", lambda *_: dense_attention)
-        patch.setattr(attention, "_ALIGNMENT", 4)
-        patch.setattr(estimate, "_CPU_OVERHEAD", LARGEST)
-        patch.setattr(
-            estimate,
-            "_can_replay",
-            lambda sizes, *given: can_replay(replace(sizes, replayable=True), *given[:2], "cuda"),
-        )
-        patch.setattr(plan, "_replay_size_beside_flags", lambda made: made.costs.most_replayed)
-        yield Traces
+    patch.setattr(replay, "CudaGraphs", Traces)
+    patch.setattr(forward, "choose_kernel", lambda *_: dense_attention)
+    patch.setattr(attention, "_ALIGNMENT", 4)
+    patch.setattr(estimate, "_CPU_OVERHEAD", LARGEST)
+    patch.setattr(
+        estimate,
+        "_can_replay",
+        lambda sizes, *given: can_replay(replace(sizes, replayable=True), *given[:2], "cuda"),
+    )
+    patch.setattr(plan, "_replay_size_beside_flags", lambda made: made.costs.most_replayed)
+    return Traces

@@ -44,7 +44,7 @@ def model(tmp_path, monkeypatch):
     monkeypatch.setattr(fused, "uses_triton", lambda device: True)
     monkeypatch.setattr(fused, "kernels_for", lambda device: torch_kernels)
     monkeypatch.setattr(recurrent, "is_installed", lambda library: library == functions.DELTA_RULE)
-    model = stock_model(write_family(tmp_path, "qwen3_5"), "qwen3_5", use_kernels=False)
+    model = stock_model(write_family(tmp_path, "qwen3_5"), "qwen3_5")
     for layer in recurrent.recurrent_layers(model):
         layer.A_log.data.fill_(-5.0)  # It forgets slowly.
     return model
@@ -155,7 +155,7 @@ def break_libraries(monkeypatch, model):
 @pytest.mark.parametrize("transformed", [True, False])
 @pytest.mark.parametrize("family", [*HYBRID, "qwen3_5", "recurrent"])
 def test_a_call_without_a_pack_reaches_no_library(tmp_path, monkeypatch, family, transformed):
-    model = stock_model(write_family(tmp_path, family), family, use_kernels=False)
+    model = stock_model(write_family(tmp_path, family), family)
     ids = torch.arange(3, 12)[None]
 
     def logits():
