@@ -243,6 +243,7 @@ def _stock_model(job: Job) -> Any:
         dtype=torch.bfloat16 if config.bf16 and frozen_or_lean else torch.float32,
         attn_implementation="flash_attention_2" if setting.flash else "varlen" if setting.varlen else None,
         device_map={"": 0} if torch.cuda.is_available() and job.ranks == 1 and not config.deepspeed else None,
+        use_kernels=False,  # Loading fails where the Hub's kernels cannot be downloaded. Liger has the same ones.
     )
     model.config.use_cache = False
     if not config.use_lora:
