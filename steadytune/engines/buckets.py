@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..state import zeros
+
 BUCKET_ELEMENTS = 1 << 24
 _ALIGNMENT = 16  # Elements. cuBLAS and compiled kernels are fastest on aligned memory.
 
@@ -71,7 +73,7 @@ class GradientBuckets:
 
 def _new_bucket(group: list[nn.Parameter]) -> torch.Tensor:
     sizes = [parameter.numel() + -parameter.numel() % _ALIGNMENT for parameter in group]
-    bucket = group[0].new_zeros(sum(sizes), dtype=torch.float32)
+    bucket = zeros([sum(sizes)], torch.float32, group[0].device)
     for parameter, part in zip(group, bucket.split(sizes), strict=True):
         parameter.grad_dtype = torch.float32  # Micro-batches add up in fp32, whatever the weight's dtype.
         parameter.grad = part[: parameter.numel()].view_as(parameter)

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..config.hardware import Precision
 from ..schedule import Plan
-from ..state import MOMENTS, Kind, Slice
+from ..state import MOMENTS, Kind, Slice, zeros
 from .base import Cost, Local, Optimizer, decays
 
 
@@ -20,8 +20,9 @@ class AdamW(Optimizer):
     def __init__(self, parameters: Mapping[str, nn.Parameter], plan: Plan, local: Local) -> None:
         super().__init__(parameters, plan, local)
         self.steps = 0
+        weights = {name: local(each)[1] for name, each in parameters.items()}
         self._moments = {
-            kind: {name: torch.zeros_like(local(each)[1], requires_grad=False) for name, each in parameters.items()}
+            kind: {name: zeros(each.shape, each.dtype, each.device) for name, each in weights.items()}
             for kind in MOMENTS
         }
         self._groups = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..state import Encoding
+from ..state import Encoding, zeros
 
 _QUIET_NAN = 0x7FC00000
 # A block whose values are all below this is dropped. It is far below Adam's epsilon, and the smaller codes of such a
@@ -60,7 +60,7 @@ class ScaledBlocks(Encoding):
 
     def zeros(self, count: int, block: int, device: torch.device) -> tuple[torch.Tensor, ...]:
         blocks = count // block
-        return torch.zeros(blocks, block, dtype=self.dtype, device=device), torch.zeros(blocks, 1, device=device)
+        return zeros((blocks, block), self.dtype, device), zeros((blocks, 1), torch.float32, device)
 
 
 def block_size(shape: torch.Size, least: int) -> int:

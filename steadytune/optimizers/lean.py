@@ -19,7 +19,7 @@ from ..distributed.world import World
 from ..model.checks.agreement import agree, problem_on_any_rank
 from ..model.kernels.compiling import compiled
 from ..schedule import Plan
-from ..state import KINDS, Encoding, Kind, Slice
+from ..state import KINDS, Encoding, Kind, Slice, zeros
 from .base import Cost, Local, Optimizer, decays
 from .encodings import ScaledBlocks, SplitWeight, block_size
 
@@ -65,7 +65,7 @@ class LeanAdamW(Optimizer):
         for name, parameter in parameters.items():
             start, rows = local(parameter)
             if parameter.dtype == torch.bfloat16:
-                self._remainders[name] = rows.new_zeros(rows.numel(), dtype=torch.int8)
+                self._remainders[name] = zeros([rows.numel()], torch.int8, rows.device)
             block = block_size(parameter.shape, _BLOCK)
             for kind, encoding in _MOMENTS.items():
                 if block < _SHORTEST_ROW:
