@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -24,6 +25,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    gc.freeze()  # Or each run would begin by walking every object of the libraries.
     for item in items:
         if item.get_closest_marker("full") and not config.getoption("--full"):
             item.add_marker(pytest.mark.skip(reason="slow; run scripts/test.sh --full"))

@@ -11,6 +11,7 @@ from benchmarks import common, gpu_table, speed
 from benchmarks.shapes import shape_config
 
 
+@pytest.mark.full
 def test_trainers_agree_and_a_failure_stops_nothing(tokenizer, tmp_path, monkeypatch, capsys):
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     results, profile = tmp_path / "results.jsonl", tmp_path / "profile.txt"

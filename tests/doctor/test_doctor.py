@@ -22,8 +22,8 @@ from steadytune.cli import main
 from steadytune.distributed import world
 from steadytune.doctor import engines, links, machine, sample, speed
 from steadytune.doctor.findings import Finding
-from steadytune.model.kernels import fused, torch_kernels, triton_kernels
-from steadytune.optimizers import adamw
+from steadytune.engines.torch_engine import TorchEngine
+from steadytune.model.kernels import fused, linear, torch_kernels, triton_kernels
 from tests.support.ranks import on_ranks, rank_environments
 from tests.support.runs import ROOT
 
@@ -137,14 +137,17 @@ def test_a_wrong_4_bit_product_is_named(tmp_path, monkeypatch):
     import bitsandbytes
 
     monkeypatch.setattr(engines, "engine_flags", lambda ranks: {})
-    product = bitsandbytes.matmul_4bit
+    # Both alike, or the run's own check would leave the fused layer out.
+    product, dequantized = bitsandbytes.matmul_4bit, linear.dequantized
     monkeypatch.setattr(bitsandbytes, "matmul_4bit", lambda *given, **named: product(*given, **named) / 2)
+    monkeypatch.setattr(
+        linear, "dequantized", lambda *given: dequantized(*given) / (1 + hasattr(given[0], "quant_state"))
+    )
     assert list(doctor(tmp_path, "--only", "engines").failures) == ["QLoRA"]
 
 
 def test_a_resume_that_loses_adams_step_is_named(tmp_path, monkeypatch, one_engine):
-    set_steps = adamw.set_steps
-    monkeypatch.setattr(adamw, "set_steps", lambda optimizer, count: set_steps(optimizer, 0))
+    monkeypatch.setattr(TorchEngine, "restored", lambda engine, counters: None)
     [(name, failure)] = doctor(tmp_path, "--only", "engines").failures.items()
     assert name == "Resume: one device to one device" and "in fp32 the loss at step 4 is" in failure["detail"]
 

@@ -91,7 +91,8 @@ def test_the_checks_packs_differ_and_have_the_largest_shape(size, longest, share
     ("family", "flags"),
     [
         ("llama3", {}),
-        ("qwen3_moe", {"use_lora": True, "gradient_checkpointing": True}),
+        ("qwen3_moe", {"use_lora": True}),
+        pytest.param("qwen3_moe", {"use_lora": True, "gradient_checkpointing": True}, marks=pytest.mark.full),
         pytest.param("llama3", {"use_lora": True, "share_prefixes": False}, marks=pytest.mark.full),
         pytest.param("llama3", {"fp16": True}, marks=pytest.mark.full),
         pytest.param("qwen2", {"bf16": True, "optim": "lean", "tiled_mlp": True}, marks=pytest.mark.full),
@@ -115,7 +116,7 @@ def test_a_step_that_is_traced_once_gives_other_packs_their_own_results(
 
 
 def test_a_resume_is_bit_exact_and_keeps_the_recorded_choice(config, tmp_path, monkeypatch, traces):
-    config = replace(config, **SAVING)
+    config = replace(config, share_prefixes=False, **SAVING)
     steadytune.train(config)
     monkeypatch.setattr(plan, "_replay_size_beside_flags", lambda _: 0)  # As if less memory were free now.
     resumed, replayed = stopped_at(config, 1, tmp_path / "resumed"), traces.replayed
