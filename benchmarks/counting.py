@@ -84,6 +84,8 @@ class StepCounter(TorchDispatchMode):
         self._micro_batches, self._updated, self._counting = 0, False, False
         register_optimizer_step_post_hook(self._after_update)
         register_module_forward_pre_hook(self._before_module)
+        kernel = torch._fused_adamw_  # A trainer may call this without torch's optimizer.
+        torch._fused_adamw_ = lambda *given, **named: self._after_update() or kernel(*given, **named)
 
     def _after_update(self, *_: Any) -> None:
         self._updated = True
