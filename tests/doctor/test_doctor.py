@@ -147,7 +147,8 @@ def test_a_wrong_4_bit_product_is_named(tmp_path, monkeypatch):
 
 
 def test_a_resume_that_loses_adams_step_is_named(tmp_path, monkeypatch, one_engine):
-    monkeypatch.setattr(TorchEngine, "restored", lambda engine, counters: None)
+    restored = TorchEngine.restored
+    monkeypatch.setattr(TorchEngine, "restored", lambda engine, saved: restored(engine, saved._replace(adam_step=0)))
     [(name, failure)] = doctor(tmp_path, "--only", "engines").failures.items()
     assert name == "Resume: one device to one device" and "in fp32 the loss at step 4 is" in failure["detail"]
 
