@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadytune.data.batching.pack import make_pack
 from steadytune.data.examples import Example
@@ -18,6 +17,7 @@ from steadytune.model.checks.attention import check_kernel, first_sound
 from steadytune.model.kernels import attention, linear, loss, matmul
 from steadytune.model.kernels.attention import Call, Options, attend
 from tests.support.examples import random_examples
+from tests.support.operations import Operations
 
 OPTIONS = [Options(0.3), Options(0.3, window=5), Options(0.3, softcap=2.0), Options(0.3, 7, 2.0)]
 
@@ -103,9 +103,14 @@ def test_what_attention_makes_and_keeps_is_linear_in_the_length(monkeypatch, opt
             kept[tensor.untyped_storage().data_ptr()] = tensor
             return tensor
 
-        with Allocations() as made, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        with Operations() as made, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             attend(partial(attention.per_segment, sinks=sinks), query, key, key, pack, options)
-        return np.array([max(made.sizes), sum(each.untyped_storage().nbytes() for each in kept.values())])
+        return np.array(
+            [
+                max(each.numel() for each in made.allocated),
+                sum(each.untyped_storage().nbytes() for each in kept.values()),
+            ]
+        )
 
     assert (elements(256) <= 2.1 * elements(128)).all()
 
@@ -203,22 +208,6 @@ def test_chunked_loss_matches_cross_entropy(monkeypatch, transform, biased):
     torch.testing.assert_close(torch.autograd.grad(0.7 * ours, inputs), torch.autograd.grad(0.7 * plain, inputs))
 
 
-class Allocations(TorchDispatchMode):
-    """The number of elements of each new tensor, and the three sizes of each matrix product."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes, self.products = [], []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
-            self.products.append((*args[-2].shape, args[-1].shape[1]))
-        if torch.is_tensor(result) and function._schema.returns[0].alias_info is None:
-            self.sizes.append(result.numel())
-        return result
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_loss_pads_its_products_and_makes_one_tensor_of_the_heads_size(monkeypatch, dtype):
     monkeypatch.setattr(matmul, "has_native", lambda dtype: True)  # As on a GPU.
@@ -226,11 +215,15 @@ def test_the_loss_pads_its_products_and_makes_one_tensor_of_the_heads_size(monke
     torch.manual_seed(0)
     hidden, head = ((0.5 * torch.randn(rows, 32)).to(dtype).requires_grad_() for rows in (13, 101))
     targets, counts = torch.randint(101, (13,)), torch.ones(13)
-    with Allocations() as made:
+    with Operations() as made:
         ours = loss.chunked_loss(hidden, head, None, targets, counts, loss.Logits(), 1.0)
-    assert [size for size in made.sizes if size > head.numel() / 4] == [101 * 32]
+    assert [each.numel() for each in made.allocated if each.numel() > head.numel() / 4] == [101 * 32]
     positions = {4, 1}  # Of the whole chunks, and of the last.
-    assert {size for sizes in made.products for size in sizes if size % 8} == {*positions, 101}  # Rows of the gradient.
+    factors = [factor for each in made.computed if each.name in ("mm", "addmm") for factor in each.inputs[-2:]]
+    assert {size for factor in factors for size in factor.shape if size % 8} == {
+        *positions,
+        101,
+    }  # Rows of the gradient.
     plain = F.cross_entropy(hidden.double() @ head.double().t(), targets, reduction="sum")
     mine, theirs = (torch.autograd.grad(each, head)[0].double() for each in (ours, plain))
     assert (mine - theirs).norm() < 4 * torch.finfo(dtype).eps * theirs.norm()
