@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from steadytune.distributed.world import World
 from steadytune.optimizers import lean
 from steadytune.optimizers.adamw import AdamW
 from steadytune.optimizers.lean import LeanAdamW
@@ -133,3 +134,30 @@ def test_an_optimizer_holds_the_bytes_that_it_says(plan, kind, precision, most):
     held = sum(tensor.nbytes for each in KINDS for tensor in optimizer.slice(each, "w").tensors)
     cost = kind.cost(precision)
     assert held / (4 * 4096) == cost.weight + cost.state and sum(cost) <= most
+
+
+def _raising(*_):
+    raise RuntimeError("no C compiler")
+
+
+def _doubling_the_gradient(encodings, state, gradient, numbers):
+    lean.update(encodings, state, 2 * gradient, numbers)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "problem"),
+    [(lean.update, None), (_raising, "no C compiler"), (_doubling_the_gradient, "the check found")],
+)
+def test_a_compiled_update_is_used_only_if_it_passes_its_check(plan, monkeypatch, caplog, kernel, problem):
+    calls = []
+    monkeypatch.setattr(lean, "compiled", lambda _: lambda *given: calls.append(1) or kernel(*given))
+    torch.manual_seed(0)
+    weights, gradient = torch.randn(2, 8, 256)
+    (ours, our_step), (plain, plain_step) = (build(LeanAdamW, weights, plan) for _ in range(2))
+    ours.compile(World())
+    calls.clear()
+    our_step(gradient, 1e-3)
+    plain_step(gradient, 1e-3)
+    torch.testing.assert_close(state(ours), state(plain), atol=0, rtol=0)
+    assert bool(calls) == (problem is None)
+    assert problem in caplog.text if problem else not caplog.text
