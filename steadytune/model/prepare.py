@@ -27,7 +27,7 @@ from .loading.fetch import fetch_weights
 from .loading.fingerprint import PendingDigest, sample_fingerprint
 from .loading.load import compute_buffers_in_fp32, constants, load_model
 from .lora import attach
-from .lora.settings import unlearnable_tokens
+from .new_tokens import prepare_tokens
 from .objective import ForwardMode
 from .parameters import trained
 from .recompute import Recomputation
@@ -75,10 +75,7 @@ def prepare_model(
     with _hashing(model, config.model_name_or_path, hashed_rows, world, first_on_node) as wait_for_digest:
         # Another model altogether could take its rank out of step in the collectives that come before the digest.
         _require_same_weights(base.fingerprint, config.model_name_or_path, world)
-        _resize(model, config, base, tokenizer, world)
-        untrained = build.continued_untrained_tokens(continued)
-        if starts_training and (continued is None or config.lora):  # A whole model's checkpoint brings its own rows.
-            untrained += _restart_untrained_rows(model, config, base, tokenizer, data, world)
+        untrained = prepare_tokens(model, config, base, tokenizer, data, world, continued, starts_training)
         with world.together():
             assets = ModelAssets.of(model, tokenizer, data, Sources.of(config))
 
@@ -173,23 +170,3 @@ def _require_same_weights(own_hash: Any, name: str, world: World) -> Any:
             on_every_rank=True,
         )
     return hashes[0]
-
-
-def _resize(model: Any, config: Config, base: BaseModelRef, tokenizer: Any, world: World) -> None:
-    with world.together():
-        build.resize_and_freeze(model, config, tokenizer)
-    if (rows := len(model.get_input_embeddings().weight)) > base.vocabulary:
-        wording = "The tokenizer has %d tokens, so the embedding and the head grow from %d rows to %d."
-        logger.info(wording, len(tokenizer), base.vocabulary, rows)
-
-
-def _restart_untrained_rows(
-    model: Any, config: Config, base: BaseModelRef, tokenizer: Any, data: Prepared, world: World
-) -> list[int]:
-    """Returns the template's tokens that look untrained, and whose rows now have new values and must train."""
-    stored = model.get_input_embeddings().weight[: base.vocabulary]
-    tokens = world.on_leader(lambda: vocabulary.untrained_tokens(data.template_token_ids, stored))
-    if config.lora:
-        tokens = unlearnable_tokens(config, model, tokens)
-    vocabulary.restart_rows(model, tokenizer, tokens, data.stop_token_ids, config.seed)
-    return tokens

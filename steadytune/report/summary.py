@@ -12,7 +12,9 @@ from ..checkpoint.run_state import RunState
 _CLEARLY_WORSE = 1.02  # Times the best evaluation loss. Less than this is usual between neighbouring evaluations.
 
 
-def run_summary(state: RunState, out: Path, checkpoint_at: Callable[[int], Path | None]) -> str:
+def run_summary(
+    state: RunState, out: Path, checkpoint_at: Callable[[int], Path | None], exported: dict[str, str]
+) -> str:
     figures = state.figures
     work = f"{sum(figures.tokens):,} tokens in {tqdm.format_interval(state.seconds)}"
     if figures.step and figures.step[0] > 1:
@@ -25,6 +27,7 @@ def run_summary(state: RunState, out: Path, checkpoint_at: Callable[[int], Path 
     lines["Model"] = f"{out}{of_step}. Try it with: steadytune chat {shlex.quote(str(out))}"
     if state.merged:
         lines["Merged"] = f"{out / 'merged'}, the base with the adapter in it, for tools that load a whole model"
+    lines |= exported
     return "\n".join([f"Finished at step {state.step}.", *(f"{label:<11} {text}" for label, text in lines.items())])
 
 

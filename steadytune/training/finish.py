@@ -1,22 +1,50 @@
 """The end of a run: the choice of weights, their export, and the files that tell how it went."""
 
 import logging
+from contextlib import suppress
+from dataclasses import replace
 
 from ..checkpoint.destination import Destination
 from ..checkpoint.manifest import read_manifest
 from ..checkpoint.run_state import RunState
 from ..checkpoint.slices import SavedState, load_state
 from ..config import Config
+from ..data.prepare import Prepared
 from ..distributed.world import World
 from ..engines.base import Engine
 from ..errors import RunError, one_line
+from ..export.card import RunFacts
+from ..export.from_engine import export_run
+from ..resume import output_folder
 from ..resume.kept import best_checkpoint
 from .saving import Saver
 
 logger = logging.getLogger(__name__)
 
 
-def check_updates_were_made(config: Config, state: RunState, engine: Engine) -> None:
+def export(config: Config, state: RunState, saver: Saver, data: Prepared, world: World) -> dict[str, str]:
+    """Export the run's model. Returns what the run's last lines say of the export, by label."""
+    out, prepared = saver.out, saver.prepared
+    _check_updates_were_made(config, state, prepared.engine)
+    state.best_checkpoint = saver.kept.path_of_best(state)
+    state.exported_step = state.step
+    if config.load_best_model_at_end:
+        state.exported_step = _load_best_weights(config, saver, state, world)
+    world.on_leader(lambda: output_folder.begin_export(config, out))
+    facts = RunFacts.of_run(config, data, state, state.exported_step)
+    try:
+        export_run(
+            replace(out, step=state.step), prepared.model, prepared.engine, world, config, prepared.objective, facts
+        )
+    except RunError as error:
+        if error.on_every_rank:  # Under --save_strategy no, the engine has the only copy of the weights.
+            with suppress(RunError):
+                saver.save(state, wait=True)
+        raise
+    return {}
+
+
+def _check_updates_were_made(config: Config, state: RunState, engine: Engine) -> None:
     if config.fp16 and state.figures.step and not engine.counters().adam_step:
         raise RunError(
             f"The fp16 gradient overflowed in all {len(state.figures.step)} steps, so no update was made and there is "
@@ -25,7 +53,7 @@ def check_updates_were_made(config: Config, state: RunState, engine: Engine) -> 
         )
 
 
-def load_best_weights(config: Config, saver: Saver, state: RunState, world: World) -> int:
+def _load_best_weights(config: Config, saver: Saver, state: RunState, world: World) -> int:
     """Put the weights of the best evaluation into the engine, and return their step."""
     engine, step = saver.prepared.engine, state.step
     if folder := best_checkpoint(config, state, saver.kept, world):

@@ -19,8 +19,6 @@ from ..engines.layout import Layout, choose_layout
 from ..engines.zero import config as zero_config
 from ..engines.zero import file as zero_file
 from ..errors import RunError, UserError
-from ..export.card import RunFacts
-from ..export.from_engine import export_run
 from ..export.trial import try_export
 from ..export.upload import check_upload, upload
 from ..model.architecture import Architecture
@@ -68,9 +66,9 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             if not (config.output_dir or config.dry_run):
                 raise UserError("--output_dir is required.")
             config = flags_for_base(resolve_adapter(config))
-            check_upload(config)
             layout = choose_layout(config, config.plan_gpus or world.size)
             check_backend(layout, world)
+        world.on_leader(lambda: check_upload(config))
         if config.dry_run and preflight.has_only_a_config(config):
             preflight.plan_from_config(config, layout, world)
             return []
@@ -138,11 +136,11 @@ class _Run:
                 with background_writer(config, world) as background:
                     saver = Saver(config, out, prepared, start.kept, background, listeners.saved, state.step)
                     Loop(config, state, world, prepared, saver, self.inputs, listeners, stop).run()
-                    self._export(state, saver)
+                    exported = finish.export(config, state, saver, self.inputs.data, world)
                 state.finished, state.merged = True, config.merge_lora
                 world.on_leader(lambda: finish.write_state_and_plot(state, out))
                 world.on_leader(lambda: out.note(exporting=False))
-        logger.info(run_summary(state, out.path, start.kept.folder))
+        logger.info(run_summary(state, out.path, start.kept.folder, exported))
         return state
 
     def _load_model(self) -> PreparedModel:
@@ -199,22 +197,4 @@ class _Run:
             if self.world.leads and state.step > first_step:
                 with suppress(RunError):  # The run's own error must not give way to one from here.
                     finish.write_state_and_plot(state, out)
-            raise
-
-    def _export(self, state: RunState, saver: Saver) -> None:
-        config, out = self.config, saver.out
-        model, objective, engine = saver.prepared.model, saver.prepared.objective, saver.prepared.engine
-        finish.check_updates_were_made(config, state, engine)
-        state.best_checkpoint = saver.kept.path_of_best(state)
-        state.exported_step = state.step
-        if config.load_best_model_at_end:
-            state.exported_step = finish.load_best_weights(config, saver, state, self.world)
-        self.world.on_leader(lambda: output_folder.begin_export(config, out))
-        facts = RunFacts.of_run(config, self.inputs.data, state, state.exported_step)
-        try:
-            export_run(replace(out, step=state.step), model, engine, self.world, config, objective, facts)
-        except RunError as error:
-            if error.on_every_rank:  # Under --save_strategy no, the engine has the only copy of the weights.
-                with suppress(RunError):
-                    saver.save(state, wait=True)
             raise
