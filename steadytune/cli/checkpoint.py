@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from ..config.declaration import checked_path
+from ..config.export import EXPORT_DTYPES
 from ..report.console import quiet_libraries
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     export.add_argument("target", type=_path, nargs="?", help="where to write (OUT/export-<step>)")
     export.add_argument("--base", type=partial(checked_path, "--base"), help="the base model, if it has moved")
     export.add_argument("--adapter", action="store_true", help="LoRA: write the adapter, not the merged model")
-    export.add_argument("--skip_check", action="store_true", help="do not compare its logits with the checkpoint's")
+    export.add_argument("--skip_check", action="store_true", help="do not run the export, to check it or its rounding")
+    export.add_argument("--export_dtype", choices=EXPORT_DTYPES, default="auto", help="as in training (auto)")
     export.add_argument("--trust_remote_code", action="store_true", help="run the model's own code")
     # The copyable file reads these words itself. With no prefix that occurs, none of them is taken for a flag here.
     summary = "convert a DeepSpeed checkpoint for another GPU count or ZeRO stage"
@@ -89,5 +91,11 @@ def _export(given: argparse.Namespace) -> None:
 
     with quiet_libraries():
         export_checkpoint(
-            given.folder, given.target, given.base, given.adapter, given.trust_remote_code, not given.skip_check
+            given.folder,
+            given.target,
+            given.base,
+            given.adapter,
+            given.trust_remote_code,
+            not given.skip_check,
+            given.export_dtype,
         )

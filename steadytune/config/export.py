@@ -1,13 +1,22 @@
-"""The flags of the upload to the Hugging Face Hub."""
+"""The flags of the export, and of its upload to the Hugging Face Hub."""
 
 from dataclasses import dataclass
 
 from .declaration import flag
 
+EXPORT_DTYPES = ("auto", "bfloat16", "float16", "float32", "bf16", "fp16", "fp32")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExportFlags:
-    push_to_hub: bool = flag(False, "Upload the final model and its card, but no checkpoint or log.", group="Upload")
+    export_dtype: str = flag(
+        "auto",
+        "Of the exported weights. auto is the base's, or float32 for an adapter and where rounding would cost over a "
+        "tenth of the run's gain.",
+        choices=EXPORT_DTYPES,
+        group="Export and upload",
+    )
+    push_to_hub: bool = flag(False, "Upload the final model and its card, but no checkpoint or log.")
     hub_model_id: str | None = flag(None, "The repository, as NAME or OWNER/NAME: the name of OUT.")
     hub_revision: str | None = flag(None, "The branch to upload to: main.")
     hub_private_repo: bool | None = flag(None, "False makes a new repository public. It is private otherwise.")

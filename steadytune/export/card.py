@@ -4,20 +4,19 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import ModelCardData
 
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..data.prepare import Prepared, Thinking, describe_thinking
 from ..model.assets import ModelAssets
-from ..model.families.wrappers import auto_class
 from ..model.loading.base_model import BaseModelRef
+from .loader import Loader
 
 CARD = "README.md"
 
@@ -73,7 +72,9 @@ class RunFacts:
         return [Thinking(*setting) for setting in self.state.identity.data.thinking]
 
 
-def card_text(facts: RunFacts, assets: ModelAssets, base: BaseModelRef, adapter: bool) -> str:
+def card_text(facts: RunFacts, assets: ModelAssets, base: BaseModelRef, loader: Loader, notes: Iterable[str]) -> str:
+    """`notes` are paragraphs on how to use the export."""
+    adapter = loader.adapter
     # The Hub refuses a card whose base_model is no name of its own.
     on_hub = not Path(base.name).is_absolute()
     metadata = ModelCardData(
@@ -88,9 +89,9 @@ def card_text(facts: RunFacts, assets: ModelAssets, base: BaseModelRef, adapter:
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_code(facts.name or 'model')}",
         f"{kind} {_code(_without_folders(base.name))}, trained with steadytune.",
-        *([] if adapter else [f"The weights are {torch.finfo(assets.config.dtype).bits}-bit, and not quantized."]),
         "## Use",
-        _block("python", _loading_example(assets, base, adapter, facts)),
+        _block("python", _example(assets, base, loader, facts)),
+        *notes,
         *([_LOCAL_BASE] if adapter and (base.altered or not on_hub) else []),
         "## Training",
         "\n".join(f"- {label}: {text}" for label, text in _summary(facts).items()),
@@ -127,29 +128,17 @@ def _chat_inputs(facts: RunFacts) -> str:
     return _CHAT_INPUTS % (f", **{kwargs!r}" if kwargs else "")
 
 
-def _loading_example(assets: ModelAssets, base: BaseModelRef, adapter: bool, facts: RunFacts) -> str:
-    loader = auto_class(assets.config).__name__
+def _example(assets: ModelAssets, base: BaseModelRef, loader: Loader, facts: RunFacts) -> str:
     trust = ", trust_remote_code=True" if base.trust_remote_code else ""
-    imports = f"from transformers import {loader}, AutoTokenizer"
-    loading = f"model = {loader}.from_pretrained(path{trust})"
-    if adapter and loader == "AutoModelForCausalLM":
-        imports = "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"
-        loading = f"model = AutoPeftModelForCausalLM.from_pretrained(path{trust})"
-    elif adapter:  # peft's own loader would drop an image-text model's other towers, or refuse it.
-        imports = f"from peft import PeftConfig, PeftModel\n{imports}"
-        loading = (
-            f"base = {loader}.from_pretrained(PeftConfig.from_pretrained(path).base_model_name_or_path{trust})\n"
-            f"base.resize_token_embeddings({assets.config.get_text_config().vocab_size})\n"
-            "model = PeftModel.from_pretrained(base, path)"
-        )
+    stops = json.dumps(assets.generation.eos_token_id)
     return f"""\
-{imports}
+{loader.imports()}
 
 path = "."  # This folder, or its name on the Hub.
 tokenizer = AutoTokenizer.from_pretrained(path{trust})
-{loading}
+{loader.statements()}
 {_TEXT_INPUTS if facts.state.plain_text else _chat_inputs(facts)}
-outputs = model.generate(**inputs, max_new_tokens=64, eos_token_id={json.dumps(assets.generation.eos_token_id)})
+outputs = model.generate(**inputs.to(model.device), max_new_tokens=64, eos_token_id={stops})
 print(tokenizer.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -27,10 +28,14 @@ from ..model.families.wrappers import auto_class
 from ..model.loading.base_model import BaseModelRef
 from ..model.loading.fetch import find_weights
 from ..model.loading.stored import StoredLayout, stored_layout, stored_tensors
+from ..model.parameters import DTYPES
 from ..schedule import Plan
 from .card import RunFacts
-from .check import expected_of
-from .exporter import Exporter, Tensors
+from .check import Checker
+from .exporter import Exporter, Notes, Tensors
+from .merge import AdaptedModel
+from .probe import Probe, ProbedModel
+from .rounding import export_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +47,7 @@ def export_checkpoint(
     adapter_only: bool,
     trust_remote_code: bool,
     check: bool = True,
+    dtype: str = "auto",
 ) -> None:
     folder, manifest = open_checkpoint(path, verified=True)
     target = target or folder.resolve().parent / f"export-{manifest.step}"
@@ -62,15 +68,19 @@ def export_checkpoint(
     assets = ModelAssets.read(folder, trust_remote_code, sources, run.plain_text)
     if base.altered and base.tensor_names is None:
         _state_stretch_once(assets.config.get_text_config(), run)
-    exporter = Exporter(assets, base, RunFacts.of_checkpoint(run), expected=None, checks=check)
+    checker = Checker(assets, base, Probe.of(assets) if check else None)
+    exporter = Exporter(assets, base, RunFacts.of_checkpoint(run), checker, export_dtype(dtype))
     state = SavedState(folder, manifest)
     constants = load_file(folder / CONSTANTS) if CONSTANTS in manifest.files else {}
     if is_lora:
         weights = {name: state.weight(name) for name in state.shapes} | constants
-        _export_lora(exporter, folder, Destination(target), weights, adapter_only)
+        notes = _export_lora(exporter, folder, Destination(target), weights, adapter_only)
     else:
-        _export_whole(exporter, Destination(target), state, constants)
+        trained_in = DTYPES.get(manifest.hardware.get("precision", ""), torch.float32)
+        notes = _export_whole(exporter, Destination(target), state, constants, trained_in)
     logger.info("Wrote %s from %s.", target, folder)
+    if check:
+        logger.info("\n".join(f"{label:<11} {text}" for label, text in notes.items()))
 
 
 def _state_stretch_once(config: Any, run: RunState) -> None:
@@ -81,21 +91,31 @@ def _state_stretch_once(config: Any, run: RunState) -> None:
         config.max_position_embeddings //= int(rope["factor"])
 
 
-def _export_whole(exporter: Exporter, target: Destination, state: SavedState, constants: Tensors) -> None:
+def _export_whole(
+    exporter: Exporter, target: Destination, state: SavedState, constants: Tensors, trained_in: torch.dtype
+) -> Notes:
     config = copy.deepcopy(exporter.assets.config)
     # Unlike the meta device, this keeps the buffers that no file holds, such as RoPE's frequencies.
     with init_empty_weights(include_buffers=False):
         model = auto_class(config).from_config(config, trust_remote_code=exporter.base.trust_remote_code)
     model.tie_weights()  # Each parameter was replaced as it was set, the tied ones too.
-    if exporter.checks:
+    expected = None
+    if probe := exporter.checker.probe:
         model.load_state_dict(constants, strict=False, assign=True)
-        values = {model.get_parameter(name): partial(state.weight, name) for name in state.shapes}
-        exporter = replace(exporter, expected=expected_of(model, values, exporter.assets))
+        values = {model.get_parameter(name): partial(_as_trained, state, name, trained_in) for name in state.shapes}
+        expected = exporter.checker.expected_of(ProbedModel(model, probe, values=values))
+        if expected and trained_in != torch.float32:  # The export is of the optimizer's own weights, which are finer.
+            expected = replace(expected, exact=False)
     if exporter.base.tensor_names is None:
         layout = _layout_of_base(model, exporter.base)
         exporter = replace(exporter, base=replace(exporter.base, tensor_names=layout.names))
         constants = {**layout.unused_for(config.get_text_config().vocab_size), **constants}
-    exporter.write_model(target, model, state.shapes, state.weight, constants)
+    return exporter.write_model(target, model, state.shapes, state.weight, constants, expected, trained_in)
+
+
+def _as_trained(state: SavedState, name: str, dtype: torch.dtype) -> torch.Tensor:
+    """The weight as the run computed with it."""
+    return state.weight(name).to(dtype)
 
 
 def _layout_of_base(model: Any, base: BaseModelRef) -> StoredLayout:
@@ -108,15 +128,12 @@ def _layout_of_base(model: Any, base: BaseModelRef) -> StoredLayout:
     return StoredLayout()
 
 
-def _export_lora(exporter: Exporter, folder: Path, target: Destination, weights: Tensors, adapter_only: bool) -> None:
+def _export_lora(exporter: Exporter, folder: Path, target: Destination, weights: Tensors, adapter_only: bool) -> Notes:
     from peft import LoraConfig
 
     adapter = LoraConfig.from_pretrained(str(folder))
-    adapted = exporter.adapted(exporter.base.load(exporter.assets.config), adapter, weights)
-    if exporter.checks:
-        exporter = replace(exporter, expected=expected_of(adapted.peft_model, adapted.rounded, exporter.assets))
-    if adapter_only:
-        exporter.write_adapter(target, adapted.peft_model, weights)
-    else:
-        del adapted  # The merge loads the base anew.
-        exporter.write_merged(target, adapter, weights)
+    if not adapter_only:
+        return exporter.write_merged(target, adapter, weights)
+    expected, _ = exporter.checker.of_adapter(adapter, weights)
+    adapted = AdaptedModel(exporter.base.load(exporter.assets.config), adapter, weights, rounded={})
+    return exporter.write_adapter(target, adapted.peft_model, weights, expected)

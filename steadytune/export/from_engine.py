@@ -1,7 +1,10 @@
 """The export at the end of a run: rank 0 writes, and the others send it their slices of one tensor at a time."""
 
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -9,16 +12,23 @@ import torch.distributed as dist
 from ..checkpoint.destination import Destination
 from ..checkpoint.slices import owned
 from ..config import Config
+from ..data.examples import Examples
 from ..distributed.world import World
 from ..engines.base import Engine
 from ..errors import RunError, with_type
 from ..model.objective import Objective
+from ..model.parameters import DTYPES
 from ..model.prepare import PreparedModel
 from ..state import Slice
 from .card import RunFacts
-from .check import Expected, probe_ids
-from .exporter import Exporter
+from .check import Checker
+from .compare import Expected
+from .exporter import Exporter, Notes
+from .probe import Probe
+from .rounding import export_dtype
 from .weights import Weights
+
+logger = logging.getLogger(__name__)
 
 
 def export_run(
@@ -29,36 +39,60 @@ def export_run(
     config: Config,
     objective: Objective,
     facts: RunFacts,
-) -> None:
-    """Every rank calls this. If writing, merging or the check fails, every rank gets the `RunError`."""
-    expected = _trained_logits(prepared, engine, world, config, objective)
-    exporter = Exporter(prepared.assets, prepared.base, facts, expected, world.device)
+    examples: Examples | None,
+) -> Notes:
+    """Export the engine's model, and check it on some of `examples`. With None, nothing is checked.
+
+    Every rank calls this, and gets a `RunError` if anything fails. Only rank 0 gets the notes.
+    """
+    probe, expected, notes = None, None, {}
+    if examples is not None:
+        # Every rank runs the same tokens, so they fail alike, and none is left inside a collective.
+        with world.together(), _as_run_error():
+            probe = Probe.of(prepared.assets, examples)
+            expected = _trained_outputs(probe, engine, world, config, objective)
+    checker = Checker(prepared.assets, prepared.base, probe, world.device)
+    exporter = Exporter(prepared.assets, prepared.base, facts, checker, export_dtype(config.export_dtype))
 
     def write(weights: Weights) -> None:
+        model, shapes, constants = prepared.model, prepared.shapes, prepared.constants
         if prepared.adapter is None:
-            exporter.write_model(out, prepared.model, prepared.shapes, weights, prepared.constants)
+            notes.update(
+                exporter.write_model(out, model, shapes, weights, constants, expected, DTYPES[config.precision])
+            )
             return
-        tensors = {name: weights(name) for name in prepared.shapes} | prepared.constants
-        exporter.write_adapter(out, prepared.model, tensors)
+        tensors = {name: weights(name) for name in shapes} | constants
+        notes.update(exporter.write_adapter(out, model, tensors, expected, config.merge_lora))
         if config.merge_lora:
-            exporter.write_merged(out.inside("merged"), prepared.adapter, tensors)
+            of_merge = exporter.write_merged(out.inside("merged"), prepared.adapter, tensors)
+            if "Precision" in of_merge:
+                notes["Precision"] = f"{notes.get('Precision', '')} {of_merge['Precision']}".strip()
 
     _with_weights(write, prepared, engine, world)
+    return notes
 
 
-def _trained_logits(
-    prepared: PreparedModel, engine: Engine, world: World, config: Config, objective: Objective
-) -> Expected:
-    ids = probe_ids(prepared.assets)
+@contextmanager
+def _as_run_error() -> Iterator[None]:
+    """Turn any failure into one that the ranks can agree on, so that they can still save the weights together."""
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:
+        logger.debug("The export failed.", exc_info=True)
+        raise RunError(f"The export failed ({with_type(error)}).") from error
 
-    def forward() -> torch.Tensor:
+
+def _trained_outputs(probe: Probe, engine: Engine, world: World, config: Config, objective: Objective) -> Expected:
+    def forward(ids: torch.Tensor) -> torch.Tensor:
         with objective.own_attention():
-            return objective.inner(input_ids=ids.to(world.device), use_cache=False).logits
+            return objective.inner(input_ids=ids[None].to(world.device), use_cache=False).logits[0]
 
+    outputs = probe.outputs(engine.infer(partial(forward, ids)) for ids in probe.ids)
     # bitsandbytes may multiply in 16 bits, whatever the run's precision.
     rounds = config.precision != "fp32" or config.q_lora or torch.backends.cuda.matmul.allow_tf32
-    logits = engine.infer(forward).float().cpu()
-    return Expected(ids, logits, exact=not rounds, on_cpu=world.device.type == "cpu")
+    return Expected(outputs, exact=not rounds, on_cpu=world.device.type == "cpu")
 
 
 def _with_weights(write: Callable[[Weights], None], prepared: PreparedModel, engine: Engine, world: World) -> None:
@@ -82,9 +116,8 @@ def _with_weights(write: Callable[[Weights], None], prepared: PreparedModel, eng
     with world.together():
         if world.leads:
             try:
-                write(weights)
-            except (MemoryError, RuntimeError) as error:  # As a RunError, it lets all ranks save a checkpoint.
-                raise RunError(f"The export failed: {with_type(error)}") from error
+                with _as_run_error():
+                    write(weights)
             finally:
                 world.broadcast(None)
         else:

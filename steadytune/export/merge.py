@@ -9,21 +9,24 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..model.loading.base_model import BaseModelRef
 from ..model.loading.lending import Values
 from ..model.lora.experts import stacked_experts
 from ..model.lora.four_bit import as_quantized, published_weights, quantized_layers
 from ..model.parameters import trains_in_full
 
 
-def rounded_weights(model: Any, device: torch.device, with_experts: bool) -> Values:
-    """The weights that --q_lora computes with. `device` does the rounding, which is slow on a CPU."""
+def rounded_weights(model: Any, base: BaseModelRef, device: torch.device) -> Values:
+    """The weights that --q_lora computed with, if it was on. `device` does the rounding, which is slow on a CPU."""
+    if not base.quantized:
+        return {}
 
     def rounded(weight: torch.Tensor, transposed: bool) -> torch.Tensor:
         return as_quantized(weight.data.to(device), transposed).cpu()
 
     layers = () if published_weights(model) else quantized_layers(model).values()  # Those load as they are rounded.
     values = {layer.weight: partial(rounded, layer.weight, not isinstance(layer, nn.Linear)) for layer in layers}
-    stacks = stacked_experts(model).values() if with_experts else ()
+    stacks = stacked_experts(model).values() if base.quantized_experts else ()
     return values | {stack: partial(rounded, stack, False) for stack in stacks}
 
 

@@ -77,8 +77,10 @@ def write_weights(
         )
 
 
-def write_adapter_weights(folder: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> None:
-    checked = {name: _finite(name, value.float()) for name, value in tensors.items()}
+def write_adapter_weights(
+    folder: Path, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, metadata: Mapping[str, str]
+) -> None:
+    checked = {name: _finite(name, value.to(dtype)) for name, value in tensors.items()}
     files.write_tensors(folder / ADAPTER_WEIGHTS, files.entries_of(checked), iter(checked.values()), metadata)
 
 

@@ -24,24 +24,48 @@ logger = logging.getLogger(__name__)
 
 def export(config: Config, state: RunState, saver: Saver, data: Prepared, world: World) -> dict[str, str]:
     """Export the run's model. Returns what the run's last lines say of the export, by label."""
-    out, prepared = saver.out, saver.prepared
-    _check_updates_were_made(config, state, prepared.engine)
+    out = saver.out
+    _check_updates_were_made(config, state, saver.prepared.engine)
     state.best_checkpoint = saver.kept.path_of_best(state)
     state.exported_step = state.step
-    if config.load_best_model_at_end:
-        state.exported_step = _load_best_weights(config, saver, state, world)
-    world.on_leader(lambda: output_folder.begin_export(config, out))
-    facts = RunFacts.of_run(config, data, state, state.exported_step)
     try:
-        export_run(
-            replace(out, step=state.step), prepared.model, prepared.engine, world, config, prepared.objective, facts
-        )
+        if config.load_best_model_at_end:
+            _load_best_weights(config, saver, state, world)
+        world.on_leader(lambda: output_folder.begin_export(config, out))
+        return _write(replace(out, step=state.step), config, state, saver, data, world, checked=True)
     except RunError as error:
-        if error.on_every_rank:  # Under --save_strategy no, the engine has the only copy of the weights.
-            with suppress(RunError):
-                saver.save(state, wait=True)
+        # The weights of an earlier step came from a checkpoint, and the last step's are in one too.
+        if error.on_every_rank and state.exported_step == state.step:
+            _save_weights(config, state, saver, data, world)
         raise
-    return {}
+
+
+def _write(
+    folder: Destination, config: Config, state: RunState, saver: Saver, data: Prepared, world: World, checked: bool
+) -> dict[str, str]:
+    assert state.exported_step is not None
+    prepared, facts = saver.prepared, RunFacts.of_run(config, data, state, state.exported_step)
+    examples = data.train if checked else None
+    return export_run(folder, prepared.model, prepared.engine, world, config, prepared.objective, facts, examples)
+
+
+def _save_weights(config: Config, state: RunState, saver: Saver, data: Prepared, world: World) -> None:
+    """Keep the weights after a failed export, since under --save_strategy no the engine has the only copy.
+
+    A checkpoint takes 12 bytes a parameter. Where that fails, an export without its check may fit in 4, or else in 2.
+    """
+    with suppress(RunError):
+        saver.save(state, wait=True)
+        return
+    folder = Destination(saver.out.path / "unchecked")
+    for dtype in ("float32", "bfloat16"):
+        with suppress(RunError):
+            _write(
+                folder, replace(config, export_dtype=dtype, merge_lora=False), state, saver, data, world, checked=False
+            )
+            logger.warning("No checkpoint could be saved. The trained weights are in %s, in %s.", folder.path, dtype)
+            return
+    logger.warning("The trained weights could not be saved in any form.")
 
 
 def _check_updates_were_made(config: Config, state: RunState, engine: Engine) -> None:
@@ -53,20 +77,20 @@ def _check_updates_were_made(config: Config, state: RunState, engine: Engine) ->
         )
 
 
-def _load_best_weights(config: Config, saver: Saver, state: RunState, world: World) -> int:
-    """Put the weights of the best evaluation into the engine, and return their step."""
-    engine, step = saver.prepared.engine, state.step
+def _load_best_weights(config: Config, saver: Saver, state: RunState, world: World) -> None:
+    """Put the weights of the best evaluation into the engine, and note their step as the exported one."""
+    engine = saver.prepared.engine
     if folder := best_checkpoint(config, state, saver.kept, world):
         with world.together():
             manifest = read_manifest(folder)
+        state.exported_step = manifest.step
+        with world.together():
             load_state(engine, SavedState(folder, manifest), ("weight",))
         engine.restored(engine.counters())
-        step = manifest.step
-    best = state.best()
+    best, step = state.best(), state.exported_step
     if best and best.step != step:
         logger.info("The best evaluation, at step %d, has no good checkpoint. Step %d is exported.", best.step, step)
         world.on_leader(lambda: saver.out.note(superseded=True))  # Its model may be the last copy of the best.
-    return step
 
 
 def write_state_and_plot(state: RunState, out: Destination) -> None:

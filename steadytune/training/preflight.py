@@ -16,6 +16,7 @@ from ..data.prepare import dump_labels
 from ..distributed.world import World
 from ..engines.layout import Layout
 from ..errors import UserError
+from ..export.size import export_bytes
 from ..memory.advice import check_fit, describe_memory
 from ..memory.estimate import GB, checkpoint_bytes
 from ..memory.plan import MemoryPlan, Workload, find_machine, plan_memory
@@ -71,9 +72,15 @@ def plan_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world
     _warn_few_updates(config, layout, plan)
     measure = partial(measure_model, architecture=inputs.architecture, tokenizer=inputs.tokenizer, mode=mode)
     world.on_leader(lambda: check_fit(memory, measure))
-    model_bytes = 2 * (sizes.total if config.merge_lora else sizes.trained)
-    world.on_leader(lambda: check_disk(config, start, checkpoint_bytes(sizes), model_bytes))
+    evaluates = inputs.data.eval is not None and config.eval_strategy != "no"
+    of_export = partial(export_bytes, config, inputs.architecture, sizes)
+    world.on_leader(lambda: check_disk(config, start, evaluates, _checkpoint_bytes(config, sizes), of_export()))
     return memory
+
+
+def _checkpoint_bytes(config: Config, sizes: ModelSizes) -> int:
+    """A whole model's checkpoint holds its frozen parameters too, such as a vision tower's, in up to 4 bytes each."""
+    return checkpoint_bytes(sizes) + (0 if config.lora else 4 * (sizes.total - sizes.trained))
 
 
 def has_only_a_config(config: Config) -> bool:
@@ -133,7 +140,7 @@ def _print_plan(memory: MemoryPlan, model: Any, of_the_data: dict[str, str]) -> 
         **(describe_targets(model) if memory.config.lora else {}),
         **of_the_data,
         "Memory": describe_memory(memory),
-        "Disk": f"about {checkpoint_bytes(sizes) / GB:.2f} GB per checkpoint",
+        "Disk": f"about {_checkpoint_bytes(memory.config, sizes) / GB:.2f} GB per checkpoint",
     }
     logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items()))
 

@@ -24,7 +24,7 @@ def train_and_watch(config, ids):
                 return prepared.model(input_ids=ids, use_cache=False).logits.float()
 
         found.extend([engine.infer(logits), prepared.assets])
-        export(out, prepared, engine, *others)
+        return export(out, prepared, engine, *others)
 
     finish.export_run = probed
     try:

@@ -38,6 +38,13 @@ def as_causal_lm(config: Any) -> Any:
     return config
 
 
+def is_renamed_by_causal_loader(config: Any) -> bool:
+    """Whether AutoModelForCausalLM makes another class of a wrapper, whose layers have other names: as for Qwen3.5."""
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    return auto_class(config) is AutoModelForImageTextToText and causal not in (None, whole)
+
+
 def language_model(model: Any) -> Any:
     """The part of a wrapper that reads text. Any other model is returned as it is."""
     config = getattr(model, "config", None)

@@ -1,0 +1,167 @@
+"""The code that loads an export with the stock libraries. The card prints it, and the export's check runs it."""
+
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from ..model.architecture import is_linear, skeleton
+from ..model.families.wrappers import auto_class
+from ..model.loading.base_model import BaseModelRef
+from ..model.loading.fetch import find_weights
+from ..model.loading.quantized import is_four_bit, published_quantization
+from ..model.loading.stored import stored_tensors
+from ..model.lora.experts import stacked_experts
+from ..model.lora.four_bit import quantized_layers
+
+# The class of settings that has transformers dequantize each kind of base. On a GPU it would keep them quantized, and
+# peft would add the experts' adapter to their unscaled values, where it has no effect.
+_DEQUANTIZING = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+
+_FOUR_BITS = """BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype={dtype},
+        llm_int8_skip_modules={skipped!r},
+    )"""
+
+_ROUNDING_EXPERTS = """\
+for name, weight in base.named_parameters():  # The experts trained in 4 bits too, which transformers does not do.
+    if name.endswith({endings!r}):
+        packed, state = quantize_4bit(weight.data.contiguous(), quant_type="nf4", compress_statistics=True)
+        weight.data = dequantize_4bit(packed, state).view(weight.shape)"""
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Code that loads the export at `path` as `model`."""
+
+    auto_class: str
+    arguments: dict[str, str] = field(default_factory=dict)  # For `from_pretrained`, as source code.
+    adapter: bool = False
+    vocabulary: int | None = None  # That the base must grow to.
+    rounded_experts: tuple[str, ...] = ()  # The endings of their names.
+    four_bit: bool = False
+
+    @classmethod
+    def for_model(cls, config: Any, trust_remote_code: bool) -> "Loader":
+        return cls(auto_class(config).__name__, {"trust_remote_code": "True"} if trust_remote_code else {})
+
+    @classmethod
+    def for_adapter(cls, config: Any, base: BaseModelRef) -> "Loader":
+        """Load the base as training held it, and then the adapter. `config` is the trained model's."""
+        loader = replace(cls.for_model(config, base.trust_remote_code), adapter=True, four_bit=base.quantized)
+        published = {} if base.altered else published_quantization(base.name, base.cache_dir, base.revision)
+        if dequantizing := _DEQUANTIZING.get(published.get("quant_method", "")):
+            loader = loader.with_arguments(quantization_config=f"{dequantizing}(dequantize=True)")
+        elif is_four_bit(published):
+            loader = replace(loader, four_bit=True)
+        elif base.quantized:
+            skipped = _unquantized_layers(skeleton(config, base.trust_remote_code))
+            loader = loader.with_arguments(quantization_config=_FOUR_BITS.format(dtype=config.dtype, skipped=skipped))
+        if base.quantized and base.quantized_experts:
+            stacks = stacked_experts(skeleton(config, base.trust_remote_code))
+            endings = {".".join(name.split(".")[-2:]) for name in stacks}
+            loader = replace(loader, rounded_experts=tuple(sorted(endings)))
+        if (rows := config.get_text_config().vocab_size) > base.vocabulary and not base.altered:
+            loader = replace(loader, vocabulary=rows)
+        return loader
+
+    def with_arguments(self, **source: str) -> "Loader":
+        return replace(self, arguments=self.arguments | source)
+
+    @property
+    def _loads_base_itself(self) -> bool:
+        """Whether peft's one-call loader will not do: it knows only causal models, and cannot prepare the base."""
+        prepared = self.vocabulary or self.four_bit or "quantization_config" in self.arguments
+        return self.adapter and bool(prepared or self.auto_class != "AutoModelForCausalLM")
+
+    def imports(self) -> str:
+        lines = ["import torch"] if any("torch." in source for source in self.arguments.values()) else []
+        if self.rounded_experts:
+            lines.append("from bitsandbytes.functional import dequantize_4bit, quantize_4bit")
+        of_transformers = [self.auto_class, "AutoTokenizer"]
+        if self._loads_base_itself:
+            lines.append("from peft import PeftConfig, PeftModel")
+        elif self.adapter:
+            lines.append("from peft import AutoPeftModelForCausalLM")
+            of_transformers.remove(self.auto_class)
+        if quantization := self.arguments.get("quantization_config"):
+            of_transformers.append(quantization.partition("(")[0])
+        return "\n".join([*lines, f"from transformers import {', '.join(of_transformers)}"])
+
+    def statements(self) -> str:
+        arguments = [f"{name}={source}" for name, source in self.arguments.items()]
+        if not self._loads_base_itself:
+            loader = "AutoPeftModelForCausalLM" if self.adapter else self.auto_class
+            return f"model = {loader}.from_pretrained({', '.join(['path', *arguments])})"
+        arguments = ["adapter.base_model_name_or_path", "revision=adapter.revision", *arguments]
+        lines = ["adapter = PeftConfig.from_pretrained(path)", f"base = {self.auto_class}.from_pretrained("]
+        lines += [*(f"    {argument}," for argument in arguments), ")"]
+        if self.rounded_experts:
+            lines.append(_ROUNDING_EXPERTS.format(endings=self.rounded_experts))
+        if self.vocabulary:
+            lines.append(f"base.resize_token_embeddings({self.vocabulary}, mean_resizing=False)")
+        return "\n".join([*lines, "model = PeftModel.from_pretrained(base, path)"])
+
+    def load(self, path: Path, cache_dir: str | None, device: torch.device) -> Any:
+        """Run the code, on the run's cache and with no download. Raises where the libraries would only warn."""
+        loader = self.with_arguments(cache_dir=repr(cache_dir), local_files_only="True", use_kernels="False")
+        if self.four_bit:  # bitsandbytes quantizes as it loads, which takes a CPU minutes.
+            loader = loader.with_arguments(device_map=repr(str(device)))
+        names: dict[str, Any] = {"path": str(path)}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
+            exec(f"{loader.imports()}\n{loader.statements()}", names)
+        if not self.adapter:
+            _require_all_weights(names["model"])
+        return names["model"]
+
+
+def stock_libraries_can_load(name: str, cache_dir: str | None, revision: str | None, q_lora: bool) -> bool:
+    """Whether transformers can load this base, which may be quantized, with the values that an adapter trained on.
+
+    It cannot dequantize and quantize again in one load, and it misreads an FP8 matrix whose last block is partial.
+    """
+    published = published_quantization(name, cache_dir, revision)
+    if published.get("quant_method") not in _DEQUANTIZING:
+        return True
+    return not (q_lora or has_partial_fp8_blocks(published, name, cache_dir, revision))
+
+
+def has_partial_fp8_blocks(published: dict[str, Any], name: str, cache_dir: str | None, revision: str | None) -> bool:
+    """Look at the shapes in the base's files. False if those are not at hand."""
+    block = published.get("weight_block_size", (128, 128))
+    with suppress(OSError, ValueError, SafetensorError):
+        for tensor in stored_tensors(find_weights(name, cache_dir, revision, download=False)).values():
+            sizes = tensor.shape[-2:] if block and tensor.dtype == torch.float8_e4m3fn and tensor.dim() > 1 else ()
+            if any(size > length and size % length for size, length in zip(sizes, block or (), strict=False)):
+                return True
+    return False
+
+
+def _require_all_weights(model: Any) -> None:
+    """transformers fills a missing weight at random and goes on. It marks those that it has read from a file."""
+    missing = [name for name, weight in model.named_parameters() if not getattr(weight, "_is_hf_initialized", False)]
+    if 0 < len(missing) < len(list(model.parameters())):
+        raise KeyError(f"it lacks {missing[0]}")
+
+
+def _unquantized_layers(model: Any) -> list[str]:
+    """Name the linear layers that --q_lora leaves as they are, briefly, as `llm_int8_skip_modules` takes them."""
+    quantized = quantized_layers(model)
+    skipped: list[str] = []
+    for name, layer in model.named_modules():
+        if is_linear(layer) and name not in quantized and should_convert_module(name, skipped):
+            parts = name.split(".")
+            # A whole tower if that will do, and otherwise every layer of this name.
+            candidates = [parts[0], ".".join(parts[:2]), parts[-1], name]
+            harmless = (each for each in candidates if all(should_convert_module(own, [each]) for own in quantized))
+            skipped.append(next(harmless, name))
+    return skipped

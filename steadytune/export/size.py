@@ -1,0 +1,27 @@
+"""The room that an export takes on the disk."""
+
+import torch
+
+from ..config import Config
+from ..memory.sizes import ModelSizes
+from ..model.architecture import Architecture
+from ..model.loading.load import stored_dtype
+from ..model.parameters import DTYPES
+from .loader import stock_libraries_can_load
+from .rounding import export_dtype, rounds
+
+
+def export_bytes(config: Config, architecture: Architecture, sizes: ModelSizes) -> int:
+    """Return the most that the export can take. Only the trained weights tell whether it must be kept in fp32."""
+    base = (config.model_name_or_path, config.cache_dir, config.model_revision)
+    base_dtype, asked = stored_dtype(*base) or torch.float32, export_dtype(config.export_dtype)
+    trained_in = torch.float32 if config.lora else DTYPES[config.precision]
+    whole = asked or (torch.float32 if rounds(base_dtype, trained_in) else base_dtype)
+    if not config.lora:
+        return sizes.total * whole.itemsize
+    needed, base_size = sizes.trained * (asked or torch.float32).itemsize, sizes.total - sizes.trained
+    if config.merge_lora:
+        needed += base_size * whole.itemsize
+    if architecture.altered or not stock_libraries_can_load(*base, bool(config.q_lora)):
+        needed += base_size * base_dtype.itemsize
+    return needed
