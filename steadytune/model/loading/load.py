@@ -47,9 +47,10 @@ def load_model(
             with suppress(OSError):
                 model.generation_config = GenerationConfig.from_pretrained(name, **place)
         else:
-            model, report = auto_class(model_config).from_pretrained(
-                name, trust_remote_code=trust_remote_code, weights_only=True, **place, **options
-            )
+            with quantized.declared_fp8_blocks(quantization):
+                model, report = auto_class(model_config).from_pretrained(
+                    name, trust_remote_code=trust_remote_code, weights_only=True, **place, **options
+                )
     except _UNREADABLE as error:
         raise UserError(f"Cannot load the weights of {name}: {one_line(error)}") from None
     # transformers fills in such tensors at random, and goes on.
@@ -61,7 +62,7 @@ def load_model(
     four_bit = quantized.widen_four_bit(model) if quantized.is_four_bit(quantization) else {}
     # A wrapper's language part, loaded alone, exports as a model of its own.
     layout = stored_layout(model, stored) if model.config.model_type == model_config.model_type else StoredLayout()
-    unused = quantized.widened_unused(layout.unused, model.dtype) if quantization else layout.unused
+    unused = quantized.widened_unused(layout.unused, quantization, model.dtype) if quantization else layout.unused
     model.stored_layout = replace(layout, unused=unused, four_bit=four_bit)
     return model
 

@@ -1,11 +1,13 @@
 """Bases that are published quantized. transformers widens them as they load, and they then train as any other."""
 
 import logging
+import math
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import PretrainedConfig
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 Tensors = Mapping[str, torch.Tensor]
 
 _WIDENED = ("fp8", "mxfp4")
+_DEFAULT_FP8_BLOCK = (128, 128)  # As in transformers' FineGrainedFP8Config.
 # What a quantized weight is stored with, or as. None of it is a tensor of its own once the weight is widened.
 _PART = re.compile(r".*(_scale_inv|activation_scale|\.qscale_weight|\.scale|_blocks|_scales|\.weight\..+)")
 
@@ -72,6 +75,39 @@ def loading_options(settings: Mapping[str, Any], model_config: Any, stored: Tens
     return {"dtype": model_config.dtype or torch.bfloat16, "device_map": "cpu"}
 
 
+@contextmanager
+def declared_fp8_blocks(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Have transformers dequantize FP8 weights by the block size that the base declares.
+
+    It divides a weight evenly among its scales, which is wrong where the last block is partial: 192 rows in blocks of
+    128 would be read as two blocks of 96.
+    """
+    block = settings.get("weight_block_size", _DEFAULT_FP8_BLOCK)
+    if settings.get("quant_method") != "fp8" or not block:
+        yield
+        return
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    stock = Fp8Dequantize._dequantize_one
+
+    def dequantize(self: Any, weight: torch.Tensor, scales: torch.Tensor, **options: Any) -> torch.Tensor:
+        return stock(self, weight, _scales_of_equal_blocks(scales, weight.shape[-2:], block), **options)
+
+    with patch.object(Fp8Dequantize, "_dequantize_one", dequantize):
+        yield
+
+
+def _scales_of_equal_blocks(scales: torch.Tensor, shape: Sequence[int], block: Sequence[int]) -> torch.Tensor:
+    """Repeat a matrix's scales so that they divide it evenly. For 192 rows in blocks of 128, [a, b] gives [a, a, b]."""
+    grid = tuple(math.ceil(size / length) for size, length in zip(shape, block, strict=True))
+    if scales.shape[-2:] != grid:  # A base may also hold weights with one scale, or in FP4 with blocks of their own.
+        return scales
+    rows, columns = (
+        torch.arange(0, size, math.gcd(size, length)) // length for size, length in zip(shape, block, strict=True)
+    )
+    return scales[..., rows[:, None], columns]
+
+
 def widen_four_bit(model: Any) -> dict[str, FourBitWeight]:
     """Make a model's bitsandbytes layers plain ones. Returns their packed weights, by the layer's name."""
     layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "quant_state")}
@@ -85,7 +121,7 @@ def widen_four_bit(model: Any) -> dict[str, FourBitWeight]:
     return packed
 
 
-def widened_unused(unused: Tensors, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+def widened_unused(unused: Tensors, settings: Mapping[str, Any], dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """The tensors that transformers did not load, as a base that is not quantized would hold them."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
@@ -93,7 +129,8 @@ def widened_unused(unused: Tensors, dtype: torch.dtype) -> dict[str, torch.Tenso
     for name, tensor in tensors.items():
         if _is_fp8(tensor):
             parts = {"weight": tensor, "weight_scale_inv": _scale_of(name, unused)}
-            tensors[name] = Fp8Dequantize(None).convert(parts)["weight"].to(dtype)
+            with declared_fp8_blocks(settings):
+                tensors[name] = Fp8Dequantize(None).convert(parts)["weight"].to(dtype)
     return tensors
 
 
