@@ -1,10 +1,8 @@
 import gc
 import os
-import sys
 
 import pytest
 import torch
-from transformers.integrations import hub_kernels
 
 from tests.support import runs
 from tests.support.plots import skip_drawing
@@ -15,9 +13,6 @@ from tests.support.tokenizers import byte_level_tokenizer
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 skip_drawing()
-# transformers 5.17 hands CPU tensors to flash-linear-attention's GPU kernels, so the oracles must not find it there.
-if not hasattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES"):
-    sys.modules["fla"] = None
 
 
 def pytest_addoption(parser):

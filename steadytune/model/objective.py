@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from ..data.batching.pack import Pack
-from .families.recurrent import SEQUENCE_INDEX, needs_sequence_index
 from .kernels import fused
 from .kernels.attention import IMPLEMENTATION, Call, Kernel, Packed, per_segment
 from .kernels.linear_layers import is_plain_lora
@@ -125,8 +124,6 @@ class Objective(nn.Module):
         if self.mode.packed:
             inputs["position_ids"] = pack.position_ids[None]
             inputs["packed"] = Packed(pack, self.mode.kernel, self.mode.fused, self.calls)
-            if needs_sequence_index(model.config):
-                inputs[SEQUENCE_INDEX] = inputs["packed"]
         else:
             _forget_longest(model)
         if self._makes_own_logits:

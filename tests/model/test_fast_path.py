@@ -152,7 +152,7 @@ def test_the_run_and_the_dry_run_name_what_is_on(config, tmp_path, capsys, famil
 
 @pytest.mark.parametrize(("family", "packed"), [("recurrent", False), ("gemma4", True)])
 def test_weights_that_are_stored_in_16_bits_take_the_same_path(tmp_path, family, packed):
-    """Mamba reads its head's weight, and Gemma 4 under transformers 5.17 its embedding's, without calling them."""
+    """Mamba reads its head's weight without calling it, and Gemma 4 has a table that is larger than its embedding."""
     changes = {"hidden_size_per_layer_input": 24} if family == "gemma4" else {}  # Larger than the embedding.
     model = stock_model(write_family(tmp_path, family, dtype=torch.bfloat16, **changes), family)
     mode = checked_mode(model)

@@ -16,14 +16,6 @@ DECAY = "A_log"  # The parameter that says how fast a recurrence forgets.
 _CHUNK = 64  # For transformers' own recurrences, which pad each row to whole chunks. It does not change the result.
 
 
-# In transformers 5.17, LFM2's block hands its convolution no keyword argument but this one. So the pack goes in it too.
-SEQUENCE_INDEX = "seq_idx"
-
-
-def needs_sequence_index(config: Any) -> bool:
-    return config.get_text_config().model_type in ("lfm2", "lfm2_moe")
-
-
 class Library(NamedTuple):
     """Where transformers finds a GPU kernel for a function."""
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..families.recurrent import FUNCTIONS, SEQUENCE_INDEX, WHOLE_LAYER_FUNCTIONS, Library
+from ..families.recurrent import FUNCTIONS, WHOLE_LAYER_FUNCTIONS, Library
 from ..families.wrappers import language_model
 from .attention import Packed
 from .replacing import Forwards, functions_of, replaced, undecorated
@@ -57,8 +57,6 @@ def forward(layer: nn.Module, *positional: Any, **named: Any) -> Any:
     """
     functions = _own_arithmetic(layer)
     packed: Packed | None = named.get("packed")
-    if isinstance(named.get(SEQUENCE_INDEX), Packed):
-        packed = named.pop(SEQUENCE_INDEX)
     if packed is not None:
         for name, function in _known_functions(layer).items():
             for_packs, library = FUNCTIONS[name]
@@ -88,7 +86,7 @@ def _own_arithmetic(layer: nn.Module) -> dict[str, Callable[..., Any]]:
 def _names_with_kernels(module: str) -> list[str]:
     """Name the functions of a modeling file that transformers bound to a library's kernel as it imported the file.
 
-    It binds any library that it can import, has no switch for that, and in 5.17 calls the kernel on a CPU too.
+    It binds any library that it can import, and has no switch for that.
     """
     return [name for name, value in vars(sys.modules[module]).items() if _prefers_kernel(value)]
 

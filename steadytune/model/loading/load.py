@@ -32,7 +32,7 @@ def load_model(
     model_config = copy.deepcopy(model_config)
     quantization = quantized.published_quantization(name, cache_dir, revision)
     options = {"config": model_config, "dtype": "auto", "output_loading_info": True, "ignore_mismatched_sizes": True}
-    # transformers 5.27 would swap in kernels from the Hub, unchecked, at each change between training and evaluation.
+    # transformers would swap in kernels from the Hub, unchecked, at each change between training and evaluation.
     options["use_kernels"] = False
     place = {"cache_dir": cache_dir, "revision": revision}
     try:
