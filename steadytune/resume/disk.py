@@ -22,8 +22,8 @@ def check_disk(config: Config, start: Start, evaluates: bool, checkpoint_bytes: 
             fewer += " or --save_strategy no"
         raise UserError(
             f"The disk of {out} has {disk.free / 1e9:.1f} GB free, and this run needs {needed / 1e9:.1f} GB: up to "
-            f"{model_bytes / 1e9:.1f} GB for its model, and up to {at_peak} more checkpoints at a time. Make room, keep "
-            f"fewer with {fewer}, or name a 16-bit --export_dtype. If there will be room in time, give "
+            f"{model_bytes / 1e9:.1f} GB for its model, and up to {at_peak} more checkpoints at a time. Make room, "
+            f"keep fewer with {fewer}, or name a 16-bit --export_dtype. If there will be room in time, give "
             "--check_disk_space False."
         )
 

@@ -1,6 +1,5 @@
 """The model card."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +12,10 @@ from transformers import GenerationConfig, LlamaConfig
 import steadytune
 from steadytune.cli import main
 from steadytune.export.card import RunFacts, card_text
+from steadytune.export.loader import Loader
 from steadytune.identity import DataIdentity
+from tests.support.cards import card_code
+from tests.support.families import write_family
 from tests.support.runs import column
 
 
@@ -35,7 +37,7 @@ def test_the_card_states_the_run_and_its_example_runs(config, tmp_path, monkeypa
 
     monkeypatch.chdir(out)
     names = {}
-    exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], names)
+    exec(card_code(out), names)
     assert names["outputs"].shape[1] > names["inputs"]["input_ids"].shape[1]
 
 
@@ -49,7 +51,7 @@ def test_the_card_holds_no_folder_and_no_key(config):
     config = replace(config, data_path=("../../alice/chats.jsonl",), deepspeed=engine, hub_token="alice", **schedule)
     assets = SimpleNamespace(config=LlamaConfig(dtype="float32"), generation=GenerationConfig(eos_token_id=2))
     base = SimpleNamespace(name="/home/alice/base", trust_remote_code=False)
-    text = card_text(RunFacts.of_run(config, data, state, 1), assets, base, adapter=False)
+    text = card_text(RunFacts.of_run(config, data, state, 1), assets, base, Loader("AutoModelForCausalLM"), notes=())
     assert "alice" not in text
     assert "for 3 answers without reasoning" in text and "**{'enable_thinking': False}" in text
     assert "--data_path chats.jsonl" in text and """--lr_scheduler_kwargs '{"num_cycles": 1}'""" in text
@@ -70,3 +72,19 @@ def test_the_users_words_stay_text(config, tmp_path):
     page = MarkdownIt().render(text)
     assert "<code>`&lt;b&gt;*name*</code>" in page and "&lt;img src=x&gt;" in page
     assert "<img" not in page and "\x1b" not in text
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "advice"),
+    [
+        ("llama2", {}, "SGLang and llama.cpp's converter take the whole model"),
+        ("llama2", {"use_lora": True}, "vLLM and SGLang take the adapter"),
+        ("llama2", {"use_lora": True, "use_rslora": True}, "SGLang would scale it wrongly"),
+        ("llama2", {"use_lora": True, "add_tokens": "<a>"}, "trains token rows, so load it only with the code"),
+        ("qwen3_moe", {"use_lora": True}, "adapts experts, so load it only with the code"),
+    ],
+)
+def test_the_card_and_the_last_lines_say_what_each_server_takes(config, tmp_path, capsys, family, flags, advice):
+    steadytune.train(replace(config, model_name_or_path=write_family(tmp_path / "base", family), max_steps=1, **flags))
+    assert advice in capsys.readouterr().out.partition("Finished at step")[2]
+    assert advice in Path(config.output_dir, "README.md").read_text()

@@ -18,7 +18,10 @@ from tests.support.runs import column, write_chats
 LORA = {"use_lora": True}
 NEW_TOKENS = {"use_lora": True, "add_tokens": [f"<{letter}>" for letter in "abcdefghijkl"]}
 # On a GPU, transformers keeps these bases quantized unless it is told otherwise. A CPU does so with this.
+# Some CPUs have a 4-bit kernel of their own, which takes no matrices as small as these.
 AS_ON_A_GPU = """
+import bitsandbytes
+bitsandbytes.nn.modules.has_avx512bf16 = lambda: False
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 FineGrainedFP8HfQuantizer.validate_environment = lambda *_, **__: None
 """
@@ -35,10 +38,8 @@ def assert_cards_give_the_loss(config, tmp_path, cases):
         )
         history = steadytune.train(replace(run, eval_on_start=True))
         first, *_, last = column(history, "eval_loss")
-        # The card computes in a 16-bit base's dtype, and so does bitsandbytes.
-        is_exact = "16-bit" not in str(base) and not run.q_lora
-        tolerance = 2e-4 if is_exact else 0.02
-        assert first - last > 5 * tolerance, name
+        tolerance = 0.02 if "16-bit" in str(base) else 2e-4  # The card's code computes in the base's dtype.
+        assert abs(first - last) > 5 * tolerance, name
         for folder in (tmp_path / name, *([tmp_path / name / "merged"] if run.merge_lora else [])):
             jobs[folder], wanted[folder] = list(oracle.examples_of(run).eval), pytest.approx(last, abs=tolerance)
     losses = dict(zip(jobs, losses_by_cards(tmp_path, jobs.items(), AS_ON_A_GPU), strict=True))

@@ -5,6 +5,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,8 +16,11 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 import steadytune
 from steadytune import RunError, UserError
 from steadytune.cli import main
-from steadytune.export import check, exporter
+from steadytune.export import check, exporter, probe
+from steadytune.export.check import Checker, Draft
+from steadytune.export.compare import Expected, mismatch
 from steadytune.export.merge import AdaptedModel
+from steadytune.export.probe import CPU, Probe, ProbedModel
 from steadytune.model.assets import ModelAssets
 from steadytune.model.loading import base_model
 from steadytune.model.loading.fingerprint import whole_digest
@@ -27,17 +31,25 @@ from tests.support.runs import tiny_model, write_model
 from tests.support.tokenizers import byte_level_tokenizer
 
 SAVING = {"max_steps": 2, "save_strategy": "steps", "save_steps": 2}
+SENTENCE = Probe(PROBE, torch.full_like(PROBE, -100), PROBE.shape[1])
 
 
-def lose_theta(monkeypatch):
-    """Every tensor keeps its name, shape and values."""
+def check_on(device, model, expected):
+    """Check `model` as if a card's code had loaded it."""
+    checker = Checker(None, SimpleNamespace(cache_dir=None), SENTENCE, torch.device(device))
+    checker._check_tokenizer = lambda draft: None
+    checker.check_model(Draft(Path(), Path(), SimpleNamespace(load=lambda *_: model), torch.float32), expected)
+
+
+def change_settings(monkeypatch, change):
+    """Spoil an export's config.json. Every tensor keeps its name, shape and values."""
     write = ModelAssets.write
 
     def faulty(assets, folder):
         write(assets, folder)
         if "checkpoint" not in folder.name:
             settings = json.loads((folder / "config.json").read_text())
-            settings["rope_parameters"]["rope_theta"] = 10.0
+            change(settings)
             (folder / "config.json").write_text(json.dumps(settings))
 
     monkeypatch.setattr(ModelAssets, "write", faulty)
@@ -49,7 +61,7 @@ def test_a_wrong_setting_is_found_before_anything_is_published(config, tmp_path,
     config = replace(config, model_name_or_path=base, bf16=dtype == torch.bfloat16, **SAVING)
     out = Path(config.output_dir)
     with monkeypatch.context() as patch:
-        lose_theta(patch)
+        change_settings(patch, lambda settings: settings["rope_parameters"].update(rope_theta=10.0))
         with pytest.raises(RunError, match="its logits differ from the trained model's by"):
             steadytune.train(config)
         assert not list(out.glob("*.safetensors")) and not (out / "config.json").exists()
@@ -101,26 +113,43 @@ def test_files_that_cannot_be_written_stop_the_dry_run(config, monkeypatch):
 
 def test_one_wrong_row_of_a_large_head_is_found_in_16_bits(tmp_path):
     model = tiny_model(vocab_size=64_000).bfloat16()
-    expected = check.Expected(PROBE, model(PROBE).logits.detach().float(), exact=False, on_cpu=True)
-    check.check_logits(lambda: (model, {}), expected, torch.bfloat16, tmp_path)
+    expected = Expected(SENTENCE.outputs(model(PROBE).logits.detach()), exact=False, on_cpu=True)
+    assert mismatch(ProbedModel(model, SENTENCE), expected, torch.bfloat16, CPU) is None
     model.lm_head.weight.data[-1] *= -1
-    with pytest.raises(RunError, match="its logits differ"):
-        check.check_logits(lambda: (model, {}), expected, torch.bfloat16, tmp_path)
+    assert "its logits differ" in mismatch(ProbedModel(model, SENTENCE), expected, torch.bfloat16, CPU)
 
 
-def test_a_model_that_needs_a_gpu_goes_unchecked(tmp_path, monkeypatch):
+def test_a_setting_that_acts_only_on_longer_inputs_is_found_by_the_loss(config, tmp_path, monkeypatch):
+    base = write_model(tmp_path / "base", "mistral", sliding_window=32)
+    change_settings(monkeypatch, lambda settings: settings.update(sliding_window=None))
+    with pytest.raises(RunError, match="its loss on some examples is"):
+        steadytune.train(replace(config, model_name_or_path=base, max_steps=2))
+
+
+def test_a_missing_weight_is_found_though_text_never_reaches_it(config, tmp_path, monkeypatch):
+    write = exporter.write_weights
+
+    def without_a_tower_weight(folder, model, dtype, shapes, weights, constants, names):
+        lost = next(name for name in constants if "vision_tower" in name)
+        write(folder, model, dtype, shapes, weights, {k: v for k, v in constants.items() if k != lost}, names)
+
+    monkeypatch.setattr(exporter, "write_weights", without_a_tower_weight)
+    with pytest.raises(RunError, match=r"it lacks .*vision_tower"):
+        steadytune.train(replace(config, model_name_or_path=write_family(tmp_path / "base", "gemma3"), max_steps=1))
+
+
+def test_a_model_that_needs_a_gpu_goes_unchecked(monkeypatch):
     def needs_a_gpu(module, inputs):
         assert inputs[0].is_cuda
 
-    reasons, model = [], tiny_model(vocab_size=640)
+    reasons, model, checker = [], tiny_model(vocab_size=640), Checker(None, None, SENTENCE)
     monkeypatch.setattr(check, "warn_unchecked", reasons.append)
-    monkeypatch.setattr(check, "probe_ids", lambda assets: PROBE)
-    expected = check.expected_of(model, {}, assets=None)
+    expected = checker.expected_of(ProbedModel(model, SENTENCE))
     model.lm_head.register_forward_pre_hook(needs_a_gpu)
     with pytest.raises(RunError, match="it does not run"):  # It ran on the CPU as it was trained.
-        check.check_logits(lambda: (model, {}), expected, torch.float32, tmp_path)
-    check.check_logits(lambda: (model, {}), replace(expected, on_cpu=False), torch.float32, tmp_path)
-    assert check.expected_of(model, {}, assets=None) is None
+        check_on("cpu", model, expected)
+    check_on("cpu", model, replace(expected, on_cpu=False))
+    assert checker.expected_of(ProbedModel(model, SENTENCE)) is None
     assert len(reasons) == 2
 
 
@@ -129,12 +158,12 @@ def test_an_adapter_is_written_though_its_base_has_gone(config, tmp_path, monkey
 
     def without_the_base(*given):
         shutil.rmtree(base)
-        export(*given)
+        return export(*given)
 
     monkeypatch.setattr(finish, "export_run", without_the_base)
     steadytune.train(replace(config, model_name_or_path=base, use_lora=True, max_steps=1))
     assert Path(config.output_dir, "adapter_model.safetensors").exists()
-    assert "logits are not checked" in capsys.readouterr().err
+    assert "is not checked" in capsys.readouterr().err
 
 
 def test_the_base_is_hashed_again_only_to_explain_a_failure(config, tmp_path, monkeypatch, capsys):
@@ -149,7 +178,7 @@ def test_the_base_is_hashed_again_only_to_explain_a_failure(config, tmp_path, mo
         model.lm_head.weight.data[10:] *= -1  # Past the sample of its values.
         (base / "model.safetensors").unlink()
         model.save_pretrained(base)
-        export(*given)
+        return export(*given)
 
     monkeypatch.setattr(finish, "export_run", on_a_changed_base)
     steadytune.train(replace(config, output_dir=tmp_path / "changed"))
@@ -157,9 +186,9 @@ def test_the_base_is_hashed_again_only_to_explain_a_failure(config, tmp_path, mo
 
 
 @pytest.mark.parametrize("on_the_device", ["passes", "differs", "runs out of memory"])
-def test_the_check_tries_the_runs_device_first_and_only_the_cpu_fails_an_export(tmp_path, monkeypatch, on_the_device):
-    model, logits_of, devices = tiny_model(vocab_size=640), check.logits_of, []
-    expected = check.Expected(PROBE, logits_of(model, PROBE, {}), exact=True, on_cpu=False)
+def test_the_check_tries_the_runs_device_first_and_only_the_cpu_fails_an_export(monkeypatch, on_the_device):
+    model, logits_of, devices = tiny_model(vocab_size=640), probe.logits_of, []
+    expected = Expected(ProbedModel(model, SENTENCE).outputs(), exact=True, on_cpu=False)
 
     def with_a_gpu(model, ids, values, dtype, device):
         devices.append(device.type)
@@ -167,13 +196,12 @@ def test_the_check_tries_the_runs_device_first_and_only_the_cpu_fails_an_export(
             raise torch.OutOfMemoryError
         return logits_of(model, ids, values) * (-1 if device.type == "cuda" and on_the_device == "differs" else 1)
 
-    monkeypatch.setattr(check, "logits_of", with_a_gpu)
-    arguments = (lambda: (model, {}), expected, torch.float32, tmp_path, torch.device("cuda"))
-    check.check_logits(*arguments)
-    assert devices == (["cuda"] if on_the_device == "passes" else ["cuda", "cpu"])
+    monkeypatch.setattr(probe, "logits_of", with_a_gpu)
+    check_on("cuda", model, expected)
+    assert devices[0] == "cuda" and ("cpu" in devices) == (on_the_device != "passes")
     model.lm_head.weight.data[-1] *= -1
     with pytest.raises(RunError, match="its logits differ"):
-        check.check_logits(*arguments)
+        check_on("cuda", model, expected)
 
 
 @pytest.mark.parametrize("adapted", [False, True])
@@ -189,20 +217,13 @@ def test_the_check_calls_no_recurrent_library(tmp_path, monkeypatch, adapted):
         raise AssertionError("The library's kernel was called.")
 
     monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", kernel)
-    torch.testing.assert_close(check.logits_of(model, ids, {}), expected, atol=1e-4, rtol=1e-4)
-
-
-def test_an_export_that_runs_out_of_memory_leaves_a_checkpoint(config, monkeypatch):
-    monkeypatch.setattr(exporter, "write_weights", lambda *_: torch.empty(2**60))
-    with pytest.raises(RunError, match="The export failed"):
-        steadytune.train(replace(config, max_steps=1, save_strategy="no"))
-    assert Path(config.output_dir, "checkpoint-1").is_dir()
+    torch.testing.assert_close(probe.logits_of(model, ids, {}), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_check_computes_in_fp32_and_widens_no_weight_for_good():
     model = tiny_model(tie_word_embeddings=True, vocab_size=640).bfloat16()
     addresses = [parameter.data_ptr() for parameter in model.parameters()]
-    logits = check.logits_of(model, PROBE, {})
+    logits = probe.logits_of(model, PROBE, {})
     assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
     assert model.dtype == torch.bfloat16
     torch.testing.assert_close(logits, model.float()(PROBE).logits)

@@ -17,7 +17,7 @@ def run(job):
     os.chdir(job["folder"])
     names, total, count = {}, 0.0, 0
     try:
-        exec(job["before"] + job["code"], names)
+        exec(job["code"], names)
         for ids, labels in job["examples"]:
             with torch.no_grad():
                 logits = names["model"](input_ids=torch.tensor([ids])).logits[0, :-1].float()
@@ -42,12 +42,11 @@ def losses_by_cards(work, jobs, before=""):
     described = [
         {
             "folder": str(folder),
-            "before": before,
             "code": card_code(folder),
             "examples": [[each.input_ids.tolist(), each.labels.tolist()] for each in examples],
         }
         for folder, examples in jobs
     ]
     (work / "jobs.json").write_text(json.dumps(described))
-    shell(sys.executable, "-c", _RUNNER, cwd=work)
+    shell(sys.executable, "-c", before + _RUNNER, cwd=work)
     return json.loads((work / "losses.json").read_text())
