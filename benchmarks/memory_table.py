@@ -46,7 +46,7 @@ def cell(config: Config, sizes: ModelSizes, gpus: int, card: int) -> str:
     if not fitting:
         return "no"
     plan = plan_for(config, sizes, gpus, card, LENGTHS[fitting - 1])
-    host = f" ({plan.host_need / GB:,.0f})" if plan.host_need else ""
+    host = f" ({plan.host_need / GB:,.0f})" if plan.host_need >= GB else ""
     return f"{plan.workload.longest // 1024}k{host}"
 
 

@@ -1,11 +1,20 @@
 """How much more memory this process can take before the system, or its container's limit, ends it."""
 
+import ctypes
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def release_freed_memory() -> None:
+    """Have glibc hand back the freed pages that it keeps for reuse."""
+    if _TRIM:
+        _TRIM(0)
 
 
 def available_bytes() -> int:

@@ -36,14 +36,16 @@ def describe_memory(plan: MemoryPlan) -> str:
 def check_fit(plan: MemoryPlan, measure: Measure) -> None:
     """Say whether the run fits, and refuse one that cannot. A plan for another machine is only a question."""
     config, machine = plan.config, plan.machine
-    if machine.capacity == math.inf or (plan.earlier and config.fits):
+    # An earlier start has shown what the device holds, but this node may have less host memory free.
+    proven = plan.earlier and config.fits
+    if machine.capacity == math.inf or (proven and plan.host_holds(plan.heaviest)):
         return
     place = f"in --memory_limit {config.memory_limit:g}" if machine.limited else f"a GPU of {_card(plan)}"
     if plan.fits:
         expected = f" From --auto_fit, expect {plan.layout}; {plan.choice}." if config.fits else ""
         logger.info("The run should fit %s.%s", place, expected)
         return
-    if plan.need <= machine.room:
+    if proven or plan.need <= machine.room:
         place = f"this node's {machine.host / GB:,.0f} GB of free host memory"
     advice = _advice(plan, measure)
     if machine.limited:
@@ -76,7 +78,7 @@ def _card(plan: MemoryPlan) -> str:
 
 
 def _host_need(plan: MemoryPlan) -> str:
-    return f", and {math.ceil(plan.host_need / GB):,} GB of host memory per node" if plan.host_need else ""
+    return f", and {math.ceil(plan.host_need / GB):,} GB of host memory per node" if plan.host_need >= GB else ""
 
 
 @dataclass(frozen=True)

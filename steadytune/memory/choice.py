@@ -78,7 +78,7 @@ class Costs:
     logit_token: float  # and more for each of the `chunk_tokens` whose logits exist at one time.
     chunk_tokens: int
 
-    can_offload: bool  # Whether the host's memory is another than the device's.
+    can_offload: bool  # Whether the host's memory is another than the device's, and has room for activations.
     overhead: float  # The time that the host takes for a micro-batch, however small it is.
     overlaps: bool = False  # Whether the device computes while the host launches, as a GPU does.
     most_replayed: int = 0  # The largest micro-batch that a CUDA graph would speed up, or 0 where there can be none.
@@ -203,6 +203,8 @@ def smaller(choice: Choice, costs: Costs, divisible: int) -> Choice | None:
         return replace(choice, replayed=0)
     if divisible:
         return replace(choice, tokens=max(min(choice.tokens, divisible) // 2, 1), keep_gradients=False)
+    if choice.offloaded and not costs.can_offload:  # All that is left would take more.
+        return None
     untried = costs.last_resorts(choice.tokens)
     if choice in untried:
         untried = untried[untried.index(choice) + 1 :]

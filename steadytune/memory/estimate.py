@@ -86,11 +86,18 @@ def checkpoint_bytes(sizes: ModelSizes) -> int:
     return 4 * len(KINDS) * sizes.trained
 
 
-def host_bytes(sizes: ModelSizes, config: Config, costs: Costs, choice: Choice, pinned: bool = True) -> float:
-    """What the ranks of one node keep in its memory, for a run on GPUs. Offloaded state takes more if it is pinned."""
-    inputs = choice.recomputed * costs.input_token * choice.tokens if choice.offloaded else 0
-    state = _offloaded_state_bytes(sizes, config, costs.layout, pinned)
-    return (inputs + state) * ranks_in_a_node(config, costs.layout)
+def host_bytes(sizes: ModelSizes, config: Config, costs: Costs, choice: Choice, least: bool = False) -> float:
+    """Estimate the peak of a node's host memory, for a run on GPUs.
+
+    With `least`, what is uncertain goes in the run's favour: pinning rounds nothing up, and the loaded weights are
+    freed as fast as the offloaded state grows.
+    """
+    ranks = ranks_in_a_node(config, costs.layout)
+    loaded = sizes.loading.per_node + ranks * sizes.loading.per_rank
+    state = ranks * _offloaded_state_bytes(sizes, config, costs.layout, pinned=not least)
+    inputs = ranks * choice.recomputed * costs.input_token * choice.tokens if choice.offloaded else 0
+    while_loading = loaded if least else loaded + state
+    return max(while_loading, state + inputs)
 
 
 def ranks_in_a_node(config: Config, layout: Layout) -> int:

@@ -41,7 +41,8 @@ class Fitter:
         hardware: dict[str, Any],
     ) -> None:
         """`hardware` is what each checkpoint saves, and is kept up to date."""
-        self._plan, self._world, self._engine, self._recomputation = plan, world, engine, recomputation
+        self._plan, self._world, self._engine, self._recomputation = plan.within_host(), world, engine, recomputation
+        self._host_is_short = plan.costs.can_offload and not self._plan.costs.can_offload
         self.gauge, self._hardware = gauge, hardware
         self._adopt(plan.record)
 
@@ -101,6 +102,9 @@ class Fitter:
         need = self._plan.costs.memory(choice)
         if need > capacity:
             advice = length_advice(self._plan, usable(self._world.device.type, capacity)) or _REMEDIES
+            if self._host_is_short:
+                free = gigabytes(self._plan.machine.host)
+                advice = f"This node's {free} GB of free host memory are too few to offload activations. {advice}"
             raise UserError(
                 f"The run will not fit {gigabytes(capacity)} GB: each rank needs about {gigabytes(need)} GB for its "
                 f"longest example alone. {advice}",

@@ -1,7 +1,5 @@
 """How much memory a rank may use, and the most that it has used."""
 
-import ctypes
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,10 +8,11 @@ from typing import Protocol
 import psutil
 import torch
 
+from ..distributed.host_memory import release_freed_memory
+
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.004, 0.1  # Seconds between two looks at the resident memory.
 _FASTEST_GROWTH = 2e10  # Bytes a second. Far from the limit, the looks can be further apart.
 _TRIM_EVERY = 1 << 24  # Bytes of growth. Pages that are handed back must be faulted in again, which takes time.
-_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def usable(device_type: str, capacity: float, settled: float = 0) -> float:
@@ -33,8 +32,7 @@ def free_gpu_bytes(device: torch.device) -> int:
 
 def resident_bytes() -> int:
     """Of this process, after glibc has handed back the pages that are free."""
-    if _TRIM:
-        _TRIM(0)
+    release_freed_memory()
     return psutil.Process().memory_info().rss
 
 

@@ -17,6 +17,7 @@ from ..schedule import Plan
 from .choice import Choice, Costs, Split, choose
 from .estimate import GB, estimate, host_bytes
 from .gauge import free_gpu_bytes, resident_bytes, usable
+from .loading import LoadingBytes
 from .record import FitRecord, setting_of
 from .sizes import ModelSizes
 from .step_shape import measure_steps
@@ -160,7 +161,7 @@ class MemoryPlan:
         # In a sharded step of one micro-batch, the gradients may come only as the activations go.
         passing = gradients + activations if self.layout.engine == "torch" else max(gradients, activations)
         on_device = machine.taken + parts["weights"] + parts["optimizer"] + passing
-        return on_device > machine.capacity or self._on_host(self.heaviest, pinned=False) > machine.host
+        return on_device > machine.capacity or self._on_host(self.heaviest, least=True) > machine.host
 
     def most_tokens(self, room: float) -> int:
         """The largest micro-batch, up to the heaviest, that fits both `room` and the host."""
@@ -171,13 +172,23 @@ class MemoryPlan:
 
         return bisect_left(range(1, self.heaviest.tokens + 1), True, key=is_too_large)
 
-    def _holds(self, choice: Choice, room: float) -> bool:
-        return self.costs.memory(choice) <= room and self._on_host(choice) <= self.machine.host
+    def host_holds(self, choice: Choice) -> bool:
+        return self._on_host(choice) <= self.machine.host
 
-    def _on_host(self, choice: Choice, pinned: bool = True) -> float:
+    def within_host(self) -> "MemoryPlan":
+        """Rule offloaded activations out of all later choices, if the host cannot hold the longest example's."""
+        after_loading = replace(self, sizes=replace(self.sizes, loading=LoadingBytes(0, 0)))
+        if after_loading.host_holds(Choice(self.workload.longest, self.costs.blocks, offloaded=True)):
+            return self
+        return replace(self, costs=replace(self.costs, can_offload=False))
+
+    def _holds(self, choice: Choice, room: float) -> bool:
+        return self.costs.memory(choice) <= room and self.host_holds(choice)
+
+    def _on_host(self, choice: Choice, least: bool = False) -> float:
         if self.machine.device == "cpu":
             return 0  # There the estimate has it all.
-        return host_bytes(self.sizes, self.config, self.costs, choice, pinned)
+        return host_bytes(self.sizes, self.config, self.costs, choice, least)
 
 
 def plan_memory(

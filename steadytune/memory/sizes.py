@@ -16,6 +16,7 @@ from ..model.lora.experts import stacked_experts
 from ..model.objective import ForwardMode
 from ..model.parameters import trained
 from ..model.recompute import Recomputation
+from .loading import LoadingBytes, loading_bytes
 
 # A recurrence works in fp32, on several copies of each channel of the convolution before it.
 _VALUES_PER_CHANNEL = 6
@@ -53,6 +54,7 @@ class ModelSizes:
     vocabulary: int
     chunked_loss: bool
     replayable: bool
+    loading: LoadingBytes
 
 
 def measure_model(
@@ -105,6 +107,7 @@ def sizes_of(planned: Any, config: Config, mode: ForwardMode) -> ModelSizes:
         vocabulary=text.vocab_size,
         chunked_loss=mode.chunked,
         replayable=mode.replayable,
+        loading=loading_bytes(model, config),
     )
 
 

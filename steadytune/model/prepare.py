@@ -13,11 +13,12 @@ import torch
 from ..config import Config
 from ..data.identity import data_identity
 from ..data.prepare import Prepared
+from ..distributed.shared_memory import load_once_per_node
 from ..distributed.world import World
 from ..errors import UserError
 from ..identity import Continued, RunIdentity
 from . import build, identity
-from .architecture import Architecture
+from .architecture import Architecture, skeleton
 from .assets import ModelAssets
 from .assets.base_files import Sources
 from .families.wrappers import set_towers_aside
@@ -26,6 +27,7 @@ from .loading.base_model import BaseModelRef
 from .loading.fetch import fetch_weights
 from .loading.fingerprint import PendingDigest, sample_fingerprint
 from .loading.load import compute_buffers_in_fp32, constants, load_model
+from .loading.quantized import check_quantization
 from .lora import attach
 from .new_tokens import prepare_tokens
 from .objective import ForwardMode
@@ -67,7 +69,7 @@ def prepare_model(
     Only a run that `starts_training` gives new rows to tokens that the model has never learned.
     """
     architecture = build.continued_architecture(architecture, continued)
-    # The ranks of a node map the same files, so one of them downloads, reads and hashes for all.
+    # The ranks of a node map one copy of the weights, so one of them downloads, loads and hashes for all.
     host = socket.gethostname()
     first_on_node = world.gather(host).index(host) == world.rank
     model, base = _load_base(config, architecture, world, first_on_node)
@@ -103,18 +105,25 @@ def prepare_model(
 def _load_base(
     config: Config, architecture: Architecture, world: World, first_on_node: bool
 ) -> tuple[Any, BaseModelRef]:
-    """Load the base on every rank. Returns it, and a reference to it that has no digest yet."""
+    """Give every rank the base. Returns it, and a reference to it that has no digest yet."""
     name = config.model_name_or_path
+    world.on_leader(lambda: check_quantization(config))
     # Rank 0 goes first. Where the nodes share a cache, the others then find its download.
     fetch = partial(fetch_weights, name, config.cache_dir, config.model_revision, bar=not config.disable_tqdm)
     world.on_leader(fetch)
     with world.together():
         if first_on_node and not world.leads:
             fetch()
-    with world.together():
+        if not first_on_node:  # Unpickling a model neither imports its remote code nor registers it with transformers.
+            skeleton(architecture.config, config.trust_remote_code)
+
+    def load() -> Any:
         model = load_model(name, architecture.config, config.cache_dir, config.trust_remote_code, config.model_revision)
         if config.precision == "fp32":
             compute_buffers_in_fp32(model, config.trust_remote_code)
+        return model
+
+    model = load_once_per_node(load, name, world)
     if model.config.model_type != architecture.config.model_type:
         logger.warning(
             "This run began on the language part of %s alone, so its export has none of the other towers.", name

@@ -21,7 +21,7 @@ def sizes_of(config, model_config):
 
 
 def costs_for_7b(config, ranks, **flags):
-    config = replace(config, **{"dry_run": True, "bf16": True, "plan_gpus": ranks} | flags)
+    config = replace(config, **{"config_name": "7b", "dry_run": True, "bf16": True, "plan_gpus": ranks} | flags)
     sizes = sizes_of(config, LlamaConfig())
     costs = estimate(sizes, config, choose_layout(config, ranks), "cuda")
     return costs, host_bytes(sizes, config, costs, Choice(2048, 32))

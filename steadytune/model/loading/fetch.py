@@ -6,31 +6,53 @@ import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from huggingface_hub import parse_safetensors_file_metadata
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+from safetensors import safe_open
 from transformers.utils.hub import cached_file, cached_files
 
-from ...file_names import MODEL_FORMATS, index_of
+from ...file_names import MODEL_FORMATS, WEIGHTS, index_of
+from .location import find_file
 
 logger = logging.getLogger(__name__)
 
 _BLOCK, _PART, _THREADS = 4 << 20, 256 << 20, 8  # Each thread reads a part at a time, in blocks. Sizes are in bytes.
 _WORTH_A_LINE = 10**9  # Bytes.
 _SECONDS_BETWEEN_LINES = 30
+_OPTIONAL = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
 
 
 def find_weights(model: str, cache_dir: str | None, revision: str | None, download: bool = True) -> list[Path]:
     """The files that transformers would load, or none."""
     where = {"cache_dir": cache_dir, "revision": revision, "local_files_only": not download}
-    optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
     for single in MODEL_FORMATS:
-        if path := cached_file(model, single, **where, **optional):
+        if path := cached_file(model, single, **where, **_OPTIONAL):
             return [Path(path)]
-        if index := cached_file(model, index_of(single), **where, **optional):
+        if index := cached_file(model, index_of(single), **where, **_OPTIONAL):
             shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
             return [Path(path) for path in cached_files(model, shards, **where)]
+    return []
+
+
+def stored_names(model: str, cache_dir: str | None, revision: str | None) -> list[str]:
+    """List the tensors in a model's files from their index or header, or none if neither can be read.
+
+    No weights are downloaded.
+    """
+    with suppress(Exception):  # The Hub's client raises many kinds, and loading the model explains what is wrong.
+        if path := cached_file(
+            model, WEIGHTS, cache_dir=cache_dir, revision=revision, local_files_only=True, **_OPTIONAL
+        ):
+            with safe_open(path, "pt") as file:
+                return list(file.keys())
+        for single in MODEL_FORMATS:
+            if index := find_file(model, index_of(single), cache_dir, revision):
+                return list(json.loads(index.read_bytes())["weight_map"])
+        if not os.path.isdir(model):
+            return list(parse_safetensors_file_metadata(model, WEIGHTS, revision=revision).tensors)
     return []
 
 

@@ -1,7 +1,7 @@
-"""Loads weights without copying them.
+"""Loads weights, and copies only those that must be converted.
 
-In their stored dtype, on the CPU, transformers leaves tensors mapped from the files. All ranks of a node share those
-pages, and each engine copies only what its rank owns.
+In their stored dtype, on the CPU, transformers leaves tensors mapped from the files, unless it stacks or dequantizes
+them. Each engine then copies only what its rank owns.
 """
 
 import copy

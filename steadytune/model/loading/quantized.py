@@ -14,6 +14,7 @@ from transformers import PretrainedConfig
 
 from ...config import Config
 from ...errors import UserError
+from .fetch import stored_names
 from .stored import FourBitWeight
 
 logger = logging.getLogger(__name__)
@@ -22,22 +23,48 @@ Tensors = Mapping[str, torch.Tensor]
 
 _WIDENED = ("fp8", "mxfp4")
 _DEFAULT_FP8_BLOCK = (128, 128)  # As in transformers' FineGrainedFP8Config.
+_FOUR_BIT_EXPERT = re.compile(r"\.experts\..*\.quant_state\.")
 # What a quantized weight is stored with, or as. None of it is a tensor of its own once the weight is widened.
 _PART = re.compile(r".*(_scale_inv|activation_scale|\.qscale_weight|\.scale|_blocks|_scales|\.weight\..+)")
 
 
 def published_quantization(name: str, cache_dir: str | None, revision: str | None) -> dict[str, Any]:
     """The base's quantization settings, or none. Raises if they are of a kind that cannot train."""
-    published: dict[str, Any] = {}
-    with suppress(OSError, ValueError):  # Reading the architecture explains what is wrong with the name.
-        published, _ = PretrainedConfig.get_config_dict(name, cache_dir=cache_dir, revision=revision)
-    settings = published.get("quantization_config") or (published.get("text_config") or {}).get("quantization_config")
+    settings = quantization_in(_published_config(name, cache_dir, revision))
     if settings and settings.get("quant_method") not in _WIDENED and not is_four_bit(settings):
         raise UserError(
             f"{name} is quantized with {settings.get('quant_method')}, and only MXFP4, FP8 and bitsandbytes' 4 bits "
             "can train. Name the original model; --q_lora quantizes it as it loads."
         )
-    return settings or {}
+    return settings
+
+
+def quantization_in(published: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the quantization settings in the content of a config.json, or none."""
+    text = published.get("text_config") or {}
+    return published.get("quantization_config") or text.get("quantization_config") or {}
+
+
+def _published_config(name: str, cache_dir: str | None, revision: str | None) -> dict[str, Any]:
+    with suppress(OSError, ValueError):  # Reading the architecture explains what is wrong with the name.
+        return PretrainedConfig.get_config_dict(name, cache_dir=cache_dir, revision=revision)[0]
+    return {}
+
+
+def check_quantization(config: Config) -> dict[str, Any]:
+    """Refuse a base whose quantization cannot load, without downloading its weights. Returns the settings, or none."""
+    name, cache_dir, revision = config.model_name_or_path, config.cache_dir, config.model_revision
+    settings = published_quantization(name, cache_dir, revision)
+    if not is_four_bit(settings):
+        return settings
+    # transformers stacks a layer's experts in one parameter, and has no way to stack 4-bit ones. Remote code need not.
+    runs_own_code = config.trust_remote_code and "auto_map" in _published_config(name, cache_dir, revision)
+    if not runs_own_code and any(map(_FOUR_BIT_EXPERT.search, stored_names(name, cache_dir, revision))):
+        raise UserError(
+            f"{name} holds its experts in bitsandbytes' 4 bits, which transformers cannot load. Name the original "
+            "model; --q_lora quantizes it as it loads, experts included."
+        )
+    return settings
 
 
 def is_four_bit(settings: Mapping[str, Any]) -> bool:
@@ -47,7 +74,7 @@ def is_four_bit(settings: Mapping[str, Any]) -> bool:
 def flags_for_base(config: Config) -> Config:
     """An adapter on a bitsandbytes base is QLoRA, and nothing more of that base is rounded."""
     name = config.model_name_or_path
-    settings = published_quantization(name, config.cache_dir, config.model_revision)
+    settings = check_quantization(config)
     if not is_four_bit(settings):
         if settings:
             method = settings["quant_method"].upper()

@@ -1,6 +1,6 @@
 """How a base's files hold its tensors: under which names, and which ones the model has no place for."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,18 +49,32 @@ def stored_tensors(paths: Iterable[Path]) -> dict[str, torch.Tensor]:
 
 
 def stored_layout(model: Any, stored: Mapping[str, torch.Tensor]) -> StoredLayout:
-    """Follows each name as `from_pretrained` does, whose report leaves out the tensors that it expects to drop."""
-    transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    """Sort the stored tensors by their use. `from_pretrained`'s report leaves out those that it expects to drop."""
     own, tied = model.state_dict(), tied_names(model)
     layout = StoredLayout(vocabulary=len(model.get_input_embeddings().weight))
-    for name, tensor in stored.items():
-        target, converted = rename_source_key(name, renamings, converters, model.base_model_prefix, own)
-        if target not in own and name in own:
-            target, converted = name, None
+    for name, target, converted in follow_names(model, stored, own):
         if target not in own:
-            layout.unused[name] = tensor
+            layout.unused[name] = stored[name]
         elif not converted:
             layout.used[name] = tied.get(target, target)
     return layout
+
+
+def follow_names(model: Any, names: Iterable[str], own: Mapping[str, Any]) -> Iterator[tuple[str, str, bool]]:
+    """Follow stored names to the model's `own`, as `from_pretrained` does.
+
+    Yields each name, the one that it leads to, and whether the tensor is joined with others or split on the way.
+    """
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    for name in names:
+        target, converted = rename_source_key(name, renamings, converters, model.base_model_prefix, own)
+        if target not in own and name in own:
+            target, converted = name, None
+        yield name, target, bool(converted)
+
+
+def has_converters(model: Any) -> bool:
+    """Whether transformers may join or split any of the model's tensors as it loads them."""
+    return any(isinstance(each, WeightConverter) for each in get_model_conversion_mapping(model))
