@@ -13,6 +13,7 @@ import ray.train
 from ray.train.torch import TorchTrainer
 
 import steadytune
+from steadytune.config.declaration import path_to_write
 
 
 def settings(model: str, data: Path, out: Path, gpu: bool) -> steadytune.Config:
@@ -36,11 +37,18 @@ def worker(job: dict[str, steadytune.Config]) -> None:
     ray.train.report(history[-1])
 
 
+def local_path(text: str) -> Path:
+    try:
+        return Path(path_to_write("--out", text))
+    except steadytune.UserError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="databricks/dolly-v2-7b")
     parser.add_argument("--data", type=Path, required=True, help='rows such as {"text": "..."}')
-    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--out", type=local_path, required=True)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--cpu", action="store_true", help="use no GPUs")
     given = parser.parse_args()

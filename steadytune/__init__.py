@@ -1,9 +1,11 @@
 """Supervised fine-tuning whose loss curve depends on data, seed and hyperparameters, and not on the hardware."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from .config import Config
+from .engines.zero.config import with_file_values
 from .errors import RunError, Stopped, UserError
 from .training.callbacks import Callback
 
@@ -20,6 +22,11 @@ def train(
     launcher's environment. `train_rows` and `eval_rows`, each a `datasets.Dataset` or a list of dicts, take the place
     of the data flags, and must be the same on every rank.
     """
-    from .training.run import train_from_python  # Deferred, so that --help and a mistyped flag do not wait for torch.
+    if not isinstance(callbacks, Sequence) or not all(isinstance(each, Callback) for each in callbacks):
+        raise UserError("callbacks takes a list of objects whose classes derive from steadytune.Callback.")
+    config = replace(config, **with_file_values(config.given, config.deepspeed))
+    # Deferred, so that --help and a mistyped flag do not wait for torch.
+    from .training.inputs import Rows
+    from .training.run import run
 
-    return train_from_python(config, train_rows, eval_rows, callbacks)
+    return run(config, Rows(train_rows, eval_rows), callbacks)

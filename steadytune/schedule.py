@@ -1,5 +1,6 @@
 """A run's plan: how many updates it makes, on how many examples, at which rate, and what falls due after each."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -7,11 +8,14 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import get_scheduler
+from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION, SchedulerType, get_scheduler
 
 from .config import Config
 from .errors import UserError, one_line
 from .standalone.accumulation import clamp_accumulation
+
+# Arguments of transformers' schedules that the plan and the loop set.
+_OWN_ARGUMENTS = ("optimizer", "num_warmup_steps", "num_training_steps", "last_epoch")
 
 
 @dataclass(frozen=True)
@@ -39,15 +43,22 @@ class Plan:
 
     def rate(self, step: int) -> float:
         """The learning rate of update `step`, counted from 0."""
-        # transformers' warm-up starts at 0, which wastes the first update. This one is a step ahead of it.
-        factor = (step + 1) / self.warmup_steps if step < self.warmup_steps else self._decay(step)
+        factor = self._warmup(step) if step < self.warmup_steps else self._schedule(step)
         since_rewarm = step - self.rewarm_from
         if 0 <= since_rewarm < self.rewarm_steps:
             factor *= (since_rewarm + 1) / self.rewarm_steps
         return self.learning_rate * factor
 
+    def _warmup(self, step: int) -> float:
+        """The share of the peak rate, a step ahead of transformers, whose warm-up wastes an update at 0."""
+        if self.lr_scheduler_type == "cosine_warmup_with_min_lr":  # Ahead already, or it starts at warmup_lr_rate.
+            return self._schedule(step)
+        if self.lr_scheduler_type == "constant" or step + 1 == self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        return self._schedule(step + 1)
+
     @cached_property
-    def _decay(self) -> Callable[[int], float]:
+    def _schedule(self) -> Callable[[int], float]:
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=self.learning_rate)
         scheduler = get_scheduler(
             self.lr_scheduler_type, optimizer, self.warmup_steps, self.total_steps, dict(self.lr_scheduler_kwargs)
@@ -98,13 +109,30 @@ def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, int])
     from_checkpoint: dict[str, Any] = {name: value for name, value in kept.items() if name != "global_batch"}
     plan = replace(plan, **from_checkpoint)
     try:
-        plan.rate(total - 1)  # transformers finds fault with a schedule's arguments only when it is used.
-    except (TypeError, ValueError, ZeroDivisionError) as error:
+        for step in (0, total - 1):  # transformers finds fault with a schedule's arguments only when it is used.
+            plan.rate(step)
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(
             f"--lr_scheduler_type {plan.lr_scheduler_type} does not work with --lr_scheduler_kwargs "
             f"{plan.lr_scheduler_kwargs}: {one_line(error)}"
         ) from None
     return plan
+
+
+def refuse_ignored_arguments(plan: Plan) -> None:
+    """Refuse the keys of --lr_scheduler_kwargs that transformers accepts and then does not use."""
+    kind, arguments = plan.lr_scheduler_type, plan.lr_scheduler_kwargs
+    accepted = inspect.signature(TYPE_TO_SCHEDULER_FUNCTION[SchedulerType(kind)]).parameters
+    for key in arguments:
+        if key not in accepted or key in _OWN_ARGUMENTS:
+            when = f"with --lr_scheduler_type {kind}"
+        elif key.startswith("warmup_") and not plan.warmup_steps:
+            when = "without --warmup_steps or --warmup_ratio"
+        elif key == "num_cycles" and arguments.get("decay_type", "cosine") != "cosine":
+            when = "unless decay_type is cosine"
+        else:
+            continue
+        raise UserError(f"{key} in --lr_scheduler_kwargs would be ignored {when}. Leave it out.")
 
 
 def _count(value: float, total: int) -> int:

@@ -63,6 +63,7 @@ class RunState:
     system_prompt: str | None = None  # The one that every row has. This and the next are for `steadytune chat`.
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # Those of most answers.
     label_flags: dict[str, Any] = field(default_factory=dict)  # So that `steadytune eval` labels rows as the run did.
+    settings: dict[str, Any] = field(default_factory=dict)  # The last command's, of those that decide the result.
     timed: bool = False  # Whether the last checkpoint was saved only because --save_minutes had passed.
     finished: bool = False
     exported_step: int | None = None  # Whose weights a finished run exported.

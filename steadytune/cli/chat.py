@@ -9,6 +9,7 @@ from ..errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", help="a run's output folder, or any model's name")
+    parser.add_argument("--base", help="an adapter's base model, if not the one that it names")
     parser.add_argument("--system", help="system prompt (the one that every training row had)")
     parser.add_argument("--chat_template_kwargs", default="{}", help="the template's arguments, as JSON (as trained)")
     parser.add_argument("--max_new_tokens", type=int, default=256, help="longest answer (256)")
@@ -20,6 +21,7 @@ def run(given: argparse.Namespace) -> None:
         raise UserError("--max_new_tokens must be at least 1.")
     template_kwargs = json_object("--chat_template_kwargs", given.chat_template_kwargs)
     folder = Path(checked_path("The model's name", given.folder))
+    base = None if given.base is None else checked_path("--base", given.base)
     from .conversation import converse  # Here, so that --help does not wait for torch.
 
-    converse(folder, given.system, template_kwargs, given.max_new_tokens, given.trust_remote_code)
+    converse(folder, base, given.system, template_kwargs, given.max_new_tokens, given.trust_remote_code)

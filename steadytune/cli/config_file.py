@@ -82,9 +82,13 @@ def _load_json(content: bytes) -> Any:
 
 def read_config_file(path: str, environment: MutableMapping[str, str]) -> Spelled:
     """The file's flags. The variables of its `env` section are set in `environment`."""
-    settings = _migrated(_load(path))
+    settings = _load(path)
+    # The run_config.yaml of earlier releases lists every setting, even one that only a dry run can be given.
+    lists_defaults = "ddp_find_unused_parameters" in settings and settings.get("plan_gpus", "") is None
+    if lists_defaults:
+        settings = _without_ignored(settings)
     _set_variables(settings.pop("env", None) or {}, path, environment)
-    spelled = Spelled()
+    spelled = Spelled(lists_defaults=lists_defaults)
     known = set(known_names()) - {"config"}
     for key, value in settings.items():
         name = _flag_name(key)
@@ -124,10 +128,12 @@ def _load(path: str) -> dict[Any, Any]:
     return settings if is_json else _typed_sections(settings)
 
 
-def _migrated(settings: dict[Any, Any]) -> dict[Any, Any]:
-    """A run_config.yaml of release 0.1 may have "" for a path not given. It names every flag of that release."""
-    is_of_0_1 = {"cuda_graphs", "ddp_find_unused_parameters"} <= settings.keys() and "fp8_base" not in settings
-    return {name: value for name, value in settings.items() if value != ""} if is_of_0_1 else settings
+def _without_ignored(settings: dict[Any, Any]) -> dict[Any, Any]:
+    """An earlier release's run_config.yaml without the values that its run ignored, and that are now refused."""
+    ignored = [name for name, value in settings.items() if value == "" and name != "fsdp"]  # A path not given.
+    if settings.get("save_strategy") == "no":
+        ignored.append("save_minutes")
+    return {name: value for name, value in settings.items() if name not in ignored}
 
 
 def _typed_sections(settings: dict[Any, Any]) -> dict[Any, Any]:

@@ -18,23 +18,33 @@ from ..file_names import ADAPTER_CONFIG
 from ..model.architecture import is_for_wrapper, load_config
 from ..model.families.wrappers import as_causal_lm, auto_class
 from ..model.generation import Prompter, Writer, stop_ids
+from ..model.identity import model_identity
+from ..model.loading.fingerprint import sample_fingerprint, whole_digest
 from ..model.loading.load import load_model
 from ..model.lora.four_bit import quantize, quantize_experts, require_bitsandbytes
 from ..model.objective import ForwardMode
 from ..model.transform import replace_forwards
 from ..report.console import printable, quiet_libraries
+from ..resume.adapter_base import check_adapter_base
 from ..resume.given_adapter import trained_flags
 from ..standalone.resize import resize_embeddings
 
 
 def converse(
-    folder: Path, system: str | None, template_kwargs: Mapping[str, Any], max_new_tokens: int, trust_remote_code: bool
+    folder: Path,
+    base_name: str | None,
+    system: str | None,
+    template_kwargs: Mapping[str, Any],
+    max_new_tokens: int,
+    trust_remote_code: bool,
 ) -> None:
     """Answers each line of standard input, greedily, with the conversation so far."""
     if folder.exists() and not holds_model(folder):
         raise UserError(f"{folder} holds no model. For a checkpoint, run `steadytune checkpoint export` first.")
+    if base_name and not (folder / ADAPTER_CONFIG).exists():
+        raise UserError(f"--base is for an adapter's folder, and {folder} has no {ADAPTER_CONFIG}.")
     with quiet_libraries():
-        writer = _load(folder, trust_remote_code)
+        writer = _load(folder, base_name, trust_remote_code)
         prompter = _prompter(writer.tokenizer, RunState.of_model(folder), system, template_kwargs)
         turns: list[dict[str, str]] = []
         if sys.stdin.isatty():
@@ -76,11 +86,11 @@ def _next_line() -> str | None:
         return None
 
 
-def _load(folder: Path, trust_remote_code: bool) -> Writer:
+def _load(folder: Path, base_name: str | None, trust_remote_code: bool) -> Writer:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if (folder / ADAPTER_CONFIG).exists():
-            model = _load_adapter(folder, len(tokenizer), trust_remote_code)
+            model = _load_adapter(folder, base_name, len(tokenizer), trust_remote_code)
         else:
             loader = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
             # By default transformers would put kernels from the Hub, which nothing has checked, into some layers.
@@ -96,16 +106,19 @@ def _load(folder: Path, trust_remote_code: bool) -> Writer:
     return Writer(model.eval(), tokenizer, stops)
 
 
-def _load_adapter(folder: Path, tokens: int, trust_remote_code: bool) -> Any:
+def _load_adapter(folder: Path, base_name: str | None, tokens: int, trust_remote_code: bool) -> Any:
     """On the base as training loads it. AutoPeftModelForCausalLM would drop towers, and widen no quantized base."""
     from peft import PeftConfig, PeftModel
 
     settings = PeftConfig.from_pretrained(str(folder))
-    name, revision = str(settings.base_model_name_or_path), settings.revision
+    name, revision = (base_name, None) if base_name else (str(settings.base_model_name_or_path), settings.revision)
     config, _ = load_config(name, None, trust_remote_code, revision)
     base = load_model(
         name, config if is_for_wrapper(folder) else as_causal_lm(config), None, trust_remote_code, revision
     )
+    digest = whole_digest(base, name, rows=len(base.get_input_embeddings().weight))
+    identity = model_identity(name, base.config, sample_fingerprint(base), digest)
+    check_adapter_base(folder, identity, revision, how_to_name="with --base")
     resize_embeddings(base, tokens)
     flags, dtype = trained_flags(folder), base.dtype
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -3,26 +3,26 @@
 import argparse
 from pathlib import Path
 
+from ..config.declaration import path_to_write
+
 _PARTS = ("links", "folder", "kernels", "engines", "speed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Start it as you start training, with the same launcher and ranks. It downloads nothing."
-    parser.add_argument(
-        "--output_dir", type=Path, default=Path(), help="the folder to try, where runs will write (the current one)"
-    )
-    parser.add_argument(
-        "--json", type=Path, default=Path("steadytune-doctor.json"), help="where the report goes (%(default)s)"
-    )
+    parser.add_argument("--output_dir", default=".", help="the folder to try, where runs will write (the current one)")
+    parser.add_argument("--json", default="steadytune-doctor.json", help="where the report goes (%(default)s)")
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="the parts to check (all)")
     parser.add_argument("--use_cpu", action="store_true", help="check the CPU even if there is a GPU")
     parser.add_argument("--timeout", type=_seconds, default=120, help="seconds that a rank waits for the others (120)")
 
 
 def run(given: argparse.Namespace) -> None:
+    folder = Path(path_to_write("--output_dir", given.output_dir))
+    report = Path(path_to_write("--json", given.json))
     from ..doctor.examine import examine
 
-    examine(given.only, given.output_dir, given.json, given.use_cpu, given.timeout)
+    examine(given.only, folder, report, given.use_cpu, given.timeout)
 
 
 def _seconds(text: str) -> int:

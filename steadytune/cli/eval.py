@@ -8,9 +8,11 @@ from os.path import expanduser
 from pathlib import Path
 
 from ..config import Config
+from ..config.declaration import path_to_write
 from ..config.export import ExportFlags
 from ..config.optimization import OptimizationFlags
 from ..config.run import RunFlags
+from ..engines.zero.config import with_file_values
 from ..errors import UserError
 from . import same_on_every_rank
 from .flags import parse_flags
@@ -25,9 +27,7 @@ _FOR_TRAINING -= {"per_device_eval_batch_size", "seed", "data_seed", "disable_tq
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL --data_path FILE [--predictions FILE] [flags]"
     parser.add_argument("model", metavar="MODEL", help="a model or an adapter: a folder, or a name on the Hub")
-    parser.add_argument(
-        "--predictions", metavar="FILE", type=expanduser, help="generate each row's last answer, and write JSON Lines"
-    )
+    parser.add_argument("--predictions", metavar="FILE", help="generate each row's last answer, and write JSON Lines")
     parser.add_argument("--max_new_tokens", type=int, help="longest prediction (twice the longest answer, at least 64)")
     parser.epilog = "The data and hardware flags of `steadytune train` apply, and so do its launchers."
     parser.set_defaults(training_flags=[])
@@ -38,9 +38,9 @@ def run(given: argparse.Namespace) -> None:
     from ..training.predictions import Predictions
 
     with same_on_every_rank():
-        config, allowed_precisions = _read_flags(given), _allowed_precisions(given)
+        config = _read_flags(given)
     predictions = Predictions(Path(given.predictions), given.max_new_tokens) if given.predictions else None
-    scores = evaluate(config, predictions, allowed_precisions)
+    scores = evaluate(config, predictions)
     lines = {
         "Loss": f"{scores.loss:.6f}",
         "Perplexity": f"{scores.perplexity:.4f}",
@@ -56,8 +56,8 @@ def run(given: argparse.Namespace) -> None:
 def _read_flags(given: argparse.Namespace) -> Config:
     from ..training.evaluate import trained_with
 
-    if given.predictions == "":
-        raise UserError("--predictions needs the name of a file.")
+    if given.predictions is not None:
+        given.predictions = path_to_write("--predictions", given.predictions)
     if given.max_new_tokens is not None and (given.max_new_tokens < 1 or not given.predictions):
         raise UserError("--max_new_tokens must be at least 1, and needs --predictions.")
     defaults = {"model_name_or_path": given.model, **trained_with(Path(expanduser(given.model)))}
@@ -67,22 +67,13 @@ def _read_flags(given: argparse.Namespace) -> Config:
     if config.eval_data_path or config.eval_fraction or config.validation_split_percentage:
         raise UserError("`steadytune eval` measures all the rows of --data_path. Name the file with that flag alone.")
     config = _with_evaluation_rows_measured(config)
-    idle = [name for name in sorted(_FOR_TRAINING) if getattr(config, name) != getattr(Config, name)]
+    idle = sorted(_FOR_TRAINING.intersection(config.given))
     if idle:
         notes.append(f"These have no effect on an evaluation: --{', --'.join(idle)}.")
     for note in notes:
         logger.info(note)
-    return replace(config, **{name: getattr(Config, name) for name in idle})
-
-
-def _allowed_precisions(given: argparse.Namespace) -> list[str]:
-    """The 16-bit precisions that would stand as a default. `Config` cannot tell `--bf16 False` from no flag."""
-
-    def stands(precision: str) -> bool:
-        defaults = {"model_name_or_path": given.model, precision: True}
-        return parse_flags(given.training_flags, os.environ, defaults)[0].precision == precision
-
-    return [precision for precision in ("bf16", "fp16") if stands(precision)]
+    used = {name: value for name, value in config.given.items() if name not in idle}
+    return Config(**with_file_values(used, config.deepspeed))  # The engine still holds the flags to its file.
 
 
 def _with_evaluation_rows_measured(config: Config) -> Config:

@@ -6,8 +6,7 @@ from typing import Any
 
 from ..config import EXCLUSIVE, Config
 from ..config.declaration import checked_value
-from ..engines.zero import config as zero_config
-from ..engines.zero import file as zero_file
+from ..engines.zero.config import with_file_values
 from ..errors import UserError
 from . import other_flags, translations
 from .config_file import read_config_file
@@ -57,17 +56,25 @@ def parse_flags(
     file.flags = [(name, words) for name, words in file.flags if name not in on_command_line]
     spelled = dict([*file.flags, *command_line.flags])
 
-    given = _overlay(_read(file, findings), _read(command_line, findings))
+    in_file, typed = _read(file, findings), _read(command_line, findings)
+    given = _overlay(in_file, typed)
     findings.refuse_problems()
     translations.settle(spelled, given, findings.notes)
     given = accelerate_settings(environment, given) | given
-    if given.get("deepspeed"):
-        given = zero_config.stated_flags(zero_file.read(given["deepspeed"]), given) | given
+    given = with_file_values(given, _overlay(defaults, given).get("deepspeed"))
     translations.take_precision_from_dtype(spelled, given, findings.notes)
-    config = Config(**_overlay(defaults, given))
-    translations.compare_with_trl(spelled, {*defaults, *given}, config, findings.notes)
+    settings = _overlay(defaults, given)
+    if file.lists_defaults:  # Only there, nothing but its value shows whether a setting was given.
+        for name in in_file.keys() - typed.keys():
+            if name in settings and settings[name] == FIELDS[name].default:
+                del settings[name]
+    config = Config(**settings)
+    translations.compare_with_trl(spelled, config, findings.notes)
     if config.global_batch_size and "gradient_accumulation_steps" in on_command_line:
         findings.notes["batch"] = "--gradient_accumulation_steps has no effect beside --global_batch_size."
+    for interval, strategy in (("save_steps", "save_strategy"), ("eval_steps", "eval_strategy")):
+        if interval in config.given and getattr(config, strategy) in ("no", "epoch"):
+            findings.notes[interval] = f"--{interval} has no effect with --{strategy} {getattr(config, strategy)}."
     if config.ddp_find_unused_parameters:
         findings.notes["ddp"] = "--ddp_find_unused_parameters has no effect: DDP always allows unused parameters."
     return config, list(findings.notes.values())

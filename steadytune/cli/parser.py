@@ -36,6 +36,7 @@ class Spelled:
     flags: list[tuple[str, list[str]]] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     config_file: str | None = None
+    lists_defaults: bool = False  # Whether the flags include those that nobody gave.
 
 
 def known_names() -> list[str]:

@@ -11,7 +11,6 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..config.declaration import LARGEST_COUNT
 from ..errors import UserError
 from ..report.console import console
 from . import exit_status, train_command
@@ -22,7 +21,6 @@ logger = logging.getLogger(__spec__.name)  # __name__ is "__main__" when the rec
 
 _LEADING_ARGUMENTS = ("model_name_or_path", "data_path", "output_dir")
 _DATA_FLAGS = ("data_path", "train_file", "dataset_name")
-_NOT_GIVEN = LARGEST_COUNT  # A default that shows whether the recipe, a flag or a file has set a count.
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ def read_job(words: Sequence[str], environment: MutableMapping[str, str], ranks:
     flags = _name_leading_arguments(words[boundary + 1 :])
     defaults, notes = read_defaults(words[:boundary])
     defaults.setdefault("per_device_train_batch_size", _count(environment, "BATCH", 1))
-    config, _ = parse_flags(flags, environment, {"gradient_accumulation_steps": _NOT_GIVEN} | defaults)
+    config, _ = parse_flags(flags, environment, defaults)
     if config.lean_optimizer:  # The recipe's ZeRO would run it in 32 bits. --auto_fit shards with FSDP2 if it must.
         defaults.pop("deepspeed", None)
 
@@ -55,7 +53,7 @@ def read_job(words: Sequence[str], environment: MutableMapping[str, str], ranks:
     batch = config.per_device_train_batch_size
     accumulation = max((total + ranks * batch // 2) // (ranks * batch), 1)  # To the nearest whole number.
     reached = accumulation * ranks * batch
-    if config.gradient_accumulation_steps == _NOT_GIVEN and not config.global_batch_size:
+    if "gradient_accumulation_steps" not in config.given and not config.global_batch_size:
         defaults["gradient_accumulation_steps"] = accumulation
         least_nodes, most_nodes = _nodes(environment)
         if least_nodes < most_nodes:  # Rounding would make the loss curve depend on how many nodes came first.

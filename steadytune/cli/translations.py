@@ -1,6 +1,6 @@
 """Other scripts' flags that have a meaning here, and are more than another name for a `Config` field."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..config import Config
@@ -115,8 +115,8 @@ def take_precision_from_dtype(words: Words, values: Values, notes: dict[str, str
             notes[name] = f"--{name} {words[name][0]} runs as --{precision}. Trained weights are kept in fp32."
 
 
-def compare_with_trl(words: Words, stated: Collection[str], config: Config, notes: dict[str, str]) -> None:
-    """Tell someone who comes from TRL where the same command trains differently. `stated` are the fields given."""
+def compare_with_trl(words: Words, config: Config, notes: dict[str, str]) -> None:
+    """Tell someone who comes from TRL where the same command trains differently."""
     if "packing" in words and all(truth(word) for word in words["packing"]):
         batch, accumulation = config.per_device_train_batch_size, config.gradient_accumulation_steps
         notes["packing"] += (
@@ -133,5 +133,5 @@ def compare_with_trl(words: Words, stated: Collection[str], config: Config, note
     if config.lora:
         theirs["lora_dropout"] = "--lora_dropout 0.05"
         theirs["lora_target_modules"] = "--lora_target_modules q_proj v_proj (for most models)"
-    if missing := [flag for name, flag in theirs.items() if name not in stated]:
+    if missing := [flag for name, flag in theirs.items() if name not in config.given]:
         notes["trl"] = f"The defaults here are not TRL's. For those, add: {', '.join(missing)}."

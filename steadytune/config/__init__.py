@@ -1,11 +1,13 @@
 """Everything that describes a run. Each field is also a command-line flag of the same name."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 
 from ..errors import UserError
 from .data import DataFlags
 from .declaration import checked_value
 from .export import ExportFlags
+from .given import GivenSettings
 from .hardware import HardwareFlags
 from .lora import LoraFlags
 from .model import ModelFlags
@@ -28,18 +30,18 @@ EXCLUSIVE = (
 
 # A dataclass takes the fields of its last base first, so --help lists the groups from right to left.
 @dataclass(frozen=True, kw_only=True)
-class Config(ExportFlags, RunFlags, LoraFlags, HardwareFlags, OptimizationFlags, DataFlags, ModelFlags):
+class Config(ExportFlags, RunFlags, LoraFlags, HardwareFlags, OptimizationFlags, DataFlags, ModelFlags, GivenSettings):
     """A run's settings. Paths may be `Path` objects, and a field that holds several values also takes a single one."""
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _given_before: Collection[str]) -> None:
         for spec in fields(self):
             object.__setattr__(self, spec.name, checked_value(spec, getattr(self, spec.name)))
         if not self.model_name_or_path:
             raise UserError("--model_name_or_path is required.")
         for pair in EXCLUSIVE:
-            if all(getattr(self, name) not in (None, "", getattr(Config, name)) for name in pair):
+            if all(map(self.asks_for, pair)):
                 raise UserError("Give --{} or --{}, not both.".format(*pair))
         self._check_data()
         self._check_optimization()
-        self._check_lora()
-        self._check_run()
+        self._check_lora(self.asks_for)
+        self._check_run(self.asks_for)

@@ -1,6 +1,7 @@
-"""A run's whole configuration as a file that --config reads."""
+"""A run's configuration as a file that --config reads."""
 
 import json
+import textwrap
 from dataclasses import fields
 
 import yaml
@@ -8,12 +9,15 @@ import yaml
 from . import Config
 from .secrets import public_settings
 
-_HEADER = "# Every setting of this run but its secrets. To use them again: steadytune train --config THIS_FILE\n"
+_HEADER = (
+    "# The settings that this run was given, without its secrets. The others are comments, with their defaults.\n"
+    "# To use them again: steadytune train --config THIS_FILE\n"
+)
 
 
 def config_as_yaml(config: Config) -> str:
     """One block for each group of flags, in the order of --help."""
-    blocks, settings = [_HEADER], public_settings(config)
+    blocks, settings, given = [_HEADER], public_settings(config), config.given
     for spec in fields(config):
         if "group" in spec.metadata:
             blocks.append(f"\n# {spec.metadata['group']}\n")
@@ -21,5 +25,6 @@ def config_as_yaml(config: Config) -> str:
             value = settings[spec.name]
             # Unless it may escape it, PyYAML writes U+0085 as a line break, which it reads back as a space.
             readable = "\x85" not in json.dumps(value, ensure_ascii=False)
-            blocks.append(yaml.safe_dump({spec.name: value}, allow_unicode=readable, width=120))
+            lines = yaml.safe_dump({spec.name: value}, allow_unicode=readable, width=120)
+            blocks.append(lines if spec.name in given else textwrap.indent(lines, "# "))
     return "".join(blocks)

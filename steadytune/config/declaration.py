@@ -1,6 +1,7 @@
 """How a flag is declared, and the rules that its value is held to."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import Field, field
@@ -19,10 +20,16 @@ LARGEST_COUNT = 10**12
 _LARGEST: dict[Any, float] = {int: LARGEST_COUNT, int | None: LARGEST_COUNT, float: 1e30, float | None: 1e30}
 _PATH_ENDINGS = ("_path", "_dir", "_checkpoint")
 _OTHER_PATHS = ("tokenizer_name", "config_name", "dataset_name", "template", "deepspeed", "dump_labels")
+# One slash is enough, since `Path("s3://bucket")` is "s3:/bucket". One letter before the colon is a drive.
+_URL = re.compile(r"[a-z][a-z0-9+.:-]+:/", re.IGNORECASE)
 
 
 def flag(default: Any, text: str, *aliases: str, secret: bool = False, **rules: Any) -> Any:
-    """A field with its help text. Rules: `choices`, `least`, `below`, and `group`, which opens a help section."""
+    """A field with its help text.
+
+    Rules: `choices`, `least`, `below`, `written` for a path that a run writes to, and `group`, which opens a help
+    section.
+    """
     # Whatever lists a run's flags must leave out those with repr=False.
     return field(default=default, repr=not secret, metadata={"help": text, "aliases": aliases, **rules})
 
@@ -85,7 +92,18 @@ def _plain(spec: Field[Any], value: Any) -> Any:
         return None
     if not isinstance(value, str) or not (spec.name.endswith(_PATH_ENDINGS) or spec.name in _OTHER_PATHS):
         return value
-    return value if value == spec.default else checked_path(f"--{spec.name}", value)
+    check = path_to_write if spec.metadata.get("written") else checked_path
+    return value if value == spec.default else check(f"--{spec.name}", value)
+
+
+def path_to_write(what: str, text: str) -> str:
+    """`checked_path` for a file or folder that a command writes. A URL would become a local folder such as `s3:`."""
+    if _URL.match(text):
+        raise UserError(
+            f"{what} {text} is a URL, and steadytune writes only to the file system. Give a local path and upload it "
+            "afterwards, or mount the storage."
+        )
+    return checked_path(what, text)
 
 
 def checked_path(what: str, text: str) -> str:

@@ -1,6 +1,7 @@
 """The flags of LoRA and QLoRA."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 from ..errors import UserError
@@ -45,7 +46,7 @@ class LoraFlags:
     def quantizes_experts(self) -> bool:
         return bool(self.q_lora) and self.quantize_moe_experts is not False
 
-    def _check_lora(self) -> None:
+    def _check_lora(self, asks_for: Callable[[str], bool]) -> None:
         if self.quantize_moe_experts and not self.q_lora:
             raise UserError("Give --q_lora with --quantize_moe_experts.")
         if self.q_lora and self.fp8_base:
@@ -55,11 +56,7 @@ class LoraFlags:
                 "--lora_bias cannot train under --q_lora: bitsandbytes would round the biases to 16 bits in place."
             )
         need_lora = [spec.name for spec in fields(self) if describes_adapter(spec.name)]
-        given = [
-            f"--{name}"
-            for name in (*need_lora, "merge_lora", "fp8_base")
-            if getattr(self, name) != getattr(LoraFlags, name)
-        ]
+        given = [f"--{name}" for name in (*need_lora, "merge_lora", "fp8_base") if asks_for(name)]
         if given and not self.lora and not self._starts_from_adapter():
             raise UserError(f"Give --use_lora or --lora_r with {', '.join(given)}.")
 

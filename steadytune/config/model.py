@@ -11,7 +11,7 @@ class ModelFlags:
     model_revision: str | None = flag(None, "Branch, tag or commit of a model on the Hub: main.")
     tokenizer_name: str | None = flag(None, "Tokenizer, if not the model's own.", "tokenizer_path")
     config_name: str | None = flag(None, "Model configuration, if not the model's own.")
-    cache_dir: str | None = flag(None, "Folder for downloads and tokenized data.")
+    cache_dir: str | None = flag(None, "Folder for downloads and tokenized data.", written=True)
     trust_remote_code: bool = flag(False, "Run the code that ships with the model.")
     use_special_tokens: bool = flag(
         False, "Add Self-RAG's reflection tokens and mask retrieved passages.", "use_special_token"

@@ -1,5 +1,6 @@
 """The flags of checkpoints, evaluation, logs and the dry run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..errors import UserError
@@ -8,7 +9,9 @@ from .declaration import STRATEGIES, flag
 
 @dataclass(frozen=True, kw_only=True)
 class RunFlags:
-    output_dir: str = flag("", "Folder for checkpoints, logs and the final model (OUT).", group="Checkpoints")
+    output_dir: str = flag(
+        "", "Folder for checkpoints, logs and the final model (OUT).", written=True, group="Checkpoints"
+    )
     save_strategy: str = flag("steps", "When to save a checkpoint.", choices=STRATEGIES)
     save_steps: float = flag(500, "Updates between checkpoints; below 1, a share of all updates.", least=0)
     save_minutes: float = flag(30, "Also save this long after the last checkpoint; 0 never does.", least=0)
@@ -38,14 +41,16 @@ class RunFlags:
     logging_first_step: bool = flag(False, "Log the first update too.")
     report_to: tuple[str, ...] = flag((), "Trackers: tensorboard, wandb, mlflow, all or none.")
     with_tracking: bool = flag(False, "Use every installed tracker unless --report_to names some.")
-    logging_dir: str | None = flag(None, "Folder for TensorBoard's files: OUT/runs.")
+    logging_dir: str | None = flag(None, "Folder for TensorBoard's files: OUT/runs.", written=True)
     run_name: str | None = flag(None, "The run's name in wandb and MLflow.")
     disable_tqdm: bool = flag(False, "Print plain lines on a terminal too.")
     sample_prompts: tuple[str, ...] = flag((), "Prompts to answer during training, or a file with one per line.")
     sample_max_new_tokens: int = flag(64, "Longest sample answer, in tokens.", least=1)
 
     dry_run: bool = flag(False, "Check flags and data and print the plan, without loading weights.", group="Preflight")
-    dump_labels: str | None = flag(None, "With --dry_run: write each example's ids and labels to this file.")
+    dump_labels: str | None = flag(
+        None, "With --dry_run: write each example's ids and labels to this file.", written=True
+    )
     plan_gpus: int | None = flag(None, "With --dry_run: plan for this many GPUs.", least=1)
     plan_gpu_memory: float | None = flag(None, "With --dry_run: plan for GPUs of this many GB.", least=1)
 
@@ -61,7 +66,12 @@ class RunFlags:
     def plans_for_another_machine(self) -> bool:
         return bool(self.plan_gpus or self.plan_gpu_memory)
 
-    def _check_run(self) -> None:
+    def _check_run(self, asks_for: Callable[[str], bool]) -> None:
+        if self.save_strategy == "no" and asks_for("save_minutes"):
+            raise UserError(
+                "--save_minutes asks for checkpoints, and --save_strategy no for none. Give --save_strategy steps or "
+                "epoch, or --save_minutes 0."
+            )
         if self.save_strategy == "steps" and not self.save_steps:
             raise UserError("--save_steps must be above 0.")
         if self.logging_strategy == "steps" and not self.logging_steps:

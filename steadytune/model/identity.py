@@ -118,7 +118,7 @@ def model_differences(saved: ModelIdentity, current: ModelIdentity) -> list[str]
     details = _changed_settings(old, new)[:3]
     if current.vocabulary < saved.vocabulary:
         details.append(f"its vocabulary had {saved.vocabulary:,} tokens, and has only {current.vocabulary:,}")
-    if not details and _weights_differ(saved, current):
+    if not details and weights_differ(saved, current):
         if saved.name == current.name:
             details.append(f"{current.name} has other weights than when the run began")
         else:
@@ -176,7 +176,7 @@ def _changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[st
     return changed
 
 
-def _weights_differ(saved: ModelIdentity, current: ModelIdentity) -> bool:
+def weights_differ(saved: ModelIdentity, current: ModelIdentity) -> bool:
     old, new = saved.digest, current.digest
     if old and new and old["rows"] == new["rows"]:
         return old != new

@@ -51,12 +51,11 @@ def resolve_adapter(config: Config) -> Config:
 
     settings = read_settings(folder)
     changes: dict[str, Any] = {flag: getattr(settings, name) for name, flag in _FLAGS.items()}
+    _refuse_other_settings(config, settings, folder)  # The layers are compared once there is a model to name them.
     if begun:
         changes |= dict.fromkeys(_LAYER_FLAGS, ())
-    else:
-        _refuse_other_settings(config, settings, folder)  # The layers are compared once there is a model to name them.
     changes |= {"use_lora": True, "lora_weight_path": str(folder)}
-    changes["lora_dropout"] = config.lora_dropout or settings.lora_dropout
+    changes["lora_dropout"] = config.given.get("lora_dropout", settings.lora_dropout)
     recorded = _adapter_flags(begun) if begun else trained_flags(folder)
     if config.q_lora is None:
         changes["q_lora"] = bool(recorded.get("q_lora"))
@@ -175,7 +174,7 @@ def _base_of(settings: Any, folder: Path) -> str:
 
 
 def _refuse_other_settings(config: Config, settings: Any, folder: Path) -> None:
-    asked = {name: flag for name, flag in _FLAGS.items() if getattr(config, flag) != getattr(Config, flag)}
+    asked = {name: flag for name, flag in _FLAGS.items() if flag in config.given}
     others = [name for name, flag in asked.items() if getattr(config, flag) != getattr(settings, name)]
     if others:
         own = ", ".join(f"--{_FLAGS[name]} {getattr(settings, name)}" for name in others)

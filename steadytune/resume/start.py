@@ -9,6 +9,7 @@ from typing import Any
 from ..checkpoint import files, store
 from ..checkpoint.foreign.reader import Foreign, open_foreign
 from ..checkpoint.manifest import read_manifest
+from ..checkpoint.model_files import holds_model
 from ..checkpoint.output_record import OutputRecord, is_whole_export
 from ..checkpoint.run_state import RunState
 from ..checkpoint.slices import SavedState
@@ -20,12 +21,14 @@ from ..engines.zero import config as zero_config
 from ..errors import UserError
 from ..identity import Continued, RunIdentity
 from ..model.build import Inputs, outline_identity, outline_model
-from ..model.identity import adapter_differences, differences, misfits
+from ..model.identity import adapter_differences, differences, misfits, weights_differ
 from ..model.loading.vocabulary import untrained_in_checkpoint
-from ..schedule import Plan, new_plan
+from ..schedule import Plan, new_plan, refuse_ignored_arguments
 from ..state import KINDS, Counters, Kind, StateReader
 from . import candidates, output_folder
+from .adapter_base import check_given_adapter
 from .candidates import absolute, names_again
+from .finished import Settings, changed_settings
 from .kept import KeptCheckpoints, best_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -52,11 +55,14 @@ class Start:
     kept: KeptCheckpoints = field(default_factory=KeptCheckpoints)
 
 
-def decide_start(config: Config, layout: Layout, inputs: Inputs, world: World) -> Start:
-    """Raises for all that can be refused without the model's weights. `confirm_start` checks those."""
+def decide_start(config: Config, settings: Settings, layout: Layout, inputs: Inputs, world: World) -> Start:
+    """Raises for all that can be refused without the model's weights. `confirm_start` checks those.
+
+    `settings` are the command's `result_settings`.
+    """
     if config.output_dir:
         world.on_leader(lambda: output_folder.check_inputs_are_safe(config, inputs.architecture))
-        if finished := world.on_leader(lambda: _finished_state(config, inputs)):
+        if finished := world.on_leader(lambda: _finished_state(config, settings, layout.ranks, inputs)):
             return Start(
                 finished, finished=True, continued=Continued.of(finished.identity), must_match=finished.identity
             )
@@ -73,13 +79,14 @@ def decide_start(config: Config, layout: Layout, inputs: Inputs, world: World) -
         else:
             start = _from_foreign(config, layout, inputs, checkpoint)
         _check_length(start)
+        _check_schedule(start)
     held_out = inputs.data.eval
     if held_out is not None and start.state.evaluates_on(held_out.fingerprint):
         logger.warning("The evaluation data has changed, so earlier evaluations no longer count toward the best.")
     if not config.output_dir:
         return start
     record = world.on_leader(lambda: output_folder.judge(config, inputs.architecture, start.state, checkpoint))
-    state = replace(start.state, run_id=record.run_id)
+    state = replace(start.state, run_id=record.run_id, settings=dict(settings))
     kept = world.on_leader(lambda: KeptCheckpoints.find(Path(config.output_dir), state, record.inherited, checkpoint))
     if config.load_best_model_at_end:
         best_checkpoint(config, state, kept, world)
@@ -95,10 +102,19 @@ def _check_length(start: Start) -> None:
         )
 
 
+def _check_schedule(start: Start) -> None:
+    """A run that resumes may keep the schedule that it has had."""
+    plan = asdict(start.state.plan)
+    if any(start.before.get(name) != plan[name] for name in ("lr_scheduler_type", "lr_scheduler_kwargs")):
+        refuse_ignored_arguments(start.state.plan)
+
+
 def confirm_start(start: Start, config: Config, identity: RunIdentity) -> None:
     """`identity` is that of the loaded model."""
     if start.must_match:
         _refuse_differences(start.checkpoint or Path(config.output_dir), start.must_match, identity)
+    else:
+        check_given_adapter(config, identity.model)
 
 
 def _plan(config: Config, ranks: int, inputs: Inputs, fixed: Mapping[str, int]) -> Plan:
@@ -112,30 +128,63 @@ def _fixed_by(plan: Plan) -> dict[str, int]:
     return {name: getattr(plan, name) for name in FIXED_BY_CHECKPOINT}
 
 
-def _finished_state(config: Config, inputs: Inputs) -> RunState | None:
+def _finished_state(config: Config, settings: Settings, ranks: int, inputs: Inputs) -> RunState | None:
+    """The state of the run in the output folder, if it has finished and this command would add nothing to it.
+
+    Raises if the command has no update left to make, and yet asks for another result.
+    """
     out = Path(config.output_dir)
     state = RunState.read(out)
-    if not (state and state.finished and is_whole_export(out)):
-        return None
-    if config.merge_lora and not (state.merged and is_whole_export(out / "merged")):
-        return None
-    if config.lora and OutputRecord.read(out / "base") and not is_whole_export(out / "base"):
+    if not (state and state.finished):
         return None
     named = config.resume_from_checkpoint
     if named and not names_again(named, state.named_start, state, config):
         return None
+    if not (holds_model(out) or store.checkpoints(out)):
+        return None  # Only its log is left.
     identity = outline_identity(config, inputs, Continued.of(state.identity))
-    if differences(state.identity, identity):
-        return None
-    if identity.model.vocabulary != state.identity.model.vocabulary:
-        return None
-    plan = _plan(config, 1, inputs, _fixed_by(state.plan))
+    if found := differences(state.identity, identity):
+        if store.checkpoints(out):
+            return None  # Resuming them names the differences, and how to start from their weights.
+        raise _another_result(out, found)
+    plan = _plan(config, ranks, inputs, _fixed_by(state.plan))
     if plan.total_steps > state.step and not state.out_of_patience(config.early_stopping_patience):
         return None
-    if config.load_best_model_at_end and _has_a_better_evaluation(config, state):
-        return None
     _check_initial_weights(config, state, out)
-    return state
+    found = changed_settings(state, settings, plan, _plan(config, ranks, inputs, {}))
+    if found := found + _changed_evaluation(config, state, inputs):
+        raise _another_result(out, found)
+    has_more_tokens = identity.model.vocabulary != state.identity.model.vocabulary
+    return None if has_more_tokens or _needs_another_export(config, state) else state
+
+
+def _changed_evaluation(config: Config, finished: RunState, inputs: Inputs) -> list[str]:
+    found, held_out = [], inputs.data.eval
+    was_recorded = finished.eval_fingerprint is not None or not finished.evaluations()
+    if held_out is not None and was_recorded and held_out.fingerprint != finished.eval_fingerprint:
+        found.append("it was not evaluated on this evaluation data, which `steadytune eval` can do")
+    if finished.exported_step not in (None, finished.step) and not config.load_best_model_at_end:
+        found.append("--load_best_model_at_end was True, and is False")
+    return found
+
+
+def _another_result(out: Path, found: list[str]) -> UserError:
+    return UserError(
+        f"{out} holds a finished run, and this command asks for another: {'; '.join(found)}. Give another "
+        "--output_dir, or the settings that the run had."
+    )
+
+
+def _needs_another_export(config: Config, finished: RunState) -> bool:
+    """Whether the command asks for an export that the finished run lacks, and that its checkpoint must give."""
+    out = Path(config.output_dir)
+    if not is_whole_export(out):
+        return True
+    if config.merge_lora and not (finished.merged and is_whole_export(out / "merged")):
+        return True
+    if config.lora and OutputRecord.read(out / "base") and not is_whole_export(out / "base"):
+        return True
+    return config.load_best_model_at_end and _has_a_better_evaluation(config, finished)
 
 
 def _has_a_better_evaluation(config: Config, state: RunState) -> bool:
@@ -262,7 +311,13 @@ def _foreign_run(checkpoint: Path) -> Continued:
 
 
 def _refuse_differences(folder: Path, saved: RunIdentity, current: RunIdentity) -> None:
-    if found := differences(saved, current):
+    found = differences(saved, current)
+    if found and saved.adapter and weights_differ(saved.model, current.model):
+        raise UserError(
+            f"The adapter in {folder} was trained on another base: {'; '.join(found)}. Give a copy of the model that "
+            "the run began from as --model_name_or_path; to train an adapter on this one, give a new --output_dir."
+        )
+    if found:
         raise UserError(
             f"Cannot resume from {folder}: {'; '.join(found)}. To start a new run from its weights, give "
             f"--init_from_checkpoint {folder} and a new --output_dir; to start over, just a new --output_dir."

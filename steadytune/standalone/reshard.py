@@ -905,6 +905,8 @@ def reshard(
     """
     source, target = Path(source), Path(target)
     with _explained(f"{source} cannot be resharded"):
+        if re.match(r"[a-z][a-z0-9+.:-]+:/", str(target), re.IGNORECASE):  # `Path` leaves one slash of "s3://".
+            raise Unreadable(f"the target {target} is a URL. Give a local path, and upload it afterwards")
         if not source.is_dir():
             raise Unreadable("it is not a folder")
         zero = find_zero(source)

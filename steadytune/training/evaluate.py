@@ -1,7 +1,6 @@
 """Measures a model or an adapter on data, on any engine, and trains nothing."""
 
 import logging
-from collections.abc import Collection
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -21,6 +20,7 @@ from ..model.loading.load import stored_dtype
 from ..model.objective import Objective
 from ..model.parameters import DTYPES, trained
 from ..model.prepare import prepare_model
+from ..resume.adapter_base import check_given_adapter
 from ..resume.given_adapter import resolve_adapter
 from ..schedule import new_plan
 from .answering import Answerer
@@ -52,12 +52,12 @@ def trained_with(folder: Path) -> dict[str, Any]:
     return state.label_flags if state else {}
 
 
-def evaluate(config: Config, predictions: Predictions | None, allowed_precisions: Collection[str] = ()) -> Scores:
-    """Measure the model on the data. `allowed_precisions` are as in `with_own_precision`."""
+def evaluate(config: Config, predictions: Predictions | None) -> Scores:
+    """Measure the model on the data."""
     with joined_process(config, builds_engine=True) as world:
         with world.together():
             config = resolve_adapter(config)
-        config = with_own_precision(config, allowed_precisions, world)
+        config = with_own_precision(config, world)
         with world.together():
             layout = choose_layout(config, world.size)
         config = fit_to_device(config, layout, world.device)
@@ -67,6 +67,7 @@ def evaluate(config: Config, predictions: Predictions | None, allowed_precisions
             world.on_leader(lambda: predictions.check(config, data))
 
         model = prepare_model(config, inputs.architecture, inputs.tokenizer, data, world)
+        world.on_leader(lambda: check_given_adapter(config, model.identity.model))
         logger.info("%-11s %s", "Path", model.mode)
         _freeze_nearly_all(model.model)
         objective = Objective(model.model, model.mode)
@@ -84,15 +85,16 @@ def evaluate(config: Config, predictions: Predictions | None, allowed_precisions
         return Scores(loss / tokens, correct / tokens, tokens, tally)
 
 
-def with_own_precision(config: Config, allowed: Collection[str], world: World) -> Config:
+def with_own_precision(config: Config, world: World) -> Config:
     """On a GPU, compute in the 16-bit dtype that the model is stored in, if no flag speaks against it.
 
-    `allowed` holds those of "bf16" and "fp16" that none does. For an adapter, `config` names its base as the model.
+    For an adapter, `config` names its base as the model.
     """
     if world.device.type != "cuda" or config.precision != "fp32":
         return config
     name = config.model_name_or_path
     dtype = world.on_leader(lambda: stored_dtype(name, config.cache_dir, config.model_revision))
+    allowed = [precision for precision in ("bf16", "fp16") if precision not in config.given]
     own = next((precision for precision in allowed if DTYPES[precision] == dtype), None)
     if own is None:
         return config

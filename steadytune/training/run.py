@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..checkpoint.destination import Destination
 from ..checkpoint.lock import claim
+from ..checkpoint.manifest import read_manifest
 from ..checkpoint.run_state import RunState
 from ..checkpoint.slices import load_state
 from ..config import Config
@@ -16,13 +17,11 @@ from ..config.as_yaml import config_as_yaml
 from ..distributed.signals import StopRequest
 from ..distributed.world import World
 from ..engines.layout import Layout, choose_layout
-from ..engines.zero import config as zero_config
-from ..engines.zero import file as zero_file
 from ..errors import RunError, UserError
 from ..export.trial import try_export
 from ..export.upload import check_upload, upload
 from ..model.architecture import Architecture
-from ..model.build import Inputs, base_name
+from ..model.build import Inputs, base_name, continued_architecture
 from ..model.loading.quantized import flags_for_base
 from ..model.prepare import PreparedModel, prepare_model
 from ..report import log_file
@@ -31,6 +30,7 @@ from ..report.trackers import Trackers
 from ..resume import output_folder
 from ..resume.base import Base, find_base, load_without_base
 from ..resume.candidates import absolute
+from ..resume.finished import result_settings
 from ..resume.given_adapter import resolve_adapter
 from ..resume.optimizer import optimizer_record, with_kept_optimizer
 from ..resume.start import Start, announce, announce_changes, confirm_start, decide_start
@@ -46,19 +46,6 @@ from .saving import Saver
 logger = logging.getLogger(__name__)
 
 
-def train_from_python(
-    config: Config, train_rows: Any, eval_rows: Any, callbacks: Sequence[Callback]
-) -> list[dict[str, Any]]:
-    if not isinstance(callbacks, Sequence) or not all(isinstance(each, Callback) for each in callbacks):
-        raise UserError("callbacks takes a list of objects whose classes derive from steadytune.Callback.")
-    if config.deepspeed:
-        # As on the command line, the file fills in what was not given. Here that is each field left at its default.
-        values = {spec.name: getattr(config, spec.name) for spec in fields(config)}
-        given = {name: value for name, value in values.items() if value != getattr(Config, name)}
-        config = replace(config, **zero_config.stated_flags(zero_file.read(config.deepspeed), given) | given)
-    return run(config, Rows(train_rows, eval_rows), callbacks)
-
-
 def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] = ()) -> list[dict[str, Any]]:
     as_given = config
     with joined_process(config, builds_engine=not config.dry_run) as world, ExitStack() as stack:
@@ -66,6 +53,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             if not (config.output_dir or config.dry_run):
                 raise UserError("--output_dir is required.")
             config = flags_for_base(resolve_adapter(config))
+            settings = result_settings(config)  # Before the device has its say, which it lacks in a dry run.
             layout = choose_layout(config, config.plan_gpus or world.size)
             check_backend(layout, world)
         world.on_leader(lambda: check_upload(config))
@@ -78,7 +66,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
         base = find_base(config, world)
         config = base.pinned(config)
         inputs = read_inputs(base.for_reading(config), rows or Rows(), world, full_report=config.dry_run)
-        start = decide_start(config, layout, inputs, world)
+        start = decide_start(config, settings, layout, inputs, world)
         config = with_kept_optimizer(config, start.hardware)
         if not start.must_match:  # A run that has begun goes on.
             world.on_leader(lambda: try_export(config, inputs.architecture, inputs.tokenizer, inputs.data))
@@ -108,8 +96,10 @@ class _Run:
     cleanup: ExitStack
 
     def confirm_finished(self) -> RunState:
-        if not self.base.full_run and base_name(self.config) != self.start.state.identity.model.name:
-            self._load_model()  # Only its weights can tell whether this is the same model, moved.
+        name = base_name(self.config)
+        may_differ = name != self.start.state.identity.model.name or Path(name).is_dir()  # A Hub name is pinned.
+        if may_differ and not self.base.full_run:
+            self._load_model()  # Only its weights can tell whether the base is the same.
         announce(self.start, self.config)
         return self.start.state
 
@@ -150,9 +140,27 @@ class _Run:
         if not self.base.stand_in:
             try:
                 return self._confirmed(self._prepare(self.config, architecture))
-            except UserError:  # Only loading them shows that a base's weights have changed.
+            except UserError:
+                if self.world.on_leader(lambda: self._base_is_intact(checkpoint)):
+                    raise
                 logger.info("%s has changed, so the checkpoint stands in for it.", self.config.model_name_or_path)
         return self._confirmed(load_without_base(checkpoint, self.config, self._prepare, self.world, self.cleanup))
+
+    def _base_is_intact(self, checkpoint: Path) -> bool:
+        """Whether the base still loads, and has the weights that the checkpoint's run began from."""
+        config = self.config
+        base = replace(
+            read_manifest(checkpoint).base,
+            name=config.model_name_or_path,
+            revision=config.model_revision,
+            cache_dir=config.cache_dir,
+            trust_remote_code=config.trust_remote_code,
+        )
+        try:
+            base.load(continued_architecture(self.inputs.architecture, self.start.continued).config)
+        except UserError:
+            return False
+        return True
 
     def _prepare(self, config: Config, architecture: Architecture) -> PreparedModel:
         inputs, start = self.inputs, self.start

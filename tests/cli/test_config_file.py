@@ -129,9 +129,8 @@ def test_the_written_configuration_is_whole_has_no_secret_and_reads_back(from_fi
         """--lr_scheduler_kwargs '{"min_lr": 1e-9, "decay_type": "1-sqrt"}' --no_share_prefixes"""
     )
     text = config_as_yaml(config)
-    assert "hf_secret" not in text and set(yaml.safe_load(text)) == {spec.name for spec in fields(Config)} - {
-        "hub_token"
-    }
+    assert "hf_secret" not in text and set(yaml.safe_load(text)) == set(config.given) - {"hub_token"}
+    assert all(f"{spec.name}:" in text for spec in fields(Config) if spec.name != "hub_token")
 
     draw = random.Random(0)
     pieces = [
@@ -163,6 +162,6 @@ def test_the_written_configuration_is_whole_has_no_secret_and_reads_back(from_fi
 def test_cuda_graphs_is_honoured_and_only_a_whole_file_of_release_0_1_loses_its_empty_values(from_file):
     config = from_file(REQUIRED + "cuda_graphs: false\nrun_name: ''\n")[0]
     assert (config.cuda_graphs, config.run_name) == (False, "")
-    old = from_file(REQUIRED + "cuda_graphs: false\nddp_find_unused_parameters: false\ncache_dir: ''\n")[0]
+    old = from_file(REQUIRED + "cuda_graphs: false\nddp_find_unused_parameters: false\nplan_gpus:\ncache_dir: ''\n")[0]
     assert (old.cuda_graphs, old.cache_dir) == (False, None)
     assert from_file(config_as_yaml(config))[0] == config

@@ -136,7 +136,6 @@ def saved_history(out):
 def arguments(config):
     """The command line that gives `config`."""
     words = []
-    for name, value in vars(config).items():
-        if value != Config.__dataclass_fields__[name].default:
-            words += [f"--{name}", *map(str, value if isinstance(value, tuple) else [value])]
+    for name, value in config.given.items():
+        words += [f"--{name}", *map(str, value if isinstance(value, tuple) else [value])]
     return words

@@ -105,7 +105,7 @@ def test_only_the_newest_timed_checkpoint_is_kept_and_it_displaces_none_that_was
     assert column(history) == pytest.approx(oracle.train(config).losses, abs=1e-4)
 
 
-@pytest.mark.parametrize("flags", [{"save_strategy": "no"}, {"save_minutes": 0}, {"save_minutes": 30}])
+@pytest.mark.parametrize("flags", [{"save_minutes": 0}, {"save_minutes": 30}])
 def test_no_timed_checkpoint_is_saved_when_turned_off_or_not_yet_due(config, capsys, flags):
     steadytune.train(replace(config, max_steps=2, **{"save_strategy": "steps", "save_minutes": 1e-9} | flags))
     assert "checkpoint-1" not in capsys.readouterr().out

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...config import Config
 from ...errors import UserError, one_line
-from .file import FLAGS, asks_for_l2_penalty, stage, stated
+from .file import FLAGS, asks_for_l2_penalty, read, stage, stated
 from .not_followed import SCHEDULES, refuse_other_schedule, tell_what_is_not_followed
 
 # Each of these lays the state out in its own way, or changes the arithmetic, so that a resume could not be exact.
@@ -55,8 +55,12 @@ def _flag_values(settings: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
     return values
 
 
-def stated_flags(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Values for flags that the command line leaves out. One that would hide a contradiction is not among them."""
+def with_file_values(given: Mapping[str, Any], source: str | None) -> dict[str, Any]:
+    """The `given` settings, and for the others the values of the DeepSpeed file `source`, if there is one.
+
+    A value that would hide a contradiction between the two is left out, for `check` to find.
+    """
+    settings = read(source) if source else {}
     flags = {flag: value for _, flag, value in _flag_values(settings)}
     if given.get("bf16") or given.get("fp16"):
         flags = {flag: value for flag, value in flags.items() if flag not in ("bf16", "fp16")}
@@ -64,7 +68,7 @@ def stated_flags(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
         flags.pop("warmup_steps", None)
     if schedule := SCHEDULES.get(str(stated(settings, "scheduler.type"))):
         flags["lr_scheduler_type"] = schedule
-    return flags
+    return flags | dict(given)
 
 
 def check(settings: Mapping[str, Any], config: Config) -> None:
