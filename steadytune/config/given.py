@@ -18,7 +18,7 @@ class GivenSettings:
     """
 
     __slots__ = ("_named",)  # A slot, so that `vars(config)` holds the settings alone.
-    _given_before: InitVar[Collection[str]] = property(attrgetter("_named"))  # type: ignore[assignment]  # noqa: RUF009
+    _given_before: InitVar[Collection[str]] = property(attrgetter("_named"))  # noqa: RUF009
 
     def __new__(cls, **settings: Any) -> Self:
         config = super().__new__(cls)

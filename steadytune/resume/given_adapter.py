@@ -51,9 +51,12 @@ def resolve_adapter(config: Config) -> Config:
 
     settings = read_settings(folder)
     changes: dict[str, Any] = {flag: getattr(settings, name) for name, flag in _FLAGS.items()}
-    _refuse_other_settings(config, settings, folder)  # The layers are compared once there is a model to name them.
-    if begun:
+    # Earlier releases ignored flags that contradict the adapter, so a run that has begun goes on as it is.
+    present = RunState.read(Path(config.output_dir)) if config.output_dir else None
+    if begun and not (present and present.finished and present.settings):
         changes |= dict.fromkeys(_LAYER_FLAGS, ())
+    else:
+        _refuse_other_settings(config, settings, folder)  # The layers are compared once there is a model to name them.
     changes |= {"use_lora": True, "lora_weight_path": str(folder)}
     changes["lora_dropout"] = config.given.get("lora_dropout", settings.lora_dropout)
     recorded = _adapter_flags(begun) if begun else trained_flags(folder)

@@ -79,6 +79,7 @@ def test_an_adapter_keeps_its_dropout_unless_one_is_given(chats, adapter, tmp_pa
     assert exported_dropout(out) == dropout
     assert main(["train", "--config", str(out / "run_config.yaml")]) == 0
     assert "already finished" in capsys.readouterr().out
+    assert main(["train", "--config", str(out / "run_config.yaml"), "--lora_r", "4"]) == 2
 
 
 def test_a_setting_that_is_turned_off_contradicts_nothing():

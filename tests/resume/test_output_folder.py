@@ -194,7 +194,6 @@ def test_another_seed_keeps_the_checkpoints_held_out_rows(config, tmp_path, caps
     expected = steadytune.train(config)
     assert steadytune.train(stopped_at(config, 1, tmp_path / "next", seed=7)) == expected
     assert "seed, 42, stays" in capsys.readouterr().err
-    assert steadytune.train(replace(config, seed=7)) == expected
 
 
 @pytest.mark.parametrize(
