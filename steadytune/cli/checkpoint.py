@@ -6,7 +6,7 @@ import math
 from functools import partial
 from pathlib import Path
 
-from ..config.declaration import checked_path
+from ..config.declaration import checked_path, path_to_write
 from ..config.export import EXPORT_DTYPES
 from ..report.console import quiet_libraries
 
@@ -17,6 +17,10 @@ def _path(text: str) -> Path:
     return Path(checked_path("A folder's name", text))
 
 
+def _target(text: str) -> Path:
+    return Path(path_to_write("The target", text))
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
     inspect = actions.add_parser("inspect", help="describe a checkpoint")
@@ -24,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     export = actions.add_parser("export", help="write a model that transformers loads")
     for action in (inspect, verify, export):
         action.add_argument("folder", type=_path, help="a checkpoint, or a run's output folder for its newest one")
-    export.add_argument("target", type=_path, nargs="?", help="where to write (OUT/export-<step>)")
+    export.add_argument("target", type=_target, nargs="?", help="where to write (OUT/export-<step>)")
     export.add_argument("--base", type=partial(checked_path, "--base"), help="the base model, if it has moved")
     export.add_argument("--adapter", action="store_true", help="LoRA: write the adapter, not the merged model")
     export.add_argument("--skip_check", action="store_true", help="do not run the export, to check it or its rounding")

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +49,10 @@ class RunFacts:
 
     @classmethod
     def of_run(cls, config: Config, data: Prepared, state: RunState, step: int) -> "RunFacts":
-        given = [spec.name for spec in fields(config) if spec.repr and getattr(config, spec.name) != spec.default]
         return cls(
             state=state,
             step=step,
-            flags={name: getattr(config, name) for name in given if not _PRIVATE_FLAGS.fullmatch(name)},
+            flags={name: value for name, value in config.given.items() if not _PRIVATE_FLAGS.fullmatch(name)},
             template=data.template_name,
             eval_examples=None if data.eval is None else len(data.eval),
             name=config.hub_model_id or Path(config.output_dir).resolve().name,

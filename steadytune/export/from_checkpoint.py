@@ -78,6 +78,9 @@ def export_checkpoint(
     else:
         trained_in = DTYPES.get(manifest.hardware.get("precision", ""), torch.float32)
         notes = _export_whole(exporter, Destination(target), state, constants, trained_in)
+    if adapter_only:  # It has the hashes by which a later command knows the adapter's base.
+        with Destination(target).publishing(advice="") as draft:
+            run.write(draft)
     logger.info("Wrote %s from %s.", target, folder)
     if check:
         logger.info("\n".join(f"{label:<11} {text}" for label, text in notes.items()))

@@ -26,6 +26,7 @@ def test_a_setting_refuses_a_url_as_text_or_as_a_path(config, name):
         "eval model --data_path rows.jsonl --predictions",
         "doctor --only folder --output_dir",
         "doctor --only folder --json",
+        "checkpoint export source",
         "checkpoint reshard --ranks 2 source",
     ],
 )

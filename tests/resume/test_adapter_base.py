@@ -48,6 +48,15 @@ def test_it_is_not_run(second_stage, command, name):
     assert status == 2 and "has changed" in printed
 
 
+def test_an_adapter_from_a_checkpoint_knows_its_base_too(second_stage, command, tmp_path):
+    config, base = second_stage[0], tmp_path / "base"
+    assert command("checkpoint", "export", Path(config.model_name_or_path, "checkpoint-1"), base)[0] == 0
+    assert command("checkpoint", "export", config.output_dir, tmp_path / "adapter", "--adapter", "--base", base)[0] == 0
+    shutil.copy(Path(config.model_name_or_path, "model.safetensors"), base)
+    status, printed = command("eval", tmp_path / "adapter")
+    assert status == 2 and "has changed" in printed
+
+
 @pytest.mark.parametrize("flag", ["model_name_or_path", "lora_weight_path", "init_from_checkpoint"])
 def test_it_is_not_trained_further(second_stage, tmp_path, flag):
     config, _ = second_stage
