@@ -1,9 +1,10 @@
-"""The names of the files that hold weights, as transformers, peft and our checkpoints spell them.
+"""The names of the files of models and runs, as transformers, peft and our checkpoints spell them.
 
 They are written out, since importing them from those libraries would make --help wait for torch.
 """
 
 import re
+from fnmatch import fnmatchcase
 
 WEIGHTS, PICKLED_WEIGHTS = "model.safetensors", "pytorch_model.bin"
 MODEL_FORMATS = (WEIGHTS, PICKLED_WEIGHTS)  # In the order that transformers prefers.
@@ -19,6 +20,10 @@ TRAINER_STATE = "trainer_state.json"
 OUTPUT_RECORD = "steadytune_files.json"
 
 _SHARD_OR_INDEX = re.compile(r"-\d+-of-\d+(?=\.)|\.index\.json$")
+_COMPANIONS = re.compile(
+    r"((generation_|adapter_|tokenizer_|\w*processor_)?config|tokenizer|special_tokens_map|added_tokens|vocab)\.json"
+    r"|tokenizer\.model|vocab\.txt|merges\.txt|chat_template\.(jinja|json)"
+)
 
 
 def index_of(name: str) -> str:
@@ -27,5 +32,19 @@ def index_of(name: str) -> str:
 
 
 def is_weight_file(name: str, formats: tuple[str, ...] = MODEL_FORMATS + ADAPTER_FORMATS) -> bool:
-    """Whether `name` is one of `formats`, a shard of one, or the index of its shards."""
+    """Whether `name` is one of `formats`, the index of its shards, or a shard as transformers names them.
+
+    An index may give its shards any names, which `weight_names` of `checkpoint/model_files.py` follows.
+    """
     return _SHARD_OR_INDEX.sub("", name) in formats
+
+
+def is_companion(name: str) -> bool:
+    """Whether loaders read a file of this name beside the weights."""
+    return bool(_COMPANIONS.fullmatch(name))
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a loader or a run would take a file of this name for one of its own."""
+    of_a_run = name in (MANIFEST, CONSTANTS, TRAINER_STATE, OUTPUT_RECORD) or fnmatchcase(name, STATE_FILES)
+    return of_a_run or is_weight_file(name) or is_companion(name)

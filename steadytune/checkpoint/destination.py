@@ -11,8 +11,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ..file_names import is_companion
 from . import files, store
-from .model_files import is_companion, weight_files
+from .model_files import weight_files
 from .output_record import OutputRecord, Version
 
 logger = logging.getLogger(__name__)

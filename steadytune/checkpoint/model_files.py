@@ -1,28 +1,38 @@
 """The files of a model or an adapter in a folder, whoever wrote them."""
 
-import re
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from ..file_names import is_weight_file
+from ..file_names import ADAPTER_FORMATS, MODEL_FORMATS, is_weight_file
 from . import files
 
-# What loaders read beside the weights.
-_COMPANIONS = re.compile(
-    r"((generation_|adapter_|tokenizer_|\w*processor_)?config|tokenizer|special_tokens_map|added_tokens|vocab)\.json"
-    r"|tokenizer\.model|vocab\.txt|merges\.txt|chat_template\.(jinja|json)"
-)
+
+def shards_of(index: Path) -> set[str]:
+    """The names of the files that an index lists. A damaged one lists none."""
+    weight_map = files.read_json(index).get("weight_map")
+    return set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
 
 
-def is_companion(name: str) -> bool:
-    return bool(_COMPANIONS.fullmatch(name))
+def weight_names(
+    names: Collection[str], locate: Callable[[str], Path], formats: tuple[str, ...] = MODEL_FORMATS + ADAPTER_FORMATS
+) -> list[str]:
+    """Those of a folder's `names` that hold weights in one of `formats`, and their indexes.
+
+    The shards are whatever an index lists: Qwen3.5's are like model.safetensors-00001-of-00002.safetensors.
+    `locate` gives the path at which an index can be read.
+    """
+    found = {name for name in names if is_weight_file(name, formats)}
+    listed = {shard for name in found if name.endswith(".json") for shard in shards_of(locate(name))}
+    return sorted(found | listed.intersection(names))
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path, formats: tuple[str, ...] = MODEL_FORMATS + ADAPTER_FORMATS) -> list[Path]:
     if not folder.is_dir():
         return []
-    return sorted(path for path in folder.iterdir() if is_weight_file(path.name))
+    names = [path.name for path in folder.iterdir()]
+    return [folder / name for name in weight_names(names, folder.joinpath, formats)]
 
 
 def holds_model(folder: Path) -> bool:
@@ -32,7 +42,7 @@ def holds_model(folder: Path) -> bool:
 def is_cut_short(path: Path) -> bool:
     """Whether a weight file or an index is unusable, as after a full disk or a broken copy."""
     if path.suffix == ".json":
-        return not isinstance(files.read_json(path).get("weight_map"), dict)
+        return not shards_of(path)
     if path.suffix != ".safetensors":
         return False
     try:
@@ -43,9 +53,9 @@ def is_cut_short(path: Path) -> bool:
 
 
 def holds_whole_model(folder: Path) -> bool:
-    paths = weight_files(folder)
-    if not paths or any(map(is_cut_short, paths)):
+    """Whether the weights open, every shard that an index lists is there, and no shard has lost its index."""
+    paths = set(weight_files(folder))
+    listed = {folder / name for path in paths if path.suffix == ".json" for name in shards_of(path)}
+    if not paths or any(not path.is_file() or is_cut_short(path) for path in paths | listed):
         return False
-    shards = {path.name for path in paths if "-of-" in path.name}
-    indexes = [files.read_json(path) for path in paths if path.suffix == ".json"]
-    return shards == {name for index in indexes for name in index["weight_map"].values()}
+    return not any("-of-" in path.name for path in paths - listed)

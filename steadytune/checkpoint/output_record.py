@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from ..file_names import OUTPUT_RECORD
+from ..file_names import OUTPUT_RECORD, is_companion
 from ..hashing import hash_file
 from . import files
-from .model_files import holds_whole_model, is_companion
+from .model_files import holds_whole_model
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class OutputRecord:
     exporting: bool = False  # From the first file of an export until the run is marked as finished.
     # The run began under release 0.1 or another trainer, which left checkpoints and files with no record.
     inherited: bool = False
+    uploaded: list[str] = field(default_factory=list)  # The SHA-256 of each file of weights sent to the Hub.
 
     def has(self, folder: Path, name: str) -> bool:
         """Whether the file is as the run wrote it."""

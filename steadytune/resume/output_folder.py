@@ -10,12 +10,12 @@ from pathlib import Path
 from ..checkpoint import files, store
 from ..checkpoint.destination import Destination
 from ..checkpoint.foreign.detect import recorded_step
-from ..checkpoint.model_files import holds_model, holds_whole_model, is_companion, weight_files
+from ..checkpoint.model_files import holds_model, holds_whole_model, weight_files
 from ..checkpoint.output_record import OutputRecord
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..errors import UserError
-from ..file_names import OUTPUT_RECORD, TRAINER_STATE
+from ..file_names import OUTPUT_RECORD, TRAINER_STATE, is_companion
 from ..model.architecture import Architecture
 from ..model.identity import differences
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from ...file_names import ADAPTER_FORMATS, MODEL_FORMATS, index_of
 from ...standalone.reshard import Unreadable, ZeroFiles, load_dict
-from ..files import read_json
+from ..model_files import shards_of
 from .saved import Saved, from_shards, from_tensor
 
 # FSDP's own file is first because it has the fp32 weights under the names that its optimizer file uses.
@@ -63,10 +63,10 @@ def _shards(folder: Path, name: str) -> list[Path]:
     index = folder / index_of(name)
     if not index.is_file():
         return []
-    weight_map = read_json(index).get("weight_map")
-    if not weight_map:
+    shards = shards_of(index)
+    if not shards:
         raise Unreadable(f"{index.name} is damaged")
-    return [folder / file for file in sorted(set(weight_map.values()))]
+    return [folder / file for file in sorted(shards)]
 
 
 def _load_safetensors(path: Path) -> dict[str, torch.Tensor]:
