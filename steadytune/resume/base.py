@@ -15,17 +15,19 @@ from huggingface_hub import file_exists
 
 from ..checkpoint import store
 from ..checkpoint.manifest import read_manifest
-from ..checkpoint.model_files import holds_whole_model, is_companion
+from ..checkpoint.model_files import holds_whole_model
 from ..checkpoint.run_state import BaseRecord, RunState
 from ..config import Config
 from ..distributed.world import World
 from ..export.from_checkpoint import export_checkpoint
+from ..file_names import is_companion
 from ..hashing import hash_file, hash_json
 from ..model.architecture import Architecture, read_architecture
 from ..model.loading.location import find_file
 from ..model.loading.tokenizer import load_tokenizer
 from ..model.prepare import PreparedModel
 from . import candidates
+from .resumed_adapter import checkpoint_with_embedding
 
 logger = logging.getLogger(__name__)
 
@@ -35,23 +37,32 @@ class Base:
     record: BaseRecord
     full_run: RunState | None = None  # The full fine-tune that the command continues, if it names the same base.
     stand_in: Path | None = None  # Has the run's configuration and tokenizer, where the base has changed or gone.
+    adapter: Path | None = None  # The checkpoint of a LoRA run whose frozen embedding replaces the base's.
 
     def pinned(self, config: Config) -> Config:
-        return replace(config, model_revision=self.record.commit or config.model_revision)
+        """The flags under which to load the model that the run began from."""
+        revision = self.record.commit or config.model_revision
+        adapter = str(self.adapter) if self.adapter else config.lora_weight_path
+        return replace(config, model_revision=revision, lora_weight_path=adapter)
 
     def for_reading(self, config: Config) -> Config:
         """The flags under which to read the configuration and the tokenizer."""
         if self.stand_in is None or self.full_run is None:
             return config
         # Those files have the run's template as their own, and the template's end token as their EOS.
-        template = self.full_run.label_flags.get("template", "auto") if config.template == "auto" else config.template
-        return replace(_reading_from(self.stand_in, config), template=template, eos_token=self.record.eos_token)
+        reading = replace(_reading_from(self.stand_in, config), eos_token=self.record.eos_token)
+        if source := config.chat_template_path:
+            went_with_base = Path(source).resolve().is_relative_to(Path(config.model_name_or_path).resolve())
+            return replace(reading, chat_template_path=str(self.stand_in)) if went_with_base else reading
+        if config.template == "auto":
+            return replace(reading, template=self.full_run.label_flags.get("template", "auto"))
+        return reading
 
 
 def find_base(config: Config, world: World) -> Base:
     base, is_lost = world.on_leader(lambda: _look(config))
     if not is_lost:
-        return base
+        return replace(base, adapter=checkpoint_with_embedding(config, world))
     out = Path(config.output_dir)
     finished = base.full_run and base.full_run.finished  # So it has no checkpoint, and its model has the files.
     folder = out if finished else candidates.choose(config, world)[0]

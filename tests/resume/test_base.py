@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import steadytune
 from steadytune import UserError
+from steadytune.checkpoint.model_files import holds_whole_model, weight_files
 from tests.support.checkpoints import SAVING, stopped_at
 from tests.support.families import write_family
 from tests.support.runs import ENGINES, column, spread, train_each, write_chats, write_model
@@ -52,6 +53,47 @@ def test_a_full_checkpoint_resumes_twice_and_exports_without_its_base(config, tm
     shutil.rmtree(tmp_path / "second" / "checkpoint-2")
     shutil.rmtree(tmp_path / "second" / "checkpoint-3")
     assert steadytune.train(second) == history and "already finished" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "source", ["own.jinja", "base", pytest.param("base/chat_template.jinja", marks=pytest.mark.full)]
+)
+def test_a_template_from_a_path_resumes_without_the_base(config, tmp_path, source):
+    template = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant:\n{% endif %}"
+    base = write_model(tmp_path / "base")
+    for path in (tmp_path / "own.jinja", base / "chat_template.jinja"):
+        path.write_text(template)
+    config = replace(config, model_name_or_path=base, chat_template_path=tmp_path / source, max_steps=2, **SAVING)
+    history = steadytune.train(config)
+    shutil.rmtree(base)
+    assert steadytune.train(stopped_at(config, 1, tmp_path / "next")) == history
+    assert_same_export(tmp_path / "next", config.output_dir)
+    if source == "own.jinja":
+        (tmp_path / source).write_text(template.replace(":", " says:"))
+        with pytest.raises(UserError, match="Cannot resume"):
+            steadytune.train(stopped_at(config, 1, tmp_path / "edited"))
+
+
+@pytest.mark.parametrize(
+    "shard_name",
+    ["model.safetensors-{:05d}-of-00002.safetensors", pytest.param("part{}.safetensors", marks=pytest.mark.full)],
+)
+def test_a_base_has_the_shards_that_its_index_names(config, tmp_path, capsys, shard_name):
+    base = write_model(tmp_path / "base")
+    tensors = {name: tensor.clone() for name, tensor in load_file(base / "model.safetensors").items()}
+    (base / "model.safetensors").unlink()
+    weight_map = {name: shard_name.format(number % 2 + 1) for number, name in enumerate(tensors)}
+    for shard in set(weight_map.values()):
+        save_file({name: tensors[name] for name in tensors if weight_map[name] == shard}, base / shard)
+    (base / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    config = replace(config, model_name_or_path=base, max_steps=2, **SAVING)
+    history = steadytune.train(config)
+    assert steadytune.train(stopped_at(config, 1, tmp_path / "next")) == history
+    assert "has changed" not in capsys.readouterr().out
+    assert {path.name for path in weight_files(base)} == {"model.safetensors.index.json", *weight_map.values()}
+    (base / shard_name.format(2)).unlink()
+    assert not holds_whole_model(base)
 
 
 @pytest.mark.parametrize("family", ["gemma3", pytest.param("qwen3_5", marks=pytest.mark.full)])

@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Collection, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ...file_names import ADAPTER_CONFIG
+from ...model.parameters import tied_names
 from ...standalone.reshard import Unreadable
 from ..files import read_json
-from .saved import Saved
+from .saved import Saved, from_tensor
 
 # Constants that transformers 4 saved beside the weights and today's models compute, and the scales that bitsandbytes
 # saves beside a 4-bit weight.
@@ -16,7 +20,7 @@ _CONSTANTS = re.compile(
     r"\.(inv_freq|masked_bias|position_ids|attn\.bias|attention\.bias|weight\.(nested_)?(absmax|quant_[\w.]+))$"
 )
 # These scale the adapter, or choose which of the base model's weights train with it.
-_ADAPTER_SETTINGS = ("r", "lora_alpha", "use_rslora", "alpha_pattern", "bias", "modules_to_save")
+_ADAPTER_SETTINGS = ("r", "lora_alpha", "use_rslora", "use_dora", "alpha_pattern", "bias", "modules_to_save")
 
 
 def check_config(folder: Path, model: Any) -> None:
@@ -31,6 +35,21 @@ def check_config(folder: Path, model: Any) -> None:
         theirs, ours = adapter[setting], getattr(model.active_peft_config, setting)
         if (theirs or None) != (ours or None):
             raise Unreadable(f"its adapter has {setting} {theirs}, and this run's has {ours}")
+
+
+def frozen_token_rows(model: Any, tensors: Mapping[str, Saved]) -> dict[str, Saved]:
+    """The token rows that `model` trains beside its adapter and the checkpoint kept frozen, from its whole tables."""
+    found, tied = {}, tied_names(model)
+    for prefix, module in model.named_modules():
+        name, table_name = f"{prefix}.trainable_tokens_delta.default", f"{prefix}.base_layer.weight"
+        table = tensors.get(tied.get(table_name, table_name))
+        if not hasattr(module, "trainable_tokens_delta") or name in tensors or name in tied or table is None:
+            continue
+        count, width = table.shape
+        saved_tokens = takewhile(count.__gt__, module.token_indices["default"])  # Later ones keep their first values.
+        if rows := [table.read(token * width, (token + 1) * width) for token in saved_tokens]:
+            found[name] = from_tensor(torch.stack(rows))
+    return found
 
 
 def trained_weights(model: Any, tensors: Mapping[str, Saved]) -> dict[str, Saved]:

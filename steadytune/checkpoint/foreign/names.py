@@ -16,8 +16,13 @@ from ...standalone.reshard import Unreadable
 from .saved import Saved
 
 _WRAPPERS = re.compile(r"^module\.|_orig_mod\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.")
-# peft leaves the adapter's name out of its files.
-_ADAPTER = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
+# What peft's files leave out of a parameter's name, and what a layer's name lacks where no token rows train.
+_LEFT_OUT = (
+    re.compile(r"\.default(?=\.|$)"),  # The adapter's name.
+    re.compile(r"\.modules_to_save\.default"),
+    re.compile(r"(?<=\.lora_magnitude_vector)\.default\.weight"),  # DoRA.
+    re.compile(r"\.token_adapter\.base_layer"),
+)
 _SAMPLE = 4096
 
 
@@ -33,7 +38,7 @@ class Names:
         self._model = model
         transforms = []
         if hasattr(model, "peft_config"):
-            self._known |= {_ADAPTER.sub("", name): first for name, first in self._known.items()}
+            self._known |= {part.sub("", name): first for part in _LEFT_OUT for name, first in self._known.items()}
         else:
             transforms = get_model_conversion_mapping(model)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]

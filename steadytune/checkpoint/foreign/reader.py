@@ -17,7 +17,7 @@ from ...state import MOMENTS, Kind
 from ..files import read_json
 from .adam import read_adam, read_zero_adam
 from .detect import recorded_step, written_by_trainer
-from .fit import check_config, check_none_frozen, some, trained_weights
+from .fit import check_config, check_none_frozen, frozen_token_rows, some, trained_weights
 from .names import Names
 from .saved import AdamState, Saved, from_shards, zeros
 from .weights import Weights, read_weights, working_weights
@@ -63,7 +63,9 @@ def open_foreign(folder: Path, model: nn.Module) -> Foreign:
         check_config(folder, model)
         # ZeRO's masters leave out what was frozen, so the other copies fill the gaps.
         translated = {name: saved for copy in copies for name, saved in names.translate(copy.tensors).items()}
-        weights = trained_weights(model, translated)
+        new_rows = frozen_token_rows(model, translated)
+        weights = trained_weights(model, translated | new_rows)
+        trained_there = {name: saved for name, saved in weights.items() if name not in new_rows}
         if copies[-1].all_trained:
             check_none_frozen(names.translate(copies[-1].tensors), weights)
 
@@ -71,10 +73,11 @@ def open_foreign(folder: Path, model: nn.Module) -> Foreign:
         if zero is not None:
             state = read_zero_adam(zero, names)
         else:
-            state = read_adam(folder, model, names, _as_listed(model, translated, copies[0].in_model_order))
+            listed = _as_listed(model, translated, copies[0].in_model_order)
+            state = read_adam(folder, model, names, {name: listed[name] for name in listed if name not in new_rows})
             with _must_fit(folder):
                 check_none_frozen([name for name in state.moments["exp_avg"] if name in translated], weights)
-        _check_moments(state, weights)
+        _check_moments(state, trained_there)
         adam = state
     except Unreadable as problem:
         moments_lost = f"Adam's moments cannot be recovered from this checkpoint: {problem}."
@@ -91,7 +94,7 @@ def open_foreign(folder: Path, model: nn.Module) -> Foreign:
         global_batch=saved_global_batch(folder, zero),
         total_steps=trainer_state.get("max_steps") or None,
         loss_scale=_loss_scale(folder, zero),
-        _tensors={"weight": weights, **(adam.moments or dict.fromkeys(MOMENTS, fresh))},
+        _tensors={"weight": weights, **{kind: fresh | adam.moments.get(kind, {}) for kind in MOMENTS}},
     )
 
 

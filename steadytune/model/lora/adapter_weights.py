@@ -77,6 +77,20 @@ def stored_vocabulary(folder: Path) -> int:
     return max((shapes[name][0] for name in whole), default=0)
 
 
+def brings_frozen_embedding(folder: Path) -> bool:
+    """Whether the adapter or the checkpoint in `folder` has a whole embedding or head that does not train."""
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return False
+    try:
+        path = weights_file(folder)
+        stored = _read(path) if path else _constants(folder)
+        trained = {name.rpartition(".")[2] for name in read_settings(folder).modules_to_save or ()}
+    except UserError:  # Opening the checkpoint explains a damaged file, or finds another copy of the weights.
+        return False
+    tables = [found for name in stored if ".lora_" not in name and (found := _WHOLE_EMBEDDING.search(name))]
+    return any(table[1] not in trained or ".original_module." in table[0] for table in tables)
+
+
 def load_adapter_weights(model: Any, folder: Path, adds_tokens: bool) -> list[torch.nn.Parameter]:
     """Fill a peft model from `folder`. Returns the parameters that were written, frozen ones included.
 
