@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from .examples import SCHEMA, Columns, Encoded
+from .examples import SCHEMA, Columns, Encoded, SourceText
 from .labels.encode import Encoder, TooLongError
 from .read.names import ReadOptions, RowNotes
 from .read.records import BadRow, Document, Record, parse_json
@@ -38,6 +38,21 @@ def build(
                 reported = time.monotonic()
                 logger.info("Tokenized %s rows so far.", f"{total.counts['rows']:,}")
     return total
+
+
+def source_texts(sources: Sequence[Source], options: ReadOptions, encoder: Encoder) -> Iterator[tuple[int, SourceText]]:
+    """Tokenize the rows again, and yield each one's number and the text of its last example, if it has a text."""
+    summary = Summary()
+    records = (record for source in sources for record in source.records(options))
+    row = 0
+    for record in records:
+        try:
+            examples = _encode_row(record, options, encoder, summary)
+        except BadRow:
+            examples = []
+        if examples and examples[-1].source:
+            yield row, examples[-1].source
+        row += examples is not None  # As in `_encode_chunk`.
 
 
 def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:

@@ -33,6 +33,18 @@ class Example(NamedTuple):
     labels: np.ndarray
 
 
+class SourceText(NamedTuple):
+    """The text that an example's tokens were made from. Decoding them gives it back only if the tokenizer is exact."""
+
+    text: str
+    offsets: list[tuple[int, int]]  # The characters of each token.
+
+    def of_tokens(self, start: int, stop: int) -> str:
+        """The text from the end of the token before `start` to the end of the token before `stop`."""
+        first, last = (self.offsets[index - 1][1] if index else 0 for index in (start, stop))
+        return self.text[first:last]
+
+
 class Encoded(NamedTuple):
     """An example's tokens, the ranges of them that carry loss, and which piece of its document it is."""
 
@@ -40,6 +52,7 @@ class Encoded(NamedTuple):
     ranges: list[tuple[int, int]]
     piece: int = 0
     answer_start: int | None = None  # Where its last answer begins, if not with its last range.
+    source: SourceText | None = None  # Only from an encoder that was asked to keep it. It is not cached.
 
 
 class Columns(NamedTuple):

@@ -2,9 +2,10 @@
 
 import json
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from datetime import date
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,13 +14,14 @@ import numpy as np
 
 from ..config import Config
 from ..errors import UserError
-from .examples import Examples
+from .examples import Examples, SourceText
 from .labels.chat_format import ChatFormat
 from .labels.encode import Labelling
 from .labels.reasoning import ReasoningFormat
 from .labels.templates import Template, choose_templates
 from .read.names import ReadOptions
 from .read.sources import evaluation_groups, training_groups
+from .result_file import ResultFile
 from .rules import CURRENT, Rules
 from .selection import first_examples, hold_out, weighted
 from .summary import Summary
@@ -76,6 +78,8 @@ class Prepared:
     eval_summary: Summary | None  # Of evaluation data that is not held out.
     shares: list[Share]
     flags: dict[str, str]  # As a checkpoint records them, to tell what changed.
+    # Reads the rows of `train` again, as in `Loader.source_texts`.
+    source_texts: Callable[[], Iterator[tuple[int, SourceText]]] = field(compare=False, repr=False)
 
     @property
     def chat_template_kwargs(self) -> dict[str, Any]:
@@ -176,6 +180,7 @@ def prepare(
         eval_summary=eval_summary,
         shares=shares,
         flags={name: _spelled(getattr(config, name)) for name in _DECIDING_FLAGS},
+        source_texts=partial(loader.source_texts, groups),
     )
 
 
@@ -266,11 +271,9 @@ def _template_to_export(labelling: Labelling, summary: Summary) -> Template:
     return for_instructions if instructions and not chats else for_chats
 
 
+def label_file(path: str | PathLike[str]) -> ResultFile:
+    return ResultFile("--dump_labels", Path(path), ("row", "input_ids", "labels"))
+
+
 def dump_labels(examples: Examples, path: str | PathLike[str]) -> None:
-    try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "w", encoding="utf-8") as file:
-            for row, input_ids, labels in examples:
-                print(json.dumps({"row": row, "input_ids": input_ids.tolist(), "labels": labels.tolist()}), file=file)
-    except OSError as error:
-        raise UserError(f"Cannot write --dump_labels {path}: {error.strerror}.") from None
+    label_file(path).write((row, input_ids.tolist(), labels.tolist()) for row, input_ids, labels in examples)

@@ -1,15 +1,15 @@
 """Gives the examples of a list of sources, from the cache if it has them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..config import Config
 from ..errors import UserError
-from .build import build
+from .build import build, source_texts
 from .cache import cache_key, cache_root, cached
-from .examples import Examples
+from .examples import Examples, SourceText
 from .labels.encode import Encoder, Labelling
 from .labels.templates import Template
 from .read.files import File, stamp
@@ -53,6 +53,11 @@ class Loader:
         grouped = self.labelling.rules > Rules.V0_1
         examples = Examples(path, grouped=grouped)
         return Tokenized(path, summary, examples, by_source(examples.rows, _row_counts(groups, summary)), grouped)
+
+    def source_texts(self, groups: Sequence[Group]) -> Iterator[tuple[int, SourceText]]:
+        """Each row's number, and the text behind its last example. Rows that came as token ids have none."""
+        sources = [source for group in groups for source in group.sources]
+        return source_texts(sources, self.options, Encoder(self.tokenizer, self.labelling, keeps_text=True))
 
     def with_template(self, template: Template) -> "Loader":
         """One that gives this template to every kind of row."""

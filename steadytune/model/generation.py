@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,10 +78,13 @@ class Writer:
         )
         return outputs[:, width:]
 
+    def before_stop(self, ids: Sequence[int]) -> list[int]:
+        return list(takewhile(lambda token: token not in self.stops, ids))
+
     def read(self, ids: Sequence[int]) -> Answer:
         """The text up to the first stop token."""
-        end = next((index for index, token in enumerate(ids) if token in self.stops), len(ids))
-        return Answer(self.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False).strip(), end < len(ids))
+        body = self.before_stop(ids)
+        return Answer(self.tokenizer.decode(body, clean_up_tokenization_spaces=False).strip(), len(body) < len(ids))
 
 
 def stop_ids(settings: Any) -> list[int]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..config import Config
-from ..data.prepare import Prepared, prepare
+from ..data.prepare import Prepared, label_file, prepare
 from ..distributed.world import World
 from ..errors import UserError
 from ..model.architecture import context_length, read_architecture
@@ -31,6 +31,8 @@ class Rows(NamedTuple):
 
 
 def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, purpose: str = "training") -> Inputs:
+    if path := config.dump_labels:
+        world.on_leader(lambda: label_file(path).check(config))
     settings = world.on_leader(lambda: data_settings(config))
     day = world.broadcast(settings.day or date.today().isoformat())  # Ranks may start on either side of midnight.
     config = replace(config, data_seed=settings.seed, model_max_length=config.model_max_length or settings.max_length)
@@ -75,9 +77,6 @@ def _check_flags(config: Config) -> None:
         logger.info("--run_name has no effect without wandb or MLflow in --report_to.")
     if (config.metric_for_best_model or config.greater_is_better) and not config.needs_evaluation:
         logger.info("--metric_for_best_model and --greater_is_better have no effect without --load_best_model_at_end.")
-    sources = {Path(path).resolve() for path in (*config.data_path, *config.eval_data_path)}
-    if config.dump_labels and sources & {(dump := Path(config.dump_labels).resolve()), *dump.parents}:
-        raise UserError(f"--dump_labels {config.dump_labels} would overwrite the data, or become part of it.")
     if config.q_lora:
         require_bitsandbytes()
 

@@ -1,20 +1,20 @@
 """`steadytune eval --predictions`: the model's own answer to each row, beside the row's."""
 
-import json
 import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..config import Config
 from ..data.prepare import Prepared
 from ..data.read.tokens import IGNORED
+from ..data.result_file import ResultFile
+from ..data.usability import counted
 from ..errors import UserError
-from ..model.generation import Answer
+from ..model.generation import Answer, Writer
 from .answering import Answerer
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,13 @@ _PROGRESS_SECONDS = 30
 class Question(NamedTuple):
     row: int
     prompt: np.ndarray
-    answer: np.ndarray
+    answer: np.ndarray  # With its stop token.
+
+
+class Texts(NamedTuple):
+    prompt: str
+    answer: str
+    intact: bool = True  # False where the answer was given as token ids that decode to broken characters.
 
 
 class Tally(NamedTuple):
@@ -41,44 +47,31 @@ class Predictions:
     path: Path
     max_new_tokens: int | None
 
-    def check(self, config: Config, data: Prepared) -> None:
-        """Before the weights load."""
-        target = self.path.resolve()
-        if {Path(path).resolve() for path in config.data_path} & {target, *target.parents}:
-            raise UserError(f"--predictions {self.path} would overwrite the data, or become part of it.")
+    @property
+    def file(self) -> ResultFile:
+        return ResultFile("--predictions", self.path, ("row", "prompt", "answer", "prediction", "stopped"))
+
+    def check(self, data: Prepared) -> None:
+        """Refuse rows that have no whole answer to compare a prediction with."""
         counts = data.summary.counts
         if counts["text"]:
             raise UserError(f"--predictions needs rows with a prompt and an answer, and {counts['text']:,} are text.")
         if cut := counts["truncated"] + counts["nothing_to_learn"]:
             raise UserError(f"--predictions needs whole answers, and --model_max_length cuts {cut:,}. Leave it out.")
-        self._save([], "a")  # Shows that the file can be written, and leaves its content as it is.
 
     def write(self, data: Prepared, answerer: Answerer) -> Tally:
         """Every rank must call this."""
-        questions, writer = _questions(data), answerer.writer
+        questions, world = _questions(data), answerer.world
+        texts = world.on_leader(lambda: _texts(questions, data, answerer.writer))
         limit = self.max_new_tokens or max(2 * max(len(each.answer) for each in questions), _LEAST_NEW_TOKENS)
         predicted = _predict(answerer, questions, limit)
-        lines = [
-            {
-                "row": question.row,
-                "prompt": writer.tokenizer.decode(question.prompt.tolist(), clean_up_tokenization_spaces=False),
-                "answer": writer.read(question.answer.tolist()).text,
-                "prediction": predicted[index].text,
-                "stopped": predicted[index].stopped,
-            }
-            for index, question in enumerate(questions)
-        ]
-        answerer.world.on_leader(lambda: self._save(lines, "w"))
-        exact = sum(line["prediction"] == line["answer"] for line in lines)
+        lines, exact = [], 0
+        for index, question in enumerate(questions):
+            own, prediction = texts[question.row], predicted[index]
+            lines.append((question.row, own.prompt, own.answer, prediction.text, prediction.stopped))
+            exact += own.intact and prediction.text == own.answer
+        world.on_leader(lambda: self.file.write(lines))
         return Tally(len(lines), exact, sum(answer.stopped for answer in predicted.values()), limit)
-
-    def _save(self, lines: list[dict[str, Any]], mode: str) -> None:
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open(mode, encoding="utf-8") as file:
-                file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
-        except OSError as error:
-            raise UserError(f"Cannot write --predictions {self.path}: {error.strerror}.") from None
 
 
 def _questions(data: Prepared) -> list[Question]:
@@ -90,6 +83,35 @@ def _questions(data: Prepared) -> list[Question]:
         start, end = examples.answer_starts[index], np.flatnonzero(labels != IGNORED)[-1] + 1
         questions.append(Question(row, ids[:start], ids[start:end]))
     return questions
+
+
+def _texts(questions: Sequence[Question], data: Prepared, writer: Writer) -> dict[int, Texts]:
+    """Each row's prompt and answer as the data spells them.
+
+    Decoding would not do: where a tokenizer loses characters, it loses the same ones from a prediction.
+    """
+    by_row = {question.row: question for question in questions}
+    texts, changed = {}, []
+    for row, source in data.source_texts():
+        if row not in by_row:
+            continue
+        start, ids = len(by_row[row].prompt), by_row[row].answer.tolist()
+        answer = source.of_tokens(start, start + len(writer.before_stop(ids))).strip()
+        texts[row] = Texts(source.of_tokens(0, start), answer)
+        if writer.read(ids).text != answer:
+            changed.append(row)
+    if changed:
+        logger.warning(
+            "The tokenizer does not decode %s back to the same text, so the model may be unable to match exactly. "
+            "The first is in row %d of the predictions.",
+            counted(len(changed), "answer"),
+            changed[0],
+        )
+    for row in by_row.keys() - texts.keys():  # Rows of token ids.
+        prompt = writer.tokenizer.decode(by_row[row].prompt.tolist(), clean_up_tokenization_spaces=False)
+        answer = writer.read(by_row[row].answer.tolist()).text
+        texts[row] = Texts(prompt, answer, intact="\N{REPLACEMENT CHARACTER}" not in answer)
+    return texts
 
 
 def _predict(answerer: Answerer, questions: Sequence[Question], limit: int) -> dict[int, Answer]:
