@@ -1,23 +1,28 @@
 """--push_to_hub: uploads the export and its card. Checkpoints, logs and the user's files stay here."""
 
+import hashlib
 import json
 import logging
 import re
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
 
-from ..checkpoint import files
-from ..checkpoint.model_files import is_companion
+from ..checkpoint import files, store
+from ..checkpoint.model_files import holds_model, weight_files
+from ..checkpoint.output_record import OutputRecord
 from ..config import Config
 from ..errors import RunError, UserError, one_line
-from ..file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, is_weight_file
+from ..file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS
 from ..model.assets.base_files import asset_names
 from .card import CARD, is_local_path
+from .hub_branch import Branch, read_branch
 
 logger = logging.getLogger(__name__)
 
@@ -26,14 +31,19 @@ _ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 _PLACE = re.compile(r"\w*(name_or_path|_file)")
 
 
-def check_upload(config: Config) -> None:
-    """What can be known before training, without the network."""
+def check_upload(config: Config) -> set[str]:
+    """Refuse, before training, a repository that the upload would refuse. Nothing is written, here or on the Hub.
+
+    Returns the SHA-256 of the weights there that are this run's. `upload` needs them, since by then a newer model may
+    have replaced the files that showed it.
+    """
     if not config.push_to_hub:
-        if config.hub_model_id or config.hub_token or config.hub_revision or config.hub_private_repo:
+        flags = (config.hub_model_id, config.hub_token, config.hub_revision, config.hub_private_repo)
+        if any(flags) or config.hub_overwrite:
             logger.info("Without --push_to_hub, nothing is uploaded and the --hub_* flags have no effect.")
-        return
+        return set()
     if not (config.hub_model_id or config.output_dir):  # A dry run needs neither.
-        return
+        return set()
     try:
         validate_repo_id(_repository(config))
     except HFValidationError as error:
@@ -42,26 +52,49 @@ def check_upload(config: Config) -> None:
         logger.warning(
             "--push_to_hub finds no token. Run `hf auth login` before this run ends, or the upload will fail."
         )
+        return set()
+    hub, repository = HfApi(token=config.hub_token), _repository(config)
+    try:
+        if "/" not in repository:
+            repository = f"{hub.whoami()['name']}/{repository}"
+        branch = read_branch(hub, repository, config.hub_revision)
+    except RepositoryNotFoundError:
+        return set()
+    except Exception as error:  # Training needs no Hub, and the upload asks again.
+        logger.warning(
+            "The Hub gives no answer about %s (%s). The run goes on, and asks again before it uploads.",
+            repository,
+            _cause(error),
+        )
+        return set()
+    own = _own_weights(Path(config.output_dir), branch) if config.output_dir else set()
+    _refuse_harm(config, branch, own)
+    if branch.private and config.hub_private_repo is False:
+        logger.info("%s is private and stays so: --hub_private_repo False opens no repository.", branch.repository)
+    return own
 
 
-def upload(config: Config) -> None:
+def upload(config: Config, own_weights: Collection[str]) -> None:
+    """Ask the Hub again, and upload. `own_weights` is what `check_upload` returned."""
     out, repository = Path(config.output_dir), _repository(config)
     names = _export_names(out)
     if config.merge_lora:
         names += [f"merged/{name}" for name in _export_names(out / "merged")]
-    if ADAPTER_CONFIG in names:
-        base = Path(files.read_json(out / ADAPTER_CONFIG)["base_model_name_or_path"])
-        if base == (out / "base").resolve():
-            names += [f"base/{name}" for name in _export_names(base)]
+    if _brings_its_base(out):
+        names += [f"base/{name}" for name in _export_names(out / "base")]
     logger.info("Uploading %d files to %s.", len(names), repository)
+    # Noted first, since an upload that fails may have left some of them there.
+    own = _note_uploads(out, {*own_weights, *(_sha256(out / name) for name in names if name.endswith(".safetensors"))})
     try:
         with TemporaryDirectory() as staging:
             for name in names:
                 _stage(out / name, Path(staging, name))
-            address = _upload_folder(config, repository, Path(staging))
+            address = _upload_folder(config, Path(staging), own)
+    except UserError as refusal:
+        raise UserError(f"{refusal} The model is safe in {out}, and the rerun will not train again.") from None
     except Exception as error:  # The Hub's, the HTTP client's and the storage client's errors share no class.
         raise RunError(
-            f"The upload to {repository} failed: {one_line(error)[:400].rstrip('.')}. "
+            f"The upload to {repository} failed: {_cause(error)}. "
             f"The model is safe in {out}. Rerun the same command to upload it."
         ) from None
     logger.info("Uploaded the model to %s", address)
@@ -71,13 +104,64 @@ def _repository(config: Config) -> str:
     return config.hub_model_id or Path(config.output_dir).resolve().name
 
 
+def _cause(error: Exception) -> str:
+    return one_line(error)[:400].rstrip(".")
+
+
+def _refuse_harm(config: Config, branch: Branch, own_weights: Collection[str]) -> None:
+    """Raise if the upload would publish the model, or replace another, and no flag says so."""
+    faults = {}
+    if not branch.private and config.hub_private_repo is not False:
+        faults["is public"] = "--hub_private_repo False to publish the model"
+    others = [name for name, sha256 in branch.weights.items() if sha256 not in own_weights]
+    if others and not config.hub_overwrite:
+        faults[f"holds a model that this run did not upload ({others[0]})"] = "--hub_overwrite to replace that one"
+    if faults:
+        raise UserError(
+            f"The Hub's repository {branch.repository} {', and '.join(faults)}. Give another --hub_model_id, or "
+            f"{' and '.join(faults.values())}."
+        )
+
+
+def _own_weights(out: Path, branch: Branch) -> set[str]:
+    """The SHA-256 of those weights on `branch` that the run in `out` has uploaded, or that are the same as its own."""
+    record = OutputRecord.read(out)
+    run_goes_on = holds_model(out) or store.checkpoints(out)  # Otherwise the record is an earlier run's.
+    uploaded = record.uploaded if record and run_goes_on else []
+    return {
+        sha256
+        for name, sha256 in branch.weights.items()
+        if sha256 and (sha256 in uploaded or ((out / name).is_file() and _sha256(out / name) == sha256))
+    }
+
+
+def _note_uploads(out: Path, hashes: set[str]) -> set[str]:
+    """Add `hashes` to those that the run has uploaded, and return them all."""
+    record = OutputRecord.read(out)
+    if record is None:
+        return hashes
+    hashes = hashes.union(record.uploaded)
+    with files.writing(out):
+        replace(record, uploaded=sorted(hashes)).write(out)
+    return hashes
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _brings_its_base(out: Path) -> bool:
+    """Whether `out` holds an adapter for OUT/base, and the run wrote that folder. A base of the user's stays here."""
+    base = files.read_json(out / ADAPTER_CONFIG).get("base_model_name_or_path") or ""
+    run, of_base = OutputRecord.read(out), OutputRecord.read(out / "base")
+    return Path(base).name == "base" and run is not None and of_base is not None and of_base.run_id == run.run_id
+
+
 def _export_names(folder: Path) -> list[str]:
     is_adapter = all((folder / name).is_file() for name in _ADAPTER_FILES)
     names = asset_names(folder, with_config=not is_adapter)
-    if is_adapter:
-        names += _ADAPTER_FILES
-    else:
-        names += sorted(path.name for path in folder.iterdir() if is_weight_file(path.name, (WEIGHTS,)))
+    names += _ADAPTER_FILES if is_adapter else [path.name for path in weight_files(folder, (WEIGHTS,))]
     if (folder / CARD).is_file():
         names.append(CARD)
     return names
@@ -101,29 +185,21 @@ def _stage(source: Path, target: Path) -> None:
         files.write_json(target, shortened)
 
 
-def _read_by_loaders(path: str) -> bool:
-    """Left in a repository by an earlier upload, such a file would be loaded with the new ones, or in their place."""
-    folder, _, name = path.rpartition("/")
-    return folder in ("", "merged", "base") and (is_weight_file(name, (WEIGHTS, ADAPTER_WEIGHTS)) or is_companion(name))
-
-
-def _upload_folder(config: Config, repository: str, folder: Path) -> str:
+def _upload_folder(config: Config, folder: Path, own_weights: Collection[str]) -> str:
     """Returns the repository's address."""
-    hub, branch = HfApi(token=config.hub_token), config.hub_revision
-    created = hub.create_repo(repository, private=config.hub_private_repo is not False, exist_ok=True)
-    if branch not in (None, "main"):
-        hub.create_branch(created.repo_id, branch=branch, exist_ok=True)
-    try:
-        present = hub.list_repo_files(created.repo_id, revision=branch)
-    except HfHubHTTPError as error:
-        if error.response.status_code != 404:  # A repository with no commit has no list.
-            raise
-        present = []
+    hub, revision = HfApi(token=config.hub_token), config.hub_revision
+    # create_repo ignores `private` for a repository that exists, so only asking shows who can read it.
+    created = hub.create_repo(_repository(config), private=config.hub_private_repo is not False, exist_ok=True)
+    branch = read_branch(hub, created.repo_id, revision)
+    _refuse_harm(config, branch, own_weights)
+    if revision not in (None, "main"):
+        hub.create_branch(created.repo_id, branch=revision, revision=branch.commit, exist_ok=True)
     hub.upload_folder(
         repo_id=created.repo_id,
         folder_path=folder,
-        revision=branch,
-        delete_patterns=[name for name in present if _read_by_loaders(name)] or None,  # Those that it does not replace.
+        revision=revision,
+        delete_patterns=branch.read_by_loaders or None,  # Those that it does not replace.
+        parent_commit=branch.commit,  # The Hub refuses the commit if another has arrived while the files were sent.
         commit_message="Upload the fine-tuned model",
     )
     return str(created)
