@@ -19,5 +19,6 @@ class ExportFlags:
     push_to_hub: bool = flag(False, "Upload the final model and its card, but no checkpoint or log.")
     hub_model_id: str | None = flag(None, "The repository, as NAME or OWNER/NAME: the name of OUT.")
     hub_revision: str | None = flag(None, "The branch to upload to: main.")
-    hub_private_repo: bool | None = flag(None, "False makes a new repository public. It is private otherwise.")
+    hub_private_repo: bool | None = flag(None, "False allows a public repository, and makes a new one public.")
+    hub_overwrite: bool = flag(False, "Replace a model in the repository that this run did not upload.")
     hub_token: str | None = flag(None, "A token that may write: HF_TOKEN, or that of `hf auth login`.", secret=True)

@@ -55,6 +55,8 @@ def trained_with(folder: Path) -> dict[str, Any]:
 def evaluate(config: Config, predictions: Predictions | None) -> Scores:
     """Measure the model on the data."""
     with joined_process(config, builds_engine=True) as world:
+        if predictions:
+            world.on_leader(lambda: predictions.file.check(config))
         with world.together():
             config = resolve_adapter(config)
         config = with_own_precision(config, world)
@@ -64,7 +66,7 @@ def evaluate(config: Config, predictions: Predictions | None) -> Scores:
         inputs = read_inputs(config, Rows(), world, full_report=False, purpose="evaluation")
         data = inputs.data
         if predictions:
-            world.on_leader(lambda: predictions.check(config, data))
+            world.on_leader(lambda: predictions.check(data))
 
         model = prepare_model(config, inputs.architecture, inputs.tokenizer, data, world)
         world.on_leader(lambda: check_given_adapter(config, model.identity.model))

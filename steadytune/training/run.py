@@ -56,7 +56,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             settings = result_settings(config)  # Before the device has its say, which it lacks in a dry run.
             layout = choose_layout(config, config.plan_gpus or world.size)
             check_backend(layout, world)
-        world.on_leader(lambda: check_upload(config))
+        own_uploads = world.on_leader(lambda: check_upload(config))
         if config.dry_run and preflight.has_only_a_config(config):
             preflight.plan_from_config(config, layout, world)
             return []
@@ -77,7 +77,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
         job = _Run(config, as_given, layout, inputs, base, start, world, callbacks, stack)
         state = job.confirm_finished() if start.finished else job.train()
         if config.push_to_hub:
-            world.on_leader(lambda: upload(config))
+            world.on_leader(lambda: upload(config, own_uploads))
         return state.log_history
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..examples import Encoded
+from ..examples import Encoded, SourceText
 from ..read.records import BadRow, Document
 from ..read.shapes import Content, Conversation
 from ..read.tokens import Tokens
@@ -55,8 +55,8 @@ class TooLongError(BadRow):
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, labelling: Labelling) -> None:
-        self._labelling = labelling
+    def __init__(self, tokenizer: Any, labelling: Labelling, keeps_text: bool = False) -> None:
+        self._labelling, self._keeps_text = labelling, keeps_text
         self._opening, self._eos, self._vocabulary = opening(tokenizer), tokenizer.eos_token, len(tokenizer)
         added = tokenizer.added_tokens_decoder
         self._as_served = labelling.rules > Rules.V0_1
@@ -217,6 +217,9 @@ class Encoder:
                 if tokens.total > len(tokens.ids) and not self._labelling.max_length:
                     raise TooLongError(tokens.total, tokens.exact)
                 example = self._labelled(rendered, tokens)
+                if example and self._keeps_text:
+                    text = self._literals.reveal(rendered.text) if hidden else rendered.text
+                    example = example._replace(source=SourceText(text, tokens.offsets))
                 if example:
                     examples.append(example)
                 had_loss = rendered.spans or rendered.whole

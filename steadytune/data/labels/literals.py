@@ -50,6 +50,10 @@ class Literals:
         found.update(matches)
         return self.exchange(value)
 
+    def reveal(self, text: str) -> str:
+        """Undoes `hide`."""
+        return self._either.sub(lambda match: match[0] if match[0] in self._aliases else self._exchange[match[0]], text)
+
     def exchange(self, text: str) -> str:
         """Gives a rendering its literal text back, and its real control tokens the names that `tokenizer` knows."""
         return self._either.sub(lambda match: self._exchange[match[0]], text)
