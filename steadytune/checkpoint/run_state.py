@@ -68,6 +68,7 @@ class RunState:
     finished: bool = False
     exported_step: int | None = None  # Whose weights a finished run exported.
     merged: bool = False  # Whether OUT/merged is of the same weights.
+    export_dtype: str = "auto"  # --export_dtype, as it was given.
 
     @property
     def epoch(self) -> float:

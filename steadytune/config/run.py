@@ -55,6 +55,11 @@ class RunFlags:
     plan_gpu_memory: float | None = flag(None, "With --dry_run: plan for GPUs of this many GB.", least=1)
 
     @property
+    def eval_schedule(self) -> tuple[str, float]:
+        """The strategy and the interval of the evaluations."""
+        return self.eval_strategy or ("steps" if self.eval_steps else "epoch"), self.eval_steps or self.logging_steps
+
+    @property
     def needs_evaluation(self) -> bool:
         return self.load_best_model_at_end or self.early_stopping_patience is not None
 

@@ -1,21 +1,17 @@
 """The code that loads an export with the stock libraries. The card prints it, and the export's check runs it."""
 
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from ..model.architecture import is_linear, skeleton
 from ..model.families.wrappers import auto_class
 from ..model.loading.base_model import BaseModelRef
-from ..model.loading.fetch import find_weights
-from ..model.loading.quantized import is_four_bit, published_quantization
-from ..model.loading.stored import stored_tensors
+from ..model.loading.quantized import has_partial_fp8_blocks, is_four_bit, published_quantization
 from ..model.lora.experts import stacked_experts
 from ..model.lora.four_bit import quantized_layers
 
@@ -133,17 +129,6 @@ def stock_libraries_can_load(name: str, cache_dir: str | None, revision: str | N
     if published.get("quant_method") not in _DEQUANTIZING:
         return True
     return not (q_lora or has_partial_fp8_blocks(published, name, cache_dir, revision))
-
-
-def has_partial_fp8_blocks(published: dict[str, Any], name: str, cache_dir: str | None, revision: str | None) -> bool:
-    """Look at the shapes in the base's files. False if those are not at hand."""
-    block = published.get("weight_block_size", (128, 128))
-    with suppress(OSError, ValueError, SafetensorError):
-        for tensor in stored_tensors(find_weights(name, cache_dir, revision, download=False)).values():
-            sizes = tensor.shape[-2:] if block and tensor.dtype == torch.float8_e4m3fn and tensor.dim() > 1 else ()
-            if any(size > length and size % length for size, length in zip(sizes, block or (), strict=False)):
-                return True
-    return False
 
 
 def _require_all_weights(model: Any) -> None:

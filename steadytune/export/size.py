@@ -13,8 +13,8 @@ from .rounding import export_dtype, rounds
 
 def export_bytes(config: Config, architecture: Architecture, sizes: ModelSizes) -> int:
     """Return the most that the export can take. Only the trained weights tell whether it must be kept in fp32."""
-    base = (config.model_name_or_path, config.cache_dir, config.model_revision)
-    base_dtype, asked = stored_dtype(*base) or torch.float32, export_dtype(config.export_dtype)
+    base_dtype = stored_dtype(config.model_name_or_path, config.cache_dir, config.model_revision) or torch.float32
+    asked = export_dtype(config.export_dtype)
     trained_in = torch.float32 if config.lora else DTYPES[config.precision]
     whole = asked or (torch.float32 if rounds(base_dtype, trained_in) else base_dtype)
     if not config.lora:
@@ -22,6 +22,12 @@ def export_bytes(config: Config, architecture: Architecture, sizes: ModelSizes) 
     needed, base_size = sizes.trained * (asked or torch.float32).itemsize, sizes.total - sizes.trained
     if config.merge_lora:
         needed += base_size * whole.itemsize
-    if architecture.altered or not stock_libraries_can_load(*base, bool(config.q_lora)):
+    if brings_its_base(config, architecture):
         needed += base_size * base_dtype.itemsize
     return needed
+
+
+def brings_its_base(config: Config, architecture: Architecture) -> bool:
+    """Whether the run exports an adapter with a base of its own, in OUT/base."""
+    base = (config.model_name_or_path, config.cache_dir, config.model_revision)
+    return config.lora and (architecture.altered or not stock_libraries_can_load(*base, bool(config.q_lora)))

@@ -41,7 +41,7 @@ def _added_checkpoints(config: Config, start: Start, evaluates: bool) -> tuple[i
     saving = plan.interval(config.save_strategy, config.save_steps)
     at_end = multiples(saving) + 1
     if config.load_best_model_at_end:  # Each evaluation may be the best so far, and is then saved.
-        evaluating = plan.interval(*evaluation_schedule(config))
+        evaluating = plan.interval(*config.eval_schedule)
         at_end += multiples(evaluating) - multiples(math.lcm(saving, evaluating))
     at_peak = at_end
     if config.save_total_limit:
@@ -51,10 +51,3 @@ def _added_checkpoints(config: Config, start: Start, evaluates: bool) -> tuple[i
     if config.saves_by_time and not kept.timed:
         at_peak += 1
     return at_peak, at_end
-
-
-def evaluation_schedule(config: Config) -> tuple[str, float]:
-    """The strategy and the interval of a run's evaluations."""
-    return config.eval_strategy or (
-        "steps" if config.eval_steps else "epoch"
-    ), config.eval_steps or config.logging_steps

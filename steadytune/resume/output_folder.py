@@ -15,6 +15,7 @@ from ..checkpoint.output_record import OutputRecord
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..errors import UserError
+from ..export.size import brings_its_base
 from ..file_names import OUTPUT_RECORD, TRAINER_STATE, is_companion
 from ..model.architecture import Architecture
 from ..model.identity import differences
@@ -31,7 +32,7 @@ def _model_folders(config: Config, architecture: Architecture) -> list[Path]:
     folders = [out]
     if config.merge_lora:
         folders.append(out / "merged")
-    if config.lora and architecture.altered:
+    if brings_its_base(config, architecture):
         folders.append(out / "base")
     return folders
 

@@ -19,6 +19,7 @@ from ..distributed.world import World
 from ..engines.layout import Layout
 from ..engines.zero import config as zero_config
 from ..errors import UserError
+from ..export.rounding import export_dtype
 from ..identity import Continued, RunIdentity
 from ..model.build import Inputs, outline_identity, outline_model
 from ..model.identity import adapter_differences, differences, misfits, weights_differ
@@ -178,7 +179,7 @@ def _another_result(out: Path, found: list[str]) -> UserError:
 def _needs_another_export(config: Config, finished: RunState) -> bool:
     """Whether the command asks for an export that the finished run lacks, and that its checkpoint must give."""
     out = Path(config.output_dir)
-    if not is_whole_export(out):
+    if not is_whole_export(out) or export_dtype(config.export_dtype) != export_dtype(finished.export_dtype):
         return True
     if config.merge_lora and not (finished.merged and is_whole_export(out / "merged")):
         return True

@@ -147,8 +147,7 @@ class Loop:
         config, state = self.config, self.state
         if self.prepared.evaluation is None or state.evaluated:
             return False
-        strategy = config.eval_strategy or ("steps" if config.eval_steps else "epoch")
-        return state.plan.due(strategy, config.eval_steps or config.logging_steps, state.step)
+        return state.plan.due(*config.eval_schedule, state.step)
 
     def _evaluate_untrained(self) -> None:
         """The summary compares with this loss. As in transformers, only --eval_on_start puts it in the log."""

@@ -127,7 +127,7 @@ class _Run:
                     saver = Saver(config, out, prepared, start.kept, background, listeners.saved, state.step)
                     Loop(config, state, world, prepared, saver, self.inputs, listeners, stop).run()
                     exported = finish.export(config, state, saver, self.inputs.data, world)
-                state.finished, state.merged = True, config.merge_lora
+                state.finished, state.merged, state.export_dtype = True, config.merge_lora, config.export_dtype
                 world.on_leader(lambda: finish.write_state_and_plot(state, out))
                 world.on_leader(lambda: out.note(exporting=False))
         logger.info(run_summary(state, out.path, start.kept.folder, exported))

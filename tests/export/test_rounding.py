@@ -66,6 +66,10 @@ def test_export_dtype_is_obeyed_and_its_cost_is_told(config, tmp_path, capsys):
     assert dtypes(tmp_path / "export" / "model.safetensors") == {torch.float16}
     assert json.loads((tmp_path / "export" / "config.json").read_text())["torch_dtype"] == "float16"
 
+    history = steadytune.train(replace(run, export_dtype="float32"))  # A finished run exports again, as advised.
+    assert column(history, "eval_loss")[-1] == after
+    assert abs(share_lost(stock_model(out / "merged", "llama2"), run, before, after)) < 0.1
+
 
 def test_the_card_of_a_gentle_adapter_on_experts_loads_the_base_in_float32(config, tmp_path, monkeypatch):
     """peft adds such an adapter into the experts' weights at each call, in their dtype."""

@@ -10,12 +10,13 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from safetensors import SafetensorError
 from transformers import PretrainedConfig
 
 from ...config import Config
 from ...errors import UserError
-from .fetch import stored_names
-from .stored import FourBitWeight
+from .fetch import find_weights, stored_names
+from .stored import FourBitWeight, stored_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -122,6 +123,16 @@ def declared_fp8_blocks(settings: Mapping[str, Any]) -> Iterator[None]:
 
     with patch.object(Fp8Dequantize, "_dequantize_one", dequantize):
         yield
+
+
+def has_partial_fp8_blocks(settings: Mapping[str, Any], name: str, cache_dir: str | None, revision: str | None) -> bool:
+    """Whether a base has a matrix that transformers misreads without `declared_fp8_blocks`. Nothing is downloaded."""
+    block = settings.get("weight_block_size", _DEFAULT_FP8_BLOCK)
+    stored: Tensors = {}
+    with suppress(OSError, ValueError, SafetensorError):  # Loading the model explains what is wrong with its files.
+        stored = stored_tensors(find_weights(name, cache_dir, revision, download=False)) if block else {}
+    shapes = [tensor.shape[-2:] for key, tensor in stored.items() if _is_fp8(tensor) and not _PART.fullmatch(key)]
+    return any(size > length and size % length for shape in shapes for size, length in zip(shape, block, strict=False))
 
 
 def _scales_of_equal_blocks(scales: torch.Tensor, shape: Sequence[int], block: Sequence[int]) -> torch.Tensor:

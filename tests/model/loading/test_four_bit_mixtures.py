@@ -11,8 +11,8 @@ import steadytune
 from steadytune import UserError
 from steadytune.cli import main
 from steadytune.model.loading import fetch
-from tests.model.loading.test_quantized_bases import tensors
 from tests.support.families import write_family
+from tests.support.quantized import tensors
 from tests.support.runs import column
 from tests.support.tokenizers import byte_level_tokenizer
 

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from steadytune.model.architecture import load_config
 from steadytune.model.loading.load import load_model
-from tests.model.loading.test_quantized_bases import publish, tensors
 from tests.support.families import write_family
+from tests.support.quantized import publish, tensors
 
 UNUSED = "model.layers.46.eh_proj.weight"
 

@@ -16,8 +16,8 @@ import steadytune
 from steadytune.model import prepare
 from steadytune.training.step import Stepper
 from tests.model.families.test_families import REMOTE
-from tests.model.loading.test_quantized_bases import LAYOUTS, publish
 from tests.support.families import FAMILIES, write_family
+from tests.support.quantized import LAYOUTS, publish
 from tests.support.ranks import on_ranks
 from tests.support.runs import ENGINES, column, spread, train_each, write_model
 from tests.support.tokenizers import byte_level_tokenizer
