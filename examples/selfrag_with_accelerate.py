@@ -88,6 +88,7 @@ def main() -> None:
         accelerate.PartialState(backend="gloo")
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model_name_or_path, padding_side="right")
+    old_length = len(tokenizer)
     tokenizer.add_tokens(REFLECTION_TOKENS, special_tokens=True)
     if tokenizer.pad_token is None:
         tokenizer.add_special_tokens({"pad_token": "<pad>"})
@@ -102,7 +103,8 @@ def main() -> None:
     accelerate.utils.set_seed(args.seed)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model_name_or_path, dtype=torch.float32)
-    resize_embeddings(model, len(tokenizer))  # FIX: right under ZeRO-3, and the same on any number of GPUs.
+    # FIX: right under ZeRO-3 and on a padded vocabulary, and the same on any number of GPUs.
+    resize_embeddings(model, len(tokenizer), old_length=old_length)
     prepare_for_training(model)  # FIX: train mode, and no KV cache.
 
     updates = plan_updates(examples, ranks * batch * resume.accumulation, args.num_train_epochs, args.seed)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -136,6 +136,14 @@ class Examples:
         indices = np.arange(len(self)) if isinstance(self._keep, slice) else self._keep
         copies = np.arange(len(self)) - np.searchsorted(indices, indices)
         return Groups(np.unique(self.units() * (copies.max() + 1) + copies, return_inverse=True)[1])
+
+    def tokens_among(self, tokens: Sequence[int]) -> list[int]:
+        """Those `tokens` that occur in the file, whether or not in the examples that are kept."""
+        occurs = np.zeros(len(tokens), bool)
+        for batch in self._batches:
+            counts = np.bincount(batch.input_ids, minlength=max(tokens, default=0) + 1)
+            occurs |= counts[list(tokens)] > 0
+        return list(compress(tokens, occurs))
 
     def __reduce__(self) -> tuple[type["Examples"], tuple[Path, np.ndarray | slice, bool]]:
         return Examples, (self._path, self._keep, self._grouped)

@@ -3,16 +3,22 @@
 import logging
 from typing import Any
 
+import torch
+
 from ..config import Config
 from ..data.prepare import Prepared
 from ..distributed.world import World
 from ..identity import Continued
+from ..standalone.resize import initialize_rows, token_tables
 from . import build
 from .loading import vocabulary
 from .loading.base_model import BaseModelRef
-from .lora.settings import unlearnable_tokens
+from .loading.tokenizer import added_token_ids
+from .lora.settings import tokens_without_given_rows, unlearnable_tokens
 
 logger = logging.getLogger(__name__)
+
+_NAMED = 8  # The log names this many tokens.
 
 
 def prepare_tokens(
@@ -25,12 +31,33 @@ def prepare_tokens(
     continued: Continued | None,
     starts_training: bool,
 ) -> list[int]:
-    """Resize the embedding and the head. Returns the base's tokens that look untrained, and whose rows must train."""
+    """Resize the tables of tokens. If the run `starts_training`, initialize the rows of new and untrained tokens.
+
+    Only rows that will train are initialized. A checkpoint then holds them all, so a resume and an export need not know
+    how they began. Returns the tokens whose rows must train beside an adapter, though the run did not add them.
+    """
     _resize(model, config, base, tokenizer, world)
-    untrained = build.continued_untrained_tokens(continued)
-    if starts_training and (continued is None or config.lora):  # A whole model's checkpoint brings its own rows.
-        untrained += _restart_untrained_rows(model, config, base, tokenizer, data, world)
-    return untrained
+    untrained_before = build.continued_untrained_tokens(continued)
+    if not starts_training:
+        return untrained_before
+
+    known = vocabulary.first_new_token(config, tokenizer, base.vocabulary)
+    new = tokens_without_given_rows(config, model, range(known, len(tokenizer)))
+    untrained = []
+    if continued is None or config.lora:  # A whole model's checkpoint brings its own rows.
+        untrained = world.on_leader(lambda: _untrained_tokens(model, config, tokenizer, data, base, known))
+    if untrained:
+        names = ", ".join(tokenizer.convert_ids_to_tokens(untrained[:_NAMED]))
+        more = f" and {len(untrained) - _NAMED:,} more" if len(untrained) > _NAMED else ""
+        logger.info("The embeddings of %s%s look untrained, so their rows train from new values.", names, more)
+
+    if fresh := [*untrained, *new]:
+        eos = world.on_leader(lambda: vocabulary.end_of_text(model, tokenizer, known))
+        start_beside = {} if eos is None else dict.fromkeys(data.stop_token_ids, eos)
+        for table in _tables_that_train(model, config):
+            initialize_rows(table, fresh, known, start_beside, config.seed)
+    added = added_token_ids(config, tokenizer)
+    return untrained_before + [token for token in untrained if token not in added]
 
 
 def _resize(model: Any, config: Config, base: BaseModelRef, tokenizer: Any, world: World) -> None:
@@ -41,13 +68,18 @@ def _resize(model: Any, config: Config, base: BaseModelRef, tokenizer: Any, worl
         logger.info(wording, len(tokenizer), base.vocabulary, rows)
 
 
-def _restart_untrained_rows(
-    model: Any, config: Config, base: BaseModelRef, tokenizer: Any, data: Prepared, world: World
+def _untrained_tokens(
+    model: Any, config: Config, tokenizer: Any, data: Prepared, base: BaseModelRef, known: int
 ) -> list[int]:
-    """Returns the template's tokens that look untrained, and whose rows now have new values and must train."""
-    stored = model.get_input_embeddings().weight[: base.vocabulary]
-    tokens = world.on_leader(lambda: vocabulary.untrained_tokens(data.template_token_ids, stored))
-    if config.lora:
-        tokens = unlearnable_tokens(config, model, tokens)
-    vocabulary.restart_rows(model, tokenizer, tokens, data.stop_token_ids, config.seed)
-    return tokens
+    """The tokens below `known` that the run uses or names, and that the base seems never to have learned."""
+    candidates = {*vocabulary.tokens_in_use(data, tokenizer), *added_token_ids(config, tokenizer)}
+    candidates = {token for token in candidates if token < known}
+    tokens = vocabulary.untrained_tokens(sorted(candidates), model.get_input_embeddings().weight[: base.vocabulary])
+    return unlearnable_tokens(config, model, tokens) if config.lora else tokens
+
+
+def _tables_that_train(model: Any, config: Config) -> list[torch.Tensor]:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    # Of a tied head, peft's token rows hold the weight and not the bias.
+    frozen_bias = head.bias if config.lora and head.weight is embedding.weight else None
+    return [table for table in token_tables(model).values() if table is not frozen_bias]

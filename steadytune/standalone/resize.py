@@ -1,6 +1,13 @@
-"""Grow a transformers model's vocabulary, partitioned by ZeRO-3 or not. This file works when copied alone."""
+"""Give a transformers model rows for new tokens, partitioned by ZeRO-3 or not. This file works when copied alone.
+
+old_length, eos = len(tokenizer), tokenizer.eos_token_id
+tokenizer.add_tokens(["<|user|>", "<|end|>"], special_tokens=True)
+end = tokenizer.convert_tokens_to_ids("<|end|>")
+resize_embeddings(model, len(tokenizer), old_length=old_length, start_beside={end: eos})
+"""
 
 import random
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,24 +17,68 @@ from torch import nn
 # A new row is a weighted average of this many old ones. Fewer would resemble one existing token; more would pull all
 # new rows to the mean, where the model cannot tell them apart.
 _PARENTS = 8
+_PAIRS = 16  # The mean difference of this many pairs of rows is about a third as long as a row.
 _ROWS_AT_ONCE = 1024
 
 
-def resize_embeddings(model: Any, length: int, seed: int = 0) -> tuple[int, int]:
+def resize_embeddings(
+    model: Any,
+    length: int,
+    seed: int = 0,
+    *,
+    old_length: int | None = None,
+    start_beside: Mapping[int, int] | None = None,
+) -> tuple[int, int]:
     """Give each of the `token_tables` at least `length` rows, and return the old and new row counts.
 
     Call it on every rank, before making the optimizer and before wrapping the model in peft, DDP or FSDP.
 
-    The same old rows are averaged in the embedding, the head and its bias. A new token's logit therefore starts as an
-    average of old logits, so it cannot outrank the token that the model would have chosen.
-    """
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    old = _rows(embedding.weight)
-    if length <= old:
-        return old, old
+    `old_length` is the tokenizer's length before tokens were added. A padded vocabulary, such as Qwen's, has spare rows
+    past it, which are all alike. The tokens that land there are initialized as those on new rows are.
 
-    tables = list(token_tables(model).values())
-    _check_can_grow((embedding, head), tables)
+    `start_beside` maps a new end token to the EOS token of pre-training. See `initialize_rows`.
+    """
+    old_rows = _rows(model.get_input_embeddings().weight)
+    known = old_rows if old_length is None else min(old_length, old_rows)
+    if length <= known:
+        return old_rows, old_rows
+
+    _check_can_resize(model)
+    if start_beside and max(start_beside.values()) >= known:
+        raise ValueError("start_beside must map each new token to an old one. Read the EOS id before changing it.")
+    if length > old_rows:
+        _grow_tables(model, old_rows, length, seed)
+    if known < old_rows or start_beside:
+        for table in token_tables(model).values():
+            initialize_rows(table, range(known, length), known, start_beside or {}, seed)
+    return old_rows, max(old_rows, length)
+
+
+@torch.no_grad()
+def initialize_rows(
+    table: torch.Tensor, tokens: Sequence[int], known: int, start_beside: Mapping[int, int], seed: int = 0
+) -> None:
+    """Give `tokens` distinct rows in one of the `token_tables`, made in place from its first `known` rows.
+
+    A row is an average of known rows, the same ones in the embedding, the head and its bias. A token's logit therefore
+    starts as an average of old logits, so it cannot outrank the token that the model would have chosen.
+
+    An end token must come to outrank them all, which at fine-tuning's learning rates is too far from an average. So a
+    token in `start_beside` starts near the token that it maps to, and the model need only learn to end sooner.
+    """
+    if table.is_meta or not table.is_floating_point():  # Any row of a table of indices will do.
+        return
+    with _whole(table, writes=True):
+        for start in range(0, len(tokens), _ROWS_AT_ONCE):
+            some = list(tokens[start : start + _ROWS_AT_ONCE])
+            table[some] = _average_rows(table[:known], some, seed).to(table)
+        for token, neighbour in start_beside.items():
+            if token in tokens:
+                table[token] = _row_beside(table[:known], neighbour, token, seed).to(table)
+
+
+def _grow_tables(model: Any, old: int, length: int, seed: int) -> None:
+    head, tables = model.get_output_embeddings(), token_tables(model).values()
     # Keyed by identity, so that all owners of a tied weight get the same parameter back.
     grown = {id(table): _grow(table, length, seed) for table in tables}
     for module in model.modules():
@@ -42,7 +93,6 @@ def resize_embeddings(model: Any, length: int, seed: int = 0) -> tuple[int, int]
     if head is not None:
         head.out_features = length
     set_vocabulary_size(model.config, length)
-    return old, length
 
 
 def token_tables(model: Any) -> dict[str, torch.Tensor]:
@@ -81,7 +131,7 @@ def with_more_rows(old: torch.Tensor, length: int, seed: int = 0) -> torch.Tenso
         table[: len(old)] = old
         for start in range(len(old), length, _ROWS_AT_ONCE):
             stop = min(start + _ROWS_AT_ONCE, length)
-            table[start:stop] = _new_rows(old, range(start, stop), seed)
+            table[start:stop] = _average_rows(old, range(start, stop), seed)
     return table
 
 
@@ -91,8 +141,9 @@ def _replace_sizes(owner: Any, old: int, length: int) -> None:
             setattr(owner, name, length)
 
 
-def _check_can_grow(modules: tuple[Any, Any], tables: list[torch.Tensor]) -> None:
-    parameters = [table for table in tables if isinstance(table, nn.Parameter)]
+def _check_can_resize(model: Any) -> None:
+    modules = (model.get_input_embeddings(), model.get_output_embeddings())
+    parameters = [table for table in token_tables(model).values() if isinstance(table, nn.Parameter)]
     if any(hasattr(module, "base_layer") or hasattr(module, "original_module") for module in modules):
         raise ValueError("peft has wrapped the embedding or the head. Resize before calling get_peft_model.")
     if any(hasattr(parameter, "device_mesh") for parameter in parameters):
@@ -108,12 +159,12 @@ def _rows(parameter: torch.Tensor) -> int:
     return getattr(parameter, "ds_shape", parameter.shape)[0]
 
 
-def _whole(parameter: nn.Parameter) -> AbstractContextManager[object]:
+def _whole(parameter: torch.Tensor, writes: bool = False) -> AbstractContextManager[object]:
     if not hasattr(parameter, "ds_shape"):
         return nullcontext()
     import deepspeed
 
-    return deepspeed.zero.GatheredParameters([parameter])
+    return deepspeed.zero.GatheredParameters([parameter], modifier_rank=0 if writes else None)
 
 
 @torch.no_grad()
@@ -128,7 +179,7 @@ def _grow(parameter: torch.Tensor, length: int, seed: int) -> torch.Tensor:
     return grown
 
 
-def _new_rows(old: torch.Tensor, rows: range, seed: int) -> torch.Tensor:
+def _average_rows(old: torch.Tensor, rows: Sequence[int], seed: int) -> torch.Tensor:
     # One generator a row: its values do not depend on how many rows are added, and no global random state moves.
     generators = [random.Random(f"{seed}/{row}") for row in rows]
     parents = [[int(draw.random() * len(old)) for _ in range(_PARENTS)] for draw in generators]
@@ -144,3 +195,10 @@ def _new_rows(old: torch.Tensor, rows: range, seed: int) -> torch.Tensor:
         total += share * table[list(parent)].cpu().double()
         divisor += share
     return (total / divisor).reshape(len(rows), *old.shape[1:])
+
+
+def _row_beside(old: torch.Tensor, neighbour: int, row: int, seed: int) -> torch.Tensor:
+    """The row of `neighbour`, moved a little. In a head that stays frozen, two equal rows could never be told apart."""
+    others = random.Random(f"{seed}/{row}").choices(range(len(old)), k=2 * _PAIRS)
+    added, subtracted = old[others].cpu().double().chunk(2)
+    return old[neighbour].cpu().double() + sum(added - subtracted) / _PAIRS

@@ -41,6 +41,7 @@ MODELS = {
     "biased": {"model_type": "phi", "hidden_size": 12},
     "scaled": {"model_type": "gemma2", "head_dim": 14},
 }
+SPARE_ROWS_AND_END = {"old_length": OLD - 3, "start_beside": {OLD - 1: 2}}
 FILES = ("resize", "accumulation", "guard")
 
 
@@ -120,6 +121,33 @@ def test_new_rows_depend_on_the_seed_alone(models):
     assert all_equal(tables(model), [table[:NEW] for table in at_once])
     assert len(at_once[0].unique(dim=0)) == 1100
     assert not torch.equal(tables(resized(models["biased"], seed=1))[0], tables(model)[0])
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("spare", [10, 30])
+def test_tokens_on_spare_rows_start_as_those_on_new_rows(models, name, spare):
+    padded = resized(models[name], OLD + spare)
+    for table in tables(padded):
+        table.data[OLD:] = 0
+    assert resize_embeddings(padded, NEW, old_length=OLD) == (OLD + spare, max(NEW, OLD + spare))
+    assert all_equal([table[:NEW] for table in tables(padded)], tables(resized(models[name])))
+    assert not any(table[NEW:].any() for table in tables(padded))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_end_token_starts_beside_eos_only_while_it_is_new(models, name):
+    model, plain = resized(models[name], start_beside={NEW - 1: 2}), resized(models[name])
+    assert all_equal(*([table[:-1] for table in tables(each)] for each in (model, plain)))
+    for table in tables(model)[:2]:
+        assert 0.05 < (table[-1] - table[2]).norm() / torch.pdist(table[:OLD]).mean() < 0.5
+
+    resize_embeddings(plain, NEW + 1, old_length=NEW, start_beside={NEW - 1: 2})
+    assert all_equal([table[:NEW] for table in tables(plain)], tables(resized(models[name])))
+
+
+def test_a_token_cannot_start_beside_a_new_one(models):
+    with pytest.raises(ValueError, match="each new token to an old one"):
+        resized(models["untied"], start_beside={OLD: OLD})
 
 
 @pytest.mark.parametrize("length", [OLD - 5, OLD])
@@ -264,7 +292,7 @@ def resize_partitioned(model_dir):
 
     model = load_partitioned(model_dir)
     assert {table.numel() for table in tables(model)} == {0}
-    results = [resize_embeddings(model, OLD - 5), resize_embeddings(model, NEW)]
+    results = [resize_embeddings(model, OLD - 5), resize_embeddings(model, NEW, **SPARE_ROWS_AND_END)]
     assert {table.numel() for table in tables(model)} == {0}, "the new tables are not partitioned"
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         return results, model.config.vocab_size, is_tied(model), [table.detach().clone() for table in tables(model)]
@@ -288,7 +316,7 @@ def on_two_ranks(models, tmp_path_factory):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_resize_under_zero3_equals_the_resize_in_one_process(models, on_two_ranks, name):
-    plain = resized(models[name])
+    plain = resized(models[name], **SPARE_ROWS_AND_END)
     for rank in on_two_ranks:
         results, vocab_size, tied, gathered = rank[name]
         assert (results, vocab_size, tied) == ([(OLD, OLD), (OLD, NEW)], NEW, is_tied(plain))

@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from ...data.prepare import Prepared
 from ..architecture import context_length
 from ..families.other_tools import name_end_of_turn
+from ..families.tekken import STOCK_BACKEND
 from ..generation import stop_ids
 from .base_files import CONFIG, GENERATION, TOKENIZER_CONFIG, BaseFiles, Sources, read_base_files, with_json
 from .config_file import config_settings, is_stretched, stop_at
@@ -134,7 +135,7 @@ def _recovered(base: Sources, config: Any, tokenizer: Any, trust_remote_code: bo
     # tokenizers raises a plain Exception for a damaged file.
     with suppress(Exception):
         options = {"cache_dir": base.cache_dir, "revision": base.revision, "trust_remote_code": trust_remote_code}
-        own = AutoTokenizer.from_pretrained(base.model, **options)
+        own = AutoTokenizer.from_pretrained(base.model, **options, **STOCK_BACKEND)
         if own.vocab_size == tokenizer.vocab_size and own.get_vocab().items() <= tokenizer.get_vocab().items():
             return read_base_files(base, config.model_type)
     logger.warning(

@@ -13,7 +13,7 @@ from ...data.labels.chat_format import ChatFormat
 from ...data.labels.templates import choose_templates, marker_tokens
 from ...data.rules import CURRENT, Rules
 from ...errors import UserError
-from ..families import conversions
+from ..families import conversions, tekken
 from .location import find_file, why_not_loaded
 
 logger = logging.getLogger(__name__)
@@ -32,13 +32,16 @@ REFLECTION_TOKENS = (
     "[No support / Contradictory]",
 )
 _PAD = "<pad>"
-_TEMPLATE_TOKENS = "tokens_added_for_the_template"  # An attribute of the tokenizer, which saving it leaves out.
+# Attributes of the tokenizer, which saving it leaves out.
+_TEMPLATE_TOKENS = "tokens_added_for_the_template"
+_PUBLISHED_LENGTH = "length_before_tokens_were_added"
 
 
 def load_tokenizer(config: Config, rules: Rules = CURRENT) -> Any:
     if not all(token.strip() for token in config.add_tokens):
         raise UserError("--add_tokens has an empty token.")
     tokenizer = _load(config.tokenizer_name or config.model_name_or_path, config)
+    setattr(tokenizer, _PUBLISHED_LENGTH, len(tokenizer))
     if config.use_special_tokens:
         _add(tokenizer, REFLECTION_TOKENS, special=True)
         if tokenizer.pad_token is None:
@@ -70,6 +73,41 @@ def added_token_ids(config: Config, tokenizer: Any) -> list[int]:
             tokens.append(_PAD)
     tokens += [*config.add_tokens, *getattr(tokenizer, _TEMPLATE_TOKENS, ())]
     return list(dict.fromkeys(tokenizer.convert_tokens_to_ids(tokens)))
+
+
+def published_length(tokenizer: Any) -> int:
+    """The tokenizer's length before `load_tokenizer` added to it."""
+    return getattr(tokenizer, _PUBLISHED_LENGTH, len(tokenizer))
+
+
+def saved_length(folder: Path, config: Config) -> int | None:
+    """The length of the tokenizer in a checkpoint. Another trainer's may have none."""
+    try:
+        return len(_load(str(folder), config))
+    except UserError:
+        return None
+
+
+def check_added_tokens(config: Config, tokenizer: Any) -> None:
+    """Refuse to add a token that would be decoded as other text than it stands for.
+
+    A byte-level decoder takes each character of a token for the name of a byte, in added tokens too, so the è of crème
+    becomes the lone byte 0xE8. The export cannot bring another decoder: many tokenizer classes build their own.
+    """
+    for index in added_token_ids(config, tokenizer):
+        token = tokenizer.convert_ids_to_tokens(index)
+        decoded = tokenizer.backend_tokenizer.decode([index], skip_special_tokens=False)
+        # SentencePiece writes a space as ▁, and drops one at the start.
+        if decoded.strip() in (token.strip(), token.replace("▁", " ").strip()):
+            continue
+        if token in config.add_tokens:
+            advice = "Leave it out of --add_tokens: the model learns such a word from the pieces that it has."
+        else:
+            advice = "Give the template as a Jinja file in which its tags are spelled in ASCII."
+        raise UserError(
+            f"The added token {token} would be decoded as {decoded!r}, because this tokenizer reads the characters of "
+            f"a token as bytes. {advice}"
+        )
 
 
 def _end_tags(config: Config, tokenizer: Any) -> list[str]:
@@ -122,10 +160,11 @@ def _load(name: str, config: Config) -> Any:
     try:
         if conversion := conversions.for_tokenizer(find):
             tokenizer = conversion.load_tokenizer(find)
+        elif tekken.is_only_tokenizer(find):
+            tokenizer = tekken.load_tokenizer(find)
         else:
-            tokenizer = AutoTokenizer.from_pretrained(
-                name, cache_dir=config.cache_dir, revision=revision, trust_remote_code=config.trust_remote_code
-            )
+            options = {"cache_dir": config.cache_dir, "revision": revision, **tekken.STOCK_BACKEND}
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=config.trust_remote_code, **options)
     except Exception as error:  # tokenizers and sentencepiece raise plain Exception for a damaged file.
         raise UserError(f"Cannot load a tokenizer from {name}: {why_not_loaded(name, error)}") from None
     # From a folder with a model's config and no tokenizer files, transformers builds a tokenizer with no vocabulary.

@@ -1,25 +1,36 @@
 """The rows of tokens that a base has not learned: those that a run adds, and those that pre-training never saw."""
 
-import logging
 import math
-import random
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...config import Config
-from ...state import StateReader
+from ...data.prepare import Prepared
+from ...state import Kind, StateReader
 from ..architecture import Architecture
 from ..generation import stop_ids
 from ..lora.adapter_weights import stored_vocabulary
-from .tokenizer import added_token_ids
+from .tokenizer import added_token_ids, published_length, saved_length
 
-logger = logging.getLogger(__name__)
-
-_PAIRS = 16  # The mean difference of this many pairs of rows is about a third as long as a row.
 _FIRST_COLUMNS = 128
+
+
+def first_new_token(config: Config, tokenizer: Any, stored_rows: int) -> int:
+    """The id from which on the tokens are new to the model, whether they land on spare rows or on new ones.
+
+    A tokenizer from elsewhere may lack tokens that the model has learned, so it says nothing of the stored rows.
+    """
+    came_with_weights = config.tokenizer_name in (None, config.model_name_or_path, config.lora_weight_path)
+    return min(published_length(tokenizer), stored_rows) if came_with_weights else stored_rows
+
+
+def tokens_in_use(data: Prepared, tokenizer: Any) -> list[int]:
+    """The template's tokens, and the tokenizer's other added tokens that the training data has."""
+    return sorted({*data.template_token_ids, *data.train.tokens_among(list(tokenizer.added_tokens_decoder))})
 
 
 def trained_token_rows(
@@ -78,33 +89,36 @@ def untrained_in_checkpoint(tokens: Sequence[int], saved: StateReader, model: An
     return untrained_tokens(tokens, saved.read("weight", name, 0, math.prod(shape)).view(shape))
 
 
-@torch.no_grad()
-def restart_rows(model: Any, tokenizer: Any, tokens: Sequence[int], stops: Collection[int], seed: int) -> None:
-    """Move the rows of the untrained `tokens` apart from their copies, in a way that depends only on `seed`.
-
-    A token that is one of n copies cannot get more than 1/n of the probability, and fine-tuning's learning rates take
-    thousands of updates to part them. A token in `stops` starts beside the one at which pre-training's texts ended, so
-    that the model need only learn to use it sooner.
-    """
-    if not tokens:
-        return
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    end_of_text = _end_of_text(model.config, tokenizer, embedding.weight)
-    for token in tokens:
-        start = end_of_text if token in stops and end_of_text is not None else token
-        others = random.Random(f"{seed}/{token}").choices(range(len(embedding.weight)), k=2 * _PAIRS)
-        for table in {embedding.weight, head.weight}:
-            added, subtracted = table[others].double().chunk(2)
-            table[token] = table[start].double() + (added - subtracted).mean(dim=0)
-        if getattr(head, "bias", None) is not None:
-            head.bias[token] = head.bias[start]
-    names = ", ".join(tokenizer.convert_ids_to_tokens(tokens))
-    logger.info("The embeddings of %s look untrained, so their rows train from new values.", names)
-
-
-def _end_of_text(base_config: Any, tokenizer: Any, embedding_weight: torch.Tensor) -> int | None:
-    """The first EOS token of the base that pre-training has seen."""
-    ends = [*stop_ids(base_config.get_text_config()), tokenizer.eos_token_id]
-    ends = [token for token in ends if token is not None and token < len(embedding_weight)]
-    untrained = untrained_tokens(ends, embedding_weight)
+def end_of_text(model: Any, tokenizer: Any, known: int) -> int | None:
+    """The first EOS token of the base that pre-training has seen. The tokens from `known` on are new."""
+    ends = [*stop_ids(model.config.get_text_config()), tokenizer.eos_token_id]
+    ends = [token for token in ends if token is not None and token < known]
+    untrained = untrained_tokens(ends, model.get_input_embeddings().weight)
     return next((token for token in ends if token not in untrained), None)
+
+
+@dataclass(frozen=True)
+class _FirstRows:
+    """A checkpoint whose tensors end where `shapes` says."""
+
+    saved: StateReader
+    shapes: Mapping[str, tuple[int, ...]]
+
+    def read(self, kind: Kind, name: str, start: int, stop: int) -> torch.Tensor:
+        return self.saved.read(kind, name, start, stop)
+
+
+def without_spare_rows(saved: StateReader, folder: Path, config: Config, model: Any, tokenizer: Any) -> StateReader:
+    """The checkpoint in `folder`, less the spare rows that would overwrite those of the tokens that this run adds."""
+    rows = model.config.get_text_config().vocab_size
+    known = saved_length(folder, config)
+    if known is None or not first_new_token(config, tokenizer, rows) <= known < len(tokenizer):
+        return saved
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = {*embedding.parameters(), *head.parameters()}
+    shapes = dict(saved.shapes)
+    for name, parameter in model.named_parameters():
+        is_token_table = (parameter in ends or "token" in name) and parameter.shape[:1] == (rows,)
+        if is_token_table and name in shapes:
+            shapes[name] = (min(known, shapes[name][0]), *shapes[name][1:])
+    return _FirstRows(saved, shapes)

@@ -98,12 +98,20 @@ def given_settings(model: Any, config: Config, tokens: Sequence[int]) -> Any:
             f"The adapter in {folder} trains token {max(own):,}, and the vocabulary has only {rows:,}. Add the same "
             "tokens as its run did, or give --tokenizer_name the tokenizer that it was trained with."
         )
-    new = [token for token in tokens if token not in own]
-    if _adapts_embedding_or_head(settings.target_modules, model):  # The rows that it brings learn through that.
-        brought = stored_vocabulary(folder)
-        new = [token for token in new if token >= brought]
-    _train_token_rows(settings, model, new)
+    _train_token_rows(settings, model, tokens_without_given_rows(config, model, tokens))
     return settings
+
+
+def tokens_without_given_rows(config: Config, model: Any, tokens: Sequence[int]) -> list[int]:
+    """Those `tokens` that the adapter at --lora_weight_path, if there is one, does not train yet."""
+    if not config.lora_weight_path:
+        return list(tokens)
+    folder = Path(config.lora_weight_path)
+    settings = read_settings(folder)
+    own = set(token_rows(settings))
+    # The rows that it brings learn through its adapter on the embedding or the head.
+    brought = stored_vocabulary(folder) if _adapts_embedding_or_head(settings.target_modules, model) else 0
+    return [token for token in tokens if token not in own and token >= brought]
 
 
 def token_rows(settings: Any) -> list[int]:
