@@ -1,6 +1,5 @@
 """Tokens that a run adds: where their rows start, on new rows and on the spare rows of a padded vocabulary."""
 
-import json
 import sys
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from steadytune.cli import main
 from tests.support.checkpoints import stopped_at
 from tests.support.commands import paths, shell
 from tests.support.rows import write_rows
-from tests.support.runs import ENGINES, ROOT, arguments, column, spread, tiny_model, train_each
+from tests.support.runs import ENGINES, ROOT, arguments, column, saved_history, spread, tiny_model, train_each
 from tests.support.tokenizers import byte_level_tokenizer, write_llama_tokenizer
 
 KNOWN = len(byte_level_tokenizer())
@@ -185,15 +184,33 @@ def last_tokens_of_answers(folder):
     return last
 
 
+@pytest.fixture(scope="module")
+def padded_smol(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("padded")
+    pad(AutoModelForCausalLM.from_pretrained(SMOL), 128).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder
+
+
+def train_default_lora(base, data, out, *flags):
+    """Run 40 updates through the command line, and return their losses."""
+    common = "--use_lora --max_steps 40 --learning_rate 2e-4 --per_device_train_batch_size 4 --logging_steps 1"
+    shell(sys.executable, "-m", "steadytune", "train", *paths(base, data, out), *common.split(), "--use_cpu", *flags)
+    return column(saved_history(out))
+
+
 @pytest.mark.full
-def test_default_lora_teaches_smollm2_an_added_end_token_on_a_new_row_and_on_a_spare_one(tmp_path):
-    pad(AutoModelForCausalLM.from_pretrained(SMOL), 128).save_pretrained(tmp_path / "padded")
-    AutoTokenizer.from_pretrained(SMOL).save_pretrained(tmp_path / "padded")
-    flags = "--template llama3 --use_lora --max_steps 40 --learning_rate 2e-4 --per_device_train_batch_size 4"
-    losses = {}
-    for name, base in {"new": SMOL, "spare": tmp_path / "padded"}.items():
-        places = paths(base, ROOT / "data" / "instructions.jsonl", tmp_path / name)
-        shell(sys.executable, "-m", "steadytune", "train", *places, *flags.split(), "--use_cpu", "--logging_steps", 1)
-        assert last_tokens_of_answers(tmp_path / name) == ["<|eot_id|>"] * 5
-        losses[name] = column(json.loads((tmp_path / name / "trainer_state.json").read_text())["log_history"])
-    assert losses["spare"] == pytest.approx(losses["new"], abs=0.02)
+def test_smollm2_learns_to_stop_at_an_added_end_token(tmp_path):
+    train_default_lora(SMOL, ROOT / "data" / "instructions.jsonl", tmp_path / "out", "--template", "llama3")
+    assert last_tokens_of_answers(tmp_path / "out") == ["<|eot_id|>"] * 5
+
+
+@pytest.mark.full
+def test_smollm2_learns_tokens_on_spare_rows_as_well_as_on_new_ones(padded_smol, tmp_path):
+    words = {"<animal>": ("dog", "cat", "horse", "cow"), "<fruit>": ("apple", "pear", "plum", "cherry")}
+    rows = [{"instruction": word, "output": label} for label, kind in words.items() for word in kind]
+    data, flags = write_rows(tmp_path / "rows.jsonl", rows), ("--add_tokens", *words)
+    on_new_rows = train_default_lora(SMOL, data, tmp_path / "new", *flags)
+    on_spare_rows = train_default_lora(padded_smol, data, tmp_path / "spare", *flags)
+    assert on_new_rows[-1] < on_new_rows[0] / 2
+    assert on_spare_rows == pytest.approx(on_new_rows, abs=0.02)

@@ -153,18 +153,25 @@ def _take_template(tokenizer: Any, name: str, config: Config) -> list[str]:
 
 
 def _load(name: str, config: Config) -> Any:
+    revision = config.model_revision if name == config.model_name_or_path else None
+    return read_tokenizer(name, config.trust_remote_code, config.cache_dir, revision)
+
+
+def read_tokenizer(
+    name: str, trust_remote_code: bool, cache_dir: str | None = None, revision: str | None = None
+) -> Any:
+    """The tokenizer of a folder or of a model on the Hub, with nothing added."""
     from transformers import AutoTokenizer
 
-    revision = config.model_revision if name == config.model_name_or_path else None
-    find = cache(partial(find_file, name, cache_dir=config.cache_dir, revision=revision))
+    find = cache(partial(find_file, name, cache_dir=cache_dir, revision=revision))
     try:
         if conversion := conversions.for_tokenizer(find):
             tokenizer = conversion.load_tokenizer(find)
         elif tekken.is_only_tokenizer(find):
             tokenizer = tekken.load_tokenizer(find)
         else:
-            options = {"cache_dir": config.cache_dir, "revision": revision, **tekken.STOCK_BACKEND}
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=config.trust_remote_code, **options)
+            options = {"cache_dir": cache_dir, "revision": revision, **tekken.STOCK_BACKEND}
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
     except Exception as error:  # tokenizers and sentencepiece raise plain Exception for a damaged file.
         raise UserError(f"Cannot load a tokenizer from {name}: {why_not_loaded(name, error)}") from None
     # From a folder with a model's config and no tokenizer files, transformers builds a tokenizer with no vocabulary.

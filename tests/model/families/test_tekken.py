@@ -1,5 +1,6 @@
 """Mistral's folders with a tekken.json, for which AutoTokenizer prefers mistral_common."""
 
+import io
 import json
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from transformers import AutoTokenizer
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
 import steadytune
+from steadytune.cli import main
 from tests.support.rows import write_rows
 from tests.support.runs import tiny_model
 from tests.support.tokenizers import package_folder
@@ -23,16 +25,25 @@ def tekken():
     return json.dumps({"config": whole["config"] | sizes, "vocab": whole["vocab"][:600]})
 
 
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("alone", [False, True], ids=["beside tokenizer.json", "alone"])
-def test_the_export_splits_text_as_training_and_mistral_common_do(config, tmp_path, tekken, alone, lora):
+@pytest.fixture(params=["beside tokenizer.json", "alone"])
+def base(request, tmp_path, tekken):
     base = tmp_path / "base"
     tiny_model("mistral", vocab_size=640, bos_token_id=1, eos_token_id=2).save_pretrained(base)
     (base / "tekken.json").write_text(tekken)
-    if not alone:
+    if request.param != "alone":
         converted = convert_tekken_tokenizer(str(base / "tekken.json"))
         converted.add_bos_token = True
         converted.save_pretrained(base)
+    return base
+
+
+def test_chat_takes_the_folder(base, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\nAgain\n"))
+    assert main(["chat", str(base), "--max_new_tokens", "2"]) == 0
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_export_splits_text_as_training_and_mistral_common_do(config, tmp_path, base, lora):
     published = AutoTokenizer.from_pretrained(base)
     assert type(published).__name__ == "MistralCommonBackend"
 
