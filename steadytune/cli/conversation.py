@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from ..checkpoint.model_files import holds_model
 from ..checkpoint.run_state import RunState
@@ -21,6 +21,7 @@ from ..model.generation import Prompter, Writer, stop_ids
 from ..model.identity import model_identity
 from ..model.loading.fingerprint import sample_fingerprint, whole_digest
 from ..model.loading.load import load_model
+from ..model.loading.tokenizer import read_tokenizer
 from ..model.lora.four_bit import quantize, quantize_experts, require_bitsandbytes
 from ..model.objective import ForwardMode
 from ..model.transform import replace_forwards
@@ -88,7 +89,7 @@ def _next_line() -> str | None:
 
 def _load(folder: Path, base_name: str | None, trust_remote_code: bool) -> Writer:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = read_tokenizer(str(folder), trust_remote_code)
         if (folder / ADAPTER_CONFIG).exists():
             model = _load_adapter(folder, base_name, len(tokenizer), trust_remote_code)
         else:

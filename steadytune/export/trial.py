@@ -13,10 +13,12 @@ from ..model.architecture import Architecture
 from ..model.assets import ModelAssets
 from ..model.assets.base_files import Sources
 from ..model.build import resized_skeleton
+from ..model.loading.tokenizer import check_added_tokens
 from .check import tokenizes_as_trained
 
 
 def try_export(config: Config, architecture: Architecture, tokenizer: Any, data: Prepared) -> None:
+    check_added_tokens(config, tokenizer)
     name = config.model_name_or_path
     whole_model = not config.lora or config.merge_lora or architecture.altered
     model = resized_skeleton(config, architecture, tokenizer)

@@ -23,7 +23,7 @@ from ..export.rounding import export_dtype
 from ..identity import Continued, RunIdentity
 from ..model.build import Inputs, outline_identity, outline_model
 from ..model.identity import adapter_differences, differences, misfits, weights_differ
-from ..model.loading.vocabulary import untrained_in_checkpoint
+from ..model.loading.vocabulary import untrained_in_checkpoint, without_spare_rows
 from ..schedule import Plan, new_plan, refuse_ignored_arguments
 from ..state import KINDS, Counters, Kind, StateReader
 from . import candidates, output_folder
@@ -214,6 +214,7 @@ def _anew(config: Config, layout: Layout, inputs: Inputs, weights: Path | None) 
             raise UserError(f"The weights in {weights} do not fit this run: {'; '.join(found[:3])}.")
     else:
         reader = open_foreign(weights, model)
+    reader = without_spare_rows(reader, weights, config, model, inputs.tokenizer)
     if not config.lora and (untrained := untrained_in_checkpoint(inputs.data.template_token_ids, reader, model)):
         raise UserError(
             f"The embeddings of {', '.join(inputs.tokenizer.convert_ids_to_tokens(untrained))} look untrained in "
