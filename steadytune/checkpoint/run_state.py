@@ -51,6 +51,7 @@ class RunState:
     figures: StepFigures = field(default_factory=StepFigures)
     seconds: float = 0.0
     first_eval_loss: float | None = None  # Before the first update.
+    first_probe_loss: float | None = None  # On the rows that check the export, where it began from trained weights.
     eval_fingerprint: str | None = None
     comparable_from: int = 0  # Entries of the log before this index were evaluated on other data.
     folder: str | None = None  # The output folder, beside which the paths below may have moved since.

@@ -11,8 +11,8 @@ EXPORT_DTYPES = ("auto", "bfloat16", "float16", "float32", "bf16", "fp16", "fp32
 class ExportFlags:
     export_dtype: str = flag(
         "auto",
-        "Of the exported weights. auto is the base's, or float32 for an adapter and where rounding would cost over a "
-        "tenth of the run's gain.",
+        "Of the whole model, or else of the adapter. auto is the base's, or float32 for an adapter and where rounding "
+        "would cost over a tenth of the run's gain.",
         choices=EXPORT_DTYPES,
         group="Export and upload",
     )

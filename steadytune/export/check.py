@@ -2,27 +2,36 @@
 
 import gc
 import logging
+import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoTokenizer
 
+from ..distributed.host_memory import available_bytes
 from ..errors import RunError, UserError, with_type
+from ..model.architecture import skeleton
 from ..model.assets import ModelAssets
 from ..model.loading.base_model import BaseModelRef
+from ..model.lora.experts import stacked_experts
+from ..standalone.resize import token_tables
 from .adapter_config import is_held_in_base_dtype
 from .compare import Expected, mismatch
 from .loader import Loader
 from .merge import AdaptedModel, rounded_weights
-from .probe import CPU, SENTENCE, Outputs, Probe, ProbedModel
+from .probe import CPU, SENTENCE, Probe, ProbedModel
 from .rounding import MOST_LOST, Gain, rounds
+from .weights import Shapes, Weights
 
 logger = logging.getLogger(__name__)
 
+_SECOND_FACTOR = re.compile(r"\.lora_(embedding_)?B\.")
 # Tokenizers differ in how they treat white space, digits and other scripts.
 _HARD_TEXT = "def f(x):\n\n    return x**2  # It's 1234567.\r\n\tПривет, cafe\u0301 你好!"
 
@@ -42,6 +51,7 @@ class Checker:
     base: BaseModelRef
     probe: Probe | None  # With None, nothing is checked.
     device: torch.device = CPU  # Computes, and rounds a base to 4 bits. Only the CPU fails an export.
+    most_gain: float = math.inf  # As `Gain.at_most`.
     _of_adapter: tuple[Expected | None, Gain | None] | None = field(default=None, init=False)
 
     def expected_of(self, trained: ProbedModel) -> Expected | None:
@@ -58,18 +68,28 @@ class Checker:
     def of_adapter(self, settings: Any, weights: Mapping[str, torch.Tensor]) -> tuple[Expected | None, Gain | None]:
         """Run the base in fp32, with and without the trained adapter. The adapter and its merge share the result."""
         if self._of_adapter is None and self.probe:
-            untrained = self._probed_base()
-            before = _outputs_if_it_runs(untrained)
-            adapted = AdaptedModel(untrained.model, settings, weights, untrained.values).peft_model
-            expected = self.expected_of(ProbedModel(adapted, self.probe, self.device, untrained.values))
-            self._of_adapter = expected, Gain(before, expected.outputs) if expected else None
+            base = self._probed_base()
+            adapted = AdaptedModel(base.model, settings, weights, base.values).peft_model
+            expected = self.expected_of(ProbedModel(adapted, self.probe, self.device, base.values))
+            gain = None
+            if expected:
+                # An adapter begins with its second factor at zero.
+                factors = [each for name, each in adapted.named_parameters() if _SECOND_FACTOR.search(name)]
+                zeros = {each: partial(torch.zeros, each.shape) for each in factors}
+                untrained = ProbedModel(adapted, self.probe, self.device, {**base.values, **zeros})
+                gain = Gain(untrained.outputs(), expected.outputs, self.most_gain)
+            self._of_adapter = expected, gain
         return self._of_adapter or (None, None)
 
-    def untrained_outputs(self) -> Outputs | None:
-        """Run the base. Returns None if it has changed or gone."""
-        with suppress(UserError):
-            return _outputs_if_it_runs(self._probed_base())
-        return None
+    def gain_of_model(self, expected: Expected, shapes: Shapes, weights: Weights) -> Gain:
+        """Run the base that a whole model was trained from, if it is still there."""
+        untrained = None
+        with suppress(Exception):  # It has changed or gone, or is a model that runs only in its engine.
+            base = self._probed_base()
+            tables = {table: name for name, table in token_tables(base.model).items() if name in shapes}
+            base.values = {table: cache(partial(weights, name)) for table, name in tables.items()}
+            untrained = base.outputs()
+        return Gain(untrained, expected.outputs, self.most_gain)
 
     def check_model(
         self, draft: Draft, expected: Expected | None, gain: Gain | None = None, dtype_is_final: bool = True
@@ -87,10 +107,12 @@ class Checker:
     def check_adapter(
         self, draft: Draft, expected: Expected | None, settings: Any, weights: Mapping[str, torch.Tensor]
     ) -> float:
-        """Raise if an adapter is wrong. Returns the share of the gain that is lost on a base in its stored dtype."""
+        """Raise if an adapter is wrong. Returns the share of the gain that it loses to rounding, as it loads."""
         self._check_tokenizer(draft)
         base_dtype = self.assets.config.dtype
-        is_rounded = is_held_in_base_dtype(settings) and rounds(base_dtype, torch.float32)
+        is_rounded = rounds(draft.dtype, torch.float32) or (
+            is_held_in_base_dtype(settings) and rounds(base_dtype, torch.float32)
+        )
         if rounds(base_dtype, draft.dtype):
             draft = draft._replace(dtype=base_dtype)
         try:
@@ -130,15 +152,25 @@ class Checker:
         if self.probe is None or expected is None:
             return None
         gc.collect()
+        if self._converted_bytes(draft) > available_bytes():  # The system would kill the run, weights and all.
+            warn_unchecked("the host has no room for a second copy of the experts")
+            return None
         try:
             model = draft.loader.load(draft.path, self.base.cache_dir, self.device)
-        except torch.OutOfMemoryError:
-            warn_unchecked("the GPU has no room for a second 4-bit base")
-            return None
         except Exception as error:  # Whatever stops a model here would stop it in the user's hands.
+            # transformers reports running out of memory while it quantizes as a plain RuntimeError.
+            if draft.loader.four_bit and self.device != CPU:
+                warn_unchecked(f"the GPU could not load the base again beside the run's ({with_type(error)})")
+                return None
             raise _failure(draft, f"it does not load ({with_type(error)})") from None
         export = ProbedModel(model, self.probe, self.device)
         return export if _runs(export, expected, draft) else None
+
+    def _converted_bytes(self, draft: Draft) -> int:
+        """Count what loading takes of the host's memory: the experts, which transformers stacks. The rest is mapped."""
+        dtype = self.assets.config.dtype if draft.loader.adapter else draft.dtype
+        stacks = stacked_experts(skeleton(self.assets.config, self.base.trust_remote_code)).values()
+        return sum(stack.numel() for stack in stacks) * dtype.itemsize
 
     def _compare(self, export: ProbedModel, expected: Expected, draft: Draft) -> None:
         if export.device != CPU:
@@ -170,12 +202,6 @@ def tokenizes_as_trained(draft: Path, assets: ModelAssets, trust_remote_code: bo
 
 def warn_unchecked(reason: str) -> None:
     logger.warning("What the export computes is not checked, because %s.", reason)
-
-
-def _outputs_if_it_runs(model: ProbedModel) -> Outputs | None:
-    with suppress(Exception):  # The trained model then fails alike, and that is reported.
-        return model.outputs()
-    return None
 
 
 def _runs(export: ProbedModel, expected: Expected, draft: Draft) -> bool:

@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 Tensors = Mapping[str, torch.Tensor]
 
+_ADVICE = "--export_dtype auto would keep it."
 Notes = dict[str, str]  # What the card and a run's last lines say of an export, by label.
 
 
@@ -63,7 +64,7 @@ class Exporter:
             write_weights(draft, model, dtype, shapes, weights, fixed, self.base.tensor_names or {})
 
         rounds = rounding.rounds(self.dtype or self.assets.config.dtype, trained_in)
-        gain = Gain(self.checker.untrained_outputs(), expected.outputs) if expected and rounds else None
+        gain = self.checker.gain_of_model(expected, shapes, weights) if expected and rounds else None
         return self._publish_model(folder, write, expected, gain)
 
     def write_merged(self, folder: Destination, adapter: Any, weights: Tensors) -> Notes:
@@ -90,13 +91,16 @@ class Exporter:
             settings.base_model_name_or_path, settings.revision = str((folder.path / "base").resolve()), None
             base = replace(base, altered=True)
         base_flags = {"q_lora": base.quantized, "quantize_moe_experts": base.quantized_experts}
-        dtype, loader, notes = self.dtype or torch.float32, Loader.for_adapter(config, base), {}
+        dtype = torch.float32 if merged else self.dtype or torch.float32  # Beside a merge, it is the exact copy.
+        loader, notes = Loader.for_adapter(config, base), {}
         with folder.publishing() as draft:
             self.assets.write_for_adapter(draft)
             write_adapter_config(draft, settings, config)
             write_adapter_weights(draft, adapter_tensors(model, weights), dtype, {BASE_FLAGS: json.dumps(base_flags)})
             lost = self.checker.check_adapter(Draft(draft, folder.path, loader, dtype), expected, settings, weights)
-            if lost > rounding.MOST_LOST:
+            if lost > rounding.MOST_LOST and dtype != torch.float32:
+                notes["Precision"] = f"{_cost(dtype, lost)} {_ADVICE}"
+            elif lost > rounding.MOST_LOST:
                 loader = loader.with_arguments(dtype="torch.float32")
                 notes["Precision"] = (
                     f"Load the adapter's base in float32, as its card does. {_cost(config.dtype, lost)}"
@@ -144,7 +148,7 @@ class Exporter:
             write(draft, dtype)
             lost = self.checker.check_model(Draft(draft, folder.path, loader, dtype), expected, gain, bool(self.dtype))
             if lost > rounding.MOST_LOST and self.dtype:
-                notes["Precision"] = f"{_cost(dtype, lost)} --export_dtype float32 would keep it."
+                notes["Precision"] = f"{_cost(dtype, lost)} {_ADVICE}"
             elif lost > rounding.MOST_LOST:
                 notes["Precision"] = f"The whole model is in float32. {_cost(dtype, lost)} {SERVING_IN_FLOAT32}"
                 dtype = torch.float32

@@ -69,6 +69,8 @@ def export_checkpoint(
     if base.altered and base.tensor_names is None:
         _state_stretch_once(assets.config.get_text_config(), run)
     checker = Checker(assets, base, Probe.of(assets) if check else None)
+    if run.first_probe_loss is not None or run.initial_weights:  # What it gained itself shows only on its rows.
+        checker.most_gain = 0
     exporter = Exporter(assets, base, RunFacts.of_checkpoint(run), checker, export_dtype(dtype))
     state = SavedState(folder, manifest)
     constants = load_file(folder / CONSTANTS) if CONSTANTS in manifest.files else {}

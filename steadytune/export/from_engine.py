@@ -50,8 +50,10 @@ def export_run(
         # Every rank runs the same tokens, so they fail alike, and none is left inside a collective.
         with world.together(), _as_run_error():
             probe = Probe.of(prepared.assets, examples)
-            expected = _trained_outputs(probe, engine, world, config, objective)
+            expected = outputs_in_engine(probe, engine, world, config, objective)
     checker = Checker(prepared.assets, prepared.base, probe, world.device)
+    if expected and facts.state.first_probe_loss is not None:
+        checker.most_gain = abs(facts.state.first_probe_loss - float(expected.outputs.losses.mean()))
     exporter = Exporter(prepared.assets, prepared.base, facts, checker, export_dtype(config.export_dtype))
 
     def write(weights: Weights) -> None:
@@ -84,7 +86,9 @@ def _as_run_error() -> Iterator[None]:
         raise RunError(f"The export failed ({with_type(error)}).") from error
 
 
-def _trained_outputs(probe: Probe, engine: Engine, world: World, config: Config, objective: Objective) -> Expected:
+def outputs_in_engine(probe: Probe, engine: Engine, world: World, config: Config, objective: Objective) -> Expected:
+    """Run the engine's model on the probe. Every rank calls this."""
+
     def forward(ids: torch.Tensor) -> torch.Tensor:
         with objective.own_attention():
             return objective.inner(input_ids=ids[None].to(world.device), use_cache=False).logits[0]

@@ -28,7 +28,7 @@ _FOUR_BITS = """BitsAndBytesConfig(
     )"""
 
 _ROUNDING_EXPERTS = """\
-for name, weight in base.named_parameters():  # The experts trained in 4 bits too, which transformers does not do.
+for name, weight in base.named_parameters():  # Round the experts as training did. transformers holds them in 16 bits.
     if name.endswith({endings!r}):
         packed, state = quantize_4bit(weight.data.contiguous(), quant_type="nf4", compress_statistics=True)
         weight.data = dequantize_4bit(packed, state).view(weight.shape)"""

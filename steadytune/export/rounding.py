@@ -14,7 +14,7 @@ from ..model.parameters import DTYPES
 from .probe import Outputs
 
 MOST_LOST = 0.1  # Of the gain.
-_NO_CHANGE = 1e-4  # In the loss. Below this, fp32's own rounding may be the cause.
+_NO_CHANGE = 1e-5  # In the loss. Below this, fp32's own rounding may be the cause.
 
 
 def export_dtype(name: str) -> torch.dtype | None:
@@ -28,15 +28,20 @@ def rounds(stored: torch.dtype, computed: torch.dtype) -> bool:
 
 
 class Gain(NamedTuple):
-    """What a model made of a probe before and after training."""
+    """What a model makes of a probe with and without its training.
+
+    The untrained model keeps the trained rows of tokens. A new token's first rows are not recorded, and what they are
+    better than a placeholder is no gain of the run's.
+    """
 
     untrained: Outputs | None  # None if the base has changed or gone. Any cost then counts as the whole gain.
     trained: Outputs
+    at_most: float = math.inf  # For a run that began from other weights than the base's, which had gained already.
 
     def share_lost(self, rounded: Outputs) -> float:
         """Return the share of the gain that the rounded model lacks, at most 1."""
         cost = _distance(rounded, self.trained)
-        gain = _distance(self.untrained, self.trained) if self.untrained else 0.0
+        gain = min(_distance(self.untrained, self.trained), self.at_most) if self.untrained else 0.0
         return cost / max(gain, cost) if cost > _NO_CHANGE else 0.0
 
 

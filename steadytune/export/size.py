@@ -19,7 +19,8 @@ def export_bytes(config: Config, architecture: Architecture, sizes: ModelSizes) 
     whole = asked or (torch.float32 if rounds(base_dtype, trained_in) else base_dtype)
     if not config.lora:
         return sizes.total * whole.itemsize
-    needed, base_size = sizes.trained * (asked or torch.float32).itemsize, sizes.total - sizes.trained
+    adapter = torch.float32 if config.merge_lora else asked or torch.float32
+    needed, base_size = sizes.trained * adapter.itemsize, sizes.total - sizes.trained
     if config.merge_lora:
         needed += base_size * whole.itemsize
     if brings_its_base(config, architecture):

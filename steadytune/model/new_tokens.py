@@ -1,6 +1,8 @@
 """Gives a loaded base a row for each of the tokenizer's tokens, and first values to the rows that it never learned."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ from ..standalone.resize import initialize_rows, token_tables
 from . import build
 from .loading import vocabulary
 from .loading.base_model import BaseModelRef
-from .loading.tokenizer import added_token_ids
+from .loading.tokenizer import added_token_ids, published_length
 from .lora.settings import tokens_without_given_rows, unlearnable_tokens
+from .parameters import ADAPTER, trains_in_full
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +61,28 @@ def prepare_tokens(
             initialize_rows(table, fresh, known, start_beside, config.seed)
     added = added_token_ids(config, tokenizer)
     return untrained_before + [token for token in untrained if token not in added]
+
+
+@contextmanager
+def keeping_new_rows(adapted: Any, config: Config, tokenizer: Any) -> Iterator[None]:
+    """Keep the first rows of this run's new tokens while a given adapter loads.
+
+    One that brings a padded embedding would put its spare rows there. Only its own tokenizer shows that they are spare.
+    """
+    has_own_tokenizer = config.lora_weight_path and config.tokenizer_name == config.lora_weight_path
+    new = range(published_length(tokenizer), len(tokenizer)) if has_own_tokenizer else range(0)
+    places = []
+    for module in adapted.modules() if new else ():
+        if hasattr(module, "trainable_tokens_delta") and ADAPTER in module.trainable_tokens_delta:
+            rows = [row for row, token in enumerate(module.token_indices[ADAPTER]) if token in new]
+            places.append((module.trainable_tokens_delta[ADAPTER].data, rows))
+    for end in (adapted.get_input_embeddings(), adapted.get_output_embeddings()) if new else ():
+        if trains_in_full(end):
+            places += [(table.data, list(new)) for table in end.modules_to_save[ADAPTER].parameters()]
+    first_rows = [table[rows] for table, rows in places]
+    yield
+    for (table, rows), values in zip(places, first_rows, strict=True):
+        table[rows] = values
 
 
 def _resize(model: Any, config: Config, base: BaseModelRef, tokenizer: Any, world: World) -> None:

@@ -29,7 +29,7 @@ from .loading.fingerprint import PendingDigest, sample_fingerprint
 from .loading.load import compute_buffers_in_fp32, constants, load_model
 from .loading.quantized import check_quantization
 from .lora import attach
-from .new_tokens import prepare_tokens
+from .new_tokens import keeping_new_rows, prepare_tokens
 from .objective import ForwardMode
 from .parameters import trained
 from .recompute import Recomputation
@@ -89,7 +89,7 @@ def prepare_model(
 
     adapter = None
     if config.lora:
-        with world.together():
+        with world.together(), keeping_new_rows(model, config, tokenizer):
             fixed = attach.fill_adapter(model, config)
             adapter = identity.adapter_identity(model, config, untrained)
     else:

@@ -87,7 +87,8 @@ def decide_start(config: Config, settings: Settings, layout: Layout, inputs: Inp
     if not config.output_dir:
         return start
     record = world.on_leader(lambda: output_folder.judge(config, inputs.architecture, start.state, checkpoint))
-    state = replace(start.state, run_id=record.run_id, settings=dict(settings))
+    trains = start.state.step < start.state.plan.total_steps
+    state = replace(start.state, run_id=record.run_id, settings=dict(settings) if trains else start.state.settings)
     kept = world.on_leader(lambda: KeptCheckpoints.find(Path(config.output_dir), state, record.inherited, checkpoint))
     if config.load_best_model_at_end:
         best_checkpoint(config, state, kept, world)
@@ -243,6 +244,8 @@ def _from_ours(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path)
         identity=identity,
         named_start=absolute(config.resume_from_checkpoint) or saved.named_start,
     )
+    if saved.step == saved.plan.total_steps == state.plan.total_steps:
+        _refuse_another_plan(checkpoint, saved, state.plan)
     if config.init_from_checkpoint and saved.initial_weights:
         state.initial_weights = absolute(config.init_from_checkpoint)
     return Start(
@@ -255,6 +258,15 @@ def _from_ours(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path)
         hardware=manifest.hardware,
         before=manifest.hardware | manifest.plan | {"vocabulary": saved.identity.model.vocabulary},
     )
+
+
+def _refuse_another_plan(checkpoint: Path, saved: RunState, plan: Plan) -> None:
+    """Refuse a plan that the last step's checkpoint was not trained by. Any hardware and precision may export it."""
+    if found := changed_settings(replace(saved, settings={}), {}, plan, plan):
+        raise UserError(
+            f"{checkpoint} is of its run's last step, and this command asks for another run: {'; '.join(found)}. "
+            "Give the settings that the run had, or start anew in another --output_dir."
+        )
 
 
 def _from_foreign(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path) -> Start:

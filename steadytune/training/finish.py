@@ -14,12 +14,22 @@ from ..distributed.world import World
 from ..engines.base import Engine
 from ..errors import RunError, one_line
 from ..export.card import RunFacts
-from ..export.from_engine import export_run
+from ..export.from_engine import export_run, outputs_in_engine
+from ..export.probe import Probe
 from ..resume import output_folder
 from ..resume.kept import best_checkpoint
+from .hardware import PreparedEngine
 from .saving import Saver
 
 logger = logging.getLogger(__name__)
+
+
+def measure_start(config: Config, state: RunState, prepared: PreparedEngine, data: Prepared, world: World) -> None:
+    """Note the loss of a run that begins from other weights than the base's, so that its export can tell its gain."""
+    if state.step == 0 and (config.lora_weight_path or config.init_from_checkpoint):
+        probe = Probe.of(prepared.model.assets, data.train)
+        first = outputs_in_engine(probe, prepared.engine, world, config, prepared.objective)
+        state.first_probe_loss = float(first.outputs.losses.mean())
 
 
 def export(config: Config, state: RunState, saver: Saver, data: Prepared, world: World) -> dict[str, str]:

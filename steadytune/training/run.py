@@ -120,6 +120,7 @@ class _Run:
                 with world.together():
                     load_state(prepared.engine, start.reader, start.kinds)
                 prepared.engine.restored(start.counters)
+            finish.measure_start(config, state, prepared, self.inputs.data, world)
             world.on_leader(lambda: self._take_over(out, state))
             with Trackers(config, state, world.leads) as trackers, self._leaving_a_log(state, out):
                 listeners = Listeners(trackers, self.callbacks)

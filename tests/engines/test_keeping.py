@@ -16,6 +16,7 @@ from steadytune.engines.zero.blocks import with_block_buckets
 from steadytune.memory.choice import Choice
 from steadytune.model.loading.tokenizer import load_tokenizer
 from steadytune.model.objective import Objective
+from steadytune.standalone.resize import resize_embeddings
 from steadytune.training.step import Stepper
 from tests.support import oracle
 from tests.support.families import BALANCED
@@ -68,9 +69,9 @@ def variants_of(config, variants):
 
 
 def adapted_with_new_rows(config):
-    model, rows = AutoModelForCausalLM.from_pretrained(config.model_name_or_path), {}
-    for name in ("embed_tokens", "lm_head"):
-        rows[name] = load_tokenizer(config).convert_tokens_to_ids(list(NEW_TOKENS))
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(config.model_name_or_path), load_tokenizer(config)
+    resize_embeddings(model, len(tokenizer), config.seed, old_length=len(tokenizer) - len(NEW_TOKENS))
+    rows = {name: tokenizer.convert_tokens_to_ids(list(NEW_TOKENS)) for name in ("embed_tokens", "lm_head")}
     torch.manual_seed(config.seed)
     settings = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", trainable_token_indices=rows)
     return get_peft_model(model, settings)

@@ -34,11 +34,13 @@ SAVING = {"max_steps": 2, "save_strategy": "steps", "save_steps": 2}
 SENTENCE = Probe(PROBE, torch.full_like(PROBE, -100), PROBE.shape[1])
 
 
-def check_on(device, model, expected):
+def check_on(device, model, expected, load=None):
     """Check `model` as if a card's code had loaded it."""
     checker = Checker(None, SimpleNamespace(cache_dir=None), SENTENCE, torch.device(device))
     checker._check_tokenizer = lambda draft: None
-    checker.check_model(Draft(Path(), Path(), SimpleNamespace(load=lambda *_: model), torch.float32), expected)
+    checker._converted_bytes = lambda draft: 0
+    loader = SimpleNamespace(load=load or (lambda *_: model), four_bit=True)
+    checker.check_model(Draft(Path(), Path(), loader, torch.float32), expected)
 
 
 def change_settings(monkeypatch, change):
@@ -151,6 +153,25 @@ def test_a_model_that_needs_a_gpu_goes_unchecked(monkeypatch):
     check_on("cpu", model, replace(expected, on_cpu=False))
     assert checker.expected_of(ProbedModel(model, SENTENCE)) is None
     assert len(reasons) == 2
+
+
+def test_a_4_bit_base_that_the_gpu_cannot_load_again_goes_unchecked(monkeypatch):
+    def load(*_):
+        raise RuntimeError("We encountered some issues during automatic conversion of the weights.")
+
+    reasons, expected = [], Expected(None, exact=False, on_cpu=False)
+    monkeypatch.setattr(check, "warn_unchecked", reasons.append)
+    check_on("cuda", None, expected, load)
+    assert len(reasons) == 1
+    with pytest.raises(RunError, match="it does not load"):
+        check_on("cpu", None, expected, load)
+
+
+def test_experts_that_the_host_has_no_room_for_go_unchecked(config, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(check, "available_bytes", lambda: 1000)
+    steadytune.train(replace(config, model_name_or_path=write_family(tmp_path / "base", "qwen3_moe"), max_steps=1))
+    assert "no room for a second copy of the experts" in capsys.readouterr().err
+    assert Path(config.output_dir, "model.safetensors").exists()
 
 
 def test_an_adapter_is_written_though_its_base_has_gone(config, tmp_path, monkeypatch, capsys):

@@ -58,17 +58,40 @@ def test_the_bases_dtype_stays_where_it_costs_little(config, tmp_path, flags):
 def test_export_dtype_is_obeyed_and_its_cost_is_told(config, tmp_path, capsys):
     run, before, after = run_on_bf16(config, tmp_path, export_dtype="bfloat16", save_strategy="epoch", **MERGED)
     out = Path(run.output_dir)
-    assert dtypes(out / "merged" / "model.safetensors") == dtypes(out / "adapter_model.safetensors") == {torch.bfloat16}
-    assert "--export_dtype float32 would keep it" in capsys.readouterr().out
+    assert dtypes(out / "merged" / "model.safetensors") == {torch.bfloat16}
+    assert dtypes(out / "adapter_model.safetensors") == {torch.float32}
+    assert "--export_dtype auto would keep it" in capsys.readouterr().out
     assert share_lost(stock_model(out / "merged", "llama2", dtype=torch.float32), run, before, after) > 0.1
 
     assert main(["checkpoint", "export", str(out), str(tmp_path / "export"), "--export_dtype", "fp16"]) == 0
     assert dtypes(tmp_path / "export" / "model.safetensors") == {torch.float16}
     assert json.loads((tmp_path / "export" / "config.json").read_text())["torch_dtype"] == "float16"
 
-    history = steadytune.train(replace(run, export_dtype="float32"))  # A finished run exports again, as advised.
+    history = steadytune.train(replace(run, export_dtype="auto"))  # A finished run exports again, as advised.
     assert column(history, "eval_loss")[-1] == after
     assert abs(share_lost(stock_model(out / "merged", "llama2"), run, before, after)) < 0.1
+
+
+@pytest.mark.parametrize("case", ["new tokens", "new tokens in full", "an adapter"])
+def test_a_head_start_is_no_part_of_the_gain(config, tmp_path, case):
+    flags = {"template": "llama3", "learning_rate": 3e-6} if case == "new tokens in full" else dict(MERGED)
+    if case == "new tokens":
+        flags["template"] = "llama3"
+    elif case == "an adapter":
+        first, _, _ = run_on_bf16(
+            replace(config, output_dir=tmp_path / "first"), tmp_path, learning_rate=0.01, **MERGED
+        )
+        flags |= {"lora_weight_path": first.output_dir, "learning_rate": 2e-6}
+    run, before, after = run_on_bf16(config, tmp_path, save_strategy="epoch", **flags)
+    assert main(["checkpoint", "export", run.output_dir, str(tmp_path / "export")]) == 0
+    for folder in (Path(run.output_dir, "merged" if run.lora else ""), tmp_path / "export"):
+        assert abs(share_lost(stock_model(folder, "llama2"), run, before, after)) < 0.1
+
+
+def test_the_cost_of_an_adapter_in_16_bits_is_told(config, tmp_path, capsys):
+    run, _, _ = run_on_bf16(config, tmp_path, use_lora=True, lora_modules_to_save="lm_head", export_dtype="bf16")
+    assert dtypes(Path(run.output_dir, "adapter_model.safetensors")) == {torch.bfloat16}
+    assert "--export_dtype auto would keep it" in capsys.readouterr().out
 
 
 def test_the_card_of_a_gentle_adapter_on_experts_loads_the_base_in_float32(config, tmp_path, monkeypatch):

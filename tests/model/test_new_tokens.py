@@ -214,3 +214,20 @@ def test_smollm2_learns_tokens_on_spare_rows_as_well_as_on_new_ones(padded_smol,
     on_spare_rows = train_default_lora(padded_smol, data, tmp_path / "spare", *flags)
     assert on_new_rows[-1] < on_new_rows[0] / 2
     assert on_spare_rows == pytest.approx(on_new_rows, abs=0.02)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_given_adapters_padded_embedding_leaves_new_tokens_their_first_rows(config, tmp_path, tied):
+    base = tiny_model(vocab_size=640, tie_word_embeddings=tied)
+    for table in (base.get_input_embeddings(), base.get_output_embeddings()):
+        table.weight.data[603:] = 0
+    base.save_pretrained(tmp_path / "base")
+    byte_level_tokenizer().save_pretrained(tmp_path / "base")
+    first = replace(config, model_name_or_path=tmp_path / "base", use_lora=True, max_steps=1, learning_rate=1e-9)
+    steadytune.train(replace(first, lora_modules_to_save=("embed_tokens", "lm_head")))
+    flags = {"lora_weight_path": first.output_dir, "add_tokens": ("foo", "bar"), "merge_lora": True}
+    steadytune.train(replace(first, output_dir=tmp_path / "second", **flags))
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "second" / "merged")
+    tokens = AutoTokenizer.from_pretrained(tmp_path / "second").convert_tokens_to_ids(["foo", "bar"])
+    for table in (merged.get_input_embeddings(), merged.get_output_embeddings()):
+        assert torch.pdist(table.weight[tokens]).item() > 0.1

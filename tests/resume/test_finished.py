@@ -79,3 +79,12 @@ def test_the_folder_of_an_earlier_release_is_held_to_its_plan(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     assert main(["train", str(Path("full", "run_config.yaml")), "--learning_rate", "5e-5", "--seed", "1"]) == 2
     assert re.search("--seed was 42, and is 1;.* --learning_rate was 0.01, and is 5e-05", capsys.readouterr().err)
+
+
+def test_naming_the_last_checkpoint_does_not_pass_another_rate_off_as_trained(config):
+    config = replace(config, max_steps=2, save_strategy="epoch")
+    history = steadytune.train(config)
+    again = replace(config, resume_from_checkpoint=config.output_dir)
+    with pytest.raises(UserError, match=r"--learning_rate was 0\.003, and is 0\.0001"):
+        steadytune.train(replace(again, learning_rate=1e-4))
+    assert steadytune.train(again) == steadytune.train(config) == history

@@ -246,7 +246,8 @@ def test_a_failed_export_saves_the_only_copy_of_the_weights(config):
 def test_a_copy_of_the_folder_that_trained_on_differently_is_another_run(finished, original, tmp_path):
     fork = stopped_at(original, 2, tmp_path / "fork", learning_rate=1e-4, max_steps=7)
     steadytune.train(fork)
-    refused(replace(finished, resume_from_checkpoint=checkpoint(fork, 7), max_steps=7), "work of another run")
+    as_forked = replace(finished, learning_rate=1e-4, max_steps=7)
+    refused(replace(as_forked, resume_from_checkpoint=checkpoint(fork, 7)), "work of another run")
 
 
 def test_files_that_a_loader_would_take_up_beside_the_model_are_moved_aside(config):

@@ -177,9 +177,9 @@ def test_chat_on_a_gpu_reaches_no_library(model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.nn.Module, "cuda", lambda module: module)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
-    converse(tmp_path, None, {}, 3, False)
+    converse(tmp_path, None, None, {}, 3, False)
     assert capsys.readouterr().out.endswith("\n")
-    assert not _load(tmp_path, False).model.use_kernels
+    assert not _load(tmp_path, None, False).model.use_kernels
 
 
 @pytest.mark.parametrize("base", ["bf16", "fp32", "4-bit"])
