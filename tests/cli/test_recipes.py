@@ -13,7 +13,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from steadytune import UserError
+from steadytune import Config, UserError
 from steadytune.cli.flags import parse_flags
 from steadytune.cli.recipe import read_job
 from tests.support import oracle
@@ -192,7 +192,8 @@ def test_ranks_outlive_torchruns_own_30_seconds_after_a_signal(tmp_path):
 
 def recipe_command(config):
     """The full recipe, with the batch left to TOTAL_BATCH."""
-    flags = arguments(replace(config, gradient_accumulation_steps=1))
+    given = {name: value for name, value in config.given.items() if name != "gradient_accumulation_steps"}
+    flags = arguments(Config(**given))
     return ["bash", "scripts/finetune_7b.sh", *flags, "--no_bf16", "--report_to", "none"]
 
 
