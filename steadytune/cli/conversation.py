@@ -117,9 +117,10 @@ def _load_adapter(folder: Path, base_name: str | None, tokens: int, trust_remote
     base = load_model(
         name, config if is_for_wrapper(folder) else as_causal_lm(config), None, trust_remote_code, revision
     )
-    digest = whole_digest(base, name, rows=len(base.get_input_embeddings().weight))
-    identity = model_identity(name, base.config, sample_fingerprint(base), digest)
-    check_adapter_base(folder, identity, revision, how_to_name="with --base")
+    if RunState.read(folder):  # Another trainer's adapter has no hashes to compare the base's with.
+        digest = whole_digest(base, name, rows=len(base.get_input_embeddings().weight))
+        identity = model_identity(name, base.config, sample_fingerprint(base), digest)
+        check_adapter_base(folder, identity, revision, how_to_name="with --base")
     resize_embeddings(base, tokens)
     flags, dtype = trained_flags(folder), base.dtype
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoTokenizer
 
 from ..distributed.host_memory import available_bytes
-from ..errors import RunError, UserError, with_type
+from ..errors import RunError, with_type
 from ..model.architecture import skeleton
 from ..model.assets import ModelAssets
 from ..model.loading.base_model import BaseModelRef
@@ -127,7 +127,7 @@ class Checker:
             _, gain = self.of_adapter(settings, weights)
             return gain.share_lost(as_loaded) if gain else 0.0
         except RunError:
-            if self._base_is_intact():
+            if self.base.is_intact(self.assets.config):
                 raise
         # The adapter is whole without its base, which may go or change while a run trains.
         warn_unchecked(f"{self.base.name} no longer holds the model that the adapter was trained on")
@@ -139,13 +139,6 @@ class Checker:
         gc.collect()  # peft's wrappers hold a base in cycles, so one that was loaded before may still be there.
         model = replace(self.base, digest=None).load(self.assets.config)
         return ProbedModel(model, self.probe, self.device, rounded_weights(model, self.base, self.device))
-
-    def _base_is_intact(self) -> bool:
-        try:
-            self.base.load(self.assets.config)
-        except UserError:
-            return False
-        return True
 
     def _load(self, draft: Draft, expected: Expected | None) -> ProbedModel | None:
         """Load the export with its card's code. Returns None if it is not to be tried, or cannot be here."""

@@ -91,7 +91,7 @@ class Exporter:
             settings.base_model_name_or_path, settings.revision = str((folder.path / "base").resolve()), None
             base = replace(base, altered=True)
         base_flags = {"q_lora": base.quantized, "quantize_moe_experts": base.quantized_experts}
-        dtype = torch.float32 if merged else self.dtype or torch.float32  # Beside a merge, it is the exact copy.
+        dtype = rounding.adapter_dtype(self.dtype, merged)
         loader, notes = Loader.for_adapter(config, base), {}
         with folder.publishing() as draft:
             self.assets.write_for_adapter(draft)

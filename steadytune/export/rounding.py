@@ -22,6 +22,11 @@ def export_dtype(name: str) -> torch.dtype | None:
     return None if name == "auto" else DTYPES.get(name) or getattr(torch, name)
 
 
+def adapter_dtype(asked: torch.dtype | None, merged: bool) -> torch.dtype:
+    """The dtype of an exported adapter. Beside a merged model it stays in fp32, as the exact copy."""
+    return torch.float32 if merged or asked is None else asked
+
+
 def rounds(stored: torch.dtype, computed: torch.dtype) -> bool:
     """Whether weights that were computed with in one dtype lose digits when stored in another."""
     return torch.finfo(stored).eps > torch.finfo(computed).eps

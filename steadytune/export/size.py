@@ -8,7 +8,7 @@ from ..model.architecture import Architecture
 from ..model.loading.load import stored_dtype
 from ..model.parameters import DTYPES
 from .loader import stock_libraries_can_load
-from .rounding import export_dtype, rounds
+from .rounding import adapter_dtype, export_dtype, rounds
 
 
 def export_bytes(config: Config, architecture: Architecture, sizes: ModelSizes) -> int:
@@ -19,8 +19,8 @@ def export_bytes(config: Config, architecture: Architecture, sizes: ModelSizes) 
     whole = asked or (torch.float32 if rounds(base_dtype, trained_in) else base_dtype)
     if not config.lora:
         return sizes.total * whole.itemsize
-    adapter = torch.float32 if config.merge_lora else asked or torch.float32
-    needed, base_size = sizes.trained * adapter.itemsize, sizes.total - sizes.trained
+    needed = sizes.trained * adapter_dtype(asked, config.merge_lora).itemsize
+    base_size = sizes.total - sizes.trained
     if config.merge_lora:
         needed += base_size * whole.itemsize
     if brings_its_base(config, architecture):

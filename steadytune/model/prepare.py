@@ -27,7 +27,6 @@ from .loading.base_model import BaseModelRef
 from .loading.fetch import fetch_weights
 from .loading.fingerprint import PendingDigest, sample_fingerprint
 from .loading.load import compute_buffers_in_fp32, constants, load_model
-from .loading.quantized import check_quantization
 from .lora import attach
 from .new_tokens import keeping_new_rows, prepare_tokens
 from .objective import ForwardMode
@@ -107,7 +106,6 @@ def _load_base(
 ) -> tuple[Any, BaseModelRef]:
     """Give every rank the base. Returns it, and a reference to it that has no digest yet."""
     name = config.model_name_or_path
-    world.on_leader(lambda: check_quantization(config))
     # Rank 0 goes first. Where the nodes share a cache, the others then find its download.
     fetch = partial(fetch_weights, name, config.cache_dir, config.model_revision, bar=not config.disable_tqdm)
     world.on_leader(fetch)

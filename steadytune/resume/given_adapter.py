@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _DOWNLOADED = ["adapter_*", "tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "chat_template.*"]
 # Our flag for each of peft's settings.
-_FLAGS = {
+SETTING_FLAGS = {
     "r": "lora_r",
     "lora_alpha": "lora_alpha",
     "bias": "lora_bias",
@@ -50,7 +50,7 @@ def resolve_adapter(config: Config) -> Config:
         raise UserError("--output_dir is the adapter's own folder, whose weights the run would replace. Name another.")
 
     settings = read_settings(folder)
-    changes: dict[str, Any] = {flag: getattr(settings, name) for name, flag in _FLAGS.items()}
+    changes: dict[str, Any] = {flag: getattr(settings, name) for name, flag in SETTING_FLAGS.items()}
     # Earlier releases ignored flags that contradict the adapter, so a run that has begun goes on as it is.
     present = RunState.read(Path(config.output_dir)) if config.output_dir else None
     if begun and not (present and present.finished and present.settings):
@@ -177,10 +177,10 @@ def _base_of(settings: Any, folder: Path) -> str:
 
 
 def _refuse_other_settings(config: Config, settings: Any, folder: Path) -> None:
-    asked = {name: flag for name, flag in _FLAGS.items() if flag in config.given}
+    asked = {name: flag for name, flag in SETTING_FLAGS.items() if flag in config.given}
     others = [name for name, flag in asked.items() if getattr(config, flag) != getattr(settings, name)]
     if others:
-        own = ", ".join(f"--{_FLAGS[name]} {getattr(settings, name)}" for name in others)
+        own = ", ".join(f"--{SETTING_FLAGS[name]} {getattr(settings, name)}" for name in others)
         raise UserError(
             f"The adapter in {folder} has {own}, which cannot change. Give the same, or leave it out. For an adapter "
             "with other settings, start from the merged model."

@@ -17,6 +17,7 @@ from ..hashing import hash_file
 from ..model.loading.tokenizer import load_tokenizer
 from ..model.lora.adapter_weights import brings_frozen_embedding, read_settings, weights_file
 from . import candidates
+from .given_adapter import SETTING_FLAGS
 
 
 def checkpoint_with_embedding(config: Config, world: World) -> Path | None:
@@ -60,13 +61,9 @@ def _imported_by(state: RunState | None, folders: list[Path]) -> Path | None:
 def _refuse_other_flags(config: Config, folder: Path) -> None:
     """The adapter's own settings will apply, so a flag that differs would be ignored."""
     settings = read_settings(folder)
-    saved = {
-        "lora_r": settings.r if config.lora_r else None,
-        "lora_alpha": settings.lora_alpha,
-        "lora_bias": settings.bias,
-        "use_rslora": settings.use_rslora,
-        "use_dora": settings.use_dora,
-    }
+    saved = {flag: getattr(settings, name) for name, flag in SETTING_FLAGS.items()}
+    if not config.lora_r:
+        del saved["lora_r"]
     if others := [f"--{flag} {value}" for flag, value in saved.items() if getattr(config, flag) != value]:
         raise UserError(f"The adapter in {folder} has {', '.join(others)}. Give the same to resume it.")
 

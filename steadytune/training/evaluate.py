@@ -17,6 +17,7 @@ from ..engines.build import build_engine
 from ..engines.layout import choose_layout
 from ..errors import UserError
 from ..model.loading.load import stored_dtype
+from ..model.loading.quantized import check_quantization
 from ..model.objective import Objective
 from ..model.parameters import DTYPES, trained
 from ..model.prepare import prepare_model
@@ -59,6 +60,7 @@ def evaluate(config: Config, predictions: Predictions | None) -> Scores:
             world.on_leader(lambda: predictions.file.check(config))
         with world.together():
             config = resolve_adapter(config)
+        world.on_leader(lambda: check_quantization(config))
         config = with_own_precision(config, world)
         with world.together():
             layout = choose_layout(config, world.size)

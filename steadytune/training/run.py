@@ -157,11 +157,7 @@ class _Run:
             cache_dir=config.cache_dir,
             trust_remote_code=config.trust_remote_code,
         )
-        try:
-            base.load(continued_architecture(self.inputs.architecture, self.start.continued).config)
-        except UserError:
-            return False
-        return True
+        return base.is_intact(continued_architecture(self.inputs.architecture, self.start.continued).config)
 
     def _prepare(self, config: Config, architecture: Architecture) -> PreparedModel:
         inputs, start = self.inputs, self.start

@@ -160,7 +160,8 @@ def test_the_first_rows_do_not_depend_on_the_layout(config, tmp_path):
     config = replace(config, model_name_or_path=write_base(tmp_path / "base", spare=9), template="llama3")
     runs = [spread(replace(config, output_dir=tmp_path / name, **ENGINES[name]), 2) for name in ("zero3", "fsdp")]
     expected = column(steadytune.train(config))
-    assert [column(history) for history in train_each(2, runs)] == [pytest.approx(expected, abs=1e-4)] * 2
+    histories = train_each(2, runs, sharded=True)
+    assert [column(history) for history in histories] == [pytest.approx(expected, abs=1e-4)] * 2
 
 
 QUESTIONS = (

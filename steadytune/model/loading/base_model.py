@@ -38,6 +38,14 @@ class BaseModelRef:
         resize_embeddings(model, config.get_text_config().vocab_size)
         return model
 
+    def is_intact(self, config: Any) -> bool:
+        """Whether it still loads, and has the weights that the run started from."""
+        try:
+            self.load(config)
+        except UserError:
+            return False
+        return True
+
     def _matches(self, model: Any) -> bool:
         if self.digest is None:
             return sample_fingerprint(model) == self.fingerprint
