@@ -15,8 +15,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from .. import memory
+from ..checkpoint.files import read_json
 from ..distributed.world import World
 from ..errors import RunError, UserError, one_line
+from ..file_names import is_reserved
 from ..model import checks
 from .privacy import Anonymizer
 
@@ -24,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 Status = Literal["failed", "warning", "ok", "skipped"]
 _WORST_FIRST: tuple[Status, ...] = ("failed", "warning", "ok", "skipped")
+_LARGEST_REPORT = 1 << 26  # Bytes. A larger file is not read.
 _LONGEST_DETAIL, _LONGEST_LOG = 600, 8000  # Characters.
 _SLOWER = "Runs here are right, but slower than they could be. A kernel's own row says what it needs."
 
@@ -50,6 +53,8 @@ class Report:
             **about,
             "checks": [],
         }
+        if self.world.leads:
+            _refuse_other_file(path)
         self._save()
         _print_row("Check", "Result", "Details")
 
@@ -114,6 +119,15 @@ class Report:
             self._path.write_text(json.dumps(self._anonymize(self._content), indent=2) + "\n")
         except OSError as error:
             raise UserError(f"Cannot write {self._path}: {error.strerror}. Name another file with --json.") from None
+
+
+def _refuse_other_file(path: Path) -> None:
+    """Raise unless the report would replace nothing, an empty file or an earlier report."""
+    if is_reserved(path.name) or is_reserved(path.resolve().name):
+        raise UserError(f"--json {path} has the name of a model's or a run's file. Name another file.")
+    size = path.stat().st_size if path.is_file() else 0
+    if size > _LARGEST_REPORT or (size and not {"passed", "checks"} <= read_json(path).keys()):
+        raise UserError(f"--json {path} would overwrite a file that is not an earlier report. Name another file.")
 
 
 def _attempt(function: Callable[[], Finding], fix: str) -> Finding:

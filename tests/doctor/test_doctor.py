@@ -278,3 +278,11 @@ def test_the_timing_counts_the_arithmetic_that_torch_counts(monkeypatch):
     figures = speed._measure(shape, torch.device("cpu"), torch.float32)
     assert figures["matrix_flops"] == 1 and figures["share_of_matrix_rate"] == pytest.approx(1, abs=0.02)
     assert 1 / figures["tokens_per_second"] == pytest.approx(8 * shape.block_flops, rel=0.02)
+
+
+def test_the_report_replaces_only_an_earlier_report(tmp_path):
+    (tmp_path / "rows.json").write_text('[{"text": "mine"}]')
+    command = ["doctor", "--use_cpu", "--only", "folder", "--output_dir", str(tmp_path), "--json"]
+    assert [main([*command, str(tmp_path / name)]) for name in ("rows.json", "config.json")] == [2, 2]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ['[{"text": "mine"}]']
+    assert [doctor(tmp_path, "--only", "folder").status for _ in range(2)] == [0, 0]
