@@ -9,7 +9,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from .examples import SCHEMA, Columns, Encoded, SourceText
-from .labels.encode import Encoder, TooLongError
+from .labels.encode import Encoder
+from .labels.token_labels import TooLongError
 from .read.names import ReadOptions, RowNotes
 from .read.records import BadRow, Document, Record, parse_json
 from .read.shapes import parse_row

@@ -120,13 +120,13 @@ class Groups:
 class Examples:
     """The examples of a file, or those that `keep` indexes. Tokens stay on disk, shared by every process."""
 
-    def __init__(self, path: Path, keep: np.ndarray | slice = slice(None), grouped: bool = False) -> None:
-        self._path, self._keep, self._grouped = path, keep, grouped
+    def __init__(self, path: Path, keep: np.ndarray | slice = slice(None)) -> None:
+        self._path, self._keep = path, keep
         self._batches = [Columns.from_arrow(batch) for batch in pa.ipc.open_stream(pa.memory_map(str(path)))]
         sizes = [len(batch.rows) for batch in self._batches]
         self._batch = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[keep]
         self._start = self._column(lambda batch: batch.offsets[:-1])
-        self._digests = self._column(lambda batch: batch.digests)
+        self.digests = self._column(lambda batch: batch.digests)  # Of each example's tokens and labels.
         self.rows = self._column(lambda batch: batch.rows)
         self.lengths = self._column(lambda batch: np.diff(batch.offsets)).astype(np.int64)
         self.supervised = self._column(lambda batch: batch.supervised)
@@ -142,10 +142,8 @@ class Examples:
         return np.append(0, np.cumsum((np.diff(self.rows) != 0) | (np.diff(pieces) != 0)))
 
     @cached_property
-    def groups(self) -> Groups | None:
+    def groups(self) -> Groups:
         """A group for each row's examples, and another for each further copy that --data_weights makes of them."""
-        if not self._grouped:
-            return None
         indices = np.arange(len(self)) if isinstance(self._keep, slice) else self._keep
         copies = np.arange(len(self)) - np.searchsorted(indices, indices)
         return Groups(np.unique(self.units() * (copies.max() + 1) + copies, return_inverse=True)[1])
@@ -158,8 +156,8 @@ class Examples:
             occurs |= counts[list(tokens)] > 0
         return list(compress(tokens, occurs))
 
-    def __reduce__(self) -> tuple[type["Examples"], tuple[Path, np.ndarray | slice, bool]]:
-        return Examples, (self._path, self._keep, self._grouped)
+    def __reduce__(self) -> tuple[type["Examples"], tuple[Path, np.ndarray | slice]]:
+        return Examples, (self._path, self._keep)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -169,7 +167,7 @@ class Examples:
         batch, start = self._batches[self._batch[index]], self._start[index]
         tokens = slice(start, start + self.lengths[index])
         input_ids, labels = batch.input_ids[tokens], batch.labels[tokens]
-        if _digest(input_ids, labels) != int(self._digests[index]):
+        if _digest(input_ids, labels) != int(self.digests[index]):
             raise RunError(f"The data cache {self._path} was damaged during the run. Run the command again to resume.")
         return Example(int(self.rows[index]), input_ids.astype(np.int64), labels.astype(np.int64))
 
@@ -179,4 +177,4 @@ class Examples:
     @cached_property
     def fingerprint(self) -> str:
         """Depends on the tokens and labels, in order, and on nothing else."""
-        return new_hash(self._digests.tobytes()).hexdigest()
+        return new_hash(self.digests.tobytes()).hexdigest()

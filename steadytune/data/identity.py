@@ -18,7 +18,7 @@ def data_identity(data: Prepared) -> DataIdentity:
         tokens=int(data.train.lengths.sum()),
         fingerprint=data.train.fingerprint,
         day=data.day,
-        rules=int(data.rules),
+        rules=2,
         flags=data.flags,
         thinking=[list(setting) for setting in data.thinking],
     )

@@ -22,7 +22,6 @@ from .labels.templates import Template, choose_templates
 from .read.names import ReadOptions
 from .read.sources import evaluation_groups, training_groups
 from .result_file import ResultFile
-from .rules import CURRENT, Rules
 from .selection import first_examples, hold_out, weighted
 from .summary import Summary
 from .tokenized import Loader
@@ -30,7 +29,6 @@ from .usability import counted
 
 logger = logging.getLogger(__name__)
 
-_V0_1_MAX_LENGTH = 2048
 # Examples up to this long always count towards the size of a micro-batch, however rare they are.
 _ORDINARY_LENGTH = 2048
 # Besides the files and the tokenizer, these decide the training examples.
@@ -72,7 +70,6 @@ class Prepared:
     thinking: list[Thinking]
     max_length: int  # --model_max_length, or else the length of the longest example.
     truncates: bool
-    rules: Rules
     day: str
     summary: Summary  # Of the training files, rows that are held out or not sampled included.
     eval_summary: Summary | None  # Of evaluation data that is not held out.
@@ -108,7 +105,6 @@ def prepare(
     day: str | None = None,
     train_rows: Any = None,
     eval_rows: Any = None,
-    rules: Rules = CURRENT,
     purpose: str = "training",
 ) -> Prepared:
     """Tokenizes the data, or finds it in the cache. Any number of processes may call this at once.
@@ -120,17 +116,14 @@ def prepare(
     """
     _check_tokenizer(tokenizer)
     day = day or date.today().isoformat()
-    if rules == Rules.V0_1 and not config.model_max_length:
-        config = replace(config, model_max_length=min(_V0_1_MAX_LENGTH, context or _V0_1_MAX_LENGTH))
-    labelling = _labelling(config, tokenizer, context, day, rules)
-    loader = Loader(config, tokenizer, ReadOptions.of(config, rules), labelling)
-    groups = training_groups(config, train_rows, rules, trains=purpose == "training")
-    eval_groups = evaluation_groups(config, eval_rows, rules)
+    labelling = _labelling(config, tokenizer, context, day)
+    loader = Loader(config, tokenizer, ReadOptions.of(config), labelling)
+    groups = training_groups(config, train_rows, trains=purpose == "training")
+    eval_groups = evaluation_groups(config, eval_rows)
 
     data = loader.load(groups, f"{purpose} data")
     template = _template_to_export(labelling, data.summary)
-    if rules > Rules.V0_1:
-        loader = loader.with_template(template)
+    loader = loader.with_template(template)
     chosen, evaluation, eval_summary = data.everything, None, None
     if eval_groups:
         eval_data = loader.load(eval_groups, "evaluation data")
@@ -174,7 +167,6 @@ def prepare(
         thinking=_thinking(chat, summary),
         max_length=config.model_max_length or longest,
         truncates=bool(config.model_max_length),
-        rules=rules,
         day=day,
         summary=summary,
         eval_summary=eval_summary,
@@ -194,7 +186,7 @@ def _check_tokenizer(tokenizer: Any) -> None:
         raise UserError("The tokenizer has no EOS token. Name one with --eos_token.")
 
 
-def _labelling(config: Config, tokenizer: Any, context: int | None, day: str, rules: Rules) -> Labelling:
+def _labelling(config: Config, tokenizer: Any, context: int | None, day: str) -> Labelling:
     for_chats, for_instructions = (
         replace(template, day=day) if "strftime_now" in template.source else template
         for template in choose_templates(config, tokenizer)
@@ -211,7 +203,6 @@ def _labelling(config: Config, tokenizer: Any, context: int | None, day: str, ru
         mask_passages=config.use_special_tokens,
         train_on=config.train_on,
         drop_reasoning=config.drop_reasoning,
-        rules=rules,
     )
 
 
@@ -223,7 +214,7 @@ def _tell_of_idle_flags(
     if options.text_field not in (None, "text") and both.counts["text"]:
         named.append((f"--dataset_text_field {options.text_field}", str(options.text_field)))
     for flag, name in named:
-        if name not in both.renamed and options.rules > Rules.V0_1:
+        if name not in both.renamed:
             raise UserError(f"{flag} names a field that no usable row has. Check its spelling, or leave it out.")
     if options.text_field and options.text_field not in both.renamed:
         logger.info("--dataset_text_field has no effect: the rows are chats, or lack that field.")
@@ -266,8 +257,6 @@ def _spelled(value: Any) -> str:
 def _template_to_export(labelling: Labelling, summary: Summary) -> Template:
     for_chats, for_instructions = labelling.templates
     chats, instructions = summary.chats, summary.counts["instruction"]
-    if labelling.rules == Rules.V0_1:  # Each kind of row had its own template, and the commoner one was exported.
-        return for_instructions if instructions > chats else for_chats
     return for_instructions if instructions and not chats else for_chats
 
 

@@ -15,7 +15,6 @@ from .labels.templates import Template
 from .read.files import File, stamp
 from .read.names import ReadOptions
 from .read.sources import Group, Source
-from .rules import Rules
 from .selection import Selection, by_source, in_file_order
 from .summary import Summary
 from .usability import check
@@ -26,12 +25,11 @@ class Tokenized(NamedTuple):
     summary: Summary
     examples: Examples
     everything: Selection  # One array for each group.
-    grouped: bool  # Whether a row's examples are shuffled as one, which release 0.1 did not do.
 
     def select(self, selection: Selection) -> Examples:
         if selection is self.everything:
             return self.examples
-        return Examples(self.path, in_file_order(selection), self.grouped)
+        return Examples(self.path, in_file_order(selection))
 
 
 @dataclass(frozen=True)
@@ -46,13 +44,12 @@ class Loader:
         path, summary = self._tokenize(sources)
         for_chats, for_instructions = self.labelling.templates
         mixed = summary.chats and summary.counts["instruction"]
-        if mixed and for_chats != for_instructions and self.labelling.rules > Rules.V0_1:
+        if mixed and for_chats != for_instructions:
             return self.with_template(for_chats).load(groups, what)
         # Bad rows are cached too, so that neither the other ranks nor a rerun with --skip_bad_rows tokenize again.
         check(summary, sources, what, self.labelling, self.config.skip_bad_rows)
-        grouped = self.labelling.rules > Rules.V0_1
-        examples = Examples(path, grouped=grouped)
-        return Tokenized(path, summary, examples, by_source(examples.rows, _row_counts(groups, summary)), grouped)
+        examples = Examples(path)
+        return Tokenized(path, summary, examples, by_source(examples.rows, _row_counts(groups, summary)))
 
     def source_texts(self, groups: Sequence[Group]) -> Iterator[tuple[int, SourceText]]:
         """Each row's number, and the text behind its last example. Rows that came as token ids have none."""

@@ -4,13 +4,13 @@ import logging
 from contextlib import suppress
 from os.path import relpath
 from pathlib import Path
+from typing import NamedTuple
 
 from ..checkpoint import store
 from ..checkpoint.model_files import holds_model
 from ..checkpoint.run_state import RunState
 from ..checkpoint.verify import find_damage, verified_state
 from ..config import Config
-from ..data.rules import DataSettings
 from ..distributed.world import World
 from ..errors import UserError
 
@@ -89,8 +89,18 @@ def continued_state(config: Config) -> RunState | None:
     return state if state and state.finished and holds_model(Path(config.output_dir)) else None
 
 
+class DataSettings(NamedTuple):
+    """What a run settles about its data when it begins, and keeps when it resumes."""
+
+    seed: int  # Draws the held-out rows.
+    day: str | None = None  # An ISO date to stand for today, which some templates write.
+    max_length: int | None = None
+
+
 def data_settings(config: Config) -> DataSettings:
     state = continued_state(config)
     if state is None:
         return DataSettings(config.order_seed)
-    return DataSettings.of_run(state.plan.order_seed, state.identity.data)
+    data = state.identity.data
+    length = (data.flags or {}).get("model_max_length") if data.rules == 1 else None
+    return DataSettings(state.plan.order_seed, data.day, int(length) if length else None)

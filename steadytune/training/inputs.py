@@ -40,9 +40,9 @@ def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, pur
         _check_flags(config)
         prompts = read_prompts(config)
         architecture = read_architecture(config)
-        tokenizer = load_tokenizer(config, settings.rules)
+        tokenizer = load_tokenizer(config)
     context = context_length(architecture.config)
-    arguments = (tokenizer, context, day, rows.train, rows.eval, settings.rules, purpose)
+    arguments = (tokenizer, context, day, rows.train, rows.eval, purpose)
     # Rank 0 fills the cache with every core. The others then find it, or on another node fill their own.
     with world.together():
         if world.leads:

@@ -3,8 +3,6 @@
 import pytest
 
 from steadytune import UserError
-from steadytune.data.identity import data_identity
-from steadytune.data.rules import CURRENT, DataSettings, Rules
 from steadytune.model.loading.tokenizer import added_token_ids, load_tokenizer
 from tests.support.rows import chat, dump, learned, turn
 from tests.support.runs import small_run
@@ -75,12 +73,3 @@ def test_an_end_tag_becomes_a_token(prepare_rows, tmp_path):
     prepared = prepare_rows([chat("q", "a")], tokenizer, template=template)
     assert prepared.stop_token_ids == added_token_ids(config, tokenizer) == [768]
     assert learned(tokenizer, prepared.train[0]) == ["a<|over|>"]
-    assert len(load_tokenizer(config, Rules.V0_1)) == 768
-
-
-def test_a_run_keeps_its_rules(prepare_rows):
-    old = prepare_rows([LONG, REASONED, *[INSTRUCTION] * 3], rules=Rules.V0_1)
-    assert (old.train.lengths.max(), old.template_name) == (2048, "selfrag")
-    assert DataSettings.of_run(1, data_identity(old)) == DataSettings(1, old.day, Rules.V0_1, 2048)
-    new = prepare_rows([LONG])
-    assert DataSettings.of_run(1, data_identity(new)) == DataSettings(1, new.day, CURRENT, None)

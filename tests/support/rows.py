@@ -5,7 +5,6 @@ from itertools import groupby
 
 from steadytune import Config
 from steadytune.data.prepare import prepare
-from steadytune.data.rules import CURRENT
 from steadytune.model.loading.tokenizer import load_tokenizer
 
 ADD = {
@@ -38,9 +37,9 @@ def load(folder, **flags):
     return load_tokenizer(Config(model_name_or_path=folder, data_path="unused", dry_run=True, **flags))
 
 
-def prepare_files(tokenizer, paths, max_length=None, context=None, rules=CURRENT, **flags):
+def prepare_files(tokenizer, paths, max_length=None, context=None, **flags):
     config = Config(model_name_or_path="unused", data_path=paths, dry_run=True, model_max_length=max_length, **flags)
-    return prepare(config, tokenizer, context, rules=rules)
+    return prepare(config, tokenizer, context)
 
 
 def dump(examples):

@@ -1,34 +1,27 @@
 """Turns a conversation, a document or given tokens into examples: token ids and the ranges that carry loss."""
 
 import json
-import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from ..examples import Encoded, SourceText
+from ..examples import Encoded
 from ..read.records import BadRow, Document
 from ..read.shapes import Content, Conversation
 from ..read.tokens import Tokens
 from ..read.tools import Message
 from ..read.turns import is_answer
-from ..rules import CURRENT, Rules
 from ..summary import Summary, tally
 from .answers import AnswerFinder, Chat, Rendered, Span
-from .answers_v0_1 import AnswerFinderV01
 from .chat_format import ChatFormat
 from .pieces import cut_into_pieces, ranges_of
 from .reasoning import has_reasoning
 from .templates import Template, opening
-from .tokenizing import TextTokenizer, Truncated
+from .token_labels import TokenLabeller, TooLongError, count_truncation, mask_of
+from .tokenizing import TextTokenizer
 
-_PASSAGE = re.compile(r"<paragraph>(.*?)(?=</?paragraph>|\Z)", re.DOTALL)
 _TEXT_FILE_PIECE = 2048  # A text file is a stream with no length of its own, and a whole context may not fit a GPU.
-_START, _END = itemgetter(0), itemgetter(1)
 
 
 @dataclass(frozen=True)
@@ -42,34 +35,26 @@ class Labelling:
     mask_passages: bool = False
     train_on: str = "answers"
     drop_reasoning: bool = False
-    rules: Rules = CURRENT
 
     @property
     def limit(self) -> int | None:
         return self.max_length or self.context
 
 
-class TooLongError(BadRow):
-    def __init__(self, tokens: int, exact: bool = True) -> None:
-        super().__init__(f"it has {'' if exact else 'about '}{tokens:,} tokens, more than the model's context")
-
-
 class Encoder:
     def __init__(self, tokenizer: Any, labelling: Labelling, keeps_text: bool = False) -> None:
-        self._labelling, self._keeps_text = labelling, keeps_text
+        self._labelling = labelling
         self._opening, self._eos, self._vocabulary = opening(tokenizer), tokenizer.eos_token, len(tokenizer)
         added = tokenizer.added_tokens_decoder
-        self._as_served = labelling.rules > Rules.V0_1
         formats = {template: ChatFormat(template, tokenizer) for template in labelling.templates}
         named = {tokenizer.bos_token, self._eos, tokenizer.unk_token, tokenizer.pad_token}
         controls = (named & {token.content for token in added.values()}).union(*(f.markers for f in formats.values()))
-        if self._as_served:
-            controls.update(tag for chat in formats.values() for tag in chat.end_tags if chat.added.fullmatch(tag))
+        controls.update(tag for chat in formats.values() for tag in chat.end_tags if chat.added.fullmatch(tag))
         self._tokenizer = TextTokenizer(tokenizer, controls, labelling.limit)
         self._literals = self._tokenizer.literals
-        finder = AnswerFinder if self._as_served else AnswerFinderV01
+        self._labeller = TokenLabeller(self._tokenizer, labelling.max_length, labelling.mask_passages, keeps_text)
         self._chats, self._instructions = (
-            finder(formats[template], self._tokenizer.reach) for template in labelling.templates
+            AnswerFinder(formats[template], self._tokenizer.reach) for template in labelling.templates
         )
         self._endings = (self._eos, *(token for chat in formats.values() for token in chat.stop_tokens))
 
@@ -92,14 +77,13 @@ class Encoder:
         if not answers:
             summary.counts["all_marked_out"] += 1
             return []
-        chat = Chat(messages, conversation.tools, conversation.template_kwargs if self._as_served else {})
+        chat = Chat(messages, conversation.tools, conversation.template_kwargs)
         parts = [message["content"] if len(message) == 2 else message for message in messages]
         hidden = any(map(self._literals.occur_in, [*parts, *chat.tools, *chat.kwargs.values()]))
         rendered = Chat(*self._literals.hide(list(chat), summary.literals)) if hidden else chat
         renderings = finder.everything(rendered) if self._labelling.train_on == "all" else finder.find(rendered)
-        examples = self._truncated(renderings, hidden, summary)
-        if self._as_served:
-            _note_kwargs(finder, answers, chat.kwargs, summary)
+        examples = self._labeller.examples(renderings, hidden, summary)
+        _note_kwargs(finder, answers, chat.kwargs, summary)
         first = conversation.messages[0]
         tally(summary.system_prompts, [(first["content"] if first["role"] == "system" else "", 1)])
         if len(examples) > 1:
@@ -121,9 +105,8 @@ class Encoder:
             reply["content"] = self._without_ending(reply["content"])
             if self._labelling.drop_reasoning:
                 finder.reasoning.remove(reply)
-            if self._as_served:
-                finder.reasoning.respell(reply)
-        if self._as_served and replies and replies[0] is messages[0]:
+            finder.reasoning.respell(reply)
+        if replies and replies[0] is messages[0]:
             # A greeting stays as context. No server asks for an answer to no message.
             greeting = replies.pop(0)
             if is_answer(greeting) or greeting.pop("in_prompt", False):
@@ -178,10 +161,10 @@ class Encoder:
         if document.in_pieces and not size:
             size = self._labelling.max_length or min(_TEXT_FILE_PIECE, self._labelling.context or _TEXT_FILE_PIECE)
         if self._labelling.max_length and not size:
-            return self._truncated([Rendered(text, [span])], hidden, summary)
+            return self._labeller.examples([Rendered(text, [span])], hidden, summary)
         end = len(text) if closes else len(before) + document.end
         ids, offsets = self._tokenizer.whole(text, document.start, end, hidden)
-        supervised = _mask(len(ids), self._token_ranges(text, [span], ids, offsets))
+        supervised = mask_of(len(ids), self._labeller.token_ranges(text, [span], ids, offsets))
         return self._pieces(ids, supervised, size, summary)
 
     def _tokens(self, tokens: Tokens, summary: Summary) -> list[Encoded]:
@@ -201,7 +184,7 @@ class Encoder:
             raise TooLongError(len(tokens.ids))
         ranges = ranges_of(supervised[:limit])
         examples = [Encoded(tokens.ids[:limit], ranges)] if ranges else []
-        _count_truncation(examples, len(tokens.ids) - sum(len(example.ids) for example in examples), summary)
+        count_truncation(examples, len(tokens.ids) - sum(len(example.ids) for example in examples), summary)
         return examples
 
     def _pieces(self, ids: np.ndarray, supervised: np.ndarray, size: int | None, summary: Summary) -> list[Encoded]:
@@ -209,80 +192,6 @@ class Encoder:
         if len(pieces) > 1:
             summary.counts["in_pieces"] += 1
         return pieces
-
-    def _truncated(self, renderings: list[Rendered], hidden: bool, summary: Summary) -> list[Encoded]:
-        examples, lost = [], 0
-        for rendering in renderings:
-            for rendered, tokens in self._tokenized(rendering, hidden):
-                if tokens.total > len(tokens.ids) and not self._labelling.max_length:
-                    raise TooLongError(tokens.total, tokens.exact)
-                example = self._labelled(rendered, tokens)
-                if example and self._keeps_text:
-                    text = self._literals.reveal(rendered.text) if hidden else rendered.text
-                    example = example._replace(source=SourceText(text, tokens.offsets))
-                if example:
-                    examples.append(example)
-                had_loss = rendered.spans or rendered.whole
-                lost += tokens.total if had_loss and not example else tokens.total - len(tokens.ids)
-                if not tokens.exact:
-                    summary.counts["estimated"] += 1
-        _count_truncation(examples, lost, summary)
-        return examples
-
-    def _tokenized(self, rendered: Rendered, hidden: bool) -> Iterator[tuple[Rendered, Truncated]]:
-        """An answer that would change the last tokens of its prompt, as by merging with them, is taken apart."""
-        text, tokenizer = rendered.text, self._tokenizer
-        tokens = tokenizer.truncated(text, hidden)
-        apart = [
-            span for span in rendered.spans if self._as_served and self._changes_prompt(text, span, tokens, hidden)
-        ]
-        if not apart:
-            yield rendered, tokens
-            return
-        *earlier, last = rendered.spans
-        kept = [span for span in earlier if span not in apart]
-        for span in apart:
-            if span != last:
-                yield Rendered(text, [span]), tokenizer.apart(text[: span.end], span.start, hidden)
-        if last not in apart:
-            yield rendered._replace(spans=[*kept, last]), tokens
-            return
-        if kept:
-            yield Rendered(text, kept), tokenizer.truncated(text[: kept[-1].end], hidden)
-        yield rendered._replace(spans=[last]), tokenizer.apart(text, last.start, hidden)
-
-    def _changes_prompt(self, text: str, span: Span, tokens: Truncated, hidden: bool) -> bool:
-        first = self._first_token(span.start, tokens.ids, tokens.offsets)
-        return first < len(tokens.ids) and not self._tokenizer.keeps_prompt(text, span.start, tokens, first, hidden)
-
-    def _labelled(self, rendered: Rendered, tokens: Truncated) -> Encoded | None:
-        (text, spans, whole, left_out), ids, offsets = rendered, tokens.ids, tokens.offsets
-        taught = [Span(0, len(text), len(text))] if whole else spans
-        ranges = list(self._token_ranges(text, taught, ids, offsets))
-        if left_out:
-            unwanted = _mask(len(ids), self._token_ranges(text, left_out, ids, offsets))
-            ranges = ranges_of(_mask(len(ids), ranges) & ~unwanted)
-        if not ranges:
-            return None
-        starts = (self._first_token(span.start, ids, offsets) for span in reversed(spans))
-        return Encoded(ids, ranges, answer_start=next((start for start in starts if start < len(ids)), None))
-
-    def _first_token(self, start: int, ids: Any, offsets: Any) -> int:
-        """The first that holds any character from `start` on."""
-        first = bisect_right(offsets, start, hi=len(ids), key=_END)
-        if first < len(ids) and offsets[first][0] < start and ids[first] in self._tokenizer.tag_ids:
-            return first + 1  # A role's tag that swallows the white space after it is still the prompt's.
-        return first
-
-    def _token_ranges(self, text: str, spans: Iterable[Span], ids: Any, offsets: Any) -> Iterator[tuple[int, int]]:
-        """The tokens that hold any character of an answer. The first token has nothing to be predicted from."""
-        for span in spans:
-            stretches = _outside_passages(text, span) if self._labelling.mask_passages else [(span.start, span.end)]
-            for start, end in stretches:
-                first = max(self._first_token(start, ids, offsets), 1)
-                last = bisect_left(offsets, end, hi=len(ids), key=_START)
-                if first < last:
-                    yield first, last
 
 
 def _note_kwargs(finder: AnswerFinder, answers: list[Message], row_kwargs: dict[str, Any], summary: Summary) -> None:
@@ -296,26 +205,3 @@ def _note_kwargs(finder: AnswerFinder, answers: list[Message], row_kwargs: dict[
 
 def _is_empty(answer: Message) -> bool:
     return not (answer["content"].strip() or answer.get("tool_calls") or answer.get("reasoning_content"))
-
-
-def _mask(length: int, ranges: Iterable[tuple[int, int]]) -> np.ndarray:
-    mask = np.zeros(length, bool)
-    for first, last in ranges:
-        mask[first:last] = True
-    return mask
-
-
-def _count_truncation(examples: list[Encoded], lost: int, summary: Summary) -> None:
-    summary.counts["tokens_lost"] += lost
-    if not examples:
-        summary.counts["nothing_to_learn"] += 1
-    elif lost:
-        summary.counts["truncated"] += 1
-
-
-def _outside_passages(text: str, span: Span) -> Iterator[tuple[int, int]]:
-    start = span.start
-    for passage in _PASSAGE.finditer(text, span.start, span.body_end):
-        yield start, passage.start(1)
-        start = passage.end()
-    yield start, span.end

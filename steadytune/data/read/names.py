@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from ...config import Config
 from ...errors import UserError
-from ..rules import CURRENT, Rules
 from .fields import Fields, is_filled, nested
 from .records import quoted
 
@@ -46,10 +45,9 @@ class ReadOptions:
     pairs: tuple[tuple[str, str], ...] = ()  # Our name, and the row's, which may be a path such as "info.answer".
     text_field: str | None = None
     csv_quotes: str | None = None
-    rules: Rules = CURRENT
 
     @classmethod
-    def of(cls, config: Config, rules: Rules) -> "ReadOptions":
+    def of(cls, config: Config) -> "ReadOptions":
         pairs = []
         for column in config.columns:
             ours, _, theirs = (part.strip().lower() for part in column.partition("="))
@@ -58,7 +56,7 @@ class ReadOptions:
                 raise UserError(f"--columns {column} is not OURS=YOURS, as in output=solution. Ours are: {known}.")
             pairs.append((ours, theirs))
         text_field = (config.dataset_text_field or "").strip().lower() or None
-        return cls(tuple(pairs), text_field, config.csv_quotes or ("cells" if rules == Rules.V0_1 else None), rules)
+        return cls(tuple(pairs), text_field, config.csv_quotes)
 
     def names_in_row(self, keys: Iterable[str]) -> set[str]:
         """What these keys are called once they are renamed."""

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from ..rules import Rules
 from .fields import Fields, as_list, as_object, as_text, as_truth, fold_keys, is_filled, kind_of, take
 from .names import (
     ANSWERS,
@@ -66,13 +65,13 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
     conversations = [content for content in contents if isinstance(content, Conversation)]
     if conversations and fields:
         _add_system_and_tools(conversations, fields)
-        if TEMPLATE_KWARGS in fields and options.rules > Rules.V0_1:
+        if TEMPLATE_KWARGS in fields:
             _add_template_kwargs(conversations, fields.pop(TEMPLATE_KWARGS))
     if any(len(conversation.messages) > MAX_MESSAGES for conversation in conversations):
         raise BadRow(TOO_MANY)
     if not conversations:
         notes.unused.update(ratings)  # Beside plain text, a label is the text's class.
-    elif fields.get("label") in _ZEROS and options.rules > Rules.V0_1:
+    elif fields.get("label") in _ZEROS:
         notes.events.append("label_zero")  # A rating in some data sets, and a class in others.
     notes.unused.update(key for key, value in fields.items() if is_filled(value))
     return [] if conversations and not all(ratings.values()) else contents

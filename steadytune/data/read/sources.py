@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol
 from ...config import Config
 from ...errors import UserError, one_line
 from ..cache import cache_root
-from ..rules import Rules
 from .files import File
 from .folders import HELD_OUT_SPLITS, data_in, is_saved_dataset, split_of
 from .in_memory import DatasetRows, given_rows
@@ -37,7 +36,7 @@ class Group(NamedTuple):
     sources: Sequence[Source]
 
 
-def training_groups(config: Config, rows: Any, rules: Rules, trains: bool) -> list[Group]:
+def training_groups(config: Config, rows: Any, trains: bool) -> list[Group]:
     """The rows of --data_path or --dataset_name. Without `trains`, they are only measured."""
     if rows is not None:
         if config.data_path or config.dataset_name:
@@ -48,13 +47,13 @@ def training_groups(config: Config, rows: Any, rules: Rules, trains: bool) -> li
     if not config.data_path:
         raise UserError("Name the training data with --data_path or --dataset_name.")
     choose = _to_train_on if trains else _to_evaluate_on
-    groups = [_at_path(path, [config.dataset_train_split], choose, config, rules) for path in config.data_path]
+    groups = [_at_path(path, [config.dataset_train_split], choose, config) for path in config.data_path]
     if config.dataset_train_split != "train" and not _sets_with_splits(config):
         raise UserError("--dataset_train_split needs --dataset_name, or a --data_path that has splits.")
     return groups
 
 
-def evaluation_groups(config: Config, rows: Any, rules: Rules) -> list[Group]:
+def evaluation_groups(config: Config, rows: Any) -> list[Group]:
     if rows is not None:
         if config.eval_data_path or config.eval_fraction or config.dataset_test_split:
             raise UserError(
@@ -64,7 +63,7 @@ def evaluation_groups(config: Config, rows: Any, rules: Rules) -> list[Group]:
         return [_alone(given_rows(rows, "the evaluation rows"))]
     if config.eval_data_path:
         splits = [*HELD_OUT_SPLITS, "train"]
-        return [_at_path(path, splits, _to_evaluate_on, config, rules) for path in config.eval_data_path]
+        return [_at_path(path, splits, _to_evaluate_on, config) for path in config.eval_data_path]
     names = _sets_with_splits(config)
     if config.dataset_test_split:
         if not names:
@@ -96,13 +95,13 @@ def _usual_evaluation_split(name: str, config: Config) -> list[Group]:
     return []
 
 
-def _at_path(given: str, splits: Sequence[str], choose: _Chooser, config: Config, rules: Rules) -> Group:
+def _at_path(given: str, splits: Sequence[str], choose: _Chooser, config: Config) -> Group:
     """Of a saved dataset, the first of `splits` that it has. Of a folder of files, those that `choose` keeps."""
     path = Path(given)
     if path.is_dir() and not is_saved_dataset(path):
         own = [Path(folder) for folder in (config.output_dir, config.cache_dir, config.logging_dir) if folder]
         own.append(cache_root(config.cache_dir))
-        paths = data_in(path, own, partial(choose, path, config) if rules > Rules.V0_1 else list)
+        paths = data_in(path, own, partial(choose, path, config))
     elif path.is_dir() or path.is_file():
         paths = [path]
     else:

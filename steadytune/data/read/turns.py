@@ -4,7 +4,6 @@ import json
 import re
 from typing import Any
 
-from ..rules import Rules
 from . import harmony
 from .fields import Fields, as_list, as_object, as_text, as_truth, fold_keys, is_filled, take
 from .names import CONTENTS, REASONINGS, ROLES, ReadOptions, RowNotes
@@ -123,7 +122,7 @@ class TurnReader:
         goes_on = False  # Whether the last message is the start of an answer in harmony's form.
         for number, turn in enumerate(turns, 1):
             what = f"turn {number}"
-            continues, goes_on = goes_on, self._options.rules > Rules.V0_1 and harmony.respell(turn, what)
+            continues, goes_on = goes_on, harmony.respell(turn, what)
             role = _role(turn, what)
             if continues and role != "assistant":
                 harmony.check_complete(messages[-1], f"turn {number - 1}")

@@ -11,7 +11,6 @@ from tokenizers import AddedToken
 from ...config import Config
 from ...data.labels.chat_format import ChatFormat
 from ...data.labels.templates import choose_templates, marker_tokens
-from ...data.rules import CURRENT, Rules
 from ...errors import UserError
 from ..families import conversions, tekken
 from .location import find_file, why_not_loaded
@@ -37,7 +36,7 @@ _TEMPLATE_TOKENS = "tokens_added_for_the_template"
 _PUBLISHED_LENGTH = "length_before_tokens_were_added"
 
 
-def load_tokenizer(config: Config, rules: Rules = CURRENT) -> Any:
+def load_tokenizer(config: Config) -> Any:
     if not all(token.strip() for token in config.add_tokens):
         raise UserError("--add_tokens has an empty token.")
     tokenizer = _load(config.tokenizer_name or config.model_name_or_path, config)
@@ -55,8 +54,7 @@ def load_tokenizer(config: Config, rules: Rules = CURRENT) -> Any:
         if config.eos_token not in tokenizer.get_vocab():
             raise UserError(f"--eos_token {config.eos_token} is not in the vocabulary. Add it with --add_tokens.")
         _set_eos(tokenizer, config.eos_token)
-    if rules > Rules.V0_1:
-        added += _add(tokenizer, _end_tags(config, tokenizer), special=True)
+    added += _add(tokenizer, _end_tags(config, tokenizer), special=True)
     setattr(tokenizer, _TEMPLATE_TOKENS, added)
     if added:
         more = f" and {len(added) - 8:,} more" if len(added) > 8 else ""

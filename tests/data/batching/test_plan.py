@@ -9,7 +9,6 @@ from steadytune.data.batching.batches import Batcher
 from steadytune.data.batching.pack import make_pack
 from steadytune.data.batching.plan import KEYS_PER_TOKEN, RankBalancer, step_examples
 from steadytune.data.examples import Example
-from steadytune.data.rules import Rules
 from tests.support.examples import InMemory, random_examples
 from tests.support.rows import chat
 from tests.support.tokenizers import trl_template
@@ -119,7 +118,6 @@ def test_the_examples_of_a_row_meet_in_a_step_and_share_their_prefix(prepare_row
         assert len(set(examples.rows[indices])) == 1 and len(set(examples.lengths[indices])) == 4
     batch = Batcher(examples, RankBalancer(1, 10_000, 1e9), 0, share=True).batch(steps[0])
     assert sum(len(pack.input_ids) for pack in batch.packs) < 0.6 * batch.tokens
-    assert prepare_rows(rows, template=trl_template("qwen3"), rules=Rules.V0_1).train.groups is None
 
 
 def test_rows_of_one_example_keep_their_order(prepare_rows):

@@ -14,7 +14,6 @@ import pytest
 from sentencepiece import SentencePieceProcessor
 
 from steadytune import UserError
-from steadytune.data.rules import Rules
 from tests.support.rows import chat, dump, load, taught
 from tests.support.texts import random_text
 from tests.support.tokenizers import TEMPLATES, byte_level_tokenizer, trl_template, write_internlm2_tokenizer
@@ -164,7 +163,14 @@ def expect_labels(messages, train_on, expect_with):
     return expect_with([index in wanted for index in range(len(messages))]) if wanted else None
 
 
-@pytest.fixture(scope="module", params=[(name, kind) for name in FORMATS for kind in ("bytes", "pieces")], ids="-".join)
+CASES = [(name, kind) for name in FORMATS for kind in ("bytes", "pieces")]
+# GPT-2's pattern splits the two newlines of Llama 3's header only where text follows, so no answer keeps its prompt.
+keeping_prompts = pytest.mark.parametrize(
+    "case", [case for case in CASES if case != ("llama3", "bytes")], ids="-".join, indirect=True
+)
+
+
+@pytest.fixture(scope="module", params=CASES, ids="-".join)
 def case(request, tmp_path_factory):
     """A tokenizer, a template, and a maker of rows with their expected ids and labels."""
     name, kind = request.param
@@ -217,8 +223,6 @@ def case(request, tmp_path_factory):
         return [expect(parts[:start], tokenizer, encode)[0] for start in starts]
 
     make.served_prompts = served_prompts
-    # GPT-2's pattern splits the two newlines of this header only where text follows, so no answer keeps its prompt.
-    make.rules = Rules.V0_1 if (name, kind) == ("llama3", "bytes") else Rules.V0_2
     return tokenizer, template, make
 
 
@@ -231,28 +235,30 @@ def test_answers_that_merge_with_their_prompts(case, prepare_rows):
         assert sorted(prompts) == sorted(make.served_prompts(row["messages"]))
 
 
-@pytest.mark.parametrize("plain", [True, False], ids=["today", "release 0.1"])
-def test_ids_and_labels(case, prepare_rows, plain):
+@keeping_prompts
+def test_ids_and_labels(case, prepare_rows):
     tokenizer, template, make = case
-    rows, expected, literals = make(80, most=7, plain=plain)
-    prepared = prepare_rows(rows, tokenizer, template=template, rules=make.rules if plain else Rules.V0_1)
+    rows, expected, literals = make(80, most=7)
+    prepared = prepare_rows(rows, tokenizer, template=template)
     assert dump(prepared.train) == [(row, *pair) for row, pair in enumerate(expected)]
     assert prepared.summary.literals == literals
 
 
+@keeping_prompts
 @pytest.mark.parametrize("train_on", ["answers", "last_answer", "all"])
 def test_masks_and_shapes(case, prepare_rows, train_on):
     tokenizer, template, make = case
     rows, expected, _ = make(50, most=5, turns=8, train_on=train_on, varied=True)
-    prepared = prepare_rows(rows, tokenizer, template=template, train_on=train_on, rules=make.rules)
+    prepared = prepare_rows(rows, tokenizer, template=template, train_on=train_on)
     assert dump(prepared.train) == [(row, *pair) for row, pair in enumerate(expected)]
 
 
+@keeping_prompts
 @pytest.mark.parametrize("length", [900, 100_000])
 def test_long_conversations(case, prepare_rows, length):
     tokenizer, template, make = case
     rows, expected, _ = make(4, most=3, turns=120, varied=True)
-    prepared = prepare_rows(rows, tokenizer, template=template, max_length=length, rules=make.rules)
+    prepared = prepare_rows(rows, tokenizer, template=template, max_length=length)
     assert dump(prepared.train) == [(row, ids[:length], labels[:length]) for row, (ids, labels) in enumerate(expected)]
 
 

@@ -3,7 +3,6 @@
 import pytest
 
 from steadytune import UserError
-from steadytune.data.rules import Rules
 from steadytune.report.data import describe_data
 from tests.support.rows import CALL, TOOLS, chat, learned, taught, turn
 from tests.support.tokenizers import byte_level_tokenizer, trl_template, with_tags_of
@@ -135,17 +134,6 @@ def test_a_greeting_is_context(under):
     row = {"messages": [turn("assistant", "Welcome."), *PLAIN["messages"]]}
     assert [answer for _, answer in texts(*under("qwen2_5", [row]))] == ["a<|im_end|>"]
     assert "Welcome." in texts(*under("qwen2_5", [row], train_on="all"))[0][1]
-
-
-def test_a_run_of_release_0_1_keeps_its_labels(under):
-    tokenizer, prepared = under("gptoss", [TWICE], rules=Rules.V0_1)
-    assert [answer for _, answer in texts(tokenizer, prepared)] == [
-        "<|channel|>final<|message|>a<|end|>",
-        "<|channel|>final<|message|>b<|return|>",
-    ]
-    assert texts(*under("gemma4_v9", [PLAIN], rules=Rules.V0_1)) == [
-        ("<s><|turn>user\nq<turn|>\n<|turn>model\n", "a<turn|>")
-    ]
 
 
 @pytest.mark.parametrize(("prompts", "common"), [(["s", "s"], "s"), (["s", "t"], None), (["s", None], None)])
