@@ -45,6 +45,11 @@ class DataFlags:
     eos_token: str | None = flag(None, "The token that ends a text, if not the tokenizer's own.")
     train_on: str = flag("answers", "Which tokens of a chat carry loss.", choices=("answers", "last_answer", "all"))
     drop_reasoning: bool = flag(False, "Train on the answers without their reasoning.")
+    tags_in_text: str | None = flag(
+        None,
+        "What the template's tags are in a plain text or a prompt: the tokens of a rendered chat, or characters.",
+        choices=("tokens", "characters"),
+    )
     model_max_length: int | None = flag(
         None,
         "Cut each example to its first this many tokens. Without it, nothing is cut.",

@@ -78,7 +78,7 @@ def _encode_chunk(options: ReadOptions, encoder: Encoder, records: list[tuple[in
         try:
             encoded = _encode_row(record, options, encoder, summary)
         except BadRow as error:
-            summary.note_bad_row(source, f"{record.place}: {error}")
+            summary.note_bad_row(source, record.place, error)
             summary.counts["too_long"] += isinstance(error, TooLongError)
             encoded = []
         if encoded is None:

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 _ORDINARY_LENGTH = 2048
 # Besides the files and the tokenizer, these decide the training examples.
 _DECIDING_FLAGS = (
-    *("model_max_length", "drop_reasoning", "chat_template_kwargs"),
+    *("model_max_length", "drop_reasoning", "chat_template_kwargs", "tags_in_text"),
     *("template", "chat_template_path", "eos_token", "use_special_tokens", "train_on", "block_size"),
     *("dataset_train_split", "columns", "dataset_text_field", "data_weights", "max_train_samples"),
     *("eval_fraction", "validation_split_percentage"),
@@ -203,6 +203,7 @@ def _labelling(config: Config, tokenizer: Any, context: int | None, day: str) ->
         mask_passages=config.use_special_tokens,
         train_on=config.train_on,
         drop_reasoning=config.drop_reasoning,
+        tags_in_text=config.tags_in_text,
     )
 
 

@@ -6,6 +6,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 
 from .read.names import RowNotes
+from .read.records import BadRow, UnclearRow
 
 _SHOWN_ROWS = 20
 _MOST_KEYS = 100  # Rows may each have fields, system prompts and template arguments of their own.
@@ -16,12 +17,14 @@ class Summary:
     counts: Counter[str] = field(default_factory=Counter)  # Events, by name.
     literals: Counter[str] = field(default_factory=Counter)  # Control tokens that stand in messages as text.
     unused: Counter[str] = field(default_factory=Counter)  # For each field that was not used, the rows that have it.
+    passed_on: Counter[str] = field(default_factory=Counter)  # The same for each other field that the template reads.
     renamed: Counter[str] = field(default_factory=Counter)  # The same for each field that --columns names.
     rows_by_source: Counter[str] = field(default_factory=Counter)
     system_prompts: Counter[str] = field(default_factory=Counter)  # Conversations by system prompt, "" for none.
     template_kwargs: Counter[str] = field(default_factory=Counter)  # Answers by their template's arguments, as JSON.
     # The first bad rows: the source's number, as a cached file may have moved, and "place: cause".
     problems: list[tuple[int, str]] = field(default_factory=list)
+    unclear: dict[str, tuple[int, str]] = field(default_factory=dict)  # For each doubt, its first source and place.
 
     @property
     def chats(self) -> int:
@@ -29,7 +32,7 @@ class Summary:
 
     @property
     def templated(self) -> bool:
-        return self.chats + self.counts["instruction"] > 0
+        return self.chats + self.counts["instruction"] + self.counts["rendered"] > 0
 
     @property
     def lost_share(self) -> float:
@@ -44,14 +47,21 @@ class Summary:
     def note_row(self, notes: RowNotes) -> None:
         self.counts.update(notes.events)
         self.renamed.update(notes.renamed)
+        if notes.passed_on:
+            tally(self.passed_on, ((name[:60], 1) for name in sorted(notes.passed_on)))
         if notes.unused or notes.unused_in_turns:
             names = [*sorted(notes.unused), *(f"{name} (in turns)" for name in sorted(notes.unused_in_turns))]
             tally(self.unused, ((name[:60] or "(no name)", 1) for name in names))
 
-    def note_bad_row(self, source: int, text: str) -> None:
+    def note_bad_row(self, source: int, place: str, error: BadRow) -> None:
         self.counts["bad"] += 1
-        if len(self.problems) < _SHOWN_ROWS:
-            self.problems.append((source, text.encode(errors="backslashreplace").decode()))
+        cause = str(error).encode(errors="backslashreplace").decode()
+        if isinstance(error, UnclearRow):
+            self.counts["unclear"] += 1
+            if len(self.unclear) < _SHOWN_ROWS:
+                self.unclear.setdefault(cause, (source, place))
+        elif len(self.problems) < _SHOWN_ROWS:
+            self.problems.append((source, f"{place}: {cause}"))
 
     def joined(self, other: "Summary | None") -> "Summary":
         both = deepcopy(self)
@@ -64,9 +74,13 @@ class Summary:
         self.renamed.update(later.renamed)
         self.rows_by_source.update(later.rows_by_source)
         tally(self.unused, later.unused.items())
+        tally(self.passed_on, later.passed_on.items())
         tally(self.system_prompts, later.system_prompts.items())
         tally(self.template_kwargs, later.template_kwargs.items())
         self.problems = (self.problems + later.problems)[:_SHOWN_ROWS]
+        for cause, place in later.unclear.items():
+            if len(self.unclear) < _SHOWN_ROWS:
+                self.unclear.setdefault(cause, place)
 
 
 def tally(counter: Counter[str], counts: Iterable[tuple[str, int]]) -> None:

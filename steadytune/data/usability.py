@@ -17,12 +17,10 @@ def check(summary: Summary, sources: Sequence[Source], what: str, labelling: Lab
     if not counts["rows"]:
         more = ", ..." if len(sources) > 3 else ""
         raise UserError(f"The {what} ({', '.join(map(str, sources[:3]))}{more}) has no rows.")
-    if counts["label_zero"]:
-        raise UserError(
-            f'The {what} has {counted(counts["label_zero"], "row")} with a "label" of 0, which may mark a bad answer '
-            "or a class. To drop such rows, give --columns keep=FIELD, as in keep=label. To train on them, give "
-            "--columns unused=FIELD."
-        )
+    if summary.unclear:
+        doubts = (f"\n  {sources[source]}, {place}: {cause}." for cause, (source, place) in summary.unclear.items())
+        rows = f"{counted(counts['unclear'], 'row')} out of {counts['rows']:,}"
+        raise UserError(f"The {what} has {rows} whose meaning is not clear. The first of each kind:{''.join(doubts)}")
     if bad := counts["bad"]:
         title = f"The {what} has {counted(bad, 'bad row')} out of {counts['rows']:,}:"
         report = _listing(title, summary.problems, bad, sources)
@@ -75,10 +73,4 @@ def _warn_of_losses(summary: Summary, what: str, labelling: Labelling) -> None:
             counted(counts["truncated"] + counts["nothing_to_learn"], "row"),
             f"{labelling.max_length:,}",
             remedy,
-        )
-    if counts["prompts_marked"] and labelling.train_on != "all":
-        logger.warning(
-            "The %s asks for loss on %s of the user, the system or a tool. Only --train_on all puts loss on those.",
-            what,
-            counted(counts["prompts_marked"], "turn"),
         )

@@ -17,7 +17,7 @@ Tools = list[dict[str, Any]]
 REASONING_TAGS = ("<think>", "</think>")
 _TAG = re.compile(r"<[^<>\s]+>")
 # Arguments of `apply_chat_template` that say what is rendered, and so are not the data's to give.
-_RESERVED = {
+RESERVED_VARIABLES = {
     *("messages", "conversations", "tools", "chat_template", "add_generation_prompt"),
     *("continue_final_message", "return_assistant_tokens_mask"),
 }
@@ -68,6 +68,9 @@ class ChatFormat:
     markers: the added tokens that delimit turns.
     stop_tokens: the added tokens that end an answer.
     end_tags: the tags that end an answer or a tool call, whether or not they are tokens.
+    header: what stands between a user's text and the answer to it.
+    writes_bos: whether a conversation begins with BOS.
+    needs_a_user: whether the template refuses to ask for an answer before a user has spoken.
     """
 
     def __init__(self, template: Template, tokenizer: Any) -> None:
@@ -92,6 +95,11 @@ class ChatFormat:
             self._learn_turns(tokenizer.eos_token)
         except BadRow as error:
             raise UserError(f"Cannot train with --template {template.name}: {error}.") from None
+        self.writes_bos = self.render(_turns("user", "assistant")).startswith(tokenizer.bos_token or ())
+        self.needs_a_user = True
+        with suppress(BadRow):
+            self.render(_turns("system"), prompt=True)
+            self.needs_a_user = False
         self._learn_tools()
         with suppress(BadRow):
             self._learn_call_ending()
@@ -105,7 +113,7 @@ class ChatFormat:
     ) -> str:
         """The text of `apply_chat_template`, without its per-call set-up. `kwargs` add to those of the flag."""
         variables = {**self._variables, **self.kwargs, **(kwargs or {})}
-        if reserved := _RESERVED.intersection(variables):
+        if reserved := RESERVED_VARIABLES.intersection(variables):
             raise BadRow(f'chat_template_kwargs cannot set "{min(reserved)}"')
         try:
             texts, _ = self._render(
@@ -122,6 +130,7 @@ class ChatFormat:
             raise BadRow("it does not write a user's text followed by an answer, given each as a string")
         self.has_prompt = self.render(chat[:1], prompt=True) != self.render(chat[:1])
         header, _, tail = single.partition(mark(0))[2].partition(mark(1))
+        self.header = header
         inner_tail = double.partition(mark(1))[2].partition(mark(2))[0]
         terminators = {eos, *self.added.findall(header)[:1]}
         before = single.partition(mark(1))[0]

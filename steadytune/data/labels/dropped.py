@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from ..read.records import BadRow
+from ..read.records import BadRow, quoted
 from ..read.tools import Message
 from .chat_format import ChatFormat, Tools, mark, marks_in
 
@@ -28,7 +28,7 @@ def check_nothing_dropped(chat: ChatFormat, messages: list[Message], tools: Tool
     for index, message in enumerate(messages):
         message = dict(message)
         if message["content"].strip():
-            message["content"] = new_mark(_NAMES[message["role"]], index)
+            message["content"] = new_mark(_NAMES.get(message["role"], f"turn of {quoted(message['role'])}"), index)
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [renamed(call, "tool call", index) for call in calls]
         marked.append(message)
@@ -43,4 +43,6 @@ def check_nothing_dropped(chat: ChatFormat, messages: list[Message], tools: Tool
         answer = next((i for i in range(index, len(marked)) if marked[i]["role"] == "assistant"), len(marked))
         if mark(number) not in chat.render(marked[: answer + 1], marked_tools, kwargs=kwargs):
             part = what if number < len(tools) else f"{what} (turn {index + 1})"
-            raise BadRow(f"the template {chat.template.name} would drop the {part}; choose another with --template")
+            raise BadRow(
+                f"the template {chat.template.name} would drop the {part}; choose another, such as --template chatml"
+            )

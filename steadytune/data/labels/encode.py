@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from ..examples import Encoded
-from ..read.records import BadRow, Document
+from ..read.names import columns_flag
+from ..read.records import BadRow, Document, UnclearRow, quoted
 from ..read.shapes import Content, Conversation
 from ..read.tokens import Tokens
 from ..read.tools import Message
 from ..read.turns import is_answer
 from ..summary import Summary, tally
 from .answers import AnswerFinder, Chat, Rendered, Span
-from .chat_format import ChatFormat
+from .chat_format import REASONING_TAGS, ChatFormat
+from .other_fields import OtherFields, Passed
 from .pieces import cut_into_pieces, ranges_of
 from .reasoning import has_reasoning
 from .templates import Template, opening
@@ -35,6 +37,7 @@ class Labelling:
     mask_passages: bool = False
     train_on: str = "answers"
     drop_reasoning: bool = False
+    tags_in_text: str | None = None
 
     @property
     def limit(self) -> int | None:
@@ -56,6 +59,9 @@ class Encoder:
         self._chats, self._instructions = (
             AnswerFinder(formats[template], self._tokenizer.reach) for template in labelling.templates
         )
+        self._other_fields = {chat: OtherFields(chat) for chat in formats.values()}
+        self._bos = tokenizer.bos_token or ""
+        self._turn_tags = _turn_tags(self._chats.format, self._eos)
         self._endings = (self._eos, *(token for chat in formats.values() for token in chat.stop_tokens))
 
     def encode(self, content: Content, summary: Summary) -> list[Encoded]:
@@ -64,6 +70,8 @@ class Encoder:
             kind, examples = "text", self._document(content, summary)
         elif isinstance(content, Tokens):
             kind, examples = "tokens", self._tokens(content, summary)
+        elif self._has_rendered_prompt(content):
+            kind, examples = "chat", self._after_rendered_prompt(content, summary)
         else:
             kind, examples = content.kind, self._conversation(content, summary)
         summary.counts[kind] += 1
@@ -72,54 +80,58 @@ class Encoder:
 
     def _conversation(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
         finder = self._instructions if conversation.kind == "instruction" else self._chats
-        messages = self._messages(conversation, finder, summary)
-        answers = self._choose_answers(messages, summary)
+        if conversation.kind == "sharegpt" or (conversation.kind == "chat" and finder.format.template.built_in):
+            _drop_leading_answers(conversation.messages, summary)
+        passed = self._other_fields[finder.format].pass_on(conversation)
+        messages = self._messages(conversation, finder, passed, summary)
+        answers = self._choose_answers(messages, passed, summary)
         if not answers:
             summary.counts["all_marked_out"] += 1
             return []
-        chat = Chat(messages, conversation.tools, conversation.template_kwargs)
+        chat = Chat(messages, conversation.tools, passed.variables | conversation.template_kwargs)
         parts = [message["content"] if len(message) == 2 else message for message in messages]
         hidden = any(map(self._literals.occur_in, [*parts, *chat.tools, *chat.kwargs.values()]))
         rendered = Chat(*self._literals.hide(list(chat), summary.literals)) if hidden else chat
-        renderings = finder.everything(rendered) if self._labelling.train_on == "all" else finder.find(rendered)
+        renderings = _find(finder, rendered, self._labelling.train_on == "all", passed.names)
         examples = self._labeller.examples(renderings, hidden, summary)
-        _note_kwargs(finder, answers, chat.kwargs, summary)
+        # A row's fields are its own text, and no argument to serve the model with, unless they are switches.
+        switches = {name: value for name, value in passed.variables.items() if _is_switch(name, value)}
+        _note_kwargs(finder, answers, switches | conversation.template_kwargs, summary)
         first = conversation.messages[0]
         tally(summary.system_prompts, [(first["content"] if first["role"] == "system" else "", 1)])
         if len(examples) > 1:
             summary.counts["split"] += 1
         return examples
 
-    def _messages(self, conversation: Conversation, finder: AnswerFinder, summary: Summary) -> list[Message]:
+    def _messages(
+        self, conversation: Conversation, finder: AnswerFinder, passed: Passed, summary: Summary
+    ) -> list[Message]:
         messages, template = conversation.messages, finder.format.template
         if conversation.input:
             messages[-2]["content"] += template.input_separator + conversation.input
-        if conversation.kind == "sharegpt" or (conversation.kind == "chat" and template.built_in):
-            # ShareGPT's long chats were cut into pieces, some of which open with the answer to a lost question.
-            first = 1 if messages and messages[0]["role"] == "system" else 0
-            while first < len(messages) and messages[first]["role"] == "assistant":
-                del messages[first]
-                summary.counts["leading_answers"] += 1
         replies = [message for message in messages if message["role"] == "assistant"]
         for reply in replies:
             reply["content"] = self._without_ending(reply["content"])
             if self._labelling.drop_reasoning:
                 finder.reasoning.remove(reply)
             finder.reasoning.respell(reply)
-        if replies and replies[0] is messages[0]:
-            # A greeting stays as context. No server asks for an answer to no message.
-            greeting = replies.pop(0)
+        # A greeting stays as context. No server asks for an answer to no message, or where the template refuses to.
+        first_user = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
+        opening_turns = messages[: max(first_user, 1) if finder.format.needs_a_user else 1]
+        for greeting in (message for message in opening_turns if message["role"] == "assistant"):
+            del replies[0]
             if is_answer(greeting) or greeting.pop("in_prompt", False):
                 greeting.update(weight=0, greeting=True)
                 summary.counts["greetings"] += 1
         if all("in_prompt" in reply for reply in replies):
             raise BadRow("there is no assistant turn after a user turn, so nothing to learn")
         answers = list(filter(is_answer, replies))
-        if answers and all(_is_empty(answer) and not answer["content"] for answer in answers):  # White space is masked.
+        # An answer of white space alone is only masked.
+        if answers and all(_is_empty(answer, passed) and not answer["content"] for answer in answers):
             raise BadRow("the answer is empty")
         return messages
 
-    def _choose_answers(self, messages: list[Message], summary: Summary) -> list[Message]:
+    def _choose_answers(self, messages: list[Message], passed: Passed, summary: Summary) -> list[Message]:
         """Gives "weight": 0 to just the assistant turns that are to carry no loss. Returns the others."""
         train_on, answers = self._labelling.train_on, []
         for message in messages:
@@ -129,7 +141,7 @@ class Encoder:
                 del message["weight"]
             if not is_answer(message):
                 continue
-            if train_on != "all" and _is_empty(message):
+            if train_on != "all" and _is_empty(message, passed):
                 message["weight"] = 0
                 summary.counts["empty_answers"] += 1
             else:
@@ -146,15 +158,58 @@ class Encoder:
             return text
         return text.removesuffix(next(token for token in self._endings if text.endswith(token)))
 
+    def _opens_with_bos(self, text: str) -> bool:
+        return bool(self._bos) and text.startswith(self._bos)
+
+    def _tags_are_tokens(self, looks_rendered: bool, what: str) -> bool:
+        """Whether the control tokens in a text are meant as such. Where that is likely, --tags_in_text must say."""
+        if looks_rendered and not self._labelling.tags_in_text:
+            raise UnclearRow(
+                f"the {what} holds the template's own tags, so it may be rendered already. Give --tags_in_text tokens "
+                "if it is, or --tags_in_text characters if it only speaks of them. A chat that is given as messages "
+                "needs neither, and has loss on its answers alone"
+            )
+        return self._labelling.tags_in_text == "tokens"
+
+    def _has_rendered_prompt(self, conversation: Conversation) -> bool:
+        """Whether the row is a prompt that ends where the template would have the model answer, and its completion."""
+        if conversation.kind != "instruction" or len(conversation.messages) != 2 or conversation.input:
+            return False
+        prompt = conversation.messages[0]["content"]
+        header = self._chats.format.header.partition(REASONING_TAGS[0])[0].strip()
+        if not (header and header in prompt and self._literals.occur_in(prompt)):
+            return False
+        after_header = prompt.rpartition(header)[2]
+        asks = not self._chats.format.tags.sub("", after_header).strip()  # The prompt may open a thought too.
+        return asks and self._tags_are_tokens(True, "prompt")
+
+    def _after_rendered_prompt(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
+        (prompt, answer), chat = (message["content"] for message in conversation.messages), self._chats.format
+        if chat.writes_bos and not self._opens_with_bos(prompt):
+            prompt = self._bos + prompt
+        if answer.rstrip().endswith(self._endings):
+            answer = self._without_ending(answer.rstrip())
+        text = prompt + answer + chat.closing
+        span = Span(len(prompt), len(prompt + answer), len(text))
+        return self._labeller.examples([Rendered(text, [span], self._labelling.train_on == "all")], False, summary)
+
     def _document(self, document: Document, summary: Summary) -> list[Encoded]:
         opens, closes = document.start == 0, document.end == len(document.text)
         body = self._without_ending(document.text) if closes else document.text
         if not body:
             raise BadRow("the text is empty")
+        before, after = self._opening if opens else "", self._eos if closes else ""
         hidden = self._literals.occur_in(body)
+        has_turns = hidden and any(tag in body for tag in self._turn_tags)
+        if hidden and self._tags_are_tokens(has_turns or (opens and self._opens_with_bos(body)), "text"):
+            hidden = False
+            summary.counts["rendered"] += has_turns
+            if self._opens_with_bos(body) or (has_turns and not self._chats.format.writes_bos):
+                before = ""
+            if closes and document.text.rstrip().endswith(self._endings):
+                body, after = document.text, ""
         if hidden:
             body = self._literals.hide(body, summary.literals)
-        before, after = self._opening if opens else "", self._eos if closes else ""
         text = before + body + after
         span = Span(0, len(before + body), len(text))
         size = self._labelling.block_size
@@ -194,6 +249,26 @@ class Encoder:
         return pieces
 
 
+def _drop_leading_answers(messages: list[Message], summary: Summary) -> None:
+    """ShareGPT's long chats were cut into pieces, some of which open with the answer to a lost question."""
+    first = 1 if messages and messages[0]["role"] == "system" else 0
+    while first < len(messages) and messages[first]["role"] == "assistant":
+        del messages[first]
+        summary.counts["leading_answers"] += 1
+
+
+def _find(finder: AnswerFinder, chat: Chat, everything: bool, read_fields: list[str]) -> list[Rendered]:
+    """The chat's texts. If there are none, the error names the fields of unknown name that may be the cause."""
+    try:
+        return finder.everything(chat) if everything else finder.find(chat)
+    except BadRow as error:
+        if not read_fields:
+            raise
+        names = ", ".join(map(quoted, read_fields))
+        way_out = columns_flag("unused", read_fields[0])
+        raise BadRow(f"{error}. The template was also given {names}; {way_out} leaves a field out") from None
+
+
 def _note_kwargs(finder: AnswerFinder, answers: list[Message], row_kwargs: dict[str, Any], summary: Summary) -> None:
     automatic = finder.reasoning.is_automatic(row_kwargs)
     for answer in answers:
@@ -203,5 +278,18 @@ def _note_kwargs(finder: AnswerFinder, answers: list[Message], row_kwargs: dict[
             summary.counts["thinking_on" if has_reasoning(answer) else "thinking_off"] += 1
 
 
-def _is_empty(answer: Message) -> bool:
-    return not (answer["content"].strip() or answer.get("tool_calls") or answer.get("reasoning_content"))
+def _is_switch(name: str, value: Any) -> bool:
+    return isinstance(value, bool) or name == "reasoning_effort"
+
+
+def _turn_tags(chat: ChatFormat, eos: str) -> set[str]:
+    """What shows that a text is a rendered chat: the tags before an answer, or else the words there, as in [/INST]."""
+    tags = set(chat.tags.findall(chat.header)) - {eos, *REASONING_TAGS}
+    return tags or {chat.header.strip()} - {""}
+
+
+def _is_empty(answer: Message, passed: Passed) -> bool:
+    """Whether the answer has no text, call or reasoning, nor any other text or list that the template writes."""
+    others = (answer.get(name) for name in passed.message_keys - {"name"})
+    has_other = any(isinstance(value, str | list | dict) for value in others)
+    return not (answer["content"].strip() or answer.get("tool_calls") or answer.get("reasoning_content") or has_other)

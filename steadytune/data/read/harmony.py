@@ -3,7 +3,7 @@
 from .fields import Fields, as_text, take
 from .names import CONTENTS
 from .records import BadRow
-from .tools import Message, parse_calls
+from .tools import Message
 
 _CHANNELS = ("analysis", "commentary", "final")
 _FUNCTIONS = "functions."  # The namespace of the tools that a row declares.
@@ -27,8 +27,7 @@ def respell(turn: Fields, what: str) -> bool:
         arguments = take(turn, *CONTENTS)
         if not isinstance(arguments, dict):
             arguments = as_text(arguments, f"the text of {what}")
-        call = {"name": recipient.removeprefix(_FUNCTIONS), "arguments": arguments}
-        turn["tool_calls"] = parse_calls(call, f"the tool call in {what}")
+        turn["tool_calls"] = [{"name": recipient.removeprefix(_FUNCTIONS), "arguments": arguments}]
     elif channel == "analysis":
         turn["content"], turn["reasoning_content"] = "", take(turn, *CONTENTS)
     return channel != "final"

@@ -1,6 +1,7 @@
 """The names that a row's fields go by, and --columns, which gives any field one of them."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from ...config import Config
@@ -17,18 +18,30 @@ TOOLS = ("tools", "functions")
 REASONINGS = ("reasoning", "reasoning_content", "thinking")
 ROLES = ("role", "from")
 CONTENTS = ("content", "value", "text")
+ARGUMENTS = ("arguments", "parameters", "args", "input")  # Of a call.
+PARAMETERS = ("parameters", "input_schema", "inputschema")  # Of a tool.
 TEMPLATE_KWARGS = "chat_template_kwargs"
+LOSS, NO_LOSS = "loss", "no_loss"
 
 _ROW_SYNONYMS = (
     *(CHATS, PROMPTS, INPUTS, ANSWERS, SYSTEMS, TOOLS, REASONINGS),
     *(("text",), ("history",), ("chosen",), ("label",), ("input_ids",), ("labels",), (TEMPLATE_KWARGS,)),
 )
-_TURN_SYNONYMS = {"role": ROLES, "content": CONTENTS, "loss": ("loss",)}
+# Our names for the fields within turns, calls and tools, each with the names that a field renamed to it displaces.
+_INNER_SYNONYMS = {
+    "role": ROLES,
+    "content": CONTENTS,
+    LOSS: ("loss",),
+    NO_LOSS: (),
+    "arguments": (),
+    "parameters": (),
+}
 ROW_FIELDS = {name for names in _ROW_SYNONYMS for name in names} | {"contents", "instances", "query"}
 # A field that the user names settles the row's shape. These are the fields of the shapes that it would lose to.
 _RIVALS = {
     CHATS: ("input_ids",),
-    PROMPTS: ("input_ids", *CHATS),
+    PROMPTS: ("input_ids", "query", *CHATS),
+    INPUTS: ("query",),
     ANSWERS: ("input_ids", *CHATS),
     ("chosen",): ("input_ids", "instances", *ANSWERS),
     ("input_ids",): ("instances", "chosen", *CHATS, *ANSWERS),
@@ -45,22 +58,23 @@ class ReadOptions:
     pairs: tuple[tuple[str, str], ...] = ()  # Our name, and the row's, which may be a path such as "info.answer".
     text_field: str | None = None
     csv_quotes: str | None = None
+    trains_prompts: bool = False  # --train_on all
 
     @classmethod
     def of(cls, config: Config) -> "ReadOptions":
         pairs = []
         for column in config.columns:
             ours, _, theirs = (part.strip().lower() for part in column.partition("="))
-            if not (theirs and (_synonyms(ours) or ours in _TURN_SYNONYMS or ours in (_KEEP, _UNUSED))):
-                known = ", ".join([*(names[0] for names in _ROW_SYNONYMS), *_TURN_SYNONYMS, _KEEP, _UNUSED])
+            if not (theirs and (_synonyms(ours) or ours in _INNER_SYNONYMS or ours in (_KEEP, _UNUSED))):
+                known = ", ".join([*(names[0] for names in _ROW_SYNONYMS), *_INNER_SYNONYMS, _KEEP, _UNUSED])
                 raise UserError(f"--columns {column} is not OURS=YOURS, as in output=solution. Ours are: {known}.")
             pairs.append((ours, theirs))
         text_field = (config.dataset_text_field or "").strip().lower() or None
-        return cls(tuple(pairs), text_field, config.csv_quotes)
+        return cls(tuple(pairs), text_field, config.csv_quotes, config.train_on == "all")
 
     def names_in_row(self, keys: Iterable[str]) -> set[str]:
         """What these keys are called once they are renamed."""
-        pairs = [(ours, theirs) for ours, theirs in self.pairs if ours not in _TURN_SYNONYMS]
+        pairs = [(ours, theirs) for ours, theirs in self.pairs if ours not in _INNER_SYNONYMS]
         if self.text_field:
             pairs.append(("text", self.text_field))
         names = set()
@@ -72,7 +86,7 @@ class ReadOptions:
         """`keys` include those of null fields, so that a null "solution" does not let an "answer" stand in for it."""
         if not (self.pairs or self.text_field):
             return
-        pairs = [(ours, theirs) for ours, theirs in self.pairs if ours not in _TURN_SYNONYMS]
+        pairs = [(ours, theirs) for ours, theirs in self.pairs if ours not in _INNER_SYNONYMS]
         if self.text_field and not _has_a_shape_for_trl(fields):
             pairs.append(("text", self.text_field))
         present = _folded(keys) | _lift_nested(fields, pairs)
@@ -83,12 +97,26 @@ class ReadOptions:
         _rename(fields, pairs, displaced, notes.unused)
 
     def apply_to_turn(self, fields: Fields, notes: "RowNotes") -> None:
-        pairs = [(ours, theirs) for ours, theirs in self.pairs if ours in (*_TURN_SYNONYMS, _UNUSED)]
+        pairs = [(ours, theirs) for ours, theirs in self.pairs if ours in ("role", "content", LOSS, NO_LOSS, _UNUSED)]
         _lift_nested(fields, pairs)
         pairs = [(ours, theirs) for ours, theirs in pairs if theirs in fields]
         notes.renamed.update(theirs for _, theirs in pairs)
-        displaced = [name for ours, _ in pairs for name in _TURN_SYNONYMS.get(ours, ())]
+        displaced = [name for ours, _ in pairs for name in _INNER_SYNONYMS.get(ours, ())]
         _rename(fields, pairs, displaced, notes.unused_in_turns)
+
+    def apply_to_function(self, fields: Fields, own_name: str, known: Collection[str], notes: "RowNotes") -> None:
+        """Rename the fields of a call, whose `own_name` is "arguments", or of a tool, whose is "parameters".
+
+        Its `known` fields are never left out: --columns unused=name means a row's or a turn's.
+        """
+        pairs = [(ours, theirs) for ours, theirs in self.pairs if ours in (own_name, _UNUSED) and theirs in fields]
+        pairs = [(ours, theirs) for ours, theirs in pairs if ours == own_name or theirs not in known]
+        notes.renamed.update(theirs for _, theirs in pairs)
+        _rename(fields, pairs, [], notes.unused_in_turns)
+
+    def names_loss_marks(self) -> bool:
+        """Whether --columns says which field marks the answers to learn."""
+        return any(ours in (LOSS, NO_LOSS) for ours, _ in self.pairs)
 
 
 class RowNotes:
@@ -100,6 +128,17 @@ class RowNotes:
         self.renamed: set[str] = set()
         self.absent: list[str] = []  # Fields that --columns names, and that the row lacks.
         self.events: list[str] = []
+        self.varying_flags: set[str] = set()  # Yes-or-no fields of unknown name that differ between answers.
+        self.passed_on: set[str] = set()  # Fields that the template reads.
+
+    def note_passed_on(self, name: str, in_turns: bool) -> None:
+        (self.unused_in_turns if in_turns else self.unused).discard(name)
+        self.passed_on.add(f"{name} (in turns)" if in_turns else name)
+
+
+def columns_flag(ours: str, theirs: str) -> str:
+    """The flag that renames a row's field, as a shell takes it."""
+    return "--columns " + shlex.quote(f"{ours}={quoted(theirs, 200)[1:-1]}")
 
 
 def advice(keys: Iterable[str]) -> str:

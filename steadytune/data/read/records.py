@@ -14,6 +14,10 @@ class BadRow(Exception):
     """One row cannot be trained on. The message is the cause; the caller adds the place."""
 
 
+class UnclearRow(BadRow):
+    """A row may mean several things, of which a flag must choose. --skip_bad_rows does not answer that question."""
+
+
 class Cell(str):
     """A table's cell that may stand for a list, which a table can hold only as text."""
 

@@ -20,10 +20,19 @@ from .names import (
     RowNotes,
     advice,
 )
-from .records import MAX_MESSAGES, BadRow, Cell, Document, parse_json, quoted
+from .records import MAX_MESSAGES, BadRow, Cell, Document, UnclearRow, parse_json, quoted
 from .tokens import LOSS_MASKS, Tokens, read_tokens
-from .tools import Message, parse_tools
-from .turns import TOO_MANY, TurnReader, exchange, is_answer, refuse_media, role_of, spells_messages
+from .tools import Message, ToolReader
+from .turns import (
+    TOO_MANY,
+    TurnReader,
+    exchange,
+    is_answer,
+    refuse_media,
+    role_of,
+    spells_messages,
+    without_other_fields,
+)
 
 _ZEROS = (0, "0", "0.0")
 _PLACES = ("0", "1", "2", "A", "B")  # How rows that have a field for each candidate say which one won.
@@ -38,6 +47,9 @@ class Conversation:
     tools: list[dict[str, Any]] = field(default_factory=list)
     input: str = ""  # Belongs to the last prompt; how it is joined on depends on the template.
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    other_fields: Fields = field(default_factory=dict)  # The row's fields of unknown name, for the template.
+    other_prompts: list[str] = field(default_factory=list)  # Those that are named as a prompt, and are not in it.
+    notes: RowNotes = field(default_factory=RowNotes)
 
 
 Content = Conversation | Document | Tokens
@@ -61,10 +73,11 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
         if notes.absent:
             raise BadRow(f"the row has no field {quoted(notes.absent[0], 80)}, which --columns names: {advice(row)}")
         raise BadRow(_why_no_shape(fields, filled, row))
-    contents = shape.read(fields, TurnReader(options, notes))
+    turns = TurnReader(options, notes)
+    contents = shape.read(fields, turns)
     conversations = [content for content in contents if isinstance(content, Conversation)]
     if conversations and fields:
-        _add_system_and_tools(conversations, fields)
+        _add_system_and_tools(conversations, fields, turns.tools)
         if TEMPLATE_KWARGS in fields:
             _add_template_kwargs(conversations, fields.pop(TEMPLATE_KWARGS))
     if any(len(conversation.messages) > MAX_MESSAGES for conversation in conversations):
@@ -72,8 +85,16 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
     if not conversations:
         notes.unused.update(ratings)  # Beside plain text, a label is the text's class.
     elif fields.get("label") in _ZEROS:
-        notes.events.append("label_zero")  # A rating in some data sets, and a class in others.
-    notes.unused.update(key for key, value in fields.items() if is_filled(value))
+        raise UnclearRow(
+            'it has a "label" of 0, which may mark a bad answer or a class. To drop such rows, give --columns '
+            "keep=FIELD, as in keep=label. To train on them, give --columns unused=FIELD"
+        )
+    others = {key: value for key, value in fields.items() if is_filled(value)}
+    notes.unused.update(others)
+    for conversation in conversations:
+        conversation.other_fields, conversation.notes = others, notes
+        if others:
+            conversation.other_prompts = _other_prompts(conversation, others)
     return [] if conversations and not all(ratings.values()) else contents
 
 
@@ -98,8 +119,24 @@ def _take_ratings(fields: Fields) -> dict[str, bool]:
     return ratings
 
 
-def _add_system_and_tools(conversations: list[Conversation], fields: Fields) -> None:
-    system, tools = take(fields, *SYSTEMS), parse_tools(take(fields, *TOOLS))
+def _other_prompts(conversation: Conversation, others: Fields) -> list[str]:
+    """The fields that are named as a part of a prompt, and whose text the conversation lacks.
+
+    TRL's data sets repeat a chat's first message as "prompt", and not always to the letter.
+    """
+    names = [name for name in _ANY_PROMPT if name in others and name != "prompt"]
+    if not names:
+        return []
+    said = _squeezed(" ".join([*(message["content"] or "" for message in conversation.messages), conversation.input]))
+    return [name for name in names if isinstance(others[name], str) and _squeezed(others[name]) not in said]
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.casefold().split())
+
+
+def _add_system_and_tools(conversations: list[Conversation], fields: Fields, reader: ToolReader) -> None:
+    system, tools = take(fields, *SYSTEMS), reader.tools(take(fields, *TOOLS))
     if isinstance(system, dict):  # Vertex AI's has the form of a turn.
         system = fold_keys(system, '"system"').get("parts", system)
     system = "" if system is None else as_text(system, '"system"')
@@ -193,7 +230,8 @@ def _reply(value: Any, prompt: list[Message], turns: TurnReader, key: str) -> li
     if not _holds_messages(value):
         return [{"role": "assistant", "content": as_text(value, f'"{key}"')}]
     reply = turns.read(value, key)
-    return reply[len(prompt) :] if reply[: len(prompt)] == prompt else reply
+    repeats = without_other_fields(reply[: len(prompt)]) == without_other_fields(prompt)
+    return reply[len(prompt) :] if repeats else reply
 
 
 def _instruction(fields: Fields, turns: TurnReader) -> Sequence[Content]:
@@ -252,7 +290,7 @@ def _prompt_and_answer(fields: Fields, answer: Any, turns: TurnReader, answer_ke
 
 def _add_reasoning(answer: Message, fields: Fields) -> None:
     """Some data sets repeat in a field of its own the reasoning that the answer holds already."""
-    if answer["role"] != "assistant" or "reasoning_content" in answer or "</think>" in answer["content"]:
+    if answer["role"] != "assistant" or "reasoning_content" in answer or "</think>" in (answer["content"] or ""):
         return
     if names := [name for name in REASONINGS if isinstance(fields.get(name), str) and fields[name].strip()]:
         answer["reasoning_content"] = take(fields, *names)
@@ -283,6 +321,9 @@ def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnRe
     instruction = as_text("" if prompt is None else prompt, "the instruction")
     extra = take(fields, *INPUTS)
     extra = as_text("" if extra is None else extra, '"input"')
+    query = fields.get("query")
+    if not extra and isinstance(query, str) and _squeezed(query) not in _squeezed(instruction):
+        extra = fields.pop("query")
     if not (instruction or extra):
         raise BadRow('the prompt ("instruction" or "prompt") is missing or empty')
     messages: list[Message] = []

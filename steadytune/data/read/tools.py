@@ -3,43 +3,93 @@
 import json
 from typing import Any
 
-from .fields import as_list, as_object, as_text, kind_of
-from .records import BadRow, parse_json
+from .fields import Fields, as_list, as_object, as_text, is_filled, kind_of, take
+from .names import ARGUMENTS, PARAMETERS, ReadOptions, RowNotes, columns_flag
+from .records import BadRow, UnclearRow, parse_json, quoted
 
 Message = dict[str, Any]
+_ABOUT_A_CALL = ("id", "type", "index", "call_id")
+_DECLARATIONS = ("functiondeclarations", "function_declarations")  # Vertex AI has several functions in one tool.
+# The known fields of a call and of a tool, by the name of the one that each needs most.
+_KNOWN = {
+    "arguments": {"function", "name", *_ABOUT_A_CALL, *ARGUMENTS},
+    "parameters": {"function", "name", "id", "type", "description", "strict", *_DECLARATIONS, *PARAMETERS},
+}
 
 
-def parse_tools(value: Any) -> list[dict[str, Any]]:
-    tools = []
-    for tool in as_list(value, '"tools"'):
-        fields = as_object(tool, "a tool")
-        # Vertex AI declares several functions in one tool.
-        declared = fields.get("functiondeclarations", fields.get("function_declarations"))
-        for each in as_list(declared, "a tool") or [fields.get("function", tool)]:
-            function = as_object(each, "a tool")
-            as_text(function.get("name"), "a tool's name")
-            tools.append({"type": "function", "function": function})
-    return tools
+class ToolReader:
+    """Reads the tools and the calls of one row. Their fields of unknown name are kept for the template."""
+
+    def __init__(self, options: ReadOptions, notes: RowNotes) -> None:
+        self._options, self._notes = options, notes
+
+    def tools(self, value: Any) -> list[dict[str, Any]]:
+        tools = []
+        for tool in as_list(value, '"tools"'):
+            fields = self._fields(tool, "parameters", "a tool")
+            if functions := as_list(take(fields, *_DECLARATIONS), "a tool"):
+                tools += [self._tool(self._fields(each, "parameters", "a tool"), {}) for each in functions]
+            elif "function" in fields:
+                tools.append(self._tool(self._fields(fields.pop("function"), "parameters", "a tool"), fields))
+            else:
+                tools.append(self._tool(fields, {}))
+        return tools
+
+    def calls(self, value: Any, what: str) -> list[dict[str, Any]]:
+        """One call or several, as objects or as JSON text."""
+        if isinstance(value, str) and value.strip():
+            value = parse_json(value, what)
+        return [self._call(call, what) for call in ([value] if isinstance(value, dict) else as_list(value, what))]
+
+    def _fields(self, value: Any, own_name: str, what: str) -> Fields:
+        """The object's fields. Those of unknown name keep their letter case, since templates write them out."""
+        if isinstance(value, str) and value.startswith("{"):
+            value = parse_json(value, what)
+        fields, known = as_object(value, what), _KNOWN[own_name]
+        self._options.apply_to_function(fields, own_name, known, self._notes)
+        spellings = {key.strip().lower(): key for key in value}
+        return {name if name in known else spellings[name]: item for name, item in fields.items()}
+
+    def _tool(self, function: Fields, beside: Fields) -> dict[str, Any]:
+        """`beside` are the fields that stand next to "function"."""
+        as_text(function.get("name"), "a tool's name")
+        key = next((key for key in PARAMETERS if key in function or key in beside), None)
+        if key is None:
+            _refuse_unknown(function | beside, "tool", "parameters")
+        elif key not in function:
+            function[key] = beside.pop(key)
+        function = {"parameters" if name == key else name: item for name, item in function.items()}
+        beside.pop("type", None)
+        return {"type": "function", "function": function, **beside}
+
+    def _call(self, value: Any, what: str) -> dict[str, Any]:
+        call = self._fields(value, "arguments", what)
+        if "function" in call:
+            function = self._fields(call.pop("function"), "arguments", what)
+        else:
+            function, call = call, {key: call.pop(key) for key in _ABOUT_A_CALL if key in call}
+        name = as_text(function.pop("name", None), f"the name in {what}")
+        given = [(fields, key) for fields in (function, call) for key in ARGUMENTS if key in fields]
+        if not given:
+            _refuse_unknown(function | call, "call", "arguments")
+        spelled = [fields.pop(key) for fields, key in given]
+        arguments = next((each for each in spelled if each not in ("", "{}", {})), {})
+        if isinstance(arguments, str):
+            arguments = parse_json(arguments, f'"arguments" of {what}') if arguments.strip() else {}
+        if not isinstance(arguments, dict):
+            raise BadRow(f'"arguments" of {what} is {kind_of(arguments)}, not an object')
+        identity = {"id": as_text(call.pop("id"), f"the id of {what}")} if "id" in call else {}
+        call.pop("type", None)
+        return {**identity, "type": "function", "function": {"name": name, "arguments": arguments, **function}, **call}
 
 
-def parse_calls(value: Any, what: str) -> list[dict[str, Any]]:
-    """One call or several, as objects or as JSON text."""
-    if isinstance(value, str) and value.strip():
-        value = parse_json(value, what)
-    return [_parse_call(call, what) for call in ([value] if isinstance(value, dict) else as_list(value, what))]
-
-
-def _parse_call(value: Any, what: str) -> dict[str, Any]:
-    call = as_object(value, what)
-    function = as_object(call.get("function", call), what)
-    arguments = function.get("arguments", function.get("parameters", function.get("args", {})))
-    if isinstance(arguments, str):
-        arguments = parse_json(arguments, f'"arguments" of {what}') if arguments.strip() else {}
-    if not isinstance(arguments, dict):
-        raise BadRow(f'"arguments" of {what} is {kind_of(arguments)}, not an object')
-    name = as_text(function.get("name"), f"the name in {what}")
-    identity = {"id": as_text(call["id"], f"the id of {what}")} if "id" in call else {}
-    return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+def _refuse_unknown(fields: Fields, kind: str, lacking: str) -> None:
+    for name in sorted(fields.keys() - _KNOWN[lacking]):
+        if is_filled(fields[name]):
+            raise UnclearRow(
+                f'a {kind} has no "{lacking}", but it has {quoted(name)}. Give {columns_flag(lacking, name)} if that '
+                f"field holds them, or {columns_flag('unused', name)} if the {kind} has none"
+            )
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:

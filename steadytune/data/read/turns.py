@@ -5,10 +5,10 @@ import re
 from typing import Any
 
 from . import harmony
-from .fields import Fields, as_list, as_object, as_text, as_truth, fold_keys, is_filled, take
-from .names import CONTENTS, REASONINGS, ROLES, ReadOptions, RowNotes
-from .records import MAX_MESSAGES, BadRow, quoted
-from .tools import Message, parse_calls
+from .fields import Fields, as_list, as_object, as_text, fold_keys, is_filled, take
+from .names import CONTENTS, LOSS, NO_LOSS, REASONINGS, ROLES, ReadOptions, RowNotes
+from .records import MAX_MESSAGES, BadRow, UnclearRow, quoted
+from .tools import Message, ToolReader
 
 ROLE_NAMES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -19,7 +19,10 @@ ROLE_NAMES = {
 }
 # A turn with no role may hold a prompt and its answer under one of these pairs of keys.
 EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("query", "response"))
-_LOSS_MARKS = ("weight", "loss", "loss_weight", "loss_mask", "train")
+_LOSS_MARKS = ("weight", LOSS, "loss_weight", "loss_mask", "loss_scale", "train", "trainable", NO_LOSS)
+_YES_OR_NO = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
+_COUNTER = re.compile(r"(.*[_ -])?(id|idx|index)")  # Such a field is 0 for one answer and 1 for the next.
+OTHER_FIELDS = "other_fields"  # The key under which a message keeps its turn's fields of unknown name.
 _MEDIA = {
     **dict.fromkeys(("image", "images", "image_url", "image_urls", "image_path"), "images"),
     **dict.fromkeys(("video", "videos"), "video"),
@@ -30,6 +33,10 @@ TOO_MANY = f"the row has more than the limit of {MAX_MESSAGES:,} messages"
 _OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 _SPELLED_ROLE = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
 _SPELLED_CONTENT = re.compile(r"""["'](content|value|text|parts|tool_calls)["']\s*:""", re.IGNORECASE)
+
+
+def without_other_fields(messages: list[Message]) -> list[Message]:
+    return [{key: value for key, value in message.items() if key != OTHER_FIELDS} for message in messages]
 
 
 def is_answer(message: Message) -> bool:
@@ -73,6 +80,7 @@ class TurnReader:
 
     def __init__(self, options: ReadOptions, notes: RowNotes) -> None:
         self.notes, self._options = notes, options
+        self.tools = ToolReader(options, notes)
         self.style = "chat"
 
     def read(self, value: Any, key: str) -> list[Message]:
@@ -93,7 +101,6 @@ class TurnReader:
         else:
             self.style = "sharegpt" if "from" in first else "chat"
             messages = self._messages(turns)
-        self.notes.unused_in_turns.update(key for turn in turns for key in turn if is_filled(turn[key]))
         return messages
 
     def _fields(self, item: Any, what: str) -> Fields:
@@ -114,11 +121,13 @@ class TurnReader:
                 system = given
                 messages.append({"role": "system", "content": system})
             messages += exchange(turn.pop(prompt_key, ""), turn.pop(answer_key, None), what)
-            self._read_marks(turn, messages[-1], what)
+            self._read_rest(turn, messages[-1], what)
+        self._note_varying_flags(turns, turns)
         return messages
 
     def _messages(self, turns: list[Fields]) -> list[Message]:
         messages: list[Message] = []
+        answers: list[Fields] = []
         goes_on = False  # Whether the last message is the start of an answer in harmony's form.
         for number, turn in enumerate(turns, 1):
             what = f"turn {number}"
@@ -128,10 +137,15 @@ class TurnReader:
                 harmony.check_complete(messages[-1], f"turn {number - 1}")
             if results := _function_responses(turn, what):
                 messages += results
+                self._read_rest(turn, messages[-1], what)
                 continue
-            message = _message(role, turn, what)
-            if turn:
-                self._read_marks(turn, message, what)
+            message = self._answer(role, turn, what) if role in ("assistant", "call") else _prompt(role, turn, what)
+            if turn or role not in ROLE_NAMES.values():
+                self._read_rest(turn, message, what)
+            if message["content"] is None and not message.get(OTHER_FIELDS):
+                raise BadRow(f"the text of {what} is missing or null")
+            if message["role"] == "assistant":
+                answers.append(turn)
             if continues and role == "assistant":
                 harmony.join(messages[-1], message, what)
             elif role == "call" and messages and messages[-1]["role"] == "assistant":
@@ -141,24 +155,77 @@ class TurnReader:
                     messages[-1]["weight"] = 0
             else:
                 messages.append(message)
+                continue
+            if OTHER_FIELDS in message:
+                messages[-1].setdefault(OTHER_FIELDS, {}).update(message[OTHER_FIELDS])
         if goes_on:
             harmony.check_complete(messages[-1], f"turn {len(turns)}")
+        self._note_varying_flags(answers, turns)
         return messages
 
-    def _read_marks(self, turn: Fields, message: Message, what: str) -> None:
-        marks = {key: turn.pop(key) for key in _LOSS_MARKS if key in turn}
-        for key, value in marks.items():
-            truth = as_truth(value)
-            weight = value if truth is None else int(truth)
-            if message["role"] != "assistant":
-                if weight != 0:
-                    self.notes.events.append("prompts_marked")
-                    return
-            elif weight not in (0, 1):
-                raise BadRow(f'{what} has a "{key}" other than 0 or 1; to ignore it, give --columns unused={key}')
-            elif weight == 0 and "weight" not in message:
-                message["weight"] = 0
-                self.notes.events.append("marked_out")
+    def _answer(self, role: str, turn: Fields, what: str) -> Message:
+        """An assistant's message. Its content is None if the turn has neither text nor calls."""
+        content = _content(turn)
+        if role == "assistant" and not turn and isinstance(content, str):  # Most answers are no more than this.
+            return {"role": "assistant", "content": content}
+        given, reasoning = [take(turn, "tool_calls", "function_call")], ""
+        if role == "call":
+            given, content = [content], ""
+        elif isinstance(content, list) and all(isinstance(part, dict) for part in content):
+            content, reasoning, call_parts = _sort_parts(content, what)
+            given = [*call_parts, *given]
+        calls = [call for each in given if each for call in self.tools.calls(each, f"the tool call in {what}")]
+        if content is None and calls:
+            content = ""
+        message: Message = {"role": "assistant", "content": _text_if_any(content, what)}
+        if calls:
+            message["tool_calls"] = calls
+        if thought := take(turn, *REASONINGS):
+            reasoning = as_text(thought, f"the reasoning of {what}") + reasoning
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        return message
+
+    def _read_rest(self, turn: Fields, message: Message, what: str) -> None:
+        """Apply the turn's loss marks to the message, and keep its other fields there."""
+        for key in _LOSS_MARKS:
+            if is_filled(value := turn.pop(key, None)):
+                self._apply_mark(key, value, message, what)
+        others = {key: value for key, value in turn.items() if is_filled(value)}
+        if others or message["role"] not in ROLE_NAMES:
+            message[OTHER_FIELDS] = others
+            self.notes.unused_in_turns.update(others)
+
+    def _apply_mark(self, key: str, value: Any, message: Message, what: str) -> None:
+        learned = _yes_or_no(value)
+        if learned is not None and key == NO_LOSS:
+            learned = not learned
+        if message["role"] != "assistant":
+            if (learned is not False) != self._options.trains_prompts and not self._options.names_loss_marks():
+                ours = NO_LOSS if key == NO_LOSS else LOSS
+                raise UnclearRow(
+                    f'a turn that is not an answer has a loss mark, "{key}", which only answers can follow. Give '
+                    f"--columns {ours}={key} to read it for answers alone. --train_on all then puts loss on all prompts"
+                )
+        elif learned is None:
+            raise BadRow(f'{what} has a "{key}" other than 0 or 1; to ignore it, give --columns unused={key}')
+        elif not learned and "weight" not in message:
+            message["weight"] = 0
+            self.notes.events.append("marked_out")
+
+    def _note_varying_flags(self, answers: list[Fields], turns: list[Fields]) -> None:
+        """Note the yes-or-no fields that differ between answers. To lack a field is to differ too."""
+        for name in {name for answer in answers for name in answer}:
+            is_flag = all(_yes_or_no(turn[name]) is not None for turn in turns if is_filled(turn.get(name)))
+            values = {_yes_or_no(answer.get(name)) for answer in answers}
+            if is_flag and len(values) > 1 and not _COUNTER.fullmatch(name):
+                self.notes.varying_flags.add(name)
+
+
+def _yes_or_no(value: Any) -> bool | None:
+    if isinstance(value, str):
+        return _YES_OR_NO.get(value.strip().lower())
+    return bool(value) if value in (0, 1) else None
 
 
 def _is_plain_message(item: Any) -> bool:
@@ -180,53 +247,32 @@ def _role(turn: Fields, what: str) -> str:
         found = ", ".join(map(quoted, sorted(turn)[:8]))
         raise BadRow(f"{what} has no role, but the fields {found}; name them with --columns role=FIELD content=FIELD")
     name = as_text(name, f"the role of {what}")
-    role = ROLE_NAMES.get(name.strip().lower())
-    if role is None:
-        raise BadRow(f"{what} has the unknown role {quoted(name)}; use system, user, assistant or tool")
-    return role
+    name = name.strip().lower()
+    return ROLE_NAMES.get(name, name)  # A template may have roles of its own.
 
 
-def _message(role: str, turn: Fields, what: str) -> Message:
+def _content(turn: Fields) -> Any:
     content = take(turn, *CONTENTS)
-    if content is None:
-        content = turn.pop("parts", None)
-    if role == "call":
-        return {"role": "assistant", "content": ""} | _answer_fields(turn, content, "", what)
-    if role == "assistant":
-        return _answer(turn, content, what)
-    if role == "tool" and _is_structured(content):
+    return turn.pop("parts", None) if content is None else content
+
+
+def _text_if_any(content: Any, what: str) -> str | None:
+    """A turn may go without text if the template writes another of its fields."""
+    return None if content is None else as_text(content, f"the text of {what}")
+
+
+def _prompt(role: str, turn: Fields, what: str) -> Message:
+    """A message of any role but the assistant's."""
+    content = _content(turn)
+    if role != "tool":
+        return {"role": role, "content": _text_if_any(content, what)}
+    if _is_structured(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    message = {"role": role, "content": as_text(content, f"the text of {what}")}
-    if role == "tool":
-        for key in ("name", "tool_call_id"):
-            if key in turn:
-                message[key] = as_text(turn.pop(key), f'"{key}" of {what}')
+    message = {"role": role, "content": _text_if_any(content, what)}
+    for key in ("name", "tool_call_id"):
+        if key in turn:
+            message[key] = as_text(turn.pop(key), f'"{key}" of {what}')
     return message
-
-
-def _answer(turn: Fields, content: Any, what: str) -> Message:
-    if not turn and isinstance(content, str):  # Most answers are no more than this.
-        return {"role": "assistant", "content": content}
-    calls, reasoning = take(turn, "tool_calls", "function_call"), ""
-    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
-        content, reasoning, call_parts = _sort_parts(content, what)
-        if call_parts:
-            calls = [call for given in (*call_parts, calls) for call in parse_calls(given, f"the tool call in {what}")]
-    extras = _answer_fields(turn, calls, reasoning, what)
-    if content is None and "tool_calls" in extras:
-        content = ""
-    return {"role": "assistant", "content": as_text(content, f"the text of {what}")} | extras
-
-
-def _answer_fields(turn: Fields, calls: Any, reasoning: str, what: str) -> Message:
-    fields: Message = {}
-    if calls and (parsed := parse_calls(calls, f"the tool call in {what}")):
-        fields["tool_calls"] = parsed
-    if given := take(turn, *REASONINGS):
-        reasoning = as_text(given, f"the reasoning of {what}") + reasoning
-    if reasoning:
-        fields["reasoning_content"] = reasoning
-    return fields
 
 
 def _sort_parts(parts: list[Fields], what: str) -> tuple[list[Fields], str, list[Any]]:
@@ -255,7 +301,10 @@ def _function_responses(turn: Fields, what: str) -> list[Message]:
         return []
     del turn["parts"]
     named = (as_object(result, f"a part of {what}") for result in results)
-    return [_message("tool", {"content": result.pop("response", None), **result}, what) for result in named]
+    messages = [_prompt("tool", {"content": result.pop("response", None), **result}, what) for result in named]
+    if any(message["content"] is None for message in messages):
+        raise BadRow(f"the text of {what} is missing or null")
+    return messages
 
 
 def _is_structured(result: Any) -> bool:

@@ -58,7 +58,7 @@ SAME = [
     ({"conversations": ["q1", "a1", "q", "a"]}, TWO),
     ({"conversations": ['{"a": 1}?', "a"]}, chat('{"a": 1}?', "a")),
     ({"query": "q", "response": "a", "history": [["q1", "a1"]]}, TWO),
-    ({"instruction": "q", "query": "unused", "output": "a"}, ONE),
+    ({"instruction": "q", "query": "Q ", "output": "a"}, ONE),
     ({"user": "q", "assistant": "a"}, ONE),
     (ONE["messages"], ONE),
     ({"instruction": "q", "instances": [{"input": "i", "output": "a"}]}, chat("q\n\ni", "a")),
@@ -135,11 +135,6 @@ def test_marked_and_empty_answers_are_masked_and_counted(prepare_rows, tokenizer
     assert "6 masked as marked, 3 masked as empty" in report(prepared, tokenizer)
 
 
-def test_a_prompt_that_asks_for_loss_gets_a_warning(prepare_rows, caplog):
-    prepare_rows([{"messages": [{**QUESTION, "train": True}, ANSWER]}])
-    assert "Only --train_on all" in caplog.text
-
-
 def test_rejected_rows_are_dropped_and_counted(prepare_rows, tokenizer):
     wrong = chat("q", "wrong")
     marks = [{"label": False}, {"label": "FALSE"}, {"kto_tag": False}, {"kto_tag": 0}, {"rejected": True}]
@@ -153,7 +148,7 @@ def test_rejected_rows_are_dropped_and_counted(prepare_rows, tokenizer):
 
 def test_a_label_of_zero_stops_the_run_until_a_flag_says_what_it_means(prepare_rows):
     rows = [{**ONE, "label": 0}, {**ONE, "label": 1}, {"text": "Kept.", "label": 0}]
-    with pytest.raises(UserError, match=r'has 1 row with a "label" of 0.*keep=label'):
+    with pytest.raises(UserError, match=r'(?s)has 1 row out of 3.*line 1: it has a "label" of 0.*keep=label'):
         prepare_rows(rows, skip_bad_rows=True)
     assert prepare_rows(rows, columns="keep=label").train.rows.tolist() == [1, 2]
     assert prepare_rows(rows, columns="unused=label").train.rows.tolist() == [0, 1, 2]
