@@ -47,8 +47,9 @@ class Summary:
     def note_row(self, notes: RowNotes) -> None:
         self.counts.update(notes.events)
         self.renamed.update(notes.renamed)
-        if notes.passed_on:
-            tally(self.passed_on, ((name[:60], 1) for name in sorted(notes.passed_on)))
+        if notes.passed_on or notes.in_functions:
+            names = [*sorted(notes.passed_on), *(f"{name} (in tools or calls)" for name in sorted(notes.in_functions))]
+            tally(self.passed_on, ((name[:60], 1) for name in names))
         if notes.unused or notes.unused_in_turns:
             names = [*sorted(notes.unused), *(f"{name} (in turns)" for name in sorted(notes.unused_in_turns))]
             tally(self.unused, ((name[:60] or "(no name)", 1) for name in names))

@@ -264,7 +264,7 @@ def _find(finder: AnswerFinder, chat: Chat, everything: bool, read_fields: list[
     except BadRow as error:
         if not read_fields:
             raise
-        names = ", ".join(map(quoted, read_fields))
+        names = ", ".join(map(quoted, read_fields[:12]))
         way_out = columns_flag("unused", read_fields[0])
         raise BadRow(f"{error}. The template was also given {names}; {way_out} leaves a field out") from None
 

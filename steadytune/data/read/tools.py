@@ -47,6 +47,7 @@ class ToolReader:
             value = parse_json(value, what)
         fields, known = as_object(value, what), _KNOWN[own_name]
         self._options.apply_to_function(fields, own_name, known, self._notes)
+        self._notes.in_functions.update(fields.keys() - known)
         spellings = {key.strip().lower(): key for key in value}
         return {name if name in known else spellings[name]: item for name, item in fields.items()}
 

@@ -160,7 +160,10 @@ def random_row(rng, source, with_tools):
     )
     variables = sorted({*re.findall(r"(?:if|and|or|not|=) (\w+) *(?:is |\||-?%)", source)})
     keys = [key for key in keys if not re.match("image|video|audio|tool_responses|items|get", key)] + ["one", "two"]
-    variables = [name for name in variables if not re.match("add_generation|[be]os_", name)] + ["documents", "one"]
+    variables = [name for name in variables if not re.match("add_generation|[be]os_|strftime", name)] + [
+        "documents",
+        "one",
+    ]
     messages = [
         turn("user", "QUERY1"),
         turn("assistant", "answer1"),
