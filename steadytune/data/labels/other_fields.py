@@ -38,7 +38,7 @@ class Passed(NamedTuple):
 
     variables: dict[str, Any]
     message_keys: set[str]  # The keys of messages that it proved to read.
-    names: list[str]  # Of the fields that it read, and of those in tools and calls, as --columns takes them.
+    names: list[str]  # Of all that it was given, those in tools and calls included, as --columns takes them.
 
 
 class OtherFields:
@@ -76,7 +76,7 @@ class OtherFields:
         messages, variables = self._with_fields(conversation, offered)
         written = {self._keys.get(field.name, field.name) for field in read if field.in_turns}
         conversation.messages = [part for message in messages for part in _with_results_apart(message, written)]
-        return Passed(variables, written, sorted({field.name for field in read} | notes.in_functions))
+        return Passed(variables, written, sorted({field.name for field in offered} | notes.in_functions))
 
     def _may_read(self, name: str) -> bool:
         return (name in self._keys or self._writes_whole_messages) and name not in _OWN_KEYS
