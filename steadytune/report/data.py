@@ -9,6 +9,7 @@ import numpy as np
 from ..data.examples import Example, Examples
 from ..data.prepare import Prepared, describe_thinking
 from ..data.read.tokens import IGNORED
+from ..data.selection import count_overlap
 from ..data.summary import Summary
 from .console import GREEN, RESET, printable
 
@@ -22,6 +23,8 @@ _DROPPED = {
 _CHANGED = {
     "split": "split so that each answer follows the prompt that a server sends",
     "in_pieces": "cut into pieces",
+    "packed": "unpacked into their examples",
+    "packed_without_loss": "packed examples dropped as they have no loss",
     "leading_answers": "leading assistant turns skipped",
 }
 _MASKED = {
@@ -37,7 +40,8 @@ def describe_data(prepared: Prepared, tokenizer: Any, *, full: bool, colour: boo
     train = prepared.train
     lines = [(label, _one_line(text)) for label, text in _facts(prepared, tokenizer)]
     lines += _lengths(prepared, full)
-    lines.append(("Labels", "supervised text is " + ("green" if colour else "between ⟦ and ⟧")))
+    marks = "green" if colour else "between ⟦ and ⟧"
+    lines.append(("Labels", f"supervised text is {marks}; rows count from 0, across all files"))
     for example in _samples(train) if full else [train[0]]:
         lines.append((f"  row {example.row}", _show(example, tokenizer, colour, full)))
     return "\n".join(f"{label:<11} {text}" for label, text in lines)
@@ -75,6 +79,10 @@ def _examples(prepared: Prepared) -> Iterator[Line]:
     if prepared.eval is not None:
         origin = f"; rows: {_rows(prepared.eval_summary)}" if prepared.eval_summary else ", held out of the rows above"
         yield "Evaluation", f"{len(prepared.eval):,} examples{origin}"
+        if prepared.eval_summary:
+            rows, whole, in_part = count_overlap(train, prepared.eval)
+            others = f", and {in_part:,} more in part" if in_part else ""
+            yield "Overlap", f"{whole:,} of {rows:,} evaluation rows are also trained on{others}"
 
 
 def _one_line(text: str) -> str:

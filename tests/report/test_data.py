@@ -37,6 +37,8 @@ def test_the_short_report_in_colour(prepared, tokenizer):
 
 
 def test_plain_text_and_a_held_out_split(prepare_rows, tokenizer):
-    report = describe_data(prepare_rows([{"text": "Hi."}] * 4, eval_fraction=0.5), tokenizer, full=False, colour=False)
+    report = describe_data(
+        prepare_rows([{"text": text} for text in "abcd"], eval_fraction=0.5), tokenizer, full=False, colour=False
+    )
     assert "the rows are plain text" in report
     assert "2 examples, held out" in report

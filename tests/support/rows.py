@@ -33,6 +33,12 @@ def write_rows(path, rows):
     return path
 
 
+def place(path, answer="not data"):
+    """Write a file of one row, and the folders that it needs."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return write_rows(path, [chat("q", answer)])
+
+
 def load(folder, **flags):
     return load_tokenizer(Config(model_name_or_path=folder, data_path="unused", dry_run=True, **flags))
 
@@ -54,6 +60,11 @@ def runs(tokenizer, ids, mask):
 
 def learned(tokenizer, example):
     return runs(tokenizer, example.input_ids.tolist(), example.labels != -100)
+
+
+def answers(tokenizer, examples):
+    """The first answer of each example."""
+    return [learned(tokenizer, example)[0].strip().removesuffix("</s>") for example in examples]
 
 
 def taught(example):
