@@ -78,9 +78,10 @@ def _read_flags(given: argparse.Namespace) -> Config:
 
 def _with_evaluation_rows_measured(config: Config) -> Config:
     """The rows that a run would train on are the measured ones here, so the flags for evaluation data choose those."""
+    if config.dataset_test_split:
+        config = replace(config, dataset_train_split=config.dataset_test_split)
     return replace(
         config,
-        dataset_train_split=config.dataset_test_split or config.dataset_train_split,
         max_train_samples=config.max_eval_samples or config.max_train_samples,
         dataset_test_split=None,
         max_eval_samples=None,

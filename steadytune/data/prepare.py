@@ -14,6 +14,7 @@ import numpy as np
 
 from ..config import Config
 from ..errors import UserError
+from ..hashing import hash_json
 from .examples import Examples, SourceText
 from .labels.chat_format import ChatFormat
 from .labels.encode import Labelling
@@ -21,8 +22,8 @@ from .labels.reasoning import ReasoningFormat
 from .labels.templates import Template, choose_templates
 from .read.names import ReadOptions
 from .read.sources import evaluation_groups, training_groups
-from .result_file import ResultFile
-from .selection import first_examples, hold_out, weighted
+from .result_file import LABEL_FIELDS, ResultFile
+from .selection import first_examples, hold_out, token_hashes, weighted
 from .summary import Summary
 from .tokenized import Loader
 from .usability import counted
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 # Examples up to this long always count towards the size of a micro-batch, however rare they are.
 _ORDINARY_LENGTH = 2048
+_LONGEST_SPELLED = 1024
 # Besides the files and the tokenizer, these decide the training examples.
 _DECIDING_FLAGS = (
     *("model_max_length", "drop_reasoning", "chat_template_kwargs"),
@@ -119,7 +121,7 @@ def prepare(
     labelling = _labelling(config, tokenizer, context, day)
     loader = Loader(config, tokenizer, ReadOptions.of(config), labelling)
     groups = training_groups(config, train_rows, trains=purpose == "training")
-    eval_groups = evaluation_groups(config, eval_rows)
+    eval_groups = evaluation_groups(config, eval_rows, groups)
 
     data = loader.load(groups, f"{purpose} data")
     template = _template_to_export(labelling, data.summary)
@@ -131,7 +133,10 @@ def prepare(
         eval_summary = eval_data.summary
     elif fraction := config.eval_fraction or config.validation_split_percentage / 100:
         # Before weighting, so that no copy of a held-out row is trained on.
-        chosen, held = hold_out(chosen, data.examples.units(), fraction, config.order_seed)
+        chosen, held = hold_out(chosen, data.examples.units(), token_hashes(data.examples), fraction, config.order_seed)
+        left_out = len(data.examples) - sum(map(len, [*chosen, *held]))
+        if left_out:
+            logger.info("Evaluation leaves out %s that training rows have too.", counted(left_out, "held-out example"))
         evaluation = data.select(first_examples(held, config.max_eval_samples))
     if config.data_weights:
         chosen = weighted(chosen, data.examples.units(), config.data_weights, config.order_seed)
@@ -251,6 +256,9 @@ def describe_thinking(settings: Iterable[Thinking]) -> str:
 
 
 def _spelled(value: Any) -> str:
+    """A flag's value for a message. Its hash stands for a long text, such as a template."""
+    if isinstance(value, str) and len(value) > _LONGEST_SPELLED:
+        return f"(text {hash_json(value)[:8]})"
     return " ".join(map(str, value if isinstance(value, tuple) else [value])) if value else "not given"
 
 
@@ -261,7 +269,7 @@ def _template_to_export(labelling: Labelling, summary: Summary) -> Template:
 
 
 def label_file(path: str | PathLike[str]) -> ResultFile:
-    return ResultFile("--dump_labels", Path(path), ("row", "input_ids", "labels"))
+    return ResultFile("--dump_labels", Path(path), LABEL_FIELDS)
 
 
 def dump_labels(examples: Examples, path: str | PathLike[str]) -> None:

@@ -10,7 +10,10 @@ from typing import Any
 from ..config import Config
 from ..errors import UserError
 from ..file_names import is_reserved
+from .read.files import open_bytes
 
+LABEL_FIELDS = ("row", "input_ids", "labels")
+PREDICTION_FIELDS = ("row", "prompt", "answer", "prediction", "stopped")
 _LONGEST_LINE = 1 << 26  # Bytes. A file of weights may have no line break at all.
 
 
@@ -57,6 +60,11 @@ class ResultFile:
             )
 
 
+def is_result_file(path: Path, fields: tuple[str, ...]) -> bool:
+    """Whether the file's first line has these fields. It may have others too, such as a score that the user added."""
+    return _first_fields(path).issuperset(fields)
+
+
 def _is_at_or_in(target: Path, source: Path) -> bool:
     """Whether `target`, a resolved path, is `source`, a hard link to it, or inside it."""
     if Path(os.path.realpath(source)) in (target, *target.parents):
@@ -74,7 +82,7 @@ def _is_writable(path: Path) -> bool:
 def _first_fields(path: Path) -> set[str]:
     """The keys of the JSON object on the file's first line, if it has one."""
     try:
-        with path.open("rb") as file:
+        with open_bytes(path) as file:
             first = json.loads(file.readline(_LONGEST_LINE))
     except (OSError, ValueError, RecursionError):
         return set()

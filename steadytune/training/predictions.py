@@ -11,7 +11,7 @@ import numpy as np
 
 from ..data.prepare import Prepared
 from ..data.read.tokens import IGNORED
-from ..data.result_file import ResultFile
+from ..data.result_file import PREDICTION_FIELDS, ResultFile
 from ..data.usability import counted
 from ..errors import UserError
 from ..model.generation import Answer, Writer
@@ -49,7 +49,7 @@ class Predictions:
 
     @property
     def file(self) -> ResultFile:
-        return ResultFile("--predictions", self.path, ("row", "prompt", "answer", "prediction", "stopped"))
+        return ResultFile("--predictions", self.path, PREDICTION_FIELDS)
 
     def check(self, data: Prepared) -> None:
         """Refuse rows that have no whole answer to compare a prediction with."""
@@ -103,7 +103,7 @@ def _texts(questions: Sequence[Question], data: Prepared, writer: Writer) -> dic
     if changed:
         logger.warning(
             "The tokenizer does not decode %s back to the same text, so the model may be unable to match exactly. "
-            "The first is in row %d of the predictions.",
+            'The first has "row": %d in the predictions.',
             counted(len(changed), "answer"),
             changed[0],
         )

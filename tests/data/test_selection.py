@@ -46,7 +46,7 @@ def test_no_copy_of_a_held_out_row_is_trained_on_and_a_row_stays_whole(mix):
 
 
 def test_limits_take_the_first_examples_of_each_source(mix, tmp_path):
-    prepared = mix(max_train_samples=6, eval_data_path=tmp_path / "more", max_eval_samples=3)
+    prepared = mix(max_train_samples=6, eval_data_path=tmp_path / "more" / "b.jsonl", max_eval_samples=3)
     assert (prepared.train.rows.tolist(), prepared.eval.rows.tolist()) == ([0, 1, 10, 11, 12, 13], [0, 1, 2])
     assert [len(mix(max_train_samples=most).train) for most in (1, 7, 29, 1000)] == [1, 7, 29, 30]
     assert len(mix(eval_fraction=0.5, max_eval_samples=2).eval) == 2

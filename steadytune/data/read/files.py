@@ -24,19 +24,34 @@ _HEAD = 1 << 18
 _SECTION_CHARS = 4_000_000
 _MARGIN_CHARS = 2_000
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_COMPRESSED = re.compile(r"\.(gz|zst)$", re.IGNORECASE)
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\xfd7zXZ": "compressed with xz",
     b"BZh9": "compressed with bzip2",
-    b"\xff\xff\xff\xff": "an Arrow file (if save_to_disk wrote it, name its folder)",
+    b"FEA1": "in Feather's first format",
 }
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _JSON_ROWS = re.compile(r'[\[\s]*\{\s*"')
 
 
 def format_suffix(path: Path) -> str:
     """The suffix under that of the compression."""
-    return Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
+    return Path(_COMPRESSED.sub("", path.name)).suffix.lower()
+
+
+def format_stem(path: Path) -> str:
+    """The name without the suffixes of its format and its compression."""
+    return Path(_COMPRESSED.sub("", path.name)).stem
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """Open a file to read, and decompress it if it is compressed."""
+    with path.open("rb") as file:
+        codec = next((codec for magic, codec in _CODECS.items() if file.peek(4).startswith(magic)), None)
+        yield io.BufferedReader(pa.CompressedInputStream(file, codec)) if codec else file
 
 
 def stamp(path: Path) -> object:
@@ -73,13 +88,14 @@ class File:
         return format_suffix(self.path) == ".txt"
 
     def _read(self, options: ReadOptions) -> Iterator[Record]:
-        with self._open() as file:
+        with open_bytes(self.path) as file:
             start = file.read(_HEAD)
         for magic, kind in _OTHER_FORMATS.items():
             if start.startswith(magic):
                 raise UserError(f"{self} is {kind}. Save it as JSON, JSON Lines, CSV or Parquet: plain, .gz or .zst.")
-        if start.startswith(b"PAR1"):
-            yield from self._read_parquet()
+        if start.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM)):
+            with open_bytes(self.path) as file:
+                yield from read_batches(_parquet_batches(file) if start.startswith(_PARQUET) else _arrow_batches(file))
             return
         encoding = json.detect_encoding(start)
         head = start.decode(encoding, errors="ignore")
@@ -101,25 +117,35 @@ class File:
             return True
         return bool(_JSON_ROWS.match(content)) if self._may_be_prose else content.startswith(("[", "{"))
 
-    def _read_parquet(self) -> Iterator[Record]:
-        from pyarrow.parquet import ParquetFile
-
-        with self._open() as file:
-            # Parquet's index is at its end, and a compressed stream cannot go back.
-            table = ParquetFile(file if file.seekable() else pa.BufferReader(file.read()))
-            yield from read_batches(table.iter_batches(batch_size=BATCH_ROWS))
-
-    @contextmanager
-    def _open(self) -> Iterator[Any]:
-        with self.path.open("rb") as file:
-            codec = next((codec for magic, codec in _CODECS.items() if file.peek(4).startswith(magic)), None)
-            yield pa.CompressedInputStream(file, codec) if codec else file
-
     @contextmanager
     def _open_text(self, encoding: str, newline: str | None) -> Iterator[TextIO]:
-        with self._open() as file:
+        with open_bytes(self.path) as file:
             # Bytes that are not UTF-8 become surrogates, which fail later as bad rows, each with its line.
             yield io.TextIOWrapper(file, encoding=encoding, errors="surrogateescape", newline=newline)
+
+
+def _parquet_batches(file: Any) -> Iterator[pa.RecordBatch]:
+    from pyarrow.parquet import ParquetFile
+
+    return ParquetFile(_seekable(file)).iter_batches(batch_size=BATCH_ROWS)
+
+
+def _arrow_batches(file: Any) -> Iterator[pa.RecordBatch]:
+    """Read Arrow's stream format, which `datasets` writes, or its file format, which is also called Feather."""
+    if file.peek(len(_ARROW_STREAM)).startswith(_ARROW_STREAM):
+        batches = pa.ipc.open_stream(file)
+    else:
+        reader = pa.ipc.open_file(_seekable(file))
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    for batch in batches:
+        batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash the process on damaged ones.
+        for start in range(0, len(batch), BATCH_ROWS):
+            yield batch.slice(start, BATCH_ROWS)
+
+
+def _seekable(file: Any) -> Any:
+    """For a format whose index is at its end, since a compressed stream cannot go back."""
+    return file if file.seekable() else pa.BufferReader(file.read())
 
 
 def _read_document(file: TextIO) -> Iterator[Record]:

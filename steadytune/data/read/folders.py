@@ -4,14 +4,18 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import filterfalse
 from pathlib import Path
 
 from ...errors import UserError
-from .files import format_suffix
+from ..result_file import LABEL_FIELDS, PREDICTION_FIELDS, is_result_file
+from .files import format_stem, format_suffix
 
 logger = logging.getLogger(__name__)
 
-_ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+_ARROW_SUFFIXES = (".arrow", ".arrows", ".feather")
+_ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", *_ARROW_SUFFIXES)
+_DATASET_INFO = "dataset_info.json"
 _NOTES = re.compile(r"(readme|license|licence|notice|copying|changelog|requirements)\b", re.IGNORECASE)
 # A folder that holds one of these is a run's output, a model or a cache of tokens.
 _SIGNS_OF_OUTPUT = re.compile(
@@ -24,32 +28,32 @@ _OUTPUT_NAMES = re.compile(
     r"|.*\.index|(all|train|eval)_results|steadytune_files)\.json|merges\.txt"
     r"|checkpoint-\d+.*|moved-aside.*|merged|runs|wandb|mlruns"
 )
-_LABEL_DUMP = re.compile(rb'\{"row": \d+, "input_ids": \[')
 _OUTPUT = "a run's output, a model or a cache"
 _DOWNLOADS = ("models--", "datasets--")
 _SHOWN = 10
-HELD_OUT_SPLITS = ("test", "validation")
-
-
-def split_of(path: Path) -> str | None:
-    """The split that a file's or its folders' names put it in, by the Hub's rule. A held-out split comes first."""
-    from datasets.data_files import NON_WORDS_CHARS, SPLIT_KEYWORDS
-
-    words = set(re.split(f"[{NON_WORDS_CHARS}/]", path.as_posix().lower()))
-    named = {str(split) for split, keywords in SPLIT_KEYWORDS.items() if words.intersection(keywords)}
-    return next((split for split in (*HELD_OUT_SPLITS, "train") if split in named), None)
 
 
 def is_saved_dataset(folder: Path) -> bool:
     """Whether `save_to_disk` wrote it."""
-    is_one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
-    return is_one_split or (folder / "dataset_dict.json").is_file()
+    is_one_split = (folder / "state.json").is_file() and (folder / _DATASET_INFO).is_file()
+    return is_one_split or has_splits(folder)
 
 
-def data_in(folder: Path, written_to: Iterable[Path], choose: Callable[[list[Path]], list[Path]]) -> list[Path]:
+def has_splits(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it for a `DatasetDict`."""
+    return (folder / "dataset_dict.json").is_file()
+
+
+def data_in(
+    folder: Path,
+    written_to: Iterable[Path],
+    choose: Callable[[list[Path]], list[Path]],
+    is_named: Callable[[Path], bool],
+) -> list[Path]:
     """The data files and saved datasets below `folder`, by path.
 
-    `written_to` are this run's output and caches. `choose` keeps those that are of the wanted split.
+    `written_to` are this run's output and caches. `choose` keeps those that are of the wanted split. It may keep none
+    if the flag that gave the folder reads some of its files anyway, which `is_named` tells.
     """
     walk = _Walk(folder, {path.resolve() for path in written_to})
     found = list(walk.entries(folder))
@@ -59,17 +63,21 @@ def data_in(folder: Path, written_to: Iterable[Path], choose: Callable[[list[Pat
         if len(doubtful) < len(found):
             walk.skipped[f"{kind} beside other data, read only if you name the file"] = sorted(doubtful)
             found = [path for path in found if path not in doubtful]
+    copies = _arrow_copies(found)
+    walk.skipped["Arrow beside a file of the same name, read only if you name it"] = sorted(copies)
+    found = [path for path in found if path not in copies]
     chosen = choose(found)
-    walk.skipped["of another split, read only if you name it"] = sorted(set(found) - set(chosen))
-    found = chosen
+    left = set(found) - set(chosen)
+    walk.skipped["named by itself"] = sorted(filter(is_named, left))
+    walk.skipped["of another split, read only if you name it"] = sorted(filterfalse(is_named, left))
     skipped = "".join(
-        f" Skipped ({reason}): {_listing(paths, folder)}." for reason, paths in walk.skipped.items() if paths
+        f" Skipped ({reason}): {listing(paths, folder)}." for reason, paths in walk.skipped.items() if paths
     )
-    if not found:
+    if not chosen and not any(map(is_named, left)):
         kinds = ", ".join([*_ROW_SUFFIXES, ".txt"])
         raise UserError(f"The folder {folder} holds no data files to read ({kinds}; plain, .gz or .zst).{skipped}")
-    logger.info("The data in %s is %s.%s", folder, _listing(found, folder), skipped)
-    return found
+    logger.info("The data in %s is %s.%s", folder, listing(chosen, folder) or "all named by itself", skipped)
+    return chosen
 
 
 def _is_text(path: Path) -> bool:
@@ -77,11 +85,14 @@ def _is_text(path: Path) -> bool:
 
 
 def _is_label_dump(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return _LABEL_DUMP.match(file.read(64)) is not None
-    except OSError:  # A saved dataset's folder, or a file whose reader will say what is wrong.
-        return False
+    return is_result_file(path, LABEL_FIELDS)
+
+
+def _arrow_copies(paths: list[Path]) -> set[Path]:
+    """The Arrow files that were most likely converted from another of `paths`, as a.arrow from a.jsonl."""
+    arrow = {path for path in paths if format_suffix(path) in _ARROW_SUFFIXES}
+    others = {(path.parent, format_stem(path)) for path in paths if path not in arrow}
+    return {path for path in arrow if (path.parent, format_stem(path)) in others}
 
 
 class _Walk:
@@ -117,9 +128,18 @@ class _Walk:
             not path.is_file()
             or suffix not in (*_ROW_SUFFIXES, ".txt")
             or (suffix == ".txt" and _NOTES.match(path.name))
+            or path.name == _DATASET_INFO
         ):
             return "not data"
+        if suffix == ".arrow" and self._is_datasets_cache(path):
+            return _OUTPUT
+        if is_result_file(path, PREDICTION_FIELDS):
+            return "--predictions output"
         return None
+
+    def _is_datasets_cache(self, file: Path) -> bool:
+        """Whether `datasets` wrote this Arrow file for `map`, or for `load_dataset` in a folder that was not named."""
+        return file.name.startswith("cache-") or (file.parent != self._root and (file.parent / _DATASET_INFO).exists())
 
     def _reason_to_skip_folder(self, folder: Path) -> str | None:
         target = folder.resolve()
@@ -144,6 +164,7 @@ def _children(folder: Path) -> list[Path]:
         raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from None
 
 
-def _listing(paths: list[Path], folder: Path) -> str:
-    names = ", ".join(str(path.relative_to(folder)) for path in paths[:_SHOWN])
+def listing(paths: list[Path], folder: Path | None = None) -> str:
+    """The first few paths for a message, relative to `folder` if there is one."""
+    names = ", ".join(str(path.relative_to(folder) if folder else path) for path in paths[:_SHOWN])
     return names if len(paths) <= _SHOWN else f"{names} and {len(paths) - _SHOWN:,} more"

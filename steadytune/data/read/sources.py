@@ -1,8 +1,7 @@
 """Where a run's rows come from: files, folders, datasets by name, or Python objects."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -10,14 +9,13 @@ from ...config import Config
 from ...errors import UserError, one_line
 from ..cache import cache_root
 from .files import File
-from .folders import HELD_OUT_SPLITS, data_in, is_saved_dataset, split_of
+from .folders import data_in, has_splits, is_saved_dataset
 from .in_memory import DatasetRows, given_rows
 from .names import ReadOptions
 from .records import Record
+from .splits import HELD_OUT_SPLITS, to_evaluate_on, to_train_on
 
 logger = logging.getLogger(__name__)
-
-_Chooser = Callable[[Path, Config, list[Path]], list[Path]]
 
 
 class Source(Protocol):
@@ -34,6 +32,7 @@ class Group(NamedTuple):
 
     name: str
     sources: Sequence[Source]
+    paths: Sequence[Path] = ()  # The files and saved datasets that the sources read.
 
 
 def training_groups(config: Config, rows: Any, trains: bool) -> list[Group]:
@@ -46,14 +45,13 @@ def training_groups(config: Config, rows: Any, trains: bool) -> list[Group]:
         return [_alone(_split(config.dataset_name, [config.dataset_train_split], config))]
     if not config.data_path:
         raise UserError("Name the training data with --data_path or --dataset_name.")
-    choose = _to_train_on if trains else _to_evaluate_on
-    groups = [_at_path(path, [config.dataset_train_split], choose, config) for path in config.data_path]
+    groups = [_to_train_on(path, config) if trains else _to_measure(path, config) for path in config.data_path]
     if config.dataset_train_split != "train" and not _sets_with_splits(config):
         raise UserError("--dataset_train_split needs --dataset_name, or a --data_path that has splits.")
     return groups
 
 
-def evaluation_groups(config: Config, rows: Any) -> list[Group]:
+def evaluation_groups(config: Config, rows: Any, training: Sequence[Group]) -> list[Group]:
     if rows is not None:
         if config.eval_data_path or config.eval_fraction or config.dataset_test_split:
             raise UserError(
@@ -62,8 +60,8 @@ def evaluation_groups(config: Config, rows: Any) -> list[Group]:
             )
         return [_alone(given_rows(rows, "the evaluation rows"))]
     if config.eval_data_path:
-        splits = [*HELD_OUT_SPLITS, "train"]
-        return [_at_path(path, splits, _to_evaluate_on, config) for path in config.eval_data_path]
+        trained = {path.resolve() for group in training for path in group.paths}
+        return [_to_evaluate_on(path, trained, config) for path in config.eval_data_path]
     names = _sets_with_splits(config)
     if config.dataset_test_split:
         if not names:
@@ -81,7 +79,7 @@ def _alone(source: Source) -> Group:
 def _sets_with_splits(config: Config) -> list[str]:
     if config.dataset_name:
         return [config.dataset_name]
-    return [path for path in config.data_path if Path(path, "dataset_dict.json").is_file()]
+    return [path for path in config.data_path if has_splits(Path(path))]
 
 
 def _usual_evaluation_split(name: str, config: Config) -> list[Group]:
@@ -95,51 +93,91 @@ def _usual_evaluation_split(name: str, config: Config) -> list[Group]:
     return []
 
 
-def _at_path(given: str, splits: Sequence[str], choose: _Chooser, config: Config) -> Group:
-    """Of a saved dataset, the first of `splits` that it has. Of a folder of files, those that `choose` keeps."""
-    path = Path(given)
+def _to_train_on(given: str, config: Config) -> Group:
+    """What one --data_path gives to a training run."""
+    folder = Path(given)
+    is_trained, is_evaluated = _names_within(folder, config.data_path), _names_within(folder, config.eval_data_path)
+
+    def choose(paths: list[Path]) -> list[Path]:
+        named = {path for path in paths if is_trained(path) or is_evaluated(path)}
+        return [path for path in to_train_on(folder, paths, named) if not is_evaluated(path)]
+
+    paths = _paths_at(folder, choose, is_trained, config)
+    split = config.dataset_train_split
+    return Group(given, [_split(str(path), [split], config) if path.is_dir() else File(path) for path in paths], paths)
+
+
+def _to_evaluate_on(given: str, trained: set[Path], config: Config) -> Group:
+    """What one --eval_data_path gives to a run that trains on the resolved paths `trained`."""
+    folder = Path(given)
+    is_named = _names_within(folder, config.eval_data_path)
+
+    def choose(paths: list[Path]) -> list[Path]:
+        trained_here = {path for path in paths if path.resolve() in trained}
+        return to_evaluate_on(folder, paths, set(filter(is_named, paths)), trained_here, "--eval_data_path")
+
+    def source(path: Path) -> Source:
+        if not path.is_dir():
+            return File(path)
+        taken = config.dataset_train_split if path.resolve() in trained else None
+        return _split(str(path), [split for split in HELD_OUT_SPLITS if split != taken], config, or_the_only=True)
+
+    return Group(given, list(map(source, _paths_at(folder, choose, is_named, config))))
+
+
+def _to_measure(given: str, config: Config) -> Group:
+    """What one --data_path gives to `steadytune eval`."""
+    folder = Path(given)
+    is_named = _names_within(folder, config.data_path)
+
+    def choose(paths: list[Path]) -> list[Path]:
+        return to_evaluate_on(folder, paths, set(filter(is_named, paths)), None, "--data_path")
+
+    def source(path: Path) -> Source:
+        if not path.is_dir():
+            return File(path)
+        if "dataset_train_split" in config.given:
+            return _split(str(path), [config.dataset_train_split], config)
+        return _split(str(path), HELD_OUT_SPLITS, config, or_the_only=True)
+
+    return Group(given, list(map(source, _paths_at(folder, choose, is_named, config))))
+
+
+def _names_within(folder: Path, given: Iterable[str]) -> Callable[[Path], bool]:
+    """A test of whether `given` names a path in `folder` more closely than by the folder: itself, or a subfolder."""
+    whole = folder.resolve()
+    named = {Path(path).resolve() for path in given} - {whole, *whole.parents}
+    return lambda path: not named.isdisjoint([path.resolve(), *path.resolve().parents])
+
+
+def _paths_at(
+    path: Path, choose: Callable[[list[Path]], list[Path]], is_named: Callable[[Path], bool], config: Config
+) -> list[Path]:
+    """A file or a saved dataset itself, and of any other folder what `data_in` finds."""
     if path.is_dir() and not is_saved_dataset(path):
         own = [Path(folder) for folder in (config.output_dir, config.cache_dir, config.logging_dir) if folder]
-        own.append(cache_root(config.cache_dir))
-        paths = data_in(path, own, partial(choose, path, config))
-    elif path.is_dir() or path.is_file():
-        paths = [path]
-    else:
+        return data_in(path, [*own, cache_root(config.cache_dir)], choose, is_named)
+    if not (path.is_dir() or path.is_file()):
         cause = "is not a regular file" if path.exists() else "does not exist"
         raise UserError(f"The data file {path} {cause}.")
-    return Group(given, [_split(str(each), splits, config) if each.is_dir() else File(each) for each in paths])
+    return [path]
 
 
-def _to_train_on(folder: Path, config: Config, paths: list[Path]) -> list[Path]:
-    """All but those that are named as a held-out split, or as evaluation data."""
-    evaluated = {Path(path).resolve() for path in config.eval_data_path} - {folder.resolve(), *folder.resolve().parents}
-    return [
-        path
-        for path in paths
-        if split_of(path.relative_to(folder)) not in HELD_OUT_SPLITS
-        and evaluated.isdisjoint([path.resolve(), *path.resolve().parents])
-    ]
+def _split(name: str, wanted: Sequence[str], config: Config, or_the_only: bool = False) -> Source:
+    """The first of the `wanted` splits that a dataset has. One that was saved without splits counts as train.
 
-
-def _to_evaluate_on(folder: Path, config: Config, paths: list[Path]) -> list[Path]:
-    """The test split, or else the validation split, where the folder holds training data too. Otherwise all of it."""
-    splits = [split_of(path.relative_to(folder)) for path in paths]
-    wanted = next((split for split in HELD_OUT_SPLITS if split in splits), None)
-    has_training_data = "train" in splits or folder.resolve() in {Path(path).resolve() for path in config.data_path}
-    if wanted is None or not has_training_data:
-        return paths
-    return [path for path, split in zip(paths, splits, strict=True) if split == wanted]
-
-
-def _split(name: str, wanted: Sequence[str], config: Config) -> Source:
-    """The first of the `wanted` splits that a dataset has. One that was saved without splits counts as train."""
+    With `or_the_only`, a saved dataset that has a single split gives that one, whatever its name.
+    """
     loaded = _load(name, wanted[0], config)
     if not is_saved_dataset(Path(name)):
         return DatasetRows(f"{name} ({wanted[0]})", loaded)
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
+    if or_the_only and len(splits) == 1:
+        wanted = list(splits)
     split = next((split for split in wanted if split in splits), None)
     if split is None:
-        raise UserError(f"{name} has no {wanted[0]} split. It has: {', '.join(splits)}.")
+        advice = f" To read one of them, give its own folder, as in {Path(name, [*splits][-1])}." if splits else ""
+        raise UserError(f"{name} has no {' or '.join(wanted)} split. It has: {', '.join(splits)}.{advice}")
     if len(splits) > 1:
         logger.info("Reading the %s split of %s, which has: %s.", split, name, ", ".join(splits))
     return DatasetRows(f"{name} ({split})", splits[split])

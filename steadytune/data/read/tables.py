@@ -103,8 +103,8 @@ def _checked_header(head: str, name: str, options: ReadOptions) -> _Header:
     if header is None:
         first_row = max((_first_row(head, delimiter) for delimiter in _DELIMITERS), key=len)
         raise UserError(
-            f"{name} is not JSON, JSON Lines or Parquet, nor a table with a known header. If it has no header, add "
-            f"one, such as instruction,output. If its first row is one, {advice(first_row)}. "
+            f"{name} is not JSON, JSON Lines, Parquet or Arrow, nor a table with a known header. If it has no header, "
+            f"add one, such as instruction,output. If its first row is one, {advice(first_row)}. "
             "Plain text needs a name that ends in .txt."
         )
     if _is_among_rows(header, options):

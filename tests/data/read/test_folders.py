@@ -8,16 +8,7 @@ import pytest
 
 from steadytune import UserError
 from steadytune.data.prepare import dump_labels
-from tests.support.rows import chat, dump, learned, prepare_files, write_rows
-
-
-def answers(tokenizer, examples):
-    return [learned(tokenizer, example)[0].strip().removesuffix("</s>") for example in examples]
-
-
-def place(path, answer="not data"):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return write_rows(path, [chat("q", answer)])
+from tests.support.rows import answers, chat, dump, place, prepare_files, write_rows
 
 
 @pytest.fixture
@@ -74,13 +65,14 @@ def test_text_files_are_data_only_where_nothing_else_is(folder, tokenizer, caplo
 
 def test_held_out_splits_are_trained_on_only_if_named(folder, tokenizer, caplog):
     held_out = ("test.jsonl", "Dev-1.json", "chats_val.jsonl", "data/validation-00000-of-00001.json", "eval/train.json")
-    for name in (*held_out, "latest.jsonl", "train.jsonl", "mine.jsonl"):
+    for name in (*held_out, "latest.jsonl", "chats_train.jsonl", "mine.jsonl"):
         place(folder / name, name)
     prepared = prepare_files(tokenizer, folder, eval_data_path=folder / "mine.jsonl")
-    assert answers(tokenizer, prepared.train) == ["a", "latest.jsonl", "train.jsonl"]
+    assert answers(tokenizer, prepared.train) == ["a", "chats_train.jsonl", "latest.jsonl"]
     assert "read only if you name it): Dev-1.json, chats_val.jsonl," in caplog.text
     prepared = prepare_files(tokenizer, [folder / "test.jsonl", folder / "eval"], eval_data_path=folder)
-    assert answers(tokenizer, prepared.train) == answers(tokenizer, prepared.eval)[::-1] == [held_out[0], held_out[4]]
+    assert answers(tokenizer, prepared.train) == [held_out[0], held_out[4]]
+    assert answers(tokenizer, prepared.eval) == list(held_out[1:4])
     with pytest.raises(UserError, match=r"no data files.*another split.*validation-00000"):
         prepare_files(tokenizer, folder / "data")
 
