@@ -1,12 +1,18 @@
-"""Reads rows that are tokenized already."""
+"""Reads rows that are tokenized already, each of which is one example or several that were packed together."""
 
-from typing import NamedTuple
+from contextlib import suppress
+from itertools import accumulate, compress, pairwise
+from typing import Any, NamedTuple
 
-from .fields import Fields, as_list
-from .records import BadRow
+from .fields import Fields, as_list, is_filled
+from .names import RowNotes
+from .records import BadRow, quoted
 
 IGNORED = -100
 LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+_LENGTHS = ("seq_lengths", "seq_lens", "seqlens")
+_CUMULATIVE_LENGTHS = ("cu_seqlens", "cu_seq_lens", "cu_seqlens_q", "cu_seqlens_k", "cu_seq_lens_q", "cu_seq_lens_k")
+_SAY_NOTHING_OF_LOSS = ("special_tokens_mask", "word_ids")  # Tokenizers return them.
 
 
 class Tokens(NamedTuple):
@@ -14,8 +20,22 @@ class Tokens(NamedTuple):
     supervised: list[bool]
 
 
-def read_tokens(fields: Fields) -> Tokens:
+def read_tokens(fields: Fields, notes: RowNotes) -> list[Tokens]:
+    """The row's examples, without padding. Of a packed row, only those that have loss, unless none has."""
     ids = _numbers(fields, "input_ids")
+    supervised = _supervised(fields, ids)
+    attention = _attention_mask(fields, len(ids))
+    starts = _example_starts(fields, attention)
+    ids, supervised = _unpadded(ids, attention), _unpadded(supervised, attention)
+    _refuse_unknown_lists(fields, ids, supervised, attention)
+    examples = [Tokens(ids[start:end], supervised[start:end]) for start, end in pairwise([0, *starts, len(ids)])]
+    with_loss = [example for example in examples if any(example.supervised[1:])]
+    if starts:
+        notes.events += ["packed", *["packed_without_loss"] * (len(examples) - len(with_loss))]
+    return with_loss or examples[:1]
+
+
+def _supervised(fields: Fields, ids: list[int]) -> list[bool]:
     supervised = [True] * len(ids)
     if "labels" in fields:
         labels = _numbers(fields, "labels", len(ids))
@@ -28,11 +48,130 @@ def read_tokens(fields: Fields) -> Tokens:
         supervised = [label != IGNORED for label in labels]
     for key in LOSS_MASKS:
         if key in fields:
-            supervised = [both and bool(bit) for both, bit in zip(supervised, _mask(fields, key, ids), strict=True)]
+            bits = as_list(fields.pop(key), f'"{key}"')
+            if len(bits) != len(ids) or not all(bit in (0, 1) for bit in bits):
+                raise BadRow(f'"{key}" is not a 0 or 1 for each of the "input_ids"')
+            supervised = [both and bool(bit) for both, bit in zip(supervised, bits, strict=True)]
+    return supervised
+
+
+def _attention_mask(fields: Fields, length: int) -> list[int]:
+    """For each token, 0 if it is padding, and otherwise 1 or the number of its example."""
     if "attention_mask" not in fields:
-        return Tokens(ids, supervised)
-    unpadded = [index for index, bit in enumerate(_mask(fields, "attention_mask", ids)) if bit]
-    return Tokens([ids[index] for index in unpadded], [supervised[index] for index in unpadded])
+        return [1] * length
+    mask = as_list(fields.pop("attention_mask"), '"attention_mask"')
+    if len(mask) != length or not all(isinstance(item, int | float) and item >= 0 and item % 1 == 0 for item in mask):
+        raise BadRow('"attention_mask" is not a 0, a 1 or the number of an example for each of the "input_ids"')
+    return mask
+
+
+def _unpadded(items: list[Any], attention: list[int]) -> list[Any]:
+    return list(compress(items, attention))
+
+
+def _example_starts(fields: Fields, attention: list[int]) -> list[int]:
+    """Where each example but the first starts, once the padding is gone. All fields that tell it must agree."""
+    found = {}
+    if max(attention, default=0) > 1:
+        found["attention_mask"] = _starts_of_runs("attention_mask", _unpadded(attention, attention))
+    for key in (*_LENGTHS, *_CUMULATIVE_LENGTHS):
+        if is_filled(fields.get(key)):
+            found[key] = _starts_from_lengths(key, _numbers(fields, key), attention)
+    for key, find_starts in (("position_ids", _starts_from_positions), ("seq_idx", _starts_of_runs)):
+        if is_filled(fields.get(key)):
+            found[key] = find_starts(key, _unpadded(_numbers(fields, key, len(attention)), attention))
+    for first, second in pairwise(found):
+        if found[first] != found[second]:
+            raise BadRow(
+                f'"{first}" and "{second}" disagree on where the row\'s examples start; leave out the wrong one, as '
+                f"with --columns unused={second}"
+            )
+    return next(iter(found.values()), [])
+
+
+def _starts_of_runs(key: str, numbers: list[int]) -> list[int]:
+    """Where the number changes: [1, 1, 2, 2, 2, 3] gives [2, 5]."""
+    starts = [index for index in range(1, len(numbers)) if numbers[index] != numbers[index - 1]]
+    if starts and len(starts) >= len(set(numbers)):
+        raise BadRow(f'"{key}" numbers the row\'s examples, but the tokens of one do not stand together')
+    return starts
+
+
+def _starts_from_positions(key: str, positions: list[int]) -> list[int]:
+    """Where the count begins again: [0, 1, 0, 1, 2] gives [2]."""
+    starts = [index for index in range(1, len(positions)) if positions[index] != positions[index - 1] + 1]
+    lowest = min(positions, default=0)
+    for start in starts:
+        if positions[start] != lowest:
+            raise BadRow(
+                f'"{key}" goes from {positions[start - 1]} to {positions[start]}, which neither continues an example '
+                f"nor starts one; to train on the row as one example, give --columns unused={key}"
+            )
+    return starts
+
+
+def _starts_from_lengths(key: str, numbers: list[int], attention: list[int]) -> list[int]:
+    """The lengths may count the padding or not. [2, 3] gives [2], and so does the cumulative [0, 2, 5]."""
+    ends = numbers if key in _CUMULATIVE_LENGTHS else list(accumulate(numbers))
+    unpadded_before = list(accumulate(map(bool, attention), initial=0))
+    total = unpadded_before[-1]
+    if not ends or ends[0] < 0 or ends != sorted(ends) or ends[-1] not in (len(attention), total):
+        raise BadRow(
+            f'"{key}" does not divide the {len(attention):,} "input_ids" into examples; to train on the row as one '
+            f"example, give --columns unused={key}"
+        )
+    if ends[-1] != total:
+        ends = [unpadded_before[end] for end in ends]
+    return sorted(set(ends) - {0, total})
+
+
+def _refuse_unknown_lists(fields: Fields, ids: list[int], supervised: list[bool], attention: list[int]) -> None:
+    """Refuse a field of unknown name that may say which tokens have loss, or where examples start.
+
+    `ids` and `supervised` have no padding any more, but the fields do.
+    """
+    for key, value in fields.items():
+        numbers = _as_numbers(value)
+        if len(numbers) < 2 or key in _SAY_NOTHING_OF_LOSS:
+            continue
+        if len(numbers) == len(attention):
+            meanings = _meanings_per_token(_unpadded(numbers, attention), ids, supervised)
+        else:
+            meanings = _meanings_as_lengths(numbers, {len(attention), len(ids)})
+        if meanings:
+            flags = " or ".join(f"--columns {ours}={key[:60]}" for ours in meanings)
+            raise BadRow(f"{quoted(key)} may mark the tokens that have loss, or where examples start; give {flags}")
+
+
+def _meanings_per_token(numbers: list[Any], ids: list[int], supervised: list[bool]) -> list[str]:
+    """The names that --columns could give a list with a number for each token, or none if it can change nothing."""
+    values = set(numbers)
+    are_scores = any(value < 0 and value not in (-1, IGNORED) for value in values)  # Such as log-probabilities.
+    if len(values) < 2 or are_scores or numbers in (ids, supervised):
+        return []
+    if values == {0, 1}:
+        return ["loss_mask", "unused"]
+    if all(number in (token, IGNORED) for number, token in zip(numbers, ids, strict=True)):
+        return [] if [number != IGNORED for number in numbers] == supervised else ["labels", "unused"]
+    numbers_examples = numbers == sorted(numbers) and all(type(value) is int for value in values)
+    return ["seq_idx", "unused"] if numbers_examples else ["unused"]
+
+
+def _meanings_as_lengths(numbers: list[Any], totals: set[int]) -> list[str]:
+    """The same for a list of another length. `totals` are the row's lengths with and without padding."""
+    if not all(type(number) is int and number >= 0 for number in numbers):
+        return []
+    if numbers[0] == 0 and numbers[-1] in totals and numbers == sorted(numbers):
+        return ["cu_seqlens", "unused"] if len(numbers) > 2 else []
+    return ["seq_lengths", "unused"] if min(numbers) > 1 and sum(numbers) in totals else []
+
+
+def _as_numbers(value: Any) -> list[Any]:
+    """The value if it is a list of numbers or of true and false, and otherwise an empty list."""
+    if isinstance(value, str) and value.startswith("["):
+        with suppress(BadRow):
+            value = as_list(value, "the field")
+    return value if isinstance(value, list) and all(isinstance(item, int | float) for item in value) else []
 
 
 def _numbers(fields: Fields, key: str, length: int | None = None) -> list[int]:
@@ -42,10 +181,3 @@ def _numbers(fields: Fields, key: str, length: int | None = None) -> list[int]:
     if length is not None and len(numbers) != length:
         raise BadRow(f'"{key}" has {len(numbers):,} items, and "input_ids" {length:,}')
     return numbers
-
-
-def _mask(fields: Fields, key: str, ids: list[int]) -> list[int]:
-    bits = as_list(fields.pop(key), f'"{key}"')
-    if len(bits) != len(ids) or not all(bit in (0, 1) for bit in bits):
-        raise BadRow(f'"{key}" is not a 0 or 1 for each of the "input_ids"')
-    return bits
