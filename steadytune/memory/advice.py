@@ -65,7 +65,8 @@ def length_advice(plan: MemoryPlan, room: float) -> str:
         length //= plan.config.per_device_train_batch_size
     if not _SHORTEST_USEFUL <= length < workload.longest:
         return ""
-    example = "An example" if workload.longest_row is None else f"Row {workload.longest_row}"
+    row = workload.longest_row
+    example = "An example" if row is None else f"Row {row} (from 0, across all files)"
     return (
         f"{example} has {workload.longest:,} tokens, and the longest that would fit has about {length:,}: "
         f"--model_max_length {length} cuts examples to that."

@@ -107,7 +107,7 @@ class Stepper:
         if len(rows) > _ROWS_SHOWN:
             listed += f" and {len(rows) - _ROWS_SHOWN} more"
         return RunError(
-            f"The {what} is not finite at step {step + 1}, in rows {listed} (numbered as by --dump_labels). "
+            f"The {what} is not finite at step {step + 1}, in rows {listed} (from 0, across all files). "
             "Nothing of this step is kept. Look at those rows, lower --learning_rate, or use --bf16 for --fp16.",
             on_every_rank=True,
         )

@@ -137,7 +137,8 @@ def test_a_run_that_misses_only_by_what_is_uncertain_is_tried(on_a_gpu, tmp_path
 def test_where_the_host_is_too_small_for_a_row_the_length_that_it_holds_is_named(on_a_gpu, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5] * length} for length in (9, 100_000)])
     length = 20 * 10**9 // (32 * 4096 * 2)  # Each block's input, in bf16.
-    with pytest.raises(UserError, match=rf"20 GB of free host memory.*Row 1 has 100,000.*--model_max_length {length} "):
+    message = rf"20 GB of free host memory.*Row 1 \(from 0, .*\) has 100,000.*--model_max_length {length} "
+    with pytest.raises(UserError, match=message):
         on_a_gpu(32, host=20e9, data_path=rows, model_max_length=131_072, auto_fit=True, use_lora=True)
 
 
@@ -181,7 +182,7 @@ def test_long_rows_are_planned_on_one_card(plan, gigabytes, flags, length):
 
 def test_an_example_that_cannot_fit_is_refused_with_its_row(on_a_gpu, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5] * length} for length in (9, 9, 120_000, 9)])
-    with pytest.raises(UserError, match=r"Row 2 has 120,000 tokens, and the longest that would fit has about \d\d,"):
+    with pytest.raises(UserError, match=r"Row 2 .* has 120,000 tokens, and the longest that would fit has about \d\d,"):
         on_a_gpu(20, data_path=rows, model_max_length=131_072, auto_fit=True, use_lora=True)
 
 

@@ -1,4 +1,4 @@
-"""Rows that are Python objects: a `datasets.Dataset`, or a list of dicts. Parquet's batches are read here too."""
+"""Rows that are Python objects: a `datasets.Dataset`, or a list of dicts. Arrow's batches are read here too."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ import pyarrow as pa
 from ...errors import UserError, one_line
 from ...hashing import new_hash
 from .names import ReadOptions
-from .records import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, BadRow, Record
+from .records import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, BadRow, Record, row_place
 
 BATCH_ROWS = 256
 
@@ -59,9 +59,9 @@ class ListedRows:
         return digest.hexdigest()
 
     def records(self, options: ReadOptions) -> Iterator[Record]:
-        for number, row in enumerate(self.rows, 1):
+        for number, row in enumerate(self.rows):
             value = _as_json(row)
-            yield Record(f"row {number}", value, len(str(value)))
+            yield Record(row_place(number), value, len(str(value)))
 
 
 def given_rows(rows: Any, name: str) -> DatasetRows | ListedRows:
@@ -103,10 +103,10 @@ def read_batches(batches: Iterable[Any]) -> Iterator[Record]:
     number = 0
     for batch in batches:
         for row in batch.to_pylist():
-            number += 1
             size = len(str(row)) if batch.nbytes > MAX_ROW_CHARS else batch.nbytes // len(batch)
             fields = {column: _without_nulls(value) for column, value in row.items()}
-            yield Record(f"row {number}", fields if size <= MAX_ROW_CHARS else BadRow(TOO_LONG), size)
+            yield Record(row_place(number), fields if size <= MAX_ROW_CHARS else BadRow(TOO_LONG), size)
+            number += 1
 
 
 def _without_nulls(value: Any) -> Any:

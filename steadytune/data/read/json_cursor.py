@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from ...errors import UserError
-from .records import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, BadRow, Record, describe_json_error
+from .records import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, BadRow, Record, describe_json_error, row_place
 
 _BLOCK = 1 << 20
 # Files that were joined end to end keep their byte-order marks.
@@ -65,10 +65,10 @@ class Cursor:
 
     def take_value(self) -> Record:
         self.peek()
-        self.rows += 1
         end = self._value_end()
         text = self._text[self._at : end]
-        place = f"line {self._line} (row {self.rows})"
+        place = f"line {self._line}, {row_place(self.rows)}"
+        self.rows += 1
         self._advance(end)
         return Record(place, text if len(text) <= MAX_ROW_CHARS else BadRow(TOO_LONG), len(text))
 

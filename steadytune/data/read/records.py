@@ -35,6 +35,11 @@ class Record(NamedTuple):
     size: int
 
 
+def row_place(index: int) -> str:
+    """Name a row by its index in its source. Rows count from 0 wherever a user sees them, and a file's lines from 1."""
+    return f"row {index} (from 0)"
+
+
 class Decimal(float):
     """A JSON number that prints as it was written, so that the answer 1.50 does not become 1.5."""
 

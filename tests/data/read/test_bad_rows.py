@@ -61,7 +61,7 @@ def test_a_bad_line(tokenizer, tmp_path, row, cause):
 BAD_FILES = [
     ("", "has no rows"),
     ("[]", "has no rows"),
-    (f'[\n{GOOD},\n{{"foo": 1}}\n]', "line 3 (row 2): no known shape"),
+    (f'[\n{GOOD},\n{{"foo": 1}}\n]', "line 3, row 1 (from 0): no known shape"),
     (f"[\n{GOOD}\n{GOOD}]", "line 3: not valid JSON: expecting ',' or ']'"),
     (f"[\n{GOOD},\n{GOOD[:26]}", "line 3: not valid JSON: unterminated string"),
     (f"[\n{GOOD},\n]", "line 3: not valid JSON: a comma follows the last row"),

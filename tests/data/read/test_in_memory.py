@@ -58,8 +58,8 @@ def test_views_of_one_dataset_do_not_share_a_cache_entry(given, prepare_rows, tm
         ("a.json", {}, "not as str"),
         (datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), {}, "one of its splits: train"),
         ([], {}, "has no rows"),
-        ([ROWS[0], "text"], {}, "the training rows, row 2: the row is text, not an object"),
-        ([{"instruction": "q", "output": b"a"}], {}, "row 1: .* not text"),
+        ([ROWS[0], "text"], {}, "the training rows, row 1 .from 0.: the row is text, not an object"),
+        ([{"instruction": "q", "output": b"a"}], {}, "row 0 .from 0.: .* not text"),
     ],
 )
 def test_mistakes(given, rows, flags, cause):
