@@ -30,6 +30,11 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
+def shortened(message: str, most: int = 600) -> str:
+    """The start and the end of a message that quotes a value of any length."""
+    return message if len(message) <= most else f"{message[: most // 2]} ... {message[-most // 2 :]}"
+
+
 def with_type(error: BaseException) -> str:
     """The same for an error of any kind, whose text alone may say little."""
     return f"{type(error).__name__}: {one_line(error)[:300]}"

@@ -7,7 +7,7 @@ from typing import Any
 from ..config import EXCLUSIVE, Config
 from ..config.declaration import checked_value
 from ..engines.zero.config import with_file_values
-from ..errors import UserError
+from ..errors import UserError, shortened
 from . import other_flags, translations
 from .config_file import read_config_file
 from .launcher import accelerate_settings
@@ -33,7 +33,7 @@ class _Findings:
 
     def refuse_problems(self) -> None:
         """All in one message."""
-        problems = list(dict.fromkeys(self.problems))
+        problems = list(dict.fromkeys(map(shortened, self.problems)))
         if len(problems) > 1:
             problems.insert(0, f"{len(problems)} flags need a change (--help lists the flags):")
         if problems:

@@ -7,7 +7,7 @@ from dataclasses import Field, dataclass, field, fields
 from typing import Any, NoReturn
 
 from ..config import Config
-from ..errors import UserError
+from ..errors import UserError, shortened
 from . import other_flags, translations
 from .values import FIELDS, kind_of
 
@@ -20,13 +20,12 @@ _MEANT = {
     "max_tokens": "model_max_length",
     "max_new_tokens": "sample_max_new_tokens",
     "batch_size": "per_device_train_batch_size",
-    "chat_template": "template",
 }
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message[0].upper()}{message[1:]}.")
+        raise UserError(shortened(f"{message[0].upper()}{message[1:]}."))
 
 
 @dataclass

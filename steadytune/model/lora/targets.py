@@ -8,7 +8,7 @@ from torch import nn
 
 from ...config import Config
 from ...config.lora import NO_PARAMETERS
-from ...errors import UserError
+from ...errors import UserError, shortened
 from ..architecture import blocks, is_linear, linear_layers
 from ..families.conversions import converted_layer_names
 from ..families.wrappers import tower_modules
@@ -96,8 +96,8 @@ def check_present(flag: str, wanted: Sequence[str], model: Any, aliases: Sequenc
     if missing := [each for each in wanted if not any(is_named(name, [each]) for name in names)]:
         present = sorted({name.rpartition(".")[2] for name in (*linear_layers(model), *stacked_experts(model))})
         raise UserError(
-            f"{flag} names {', '.join(missing)}, which {'the language part of ' if towers else ''}this model does not "
-            f"have. Its blocks have {', '.join(present)}."
+            f"{flag} names {shortened(', '.join(missing))}, which {'the language part of ' if towers else ''}this "
+            f"model does not have. Its blocks have {', '.join(present)}."
         )
 
 
@@ -123,8 +123,8 @@ def _named_parameters(wanted: Sequence[str], layers: dict[str, nn.Module]) -> li
     if missing := [each for each in wanted if not any(is_named(name, [each]) for name in bare)]:
         present = ", ".join(sorted({re.sub(r".*\.\d+\.", "", name) for name in bare})) or "none"
         raise UserError(
-            f"--lora_target_parameters names {', '.join(missing)}. It takes matrices that are no layer of their own, "
-            f"and this model has {present}. Name layers with --lora_target_modules."
+            f"--lora_target_parameters names {shortened(', '.join(missing))}. It takes matrices that are no layer of "
+            f"their own, and this model has {present}. Name layers with --lora_target_modules."
         )
     return [name for name in bare if is_named(name, wanted)]
 
