@@ -33,8 +33,9 @@ class DataFlags:
     max_eval_samples: int | None = flag(None, "Evaluate on only the first this many examples.", least=1)
     template: str = flag(
         "auto",
-        "auto, tokenizer, a Jinja file, or a built-in one: alpaca, chatml, llama2, llama3, none, selfrag, "
+        "auto, tokenizer, a Jinja file or its text, or a built-in one: alpaca, chatml, llama2, llama3, none, selfrag, "
         "selfrag_critic, tulu, vicuna.",
+        "chat_template",
     )
     chat_template_path: str | None = flag(
         None, "A Jinja file, or a model whose chat template, added tokens and EOS token are taken."

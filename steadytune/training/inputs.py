@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..config import Config
+from ..config.declaration import is_jinja
 from ..data.prepare import Prepared, label_file, prepare
 from ..distributed.world import World
 from ..errors import UserError
@@ -64,7 +65,8 @@ def label_flags(config: Config, inputs: Inputs) -> dict[str, Any]:
     """Those that the export's own files do not carry."""
     names = ("use_special_tokens", "train_on", "model_max_length", "drop_reasoning", "chat_template_kwargs")
     flags = {name: getattr(config, name) for name in names}
-    if not Path(config.template).exists():  # A template from a file is the export's own from now on.
+    # A template from a file, or given as text, is the export's own from now on.
+    if not (is_jinja(config.template) or Path(config.template).exists()):
         flags["template"] = config.template if config.template != "auto" else inputs.data.template_name
     return flags
 

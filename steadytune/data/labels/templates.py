@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...config import Config
+from ...config.declaration import is_jinja
 from ...errors import UserError
 
 
@@ -110,6 +111,8 @@ def _from_tokenizer(tokenizer: Any) -> Template:
 
 
 def _from_file(name: str) -> Template:
+    if is_jinja(name):
+        return Template("given as text", name)
     try:
         return Template(name, Path(name).read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeError) as error:

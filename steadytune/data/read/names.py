@@ -26,6 +26,7 @@ LOSS, NO_LOSS = "loss", "no_loss"
 _ROW_SYNONYMS = (
     *(CHATS, PROMPTS, INPUTS, ANSWERS, SYSTEMS, TOOLS, REASONINGS),
     *(("text",), ("history",), ("chosen",), ("label",), ("input_ids",), ("labels",), (TEMPLATE_KWARGS,)),
+    *(("loss_mask",), ("seq_lengths",), ("cu_seqlens",), ("seq_idx",)),
 )
 # Our names for the fields within turns, calls and tools, each with the names that a field renamed to it displaces.
 _INNER_SYNONYMS = {

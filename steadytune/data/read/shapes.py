@@ -192,7 +192,7 @@ def _decoded(value: Any, key: str) -> Any:
 
 
 def _tokens(fields: Fields, turns: TurnReader) -> Sequence[Content]:
-    return [read_tokens(fields)]
+    return read_tokens(fields, turns.notes)
 
 
 def _text(fields: Fields, turns: TurnReader) -> Sequence[Content]:
