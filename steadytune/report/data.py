@@ -30,7 +30,7 @@ _CHANGED = {
 _MASKED = {
     "marked_out": "masked as marked",
     "empty_answers": "masked as empty",
-    "greetings": "masked as greetings that follow no message",
+    "greetings": "masked as greetings",
 }
 _SHOWN_FIELDS = 12
 Line = tuple[str, str]
@@ -57,9 +57,10 @@ def _facts(prepared: Prepared, tokenizer: Any) -> Iterator[Line]:
         yield "Answers", ", ".join(masked)
     if summary.counts["tokens_lost"]:
         yield "Lost", f"{summary.lost_tokens} to truncation"
-    if both.unused:
-        fields = ", ".join(f"{name} x {count:,}" for name, count in both.unused.most_common(_SHOWN_FIELDS))
-        yield "Unused", f"fields: {fields}{', and others' if len(both.unused) > _SHOWN_FIELDS else ''}"
+    for label, kind, counts in (("Passed on", "to the template", both.passed_on), ("Unused", "fields", both.unused)):
+        if counts:
+            fields = ", ".join(f"{name} x {count:,}" for name, count in counts.most_common(_SHOWN_FIELDS))
+            yield label, f"{kind}: {fields}{', and others' if len(counts) > _SHOWN_FIELDS else ''}"
     yield from _examples(prepared)
     if both.literals:
         found = ", ".join(f"{token} x {count:,}" for token, count in both.literals.most_common())

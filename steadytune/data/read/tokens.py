@@ -5,8 +5,8 @@ from itertools import accumulate, compress, pairwise
 from typing import Any, NamedTuple
 
 from .fields import Fields, as_list, is_filled
-from .names import RowNotes
-from .records import BadRow, quoted
+from .names import RowNotes, columns_flag
+from .records import BadRow, UnclearRow, quoted
 
 IGNORED = -100
 LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
@@ -139,8 +139,8 @@ def _refuse_unknown_lists(fields: Fields, ids: list[int], supervised: list[bool]
         else:
             meanings = _meanings_as_lengths(numbers, {len(attention), len(ids)})
         if meanings:
-            flags = " or ".join(f"--columns {ours}={key[:60]}" for ours in meanings)
-            raise BadRow(f"{quoted(key)} may mark the tokens that have loss, or where examples start; give {flags}")
+            flags = " or ".join(columns_flag(ours, key) for ours in meanings)
+            raise UnclearRow(f"{quoted(key)} may mark the tokens that have loss, or where examples start; give {flags}")
 
 
 def _meanings_per_token(numbers: list[Any], ids: list[int], supervised: list[bool]) -> list[str]:
