@@ -18,6 +18,7 @@ STATE_FILES = "state-*.safetensors"  # One for each rank.
 CONSTANTS = "constants.safetensors"  # The tensors of a checkpoint that do not train.
 TRAINER_STATE = "trainer_state.json"
 OUTPUT_RECORD = "steadytune_files.json"
+RUN_CONFIG = "run_config.yaml"
 
 _SHARD_OR_INDEX = re.compile(r"-\d+-of-\d+(?=\.)|\.index\.json$")
 _COMPANIONS = re.compile(

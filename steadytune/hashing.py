@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,3 +19,11 @@ def hash_file(path: Path | str) -> str:
 
 def hash_json(content: Any) -> str:
     return new_hash(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+@cache
+def hash_of_package() -> str:
+    """Hash steadytune's own source and templates. Unlike the version number, this differs between any two commits."""
+    package = Path(__file__).parent
+    paths = sorted([*package.rglob("*.py"), *package.rglob("*.jinja")])
+    return hash_json([hash_file(path) for path in paths])

@@ -10,14 +10,16 @@ from typing import Any
 
 @dataclass(frozen=True)
 class DataIdentity:
-    """Only the fingerprint decides. The rest explains a difference, and lets a resumed run label its data as before."""
+    """Only the fingerprint decides. A resume keeps the day and the max length, and the rest explains a difference."""
 
     examples: int
     tokens: int
     fingerprint: str
     day: str | None = None
-    rules: int = 1
+    max_length: int | None = None  # To which examples are cut.
     flags: dict[str, Any] | None = None
+    sources: list[str] = field(default_factory=list)  # A hash of each file or dataset that was read.
+    labelled_by: str | None = None  # A hash of steadytune's own files.
     thinking: list[list[Any]] = field(default_factory=list)
 
 
@@ -58,6 +60,7 @@ class Continued:
     digest: dict[str, Any] | None = None
     adapter: AdapterIdentity | None = None
     by_another_trainer: bool = False  # Which records only the model's settings.
+    corrected: bool = False  # The run goes on with corrected labels, whose template may bring tokens that it lacked.
 
     @classmethod
     def of(cls, identity: RunIdentity) -> "Continued":

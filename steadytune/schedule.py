@@ -11,11 +11,16 @@ import torch
 from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION, SchedulerType, get_scheduler
 
 from .config import Config
+from .config.declaration import LARGEST_COUNT
 from .errors import UserError, one_line
 from .standalone.accumulation import clamp_accumulation
 
 # Arguments of transformers' schedules that the plan and the loop set.
 _OWN_ARGUMENTS = ("optimizer", "num_warmup_steps", "num_training_steps", "last_epoch")
+_FIXED_ON_RESUME = (
+    *("global_batch", "seed", "order_seed", "shuffle_by_row", "data_offset"),
+    *("rewarm_from", "rewarm_steps"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,20 @@ class Plan:
     max_grad_norm: float
     rewarm_from: int = 0  # A second warm-up, for an optimizer that was rebuilt without its moments.
     rewarm_steps: int = 0
+    shuffle_by_row: bool = True  # Whether the examples of one row stay together in the data order.
+    data_offset: int = 0  # The step less the position in the data. Not 0 only where the examples changed in mid-run.
 
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(self.examples / self.global_batch)
+
+    def position(self, step: int) -> int:
+        """How many updates of the data order, counted through all epochs, lie behind a run that is at `step`."""
+        return step - self.data_offset
+
+    def fixed_on_resume(self) -> dict[str, int]:
+        """The fields that a resumed run takes from its checkpoint, whatever the flags say."""
+        return {name: getattr(self, name) for name in _FIXED_ON_RESUME}
 
     def rate(self, step: int) -> float:
         """The learning rate of update `step`, counted from 0."""
@@ -69,7 +84,8 @@ class Plan:
         """Whether something that follows `strategy` happens after `done` updates. All happen after the last."""
         if strategy == "no":
             return False
-        return done == self.total_steps or done % self.interval(strategy, every) == 0
+        counted = self.position(done) if strategy == "epoch" else done
+        return done == self.total_steps or counted % self.interval(strategy, every) == 0
 
     def interval(self, strategy: str, every: float) -> int:
         """The updates between two times that something falls due."""
@@ -88,7 +104,10 @@ def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, int])
     global_batch = min(wanted, examples)
     total = config.max_steps
     if total <= 0:
-        total = math.ceil(config.num_train_epochs * math.ceil(examples / global_batch))
+        in_epochs = math.ceil(config.num_train_epochs * math.ceil(examples / global_batch))
+        total = max(in_epochs + kept.get("data_offset", 0), 1)
+    if total > LARGEST_COUNT:
+        raise UserError(f"--num_train_epochs asks for more than the limit of {LARGEST_COUNT:g} updates.")
     warmup = _count(config.warmup_steps, total) if config.warmup_steps else math.ceil(config.warmup_ratio * total)
     plan = Plan(
         examples=examples,

@@ -13,6 +13,7 @@ from ..hashing import hash_json
 from ..identity import RunIdentity
 from ..model.loading.base_model import BaseModelRef
 from . import files
+from .upgrade import upgrade_manifest
 
 VERSION = 1
 
@@ -61,4 +62,5 @@ def read_manifest(folder: Path) -> Manifest:
         )
     if checksum != hash_json(content):
         raise Damaged(f"{MANIFEST} does not match its checksum")
+    upgrade_manifest(content)
     return _SHAPE.validate_python(content)

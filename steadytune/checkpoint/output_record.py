@@ -41,6 +41,7 @@ class OutputRecord:
     # The run began under release 0.1 or another trainer, which left checkpoints and files with no record.
     inherited: bool = False
     uploaded: list[str] = field(default_factory=list)  # The SHA-256 of each file of weights sent to the Hub.
+    accepted_data: str | None = None  # The fingerprint of corrected labels that the user has agreed to go on with.
 
     def has(self, folder: Path, name: str) -> bool:
         """Whether the file is as the run wrote it."""

@@ -7,12 +7,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from ..file_names import TRAINER_STATE
 from ..identity import RunIdentity
 from ..schedule import Plan
 from . import files
+from .upgrade import upgrade_run
 
 
 class Evaluation(NamedTuple):
@@ -57,7 +58,10 @@ class RunState:
     folder: str | None = None  # The output folder, beside which the paths below may have moved since.
     best_checkpoint: str | None = None
     resumes: list[int] = field(default_factory=list)
+    earlier_data: list[str] = field(default_factory=list)  # The data's fingerprints before its labels were corrected.
     named_start: str | None = None  # The last --resume_from_checkpoint.
+    # What that flag named before a stop for corrected labels, and what it was to name after. Either command goes on.
+    other_starts: list[str] = field(default_factory=list)
     initial_weights: str | None = None  # --init_from_checkpoint, or "" for none. None where it was not recorded.
     base: BaseRecord | None = None
     plain_text: bool = False
@@ -73,7 +77,7 @@ class RunState:
 
     @property
     def epoch(self) -> float:
-        return self.step / self.plan.steps_per_epoch
+        return self.plan.position(self.step) / self.plan.steps_per_epoch
 
     def add_step(self, loss: float, learning_rate: float, grad_norm: float | None, tokens: int) -> None:
         self.step += 1
@@ -149,8 +153,11 @@ class RunState:
         """Whether `later` is this state, trained further."""
         log, losses = self.log_history, self.figures.loss
         same_log = later.log_history[: len(log)] == log and later.figures.loss[: len(losses)] == losses
-        same_data = self.identity.data.fingerprint == later.identity.data.fingerprint
-        return same_log and same_data and self.step <= later.step
+        return same_log and later.has_trained_on(self.identity.data.fingerprint) and self.step <= later.step
+
+    def has_trained_on(self, fingerprint: str) -> bool:
+        """Whether the run's data has this fingerprint, or had it before its labels were corrected."""
+        return fingerprint in (self.identity.data.fingerprint, *self.earlier_data)
 
     def take_evaluations_from(self, later: "RunState") -> None:
         """Add the evaluations of this step that the run made after it had saved this state."""
@@ -196,8 +203,9 @@ class RunState:
             "best_checkpoint": content.get("best_model_checkpoint"),
         }
         try:
+            upgrade_run(values)
             state = _SHAPE.validate_python(values)
-        except ValidationError:
+        except (AttributeError, KeyError, TypeError, ValueError):  # pydantic's ValidationError is a ValueError.
             return None
         return state if _is_whole(state) else None
 

@@ -61,7 +61,7 @@ def _describe(draft: Path, snapshot: Snapshot, model: PreparedModel, written: di
         if path.is_file() and path.name not in written:
             files.sync(path)
             written[path.relative_to(draft).as_posix()] = files.describe(path)
-    epoch, steps_in_epoch = divmod(state.step, state.plan.steps_per_epoch)
+    epoch, steps_in_epoch = divmod(state.plan.position(state.step), state.plan.steps_per_epoch)
     manifest = Manifest(
         step=state.step,
         position={"epoch": epoch, "examples_seen": steps_in_epoch * state.plan.global_batch},

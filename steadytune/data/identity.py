@@ -1,15 +1,10 @@
 """What makes two runs' data the same data, and what to say where it is not."""
 
+from collections.abc import Mapping
+
+from ..hashing import hash_of_package
 from ..identity import DataIdentity
 from .prepare import Prepared
-
-_OTHER_CAUSES = "the template, the tokenizer and the max length count too"
-# For a checkpoint that records no flags.
-_SINCE_FIRST_RELEASE = (
-    'The first release of steadytune began the run. It ignored fields such as "loss", "label", "chosen" and '
-    '"reasoning", trained on empty answers, and read fewer kinds of files. To finish on the old labels, use that '
-    "release, or ignore each such field as it did, with --columns unused=FIELD"
-)
 
 
 def data_identity(data: Prepared) -> DataIdentity:
@@ -18,27 +13,43 @@ def data_identity(data: Prepared) -> DataIdentity:
         tokens=int(data.train.lengths.sum()),
         fingerprint=data.train.fingerprint,
         day=data.day,
-        rules=2,
+        max_length=data.max_length if data.truncates else None,
         flags=data.flags,
+        sources=data.source_digests,
+        labelled_by=hash_of_package(),
         thinking=[list(setting) for setting in data.thinking],
     )
 
 
 def data_differences(saved: DataIdentity, current: DataIdentity) -> list[str]:
+    """Describe how the examples differ, with the causes that are known. Empty if they are the same."""
     if saved.fingerprint == current.fingerprint:
         return []
+    causes = list(changed_flags(saved, current.flags or {}).values())
+    if sources_changed(saved, current):
+        causes.append("the rows that were read have changed")
+    cause = "; ".join(causes) or "the template, the tokenizer and the max length count too"
+    return [f"the data differs ({describe_difference(saved, current)}; {cause})"]
+
+
+def describe_difference(saved: DataIdentity, current: DataIdentity) -> str:
     before, now = (f"{each.examples:,} examples of {each.tokens:,} tokens" for each in (saved, current))
-    detail = f"it had {before}, and now has {now}" if before != now else "in its tokens, labels or order"
-    return [f"the data differs ({detail}; {_cause(saved, current)})"]
+    return f"it had {before}, and now has {now}" if before != now else "in its tokens, labels or order"
 
 
-def _cause(saved: DataIdentity, current: DataIdentity) -> str:
-    if saved.flags is None:
-        return f"{_OTHER_CAUSES}. {_SINCE_FIRST_RELEASE}"
-    now = current.flags or {}
-    changed = [
-        f"--{name} was {value}, and is now {now[name]}"
-        for name, value in saved.flags.items()
-        if now.get(name, value) != value
-    ]
-    return "; ".join(changed) or _OTHER_CAUSES
+def changed_flags(saved: DataIdentity, flags: Mapping[str, str]) -> dict[str, str]:
+    """For each of `flags` that the run recorded with another value, a phrase that says so."""
+    return {
+        name: f"--{name} was {value}, and is now {flags[name]}"
+        for name, value in (saved.flags or {}).items()
+        if flags.get(name, value) != value
+    }
+
+
+def sources_changed(saved: DataIdentity, current: DataIdentity) -> bool:
+    """Whether a file or dataset was edited or replaced, where that was recorded.
+
+    Files that only came or only went prove nothing: the rule for which files of a folder are read may have changed.
+    """
+    before, now = set(saved.sources), set(current.sources)
+    return bool(before - now and now - before)

@@ -47,7 +47,7 @@ def measure_steps(batcher: Batcher, plan: Plan) -> StepShape:
     """Size the first steps at each budget. Every rank looks at rank 0's share, so that they all find the same."""
     batcher = replace(batcher, rank=0)
     count = max(min(_SAMPLED_STEPS, _SAMPLED_EXAMPLES // plan.global_batch, plan.total_steps), 1)
-    groups = batcher.examples.groups
+    groups = batcher.examples.groups if plan.shuffle_by_row else None
     steps = [step_examples(plan.examples, plan.global_batch, plan.order_seed, step, groups) for step in range(count)]
     longest = int(batcher.examples.lengths.max())
     most = longest * math.ceil(plan.global_batch / batcher.balancer.ranks) if batcher.packs_examples else longest

@@ -10,9 +10,8 @@ from unittest.mock import patch
 import torch
 
 from ..config import Config
-from ..data.identity import data_identity
 from ..data.prepare import Prepared
-from ..identity import Continued, RunIdentity
+from ..identity import Continued, DataIdentity, RunIdentity
 from ..standalone.resize import resize_embeddings
 from . import identity
 from .architecture import Architecture, skeleton
@@ -115,11 +114,12 @@ def outline_model(
     return _with_adapter(model, config, architecture, tokenizer, continued) if config.lora else model
 
 
-def outline_identity(config: Config, inputs: Inputs, continued: Continued | None) -> RunIdentity:
+def outline_identity(
+    config: Config, architecture: Architecture, tokenizer: Any, data: DataIdentity, continued: Continued | None
+) -> RunIdentity:
     """The run's identity without the hashes of the weights."""
-    architecture, tokenizer = inputs.architecture, inputs.tokenizer
     model = resized_skeleton(config, continued_architecture(architecture, continued), tokenizer)
-    known = RunIdentity(data_identity(inputs.data), identity.model_identity(base_name(config), model.config), None)
+    known = RunIdentity(data, identity.model_identity(base_name(config), model.config), None)
     if not config.lora:
         return known
     spared = _spared_layers(model)

@@ -36,18 +36,19 @@ def prepare_tokens(
 ) -> list[int]:
     """Resize the tables of tokens. If the run `starts_training`, initialize the rows of new and untrained tokens.
 
+    A run whose labels were corrected initializes the new tokens too. Its checkpoint then replaces those that it has.
     Only rows that will train are initialized. A checkpoint then holds them all, so a resume and an export need not know
     how they began. Returns the tokens whose rows must train beside an adapter, though the run did not add them.
     """
     _resize(model, config, base, tokenizer, world)
     untrained_before = build.continued_untrained_tokens(continued)
-    if not starts_training:
+    if not (starts_training or (continued and continued.corrected)):
         return untrained_before
 
     known = vocabulary.first_new_token(config, tokenizer, base.vocabulary)
     new = tokens_without_given_rows(config, model, range(known, len(tokenizer)))
     untrained = []
-    if continued is None or config.lora:  # A whole model's checkpoint brings its own rows.
+    if starts_training and (continued is None or config.lora):  # A whole model's checkpoint brings its own rows.
         untrained = world.on_leader(lambda: _untrained_tokens(model, config, tokenizer, data, base, known))
     if untrained:
         names = ", ".join(tokenizer.convert_ids_to_tokens(untrained[:_NAMED]))

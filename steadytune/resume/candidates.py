@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from os.path import relpath
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,29 @@ def names_again(given: str, recorded: str | None, state: RunState, config: Confi
         return True
     out = Path(config.output_dir).resolve()
     return state.folder is not None and relpath(Path(given).resolve(), out) == relpath(recorded, state.folder)
+
+
+def names_own_start(config: Config, state: RunState) -> bool:
+    """Whether --resume_from_checkpoint names a checkpoint from which the run of `state` has gone on already."""
+    named, starts = config.resume_from_checkpoint, [state.named_start, *state.other_starts]
+    return any(named and names_again(named, start, state, config) for start in starts)
+
+
+def check_initial_weights(config: Config, saved: RunState, folder: Path) -> None:
+    """A requeued job still carries --init_from_checkpoint, and goes on. Any other value asks for another run."""
+    wanted = config.init_from_checkpoint
+    if not wanted or names_again(wanted, saved.initial_weights, saved, config):
+        return
+    if saved.initial_weights is None:
+        raise began_otherwise(config, folder, "belongs to a run that did not record which weights it began from")
+    raise began_otherwise(config, folder, f"belongs to a run that began from {saved.initial_weights or 'its base'}")
+
+
+def began_otherwise(config: Config, folder: Path, reason: str) -> UserError:
+    return UserError(
+        f"--init_from_checkpoint {config.init_from_checkpoint} starts a new run, but {folder} {reason}. Give a new "
+        "--output_dir, or drop the flag to go on with that run."
+    )
 
 
 def choose(config: Config, world: World) -> tuple[Path | None, dict[Path, str]]:
@@ -64,7 +88,7 @@ def _candidates(config: Config) -> list[Path]:
         return present
     # A requeued job names the checkpoint that it first started from, and must not lose what it has done since.
     states = filter(None, map(RunState.read, present))
-    if any(names_again(config.resume_from_checkpoint, state.named_start, state, config) for state in states):
+    if any(names_own_start(config, state) for state in states):
         return list(filter(store.is_ours, present))
     return [store.locate(Path(config.resume_from_checkpoint))]
 
@@ -94,13 +118,17 @@ class DataSettings(NamedTuple):
 
     seed: int  # Draws the held-out rows.
     day: str | None = None  # An ISO date to stand for today, which some templates write.
-    max_length: int | None = None
 
 
 def data_settings(config: Config) -> DataSettings:
     state = continued_state(config)
-    if state is None:
-        return DataSettings(config.order_seed)
-    data = state.identity.data
-    length = (data.flags or {}).get("model_max_length") if data.rules == 1 else None
-    return DataSettings(state.plan.order_seed, data.day, int(length) if length else None)
+    return DataSettings(state.plan.order_seed, state.identity.data.day) if state else DataSettings(config.order_seed)
+
+
+def with_recorded_max_length(config: Config) -> Config:
+    """Give the flags the max length of the run that they continue, unless they have one."""
+    state = None if config.model_max_length else continued_state(config)
+    if not (state and (length := state.identity.data.max_length)):
+        return config
+    logger.info("The run keeps the max length that it has had, as if given --model_max_length %d.", length)
+    return replace(config, model_max_length=length)

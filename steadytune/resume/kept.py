@@ -27,7 +27,7 @@ class KeptCheckpoints:
             saved = RunState.read(folder)
             if saved is None or step > state.step:
                 continue
-            same_data = saved.identity.data.fingerprint == state.identity.data.fingerprint
+            same_data = state.has_trained_on(saved.identity.data.fingerprint)
             if saved.run_id == state.run_id or (saved.run_id is None and inherited and same_data):
                 own[step] = folder
                 if saved.timed:

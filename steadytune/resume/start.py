@@ -9,17 +9,15 @@ from typing import Any
 from ..checkpoint import files, store
 from ..checkpoint.foreign.reader import Foreign, open_foreign
 from ..checkpoint.manifest import read_manifest
-from ..checkpoint.model_files import holds_model
-from ..checkpoint.output_record import OutputRecord, is_whole_export
+from ..checkpoint.output_record import OutputRecord
 from ..checkpoint.run_state import RunState
 from ..checkpoint.slices import SavedState
 from ..config import Config
-from ..config.declaration import LARGEST_COUNT
+from ..data.identity import data_identity
 from ..distributed.world import World
 from ..engines.layout import Layout
 from ..engines.zero import config as zero_config
 from ..errors import UserError
-from ..export.rounding import export_dtype
 from ..identity import Continued, RunIdentity
 from ..model.build import Inputs, outline_identity, outline_model
 from ..model.identity import adapter_differences, differences, misfits, weights_differ
@@ -28,14 +26,13 @@ from ..schedule import Plan, new_plan, refuse_ignored_arguments
 from ..state import KINDS, Counters, Kind, StateReader
 from . import candidates, output_folder
 from .adapter_base import check_given_adapter
-from .candidates import absolute, names_again
-from .finished import Settings, changed_settings
+from .candidates import absolute
+from .corrected import is_from_another_version, may_be_corrected, with_corrected_labels
+from .finished import Settings, changed_settings, finished_state
 from .kept import KeptCheckpoints, best_checkpoint
 
 logger = logging.getLogger(__name__)
 
-# The fields of the plan that a resumed run takes from its checkpoint, whatever the flags say.
-FIXED_BY_CHECKPOINT = ("global_batch", "seed", "order_seed", "rewarm_from", "rewarm_steps")
 _REWARM_STEPS = 10
 
 
@@ -46,6 +43,7 @@ class Start:
     checkpoint: Path | None = None  # The one that is resumed.
     continued: Continued | None = None  # The run whose weights are taken up.
     must_match: RunIdentity | None = None  # As it was saved, where this very run has begun before.
+    saved: RunState | None = None  # As one of our own checkpoints has it.
     reader: StateReader | None = None
     kinds: tuple[Kind, ...] = KINDS  # What to load from `reader`.
     counters: Counters = field(default_factory=lambda: Counters(adam_step=0))
@@ -55,6 +53,11 @@ class Start:
     record: OutputRecord | None = None  # What the run may replace in the output folder.
     kept: KeptCheckpoints = field(default_factory=KeptCheckpoints)
 
+    @property
+    def corrected(self) -> bool:
+        """Whether the examples differ from the checkpoint's, and the run goes on with today's."""
+        return bool(self.continued and self.continued.corrected)
+
 
 def decide_start(config: Config, settings: Settings, layout: Layout, inputs: Inputs, world: World) -> Start:
     """Raises for all that can be refused without the model's weights. `confirm_start` checks those.
@@ -63,7 +66,7 @@ def decide_start(config: Config, settings: Settings, layout: Layout, inputs: Inp
     """
     if config.output_dir:
         world.on_leader(lambda: output_folder.check_inputs_are_safe(config, inputs.architecture))
-        if finished := world.on_leader(lambda: _finished_state(config, settings, layout.ranks, inputs)):
+        if finished := world.on_leader(lambda: finished_state(config, settings, layout.ranks, inputs)):
             return Start(
                 finished, finished=True, continued=Continued.of(finished.identity), must_match=finished.identity
             )
@@ -82,17 +85,31 @@ def decide_start(config: Config, settings: Settings, layout: Layout, inputs: Inp
         _check_length(start)
         _check_schedule(start)
     held_out = inputs.data.eval
-    if held_out is not None and start.state.evaluates_on(held_out.fingerprint):
+    if start.saved and _only_exports_older_run(start, config):
+        # Its evaluations still choose the best weights, and its record still says which version labelled the data.
+        start.state.identity = replace(start.state.identity, data=start.saved.identity.data)
+    elif held_out is not None and start.state.evaluates_on(held_out.fingerprint):
         logger.warning("The evaluation data has changed, so earlier evaluations no longer count toward the best.")
     if not config.output_dir:
         return start
-    record = world.on_leader(lambda: output_folder.judge(config, inputs.architecture, start.state, checkpoint))
+    # The folder knows a run by the data that it has trained on so far.
+    known = replace(start.state, identity=start.saved.identity) if start.saved and start.corrected else start.state
+    record = world.on_leader(lambda: output_folder.judge(config, inputs.architecture, known, checkpoint))
+    if start.corrected:
+        record.accepted_data = start.state.identity.data.fingerprint
     trains = start.state.step < start.state.plan.total_steps
     state = replace(start.state, run_id=record.run_id, settings=dict(settings) if trains else start.state.settings)
     kept = world.on_leader(lambda: KeptCheckpoints.find(Path(config.output_dir), state, record.inherited, checkpoint))
     if config.load_best_model_at_end:
         best_checkpoint(config, state, kept, world)
     return replace(start, state=state, damaged=damaged, record=record, kept=kept)
+
+
+def _only_exports_older_run(start: Start, config: Config) -> bool:
+    """Whether the run has made its updates and evaluations under another version, whose labels may have differed."""
+    state = start.state
+    has_ended = state.step >= state.plan.total_steps or state.out_of_patience(config.early_stopping_patience)
+    return has_ended and state.evaluated and start.saved is not None and is_from_another_version(start.saved)
 
 
 def _check_length(start: Start) -> None:
@@ -114,100 +131,27 @@ def _check_schedule(start: Start) -> None:
 def confirm_start(start: Start, config: Config, identity: RunIdentity) -> None:
     """`identity` is that of the loaded model."""
     if start.must_match:
-        _refuse_differences(start.checkpoint or Path(config.output_dir), start.must_match, identity)
+        folder = start.checkpoint or Path(config.output_dir)
+        _refuse_differences(folder, replace(start.must_match, data=identity.data), identity)  # The data is decided.
     else:
         check_given_adapter(config, identity.model)
 
 
-def _plan(config: Config, ranks: int, inputs: Inputs, fixed: Mapping[str, int]) -> Plan:
-    plan = new_plan(config, len(inputs.data.train), ranks, fixed)
-    if plan.total_steps > LARGEST_COUNT:
-        raise UserError(f"--num_train_epochs asks for more than the limit of {LARGEST_COUNT:g} updates.")
-    return plan
-
-
-def _fixed_by(plan: Plan) -> dict[str, int]:
-    return {name: getattr(plan, name) for name in FIXED_BY_CHECKPOINT}
-
-
-def _finished_state(config: Config, settings: Settings, ranks: int, inputs: Inputs) -> RunState | None:
-    """The state of the run in the output folder, if it has finished and this command would add nothing to it.
-
-    Raises if the command has no update left to make, and yet asks for another result.
-    """
-    out = Path(config.output_dir)
-    state = RunState.read(out)
-    if not (state and state.finished):
-        return None
-    named = config.resume_from_checkpoint
-    if named and not names_again(named, state.named_start, state, config):
-        return None
-    if not (holds_model(out) or store.checkpoints(out)):
-        return None  # Only its log is left.
-    identity = outline_identity(config, inputs, Continued.of(state.identity))
-    if found := differences(state.identity, identity):
-        if store.checkpoints(out):
-            return None  # Resuming them names the differences, and how to start from their weights.
-        raise _another_result(out, found)
-    plan = _plan(config, ranks, inputs, _fixed_by(state.plan))
-    if plan.total_steps > state.step and not state.out_of_patience(config.early_stopping_patience):
-        return None
-    _check_initial_weights(config, state, out)
-    found = changed_settings(state, settings, plan, _plan(config, ranks, inputs, {}))
-    if found := found + _changed_evaluation(config, state, inputs):
-        raise _another_result(out, found)
-    has_more_tokens = identity.model.vocabulary != state.identity.model.vocabulary
-    return None if has_more_tokens or _needs_another_export(config, state) else state
-
-
-def _changed_evaluation(config: Config, finished: RunState, inputs: Inputs) -> list[str]:
-    found, held_out = [], inputs.data.eval
-    was_recorded = finished.eval_fingerprint is not None or not finished.evaluations()
-    if held_out is not None and was_recorded and held_out.fingerprint != finished.eval_fingerprint:
-        found.append("it was not evaluated on this evaluation data, which `steadytune eval` can do")
-    if finished.exported_step not in (None, finished.step) and not config.load_best_model_at_end:
-        found.append("--load_best_model_at_end was True, and is False")
-    return found
-
-
-def _another_result(out: Path, found: list[str]) -> UserError:
-    return UserError(
-        f"{out} holds a finished run, and this command asks for another: {'; '.join(found)}. Give another "
-        "--output_dir, or the settings that the run had."
-    )
-
-
-def _needs_another_export(config: Config, finished: RunState) -> bool:
-    """Whether the command asks for an export that the finished run lacks, and that its checkpoint must give."""
-    out = Path(config.output_dir)
-    if not is_whole_export(out) or export_dtype(config.export_dtype) != export_dtype(finished.export_dtype):
-        return True
-    if config.merge_lora and not (finished.merged and is_whole_export(out / "merged")):
-        return True
-    if config.lora and OutputRecord.read(out / "base") and not is_whole_export(out / "base"):
-        return True
-    return config.load_best_model_at_end and _has_a_better_evaluation(config, finished)
-
-
-def _has_a_better_evaluation(config: Config, state: RunState) -> bool:
-    available = sorted(state.evaluations())
-    if config.allow_lost_best:
-        available = KeptCheckpoints.find(Path(config.output_dir), state, inherited=True).best_first(state)
-    exported = [each for each in state.evaluations() if each.step == (state.exported_step or state.step)]
-    return bool(available) and (not exported or available[0] < min(exported))
+def _outline(config: Config, inputs: Inputs, continued: Continued | None) -> RunIdentity:
+    return outline_identity(config, inputs.architecture, inputs.tokenizer, data_identity(inputs.data), continued)
 
 
 def _anew(config: Config, layout: Layout, inputs: Inputs, weights: Path | None) -> Start:
     """`weights` is the checkpoint that --init_from_checkpoint names."""
-    plan = _plan(config, layout.ranks, inputs, {})
+    plan = new_plan(config, len(inputs.data.train), layout.ranks, {})
     zero_config.check_totals(layout.zero_settings, config, layout.ranks, plan.total_steps)
     origin = absolute(config.init_from_checkpoint) or ""
     if weights is None:
-        return Start(RunState(plan, outline_identity(config, inputs, None), initial_weights=origin))
+        return Start(RunState(plan, _outline(config, inputs, None), initial_weights=origin))
 
     manifest = read_manifest(weights) if store.is_ours(weights) else None
     continued = Continued.of(manifest.identity) if manifest else _foreign_run(weights)
-    identity = outline_identity(config, inputs, continued)
+    identity = _outline(config, inputs, continued)
     model = outline_model(config, inputs.architecture, inputs.tokenizer, continued)
     if manifest:
         reader: StateReader = SavedState(weights, manifest)
@@ -233,17 +177,23 @@ def _from_ours(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path)
     if saved is None:
         raise UserError(f"Cannot resume from {checkpoint}: its trainer_state.json is not one that steadytune wrote.")
     continued = Continued.of(saved.identity)
-    identity = outline_identity(config, inputs, continued)
-    _refuse_differences(checkpoint, saved.identity, identity)
-    _check_initial_weights(config, saved, checkpoint)
+    identity = _outline(config, inputs, continued)
+    corrected = may_be_corrected(saved, identity.data, config)
+    expected = replace(saved.identity, data=identity.data) if corrected else saved.identity
+    _refuse_differences(checkpoint, expected, identity)
+    candidates.check_initial_weights(config, saved, checkpoint)
     if later := RunState.read(checkpoint.parent):
         saved.take_evaluations_from(later)
-    state = replace(
-        saved,
-        plan=_plan(config, layout.ranks, inputs, _fixed_by(saved.plan)),
-        identity=identity,
-        named_start=absolute(config.resume_from_checkpoint) or saved.named_start,
-    )
+    reader: StateReader = SavedState(checkpoint, manifest)
+    if corrected:
+        state = with_corrected_labels(saved, identity.data, config, layout.ranks, checkpoint)
+        continued = replace(continued, corrected=True)
+        model = outline_model(config, inputs.architecture, inputs.tokenizer, continued)
+        reader = without_spare_rows(reader, checkpoint, config, model, inputs.tokenizer)
+    else:
+        plan = new_plan(config, identity.data.examples, layout.ranks, saved.plan.fixed_on_resume())
+        state = replace(saved, plan=plan)
+    state = replace(state, identity=identity, named_start=absolute(config.resume_from_checkpoint) or saved.named_start)
     if saved.step == saved.plan.total_steps == state.plan.total_steps:
         _refuse_another_plan(checkpoint, saved, state.plan)
     if config.init_from_checkpoint and saved.initial_weights:
@@ -253,7 +203,8 @@ def _from_ours(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path)
         checkpoint=checkpoint,
         continued=continued,
         must_match=saved.identity,
-        reader=SavedState(checkpoint, manifest),
+        saved=saved,
+        reader=reader,
         counters=Counters(manifest.adam_step, manifest.loss_scale),
         hardware=manifest.hardware,
         before=manifest.hardware | manifest.plan | {"vocabulary": saved.identity.model.vocabulary},
@@ -271,13 +222,13 @@ def _refuse_another_plan(checkpoint: Path, saved: RunState, plan: Plan) -> None:
 
 def _from_foreign(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path) -> Start:
     if config.init_from_checkpoint:
-        raise _began_otherwise(config, checkpoint, "is another trainer's checkpoint")
+        raise candidates.began_otherwise(config, checkpoint, "is another trainer's checkpoint")
     continued = _foreign_run(checkpoint)
     foreign = open_foreign(checkpoint, outline_model(config, inputs.architecture, inputs.tokenizer, continued))
     fixed = {"global_batch": foreign.global_batch} if foreign.global_batch else {}
     if foreign.moments_lost:
         fixed |= {"rewarm_from": foreign.step, "rewarm_steps": _REWARM_STEPS}
-    plan = _plan(config, layout.ranks, inputs, fixed)
+    plan = new_plan(config, len(inputs.data.train), layout.ranks, fixed)
     losses = " ".join(_lost_by_import(foreign, plan))
     if losses and not config.resume_from_checkpoint:
         raise UserError(
@@ -289,7 +240,7 @@ def _from_foreign(config: Config, layout: Layout, inputs: Inputs, checkpoint: Pa
         logger.warning(losses)
     state = RunState(
         plan=plan,
-        identity=outline_identity(config, inputs, continued),
+        identity=_outline(config, inputs, continued),
         step=foreign.step,
         log_history=list(foreign.log_history),
         comparable_from=len(foreign.log_history),  # Another trainer weighs the tokens of an evaluation in its own way.
@@ -336,23 +287,6 @@ def _refuse_differences(folder: Path, saved: RunIdentity, current: RunIdentity) 
             f"Cannot resume from {folder}: {'; '.join(found)}. To start a new run from its weights, give "
             f"--init_from_checkpoint {folder} and a new --output_dir; to start over, just a new --output_dir."
         )
-
-
-def _check_initial_weights(config: Config, saved: RunState, folder: Path) -> None:
-    """A requeued job still carries --init_from_checkpoint, and goes on. Any other value asks for another run."""
-    wanted = config.init_from_checkpoint
-    if not wanted or names_again(wanted, saved.initial_weights, saved, config):
-        return
-    if saved.initial_weights is None:
-        raise _began_otherwise(config, folder, "belongs to a run that did not record which weights it began from")
-    raise _began_otherwise(config, folder, f"belongs to a run that began from {saved.initial_weights or 'its base'}")
-
-
-def _began_otherwise(config: Config, folder: Path, reason: str) -> UserError:
-    return UserError(
-        f"--init_from_checkpoint {config.init_from_checkpoint} starts a new run, but {folder} {reason}. Give a new "
-        "--output_dir, or drop the flag to go on with that run."
-    )
 
 
 def announce(start: Start, config: Config) -> None:

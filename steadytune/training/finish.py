@@ -24,9 +24,15 @@ from .saving import Saver
 logger = logging.getLogger(__name__)
 
 
-def measure_start(config: Config, state: RunState, prepared: PreparedEngine, data: Prepared, world: World) -> None:
-    """Note the loss of a run that begins from other weights than the base's, so that its export can tell its gain."""
-    if state.step == 0 and (config.lora_weight_path or config.init_from_checkpoint):
+def measure_start(
+    config: Config, state: RunState, prepared: PreparedEngine, data: Prepared, world: World, corrected: bool
+) -> None:
+    """Note the loss of a run that begins from other weights than the base's, so that its export can tell its gain.
+
+    A loss on the earlier labels says nothing of `corrected` ones, so the gain then counts from here.
+    """
+    begins = state.step == 0 and (config.lora_weight_path or config.init_from_checkpoint)
+    if begins or (corrected and state.first_probe_loss is not None):
         probe = Probe.of(prepared.model.assets, data.train)
         first = outputs_in_engine(probe, prepared.engine, world, config, prepared.objective)
         state.first_probe_loss = float(first.outputs.losses.mean())

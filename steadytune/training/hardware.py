@@ -81,6 +81,7 @@ def prepare_engine(
             "precision": config.precision,
             "fp8_base": config.fp8_base,
             "per_device_batch": config.per_device_train_batch_size,
+            "optimizer": layout.optimizer(config).name,
         }
         fitter = Fitter(memory, world, engine, recomputation, gauge, record) if config.fits else None
         if fitter:

@@ -35,7 +35,7 @@ def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, pur
         world.on_leader(lambda: label_file(path).check(config))
     settings = world.on_leader(lambda: data_settings(config))
     day = world.broadcast(settings.day or date.today().isoformat())  # Ranks may start on either side of midnight.
-    config = replace(config, data_seed=settings.seed, model_max_length=config.model_max_length or settings.max_length)
+    config = replace(config, data_seed=settings.seed)
     with world.together():
         _check_flags(config)
         prompts = read_prompts(config)

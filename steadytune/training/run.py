@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..engines.layout import Layout, choose_layout
 from ..errors import RunError, UserError
 from ..export.trial import try_export
 from ..export.upload import check_upload, upload
+from ..file_names import RUN_CONFIG
 from ..model.architecture import Architecture
 from ..model.build import Inputs, base_name, continued_architecture
 from ..model.loading.quantized import flags_for_base
@@ -29,10 +31,9 @@ from ..report.summary import run_summary
 from ..report.trackers import Trackers
 from ..resume import output_folder
 from ..resume.base import Base, find_base, load_without_base
-from ..resume.candidates import absolute
-from ..resume.finished import result_settings
+from ..resume.candidates import absolute, with_recorded_max_length
+from ..resume.finished import finished_despite, result_settings
 from ..resume.given_adapter import resolve_adapter
-from ..resume.optimizer import optimizer_record, with_kept_optimizer
 from ..resume.start import Start, announce, announce_changes, confirm_start, decide_start
 from . import finish, preflight
 from .background import background_writer
@@ -52,7 +53,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
         with world.together():
             if not (config.output_dir or config.dry_run):
                 raise UserError("--output_dir is required.")
-            config = flags_for_base(resolve_adapter(config))
+            config = with_recorded_max_length(flags_for_base(resolve_adapter(config)))
             settings = result_settings(config)  # Before the device has its say, which it lacks in a dry run.
             layout = choose_layout(config, config.plan_gpus or world.size)
             check_backend(layout, world)
@@ -65,9 +66,16 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             config = fit_to_device(config, layout, world.device)
         base = find_base(config, world)
         config = base.pinned(config)
-        inputs = read_inputs(base.for_reading(config), rows or Rows(), world, full_report=config.dry_run)
+        reading = base.for_reading(config)
+        try:
+            inputs = read_inputs(reading, rows or Rows(), world, full_report=config.dry_run)
+        except UserError as refusal:
+            finished = world.on_leader(partial(finished_despite, refusal, config, reading, settings, layout.ranks))
+            if finished is None:
+                raise
+            announce(Start(finished, finished=True), config)
+            return [] if config.dry_run else _hand_over(finished, config, own_uploads, world)
         start = decide_start(config, settings, layout, inputs, world)
-        config = with_kept_optimizer(config, start.hardware)
         if not start.must_match:  # A run that has begun goes on.
             world.on_leader(lambda: try_export(config, inputs.architecture, inputs.tokenizer, inputs.data))
         if config.dry_run:
@@ -76,9 +84,14 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             return []
         job = _Run(config, as_given, layout, inputs, base, start, world, callbacks, stack)
         state = job.confirm_finished() if start.finished else job.train()
-        if config.push_to_hub:
-            world.on_leader(lambda: upload(config, own_uploads))
-        return state.log_history
+        return _hand_over(state, config, own_uploads, world)
+
+
+def _hand_over(finished: RunState, config: Config, own_uploads: set[str], world: World) -> list[dict[str, Any]]:
+    """Upload the model if the flags ask for that, and return the run's log."""
+    if config.push_to_hub:
+        world.on_leader(lambda: upload(config, own_uploads))
+    return finished.log_history
 
 
 @dataclass(frozen=True)
@@ -114,13 +127,12 @@ class _Run:
             StopRequest(world) as stop,  # Not earlier, so that a download can still be interrupted.
             prepare_engine(model, self.inputs.data, state.plan, memory, world) as prepared,
         ):
-            prepared.record.update(optimizer_record(config, memory.layout, start.hardware))
             announce_changes(start, prepared.record)
             if start.reader is not None:
                 with world.together():
                     load_state(prepared.engine, start.reader, start.kinds)
                 prepared.engine.restored(start.counters)
-            finish.measure_start(config, state, prepared, self.inputs.data, world)
+            finish.measure_start(config, state, prepared, self.inputs.data, world, start.corrected)
             world.on_leader(lambda: self._take_over(out, state))
             with Trackers(config, state, world.leads) as trackers, self._leaving_a_log(state, out):
                 listeners = Listeners(trackers, self.callbacks)
@@ -173,7 +185,7 @@ class _Run:
     def _first_state(self, model: PreparedModel) -> RunState:
         state = replace(
             self.start.state,
-            identity=model.identity,
+            identity=replace(model.identity, data=self.start.state.identity.data),
             folder=absolute(self.config.output_dir),
             base=replace(self.base.record, eos_token=self.inputs.tokenizer.eos_token),
             plain_text=self.inputs.data.plain_text,
@@ -191,7 +203,7 @@ class _Run:
         output_folder.take_over(out.path, record, state.step, self.start.damaged)
         log_file.start_in(out.path)
         with out.publishing(advice="") as draft:
-            (draft / "run_config.yaml").write_text(config_as_yaml(self.as_given), encoding="utf-8")
+            (draft / RUN_CONFIG).write_text(config_as_yaml(self.as_given), encoding="utf-8")
 
     @contextmanager
     def _leaving_a_log(self, state: RunState, out: Destination) -> Iterator[None]:

@@ -59,7 +59,8 @@ class Stepper:
 
     def _examples(self, step: int) -> np.ndarray:
         plan = self.plan
-        return step_examples(plan.examples, plan.global_batch, plan.order_seed, step, self.batcher.examples.groups)
+        groups = self.batcher.examples.groups if plan.shuffle_by_row else None
+        return step_examples(plan.examples, plan.global_batch, plan.order_seed, plan.position(step), groups)
 
     def take(self, step: int, batch: Batch) -> StepResult:
         if not self.fitter:

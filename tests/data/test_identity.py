@@ -1,19 +1,15 @@
 """Unchanged data keeps the fingerprint that checkpoints hold, and a difference is explained."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from steadytune.checkpoint.manifest import read_manifest
 from steadytune.data.identity import data_differences, data_identity
 from steadytune.identity import DataIdentity
-from tests.support.rows import chat, load, prepare_files, turn
+from tests.support.rows import chat, load, prepare_files
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
-
-
-def as_first_released(prepared):
-    return replace(data_identity(prepared), flags=None)
 
 
 def test_the_data_of_a_released_checkpoint_is_the_same_data():
@@ -22,13 +18,10 @@ def test_the_data_of_a_released_checkpoint_is_the_same_data():
     assert data_differences(saved, data_identity(prepared)) == []
 
 
-def test_a_corrected_label_is_named_with_a_way_on_that_works(prepare_rows):
-    messages = chat("q", "wrong", "q", "a")["messages"]
-    saved = as_first_released(prepare_rows([{"messages": messages}]))  # That release ignored the mark.
-    rows = [{"messages": [messages[0], turn("assistant", "wrong", loss=False), *messages[2:]]}]
-    (text,) = data_differences(saved, data_identity(prepare_rows(rows)))
-    assert '"loss"' in text and "--columns unused=FIELD" in text
-    assert data_differences(saved, data_identity(prepare_rows(rows, columns="unused=loss"))) == []
+def test_an_edited_file_is_named(prepare_rows):
+    saved = data_identity(prepare_rows([chat("q", "a")]))
+    (text,) = data_differences(saved, data_identity(prepare_rows([chat("q", "b")])))
+    assert "the rows that were read have changed" in text
 
 
 def test_a_changed_flag_is_named(prepare_rows):

@@ -124,14 +124,12 @@ def test_a_name_that_runs_as_32_bit_adamw_says_so(config, capsys, flags, said):
     assert capsys.readouterr().out.count(said) == 1
 
 
-def test_a_run_of_release_0_1_keeps_32_bits_until_it_is_told_otherwise(tmp_path):
+def test_a_run_of_release_0_1_is_told_that_an_8_bit_name_changes_its_optimizer(tmp_path, capsys):
     fixture = ROOT / "tests" / "fixtures" / "format-1"
-    flags = {"optim": "adamw_8bit", "lr_scheduler_type": "constant_with_warmup", **SAVING}
+    flags = {"optim": "adamw_8bit", "lr_scheduler_type": "constant_with_warmup", "max_steps": 4, **SAVING}
     run = small_run(fixture / "model", fixture / "chats.jsonl", tmp_path / "out", **flags)
     shutil.copytree(fixture / "finished" / "checkpoint-3", tmp_path / "out" / "checkpoint-3")
-    plain = stopped_at(run, 3, tmp_path / "plain", optim="adamw_torch", max_steps=5)
-    for each in (plain, replace(run, max_steps=4), replace(run, max_steps=5)):
-        steadytune.train(each)
-    assert_same_checkpoint(run, plain, 5)
-    steadytune.train(replace(run, max_steps=6, optim="lean"))
-    assert optimizer_of(run, 6) == "lean"
+    steadytune.train(stopped_at(run, 3, tmp_path / "plain", optim="adamw_torch"))
+    assert "Changed: optimizer" not in capsys.readouterr().out
+    steadytune.train(run)
+    assert "Changed: optimizer, from adamw to lean" in capsys.readouterr().out and optimizer_of(run, 4) == "lean"

@@ -1,0 +1,161 @@
+"""Runs whose data gives other examples today, because a later version of steadytune has corrected the labels.
+
+Every run is labelled by today's rules. One whose examples have changed stops once, and goes on with the new ones when
+--resume_from_checkpoint names its checkpoint. A change that is known to be the user's is refused.
+"""
+
+import logging
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..checkpoint.output_record import OutputRecord
+from ..checkpoint.run_state import RunState
+from ..config import Config
+from ..data.identity import changed_flags, describe_difference, sources_changed
+from ..data.prepare import deciding_flags
+from ..errors import UserError
+from ..file_names import RUN_CONFIG
+from ..hashing import hash_of_package
+from ..identity import DataIdentity
+from ..schedule import Plan, new_plan
+from .candidates import absolute, names_own_start
+
+logger = logging.getLogger(__name__)
+
+# Where today's rules refuse rows that an earlier version took, their message advises one of these flags.
+_ADVISED_FLAGS = {"columns", "dataset_text_field", "drop_reasoning", "model_max_length"}
+# These choose the examples too, and only run_config.yaml records them.
+_INPUT_FLAGS = (
+    *("data_path", "dataset_name", "dataset_config_name", "add_tokens"),
+    *("eval_data_path", "dataset_test_split", "max_eval_samples"),
+)
+
+
+def is_from_another_version(state: RunState) -> bool:
+    """Whether other code than today's labelled the run's data, so that the rules may have changed."""
+    return state.identity.data.labelled_by != hash_of_package()
+
+
+def may_be_corrected(saved: RunState, current: DataIdentity, config: Config) -> bool:
+    """Whether the examples differ from the `saved` run's, and a change of steadytune's rules can be the cause."""
+    data = saved.identity.data
+    if data.fingerprint == current.fingerprint or not is_from_another_version(saved):
+        return False
+    return not sources_changed(data, current) and _changed_labelling(data, current, config).keys() <= _ADVISED_FLAGS
+
+
+def changed_data_flags(saved: DataIdentity, current: DataIdentity | None, config: Config, out: Path) -> list[str]:
+    """Describe each flag of the data that is known to differ from the run's, whose output folder is `out`."""
+    found = list(_changed_labelling(saved, current, config).values())
+    try:
+        settings = yaml.safe_load((out / RUN_CONFIG).read_text(encoding="utf-8"))
+    except (OSError, ValueError, yaml.YAMLError):
+        return found
+    for name in _INPUT_FLAGS if isinstance(settings, dict) else ():
+        before, now = _words(settings.get(name)), _words(getattr(config, name))
+        if [Path(word).name for word in before] != [Path(word).name for word in now]:  # A project may move.
+            found.append(f"--{name} was {' '.join(before)}, and is now {' '.join(now)}")
+    return found
+
+
+def _changed_labelling(saved: DataIdentity, current: DataIdentity | None, config: Config) -> dict[str, str]:
+    changed = changed_flags(saved, deciding_flags(config))
+    if current is None:
+        return changed
+    # Where a checkpoint stands in for the base, the data is read under other flags than the command's. A run may have
+    # recorded either.
+    as_read = changed_flags(saved, current.flags or {})
+    return {name: phrase for name, phrase in changed.items() if name in as_read}
+
+
+def _words(value: Any) -> list[str]:
+    """A flag's value, as a command line has it."""
+    values = value if isinstance(value, list | tuple) else [value]
+    return [str(each) for each in values if each] or ["not given"]
+
+
+def with_corrected_labels(
+    saved: RunState, current: DataIdentity, config: Config, ranks: int, checkpoint: Path
+) -> RunState:
+    """The `saved` state, planned for the `current` examples. Raises unless the user has agreed to go on with them."""
+    flags = changed_data_flags(saved.identity.data, current, config, checkpoint.parent)
+    cause = _cause(saved.identity.data, current, flags, checkpoint)
+    _check_updates_are_left(saved, config, ranks, checkpoint, cause)
+    plan = _corrected_plan(saved, current.examples, config, ranks)
+    effects = _effects(saved, plan, config)
+    if not _is_accepted(saved, current, config, checkpoint):
+        raise UserError(
+            f"{cause} To go on from step {saved.step} with today's labels, add --resume_from_checkpoint "
+            f"{shlex.quote(str(checkpoint))} to the command. {effects} To start over, give a new --output_dir."
+        )
+    logger.warning("%s The run goes on with today's labels. %s", cause, effects)
+    state = replace(saved, plan=plan, earlier_data=[*saved.earlier_data, saved.identity.data.fingerprint])
+    state.other_starts = [*saved.other_starts, *filter(None, [saved.named_start, absolute(str(checkpoint))])]
+    if state.eval_fingerprint is None:  # Nothing can show that the evaluation data has kept its labels.
+        state.comparable_from = len(state.log_history)
+    return state
+
+
+def _cause(saved: DataIdentity, current: DataIdentity, flags: list[str], checkpoint: Path) -> str:
+    """Say why the examples differ, and claim no more than the checkpoint shows."""
+    differs = f"The data differs from that of {checkpoint} ({describe_difference(saved, current)})."
+    corrected = "the labels were corrected since an earlier version of steadytune saved it"
+    if flags:
+        return f"{differs} Either {corrected}, or the flags are the cause: {'; '.join(flags)}."
+    if saved.sources == current.sources:
+        return (
+            f"{differs} Its rows and flags are the same, so {corrected}, unless you have changed the tokenizer or a "
+            "template's file."
+        )
+    return f"{differs} Either {corrected}, or the data or its flags have changed. The checkpoint does not show which."
+
+
+def _check_updates_are_left(saved: RunState, config: Config, ranks: int, checkpoint: Path, cause: str) -> None:
+    """Refuse to only export. The run would give the weights today's template and tokenizer, which they never saw."""
+    total = new_plan(config, saved.plan.examples, ranks, saved.plan.fixed_on_resume()).total_steps
+    if saved.step >= total or saved.out_of_patience(config.early_stopping_patience):
+        limit = "--num_train_epochs or --max_steps" if saved.step >= total else "--early_stopping_patience"
+        best = saved.best() if config.load_best_model_at_end else None
+        exported = checkpoint.with_name(f"checkpoint-{best.step}") if best else checkpoint
+        raise UserError(
+            f"{cause} This command has no update left to make. To have the model as it was trained, run: steadytune "
+            f"checkpoint export {shlex.quote(str(exported))}\nTo train it further on today's labels, raise {limit}, "
+            f"and add --resume_from_checkpoint {shlex.quote(str(checkpoint))} to the command."
+        )
+
+
+def _corrected_plan(saved: RunState, examples: int, config: Config, ranks: int) -> Plan:
+    """Plan to go on at the same step and the same share of the same epoch, in the order of the new examples.
+
+    A run at step 6, with 4 updates an epoch, has done 1.5 epochs. With 10 updates an epoch it goes on at update 15 of
+    the new order, so its `data_offset` is -9, and 3 epochs end at step 21.
+    """
+    fixed = saved.plan.fixed_on_resume() | {"shuffle_by_row": True, "data_offset": 0}
+    steps_per_epoch = new_plan(config, examples, ranks, fixed).steps_per_epoch
+    position = saved.plan.position(saved.step) * steps_per_epoch // saved.plan.steps_per_epoch
+    return new_plan(config, examples, ranks, fixed | {"data_offset": saved.step - position})
+
+
+def _effects(saved: RunState, plan: Plan, config: Config) -> str:
+    text = f"It then ends at step {plan.total_steps:,}, and keeps what it has learned from the earlier labels."
+    if plan.position(saved.step) % plan.steps_per_epoch:
+        text += " In the epoch under way, some examples may come twice and others not at all."
+    if config.eval_fraction or config.validation_split_percentage:
+        text += " Rows that are held out now may have been trained on already."
+    return text
+
+
+def _is_accepted(saved: RunState, current: DataIdentity, config: Config, checkpoint: Path) -> bool:
+    """Whether this command asks to go on with the `current` examples, or one did that was killed before it saved."""
+    record = OutputRecord.read(Path(config.output_dir)) if config.output_dir else None
+    if record and record.accepted_data == current.fingerprint:
+        return True
+    named = config.resume_from_checkpoint
+    if not named:
+        return False
+    # A requeued job still carries the flag from an earlier start, which says nothing of these labels.
+    return absolute(named) == str(checkpoint.resolve()) or not names_own_start(config, saved)
