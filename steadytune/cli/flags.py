@@ -19,6 +19,8 @@ _DISPLACES = (
     *EXCLUSIVE,
     *((second, first) for first, second in EXCLUSIVE),
     *(("data_path", name) for name in ("dataset_config_name", "dataset_train_split", "dataset_test_split")),
+    ("resume_from_checkpoint", "init_from_checkpoint"),
+    ("init_from_checkpoint", "resume_from_checkpoint"),
     ("warmup_steps", "warmup_ratio"),
     ("warmup_ratio", "warmup_steps"),
     ("num_train_epochs", "max_steps"),

@@ -24,7 +24,6 @@ EXCLUSIVE = (
     ("template", "chat_template_path"),
     ("bf16", "fp16"),
     ("deepspeed", "fsdp"),
-    ("resume_from_checkpoint", "init_from_checkpoint"),
 )
 
 

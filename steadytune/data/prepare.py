@@ -77,6 +77,7 @@ class Prepared:
     eval_summary: Summary | None  # Of evaluation data that is not held out.
     shares: list[Share]
     flags: dict[str, str]  # As a checkpoint records them, to tell what changed.
+    source_digests: list[str]  # Of the training files or datasets, for the same purpose.
     # Reads the rows of `train` again, as in `Loader.source_texts`.
     source_texts: Callable[[], Iterator[tuple[int, SourceText]]] = field(compare=False, repr=False)
 
@@ -176,7 +177,8 @@ def prepare(
         summary=summary,
         eval_summary=eval_summary,
         shares=shares,
-        flags={name: _spelled(getattr(config, name)) for name in _DECIDING_FLAGS},
+        flags=deciding_flags(config),
+        source_digests=data.source_digests,
         source_texts=partial(loader.source_texts, groups),
     )
 
@@ -254,6 +256,11 @@ def describe_thinking(settings: Iterable[Thinking]) -> str:
         for reasoned, kwargs, answers in settings
     ]
     return f"chat_template_kwargs set from the answers: {', '.join(parts)}"
+
+
+def deciding_flags(config: Config) -> dict[str, str]:
+    """The flags that decide the training examples, as a checkpoint records them."""
+    return {name: _spelled(getattr(config, name)) for name in _DECIDING_FLAGS}
 
 
 def _spelled(value: Any) -> str:

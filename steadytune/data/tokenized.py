@@ -25,6 +25,7 @@ class Tokenized(NamedTuple):
     summary: Summary
     examples: Examples
     everything: Selection  # One array for each group.
+    source_digests: list[str]
 
     def select(self, selection: Selection) -> Examples:
         if selection is self.everything:
@@ -41,7 +42,8 @@ class Loader:
 
     def load(self, groups: Sequence[Group], what: str) -> Tokenized:
         sources = [source for group in groups for source in group.sources]
-        path, summary = self._tokenize(sources)
+        versions = list(map(_version, sources))
+        path, summary = self._tokenize(sources, versions)
         for_chats, for_instructions = self.labelling.templates
         mixed = summary.chats and summary.counts["instruction"]
         if mixed and for_chats != for_instructions:
@@ -49,7 +51,8 @@ class Loader:
         # Bad rows are cached too, so that neither the other ranks nor a rerun with --skip_bad_rows tokenize again.
         check(summary, sources, what, self.labelling, self.config.skip_bad_rows)
         examples = Examples(path)
-        return Tokenized(path, summary, examples, by_source(examples.rows, _row_counts(groups, summary)))
+        everything = by_source(examples.rows, _row_counts(groups, summary))
+        return Tokenized(path, summary, examples, everything, [digest for _, digest in versions])
 
     def source_texts(self, groups: Sequence[Group]) -> Iterator[tuple[int, SourceText]]:
         """Each row's number, and the text behind its last example. Rows that came as token ids have none."""
@@ -60,9 +63,8 @@ class Loader:
         """One that gives this template to every kind of row."""
         return replace(self, labelling=replace(self.labelling, templates=(template, template)))
 
-    def _tokenize(self, sources: Sequence[Source]) -> tuple[Path, Summary]:
+    def _tokenize(self, sources: Sequence[Source], versions: Sequence[tuple[object, str]]) -> tuple[Path, Summary]:
         config, tokenizer = self.config, self.tokenizer
-        versions = list(map(_version, sources))
 
         def make(path: Path) -> Summary:
             encoder = Encoder(tokenizer, self.labelling)

@@ -61,7 +61,7 @@ def _listing(title: str, first: list[tuple[int, str]], total: int, sources: Sequ
 def _warn_of_losses(summary: Summary, what: str, labelling: Labelling) -> None:
     counts = summary.counts
     if counts["tokens_lost"]:
-        remedy = "An answer that is cut has no end token. Without --model_max_length, nothing is cut."
+        remedy = "An answer that is cut has no end token. A new run cuts only if given --model_max_length."
         if counts["text"] and not labelling.block_size:
             remedy = (
                 f"Cut plain text into pieces with --block_size {labelling.max_length}, or raise --model_max_length."

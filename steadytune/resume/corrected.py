@@ -27,7 +27,7 @@ from .candidates import absolute, names_own_start
 logger = logging.getLogger(__name__)
 
 # Where today's rules refuse rows that an earlier version took, their message advises one of these flags.
-_ADVISED_FLAGS = {"columns", "dataset_text_field", "drop_reasoning", "model_max_length"}
+_ADVISED_FLAGS = {"columns", "dataset_text_field", "drop_reasoning", "model_max_length", "tags_in_text"}
 # These choose the examples too, and only run_config.yaml records them.
 _INPUT_FLAGS = (
     *("data_path", "dataset_name", "dataset_config_name", "add_tokens"),
