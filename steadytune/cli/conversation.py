@@ -12,7 +12,8 @@ from transformers import AutoConfig, GenerationConfig
 
 from ..checkpoint.model_files import holds_model
 from ..checkpoint.run_state import RunState
-from ..data.labels.chat_format import any_of
+from ..data.labels.chat_format import REASONING_TAGS, any_of
+from ..data.read.thoughts import split_thought
 from ..errors import UserError, one_line
 from ..file_names import ADAPTER_CONFIG
 from ..model.architecture import is_for_wrapper, load_config
@@ -58,7 +59,7 @@ def converse(
                 ids = prompter.ids(turns)
                 (generated,) = writer.generate([ids], writer.room(ids, max_new_tokens), writer.model.device).tolist()
                 answer = writer.read(generated).text
-                turns.append({"role": "assistant", "content": _without_reasoning(answer, writer.tokenizer)})
+                turns.append(_as_message(answer, writer.tokenizer))
                 print(printable(answer), flush=True)
 
 
@@ -70,14 +71,17 @@ def _prompter(tokenizer: Any, state: RunState | None, system: str | None, kwargs
     return Prompter(tokenizer, state.plain_text, system, {**state.chat_template_kwargs, **kwargs})
 
 
-def _without_reasoning(answer: str, tokenizer: Any) -> str:
-    """What a server hands back as an answer's content: the text after the last of the template's own tags.
+def _as_message(answer: str, tokenizer: Any) -> dict[str, str]:
+    """An answer as a server hands it back: its thought apart, and as content what follows the template's last tag.
 
     A template in the harmony format refuses an earlier answer that still has its channels.
     """
-    template = str(tokenizer.chat_template)
-    tags = [token for token in tokenizer.get_added_vocab() if token.strip() and token in template]
-    return re.split(any_of(tags), answer)[-1].strip() or answer
+    template, message = str(tokenizer.chat_template), {"role": "assistant"}
+    tags = {token for token in tokenizer.get_added_vocab() if token.strip() and token in template}
+    if not tags.isdisjoint(REASONING_TAGS) and (inline := split_thought(answer)):
+        answer, message["reasoning_content"] = inline.rest, inline.thought
+    message["content"] = re.split(any_of(tags - {*REASONING_TAGS}), answer)[-1].strip() or answer
+    return message
 
 
 def _next_line() -> str | None:

@@ -3,6 +3,8 @@
 import io
 from dataclasses import replace
 
+import pytest
+
 import steadytune
 from steadytune.cli import main
 from steadytune.model.generation import Answer, Writer
@@ -26,18 +28,25 @@ SWITCHED = (
     "{{ tone }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}{# <think></think> #}"
 )
+TAGS = ("<|im_start|>", "<|im_end|>", "<think>", "</think>")
 
 
-def test_samples_and_the_chat_are_prompted_as_the_rows_were(config, tmp_path, monkeypatch):
-    tokenizer = byte_level_tokenizer(("<|im_start|>", "<|im_end|>", "<think>", "</think>"), chat_template=SWITCHED)
-    rows = write_rows(tmp_path / "rows.jsonl", [chat(question, "b", system="Be brief.") for question in "acd"])
-    prompts, generate = [], Writer.generate
+@pytest.fixture
+def prompts(monkeypatch):
+    """The text of every prompt that a model is given."""
+    seen, generate = [], Writer.generate
 
     def recorded(writer, batch, *others, **options):
-        prompts.extend(map(tokenizer.decode, batch))
+        seen.extend(map(writer.tokenizer.decode, batch))
         return generate(writer, batch, *others, **options)
 
     monkeypatch.setattr(Writer, "generate", recorded)
+    return seen
+
+
+def test_samples_and_the_chat_are_prompted_as_the_rows_were(config, tmp_path, monkeypatch, prompts):
+    tokenizer = byte_level_tokenizer(TAGS, chat_template=SWITCHED)
+    rows = write_rows(tmp_path / "rows.jsonl", [chat(question, "b", system="Be brief.") for question in "acd"])
     monkeypatch.setattr(Writer, "read", lambda *_: Answer("<think>Hm.</think> Yes.", True))
     flags = {"sample_prompts": "hi", "sample_max_new_tokens": 1, "chat_template_kwargs": {"tone": "dry"}}
     model = write_model(tmp_path / "model", tokenizer=tokenizer)
@@ -57,3 +66,13 @@ def test_samples_and_the_chat_are_prompted_as_the_rows_were(config, tmp_path, mo
     assert prompts_of_chat(tmp_path / "out" / "merged") == [first, f"{first}Yes.<|im_end|>{question}"]
     own = prompts_of_chat(tmp_path / "out", "--system", "", "--chat_template_kwargs", '{"tone": "warm"}')
     assert own[0] == f"warm{question}"
+
+
+@pytest.mark.parametrize("answer", ['Use split("</think>")[-1].', '<think>\nHm.\n</think>\n\nUse "</think>".'])
+def test_an_earlier_answer_goes_back_as_chatml_taught_it(config, tmp_path, monkeypatch, prompts, answer):
+    model = write_model(tmp_path / "model", tokenizer=byte_level_tokenizer(TAGS))
+    steadytune.train(replace(config, model_name_or_path=model, max_steps=1, template="chatml"))
+    monkeypatch.setattr(Writer, "read", lambda *_: Answer(answer, True))
+    monkeypatch.setattr("sys.stdin", io.StringIO("hi\nhi\n"))
+    assert main(["chat", str(config.output_dir), "--max_new_tokens", "1"]) == 0
+    assert prompts[1].startswith(f"{prompts[0]}{answer}<|im_end|>")

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..read.records import BadRow
+from ..read.thoughts import InlineThought, split_thought
 from ..read.tools import Message
 from .chat_format import REASONING_TAGS, ChatFormat, any_of, mark
 
@@ -17,23 +18,15 @@ _ON_AND_OFF = ((True, False), ("high", "none"), ("on", "off"), ("thinking", "cha
 # Whoever gives one of these has said whether the model thinks, under any template.
 _USUAL_SWITCHES = ("enable_thinking", "thinking", "reasoning_effort")
 _QUESTION: Message = {"role": "user", "content": mark(0)}
+_OPENING, _CLOSING = REASONING_TAGS
+_INLINE_ANSWER: Message = {"content": f"{_OPENING}{mark(8)}{_CLOSING}{mark(1)}"}
+# Many templates cut an answer at every reasoning tag. They are given these in place of the tags that are mere text.
+_ALIASES = {_OPENING: "<\U0010efff>", _CLOSING: "</\U0010efff>"}
 
 
 def has_reasoning(answer: Message) -> bool:
-    inline = _split_inline(answer["content"], *REASONING_TAGS)
-    return bool(answer.get("reasoning_content", "").strip() or (inline and inline[0]))
-
-
-def _split_inline(content: str, opening: str, closing: str) -> tuple[str, str] | None:
-    """The thought that `content` begins with, and the rest. Data lacks the opening where its prompts had it."""
-    before, closed, rest = content.partition(closing)
-    if not closed:
-        return None
-    thought = before.lstrip().removeprefix(opening)
-    only_mentions_the_tag = opening not in before and before.endswith((" ", "`")) and not rest.startswith("\n")
-    if opening in thought or only_mentions_the_tag:
-        return None
-    return thought.strip(), rest.lstrip()
+    inline = split_thought(answer["content"])
+    return bool(answer.get("reasoning_content", "").strip() or (inline and inline.thought))
 
 
 class Switch(NamedTuple):
@@ -44,7 +37,11 @@ class Switch(NamedTuple):
 
 
 class ReasoningFormat:
-    """Learned by rendering known text, as `ChatFormat` is."""
+    """How a template takes and writes reasoning, learned by rendering known text.
+
+    Most templates for reasoning models write a field of the message. Some know the tags but have no field, and write
+    an inline thought as it stands or cut it out. For those, `finish_answer` writes the thought.
+    """
 
     def __init__(self, chat: ChatFormat) -> None:
         self._chat = chat
@@ -53,13 +50,17 @@ class ReasoningFormat:
         self._own_names = {name for switch in switches for name in switch.off}
         self._off_by_default = bool(switches) and self._prompt({}) == self._prompt(switches[0].off)
         self._field = _FIELDS[0]
-        self._reads_inline = True
+        self._inline_only = False  # The template knows the tags, but has no field.
+        # Whether it writes an inline thought as the model would: with both tags, and with the closing one alone.
+        self._reads_opened = self._reads_unopened = True
         self._opening_tag, self._closing_tag = REASONING_TAGS
         self._opening, self._closing = "<think>", "\n</think>\n\n"  # With the text that belongs to the tags.
         for field in _FIELDS:
             if mark(8) in (text := self._render_answer({"content": mark(1), field: mark(8)})):
                 self._learn_field(field, text)
                 break
+        else:
+            self._learn_inline()
         self._tags = re.compile(any_of({*REASONING_TAGS, self._opening_tag, self._closing_tag}))
 
     def is_automatic(self, row_kwargs: Mapping[str, Any]) -> bool:
@@ -87,12 +88,12 @@ class ReasoningFormat:
         """Moves the reasoning to where the template looks for it. A template would write a blank one too."""
         reasoning = answer.pop("reasoning_content", "")
         if inline := self._inline(answer["content"]):
-            thought, rest = inline
-            template_reads_it = self._reads_inline and REASONING_TAGS[1] in answer["content"]
+            thought, rest, _ = inline
+            needs_field = not (self._inline_only or self._reads(answer["content"], inline))
             if reasoning.strip():
                 if thought in ("", reasoning.strip()):  # The row has it in both places.
                     answer["content"] = rest
-            elif not template_reads_it or (self.switch and not thought):
+            elif needs_field or (self.switch and not thought):
                 reasoning, answer["content"] = thought, rest
         if reasoning.strip():
             answer["reasoning_content"] = answer[self._field] = reasoning
@@ -100,14 +101,63 @@ class ReasoningFormat:
     def remove(self, answer: Message) -> None:
         answer.pop("reasoning_content", None)
         if inline := self._inline(answer["content"]):
-            answer["content"] = inline[1]
+            answer["content"] = inline.rest
 
-    def is_lost(self, answer: Message, written: str) -> bool:
-        """Whether `written`, which the template made of the answer, lacks any of it. White space does not count."""
-        parts = [*self._tags.split(answer["content"]), answer.get("reasoning_content", "")]
-        if len(parts) == 2 and not parts[1]:
-            return False
-        return any(_squeezed(part) not in _squeezed(written) for part in parts)
+    def prepare_answer(self, answer: Message) -> Message:
+        """The answer that is being taught, in a form that the template leaves whole. Most are returned as they are.
+
+        `finish_answer` restores what this hides or takes out. History needs neither: a server renders it as it is.
+        """
+        content = answer["content"]
+        if "think>" not in content and not (self._inline_only and "reasoning_content" in answer):
+            return answer
+        inline = None if "reasoning_content" in answer else split_thought(content)
+        if inline is None:
+            content = _hide_tags(content)
+        elif self._inline_only and not self._reads(content, inline):
+            content = _hide_tags(inline.rest)
+        else:
+            before, after = content[: inline.closed_at], content[inline.closed_at + len(_CLOSING) :]
+            start = before.index(_OPENING) + len(_OPENING) if before.lstrip().startswith(_OPENING) else 0
+            content = before[:start] + _hide_tags(before[start:]) + _CLOSING + _hide_tags(after)
+        prepared = answer | {"content": content}
+        if self._inline_only:
+            prepared.pop("reasoning_content", None)
+        return answer if prepared == answer else prepared
+
+    def finish_answer(self, answer: Message, prompt: str, written: str) -> str:
+        """All that the model writes after `prompt`, given what the template wrote for `prepare_answer(answer)`."""
+        thought = self._withheld_thought(answer)
+        if thought is not None:
+            written = self._with_thought(thought, prompt, written)
+        for tag, alias in _ALIASES.items():
+            written = written.replace(alias, tag)
+        return written
+
+    def check_kept(self, answer: Message, written: str) -> None:
+        """Refuse an answer of which `written`, the template's text for it, lacks a part. White space does not count."""
+        content, reasoning = answer["content"], answer.get("reasoning_content", "")
+        if not (reasoning or self._tags.search(content)):
+            return
+        if inline := self._inline(content):
+            content, reasoning = inline.rest, reasoning or inline.thought
+        template, squeezed = self._chat.template.name, _squeezed(written)
+        if any(_squeezed(part) not in squeezed for part in self._tags.split(reasoning)):
+            raise BadRow(
+                f"the template {template} leaves out an answer's reasoning; "
+                "give --template chatml, which writes it, or --drop_reasoning to train without it"
+            )
+        if any(_squeezed(part) not in squeezed for part in self._tags.split(content)):
+            raise BadRow(
+                f"the template {template} leaves out part of an answer's text; give --template chatml, which keeps it"
+            )
+
+    def no_room(self) -> BadRow:
+        """The error for reasoning after a prompt that has turned thinking off."""
+        return BadRow(
+            f"an answer has reasoning, but the prompt of the template {self._chat.template.name} leaves no room for "
+            "it; turn thinking on in chat_template_kwargs, or give --drop_reasoning"
+        )
 
     def is_open(self, text: str) -> bool:
         """Whether the text ends inside a thought."""
@@ -119,11 +169,37 @@ class ReasoningFormat:
             return self._closing + written
         return written.removeprefix(self._opening)
 
-    def _inline(self, content: str) -> tuple[str, str] | None:
+    def _inline(self, content: str) -> InlineThought | None:
         """A thought in the template's own tags, as the model's raw output has it, or in the usual ones."""
         if content.startswith(self._opening) and self._opening_tag not in self._chat.markers:
-            return _split_inline(content, self._opening, self._closing_tag)
-        return _split_inline(content, *REASONING_TAGS)
+            return split_thought(content, self._opening, self._closing_tag)
+        return split_thought(content)
+
+    def _reads(self, content: str, inline: InlineThought) -> bool:
+        """Whether the template, given this content with its inline thought, writes what the model would."""
+        if not content.startswith(_CLOSING, inline.closed_at):  # The thought is in the template's own tags.
+            return False
+        return self._reads_opened if content.lstrip().startswith(_OPENING) else self._reads_unopened
+
+    def _withheld_thought(self, answer: Message) -> str | None:
+        """The reasoning that `prepare_answer` keeps from the template."""
+        if not self._inline_only:
+            return None
+        if "reasoning_content" in answer:
+            return str(answer["reasoning_content"]).strip()
+        inline = split_thought(answer["content"])
+        return inline.thought if inline and not self._reads(answer["content"], inline) else None
+
+    def _with_thought(self, thought: str, prompt: str, written: str) -> str:
+        """Put the thought before an answer that was written without one, with those tags that are not there yet."""
+        if prompt.rstrip().endswith(_CLOSING):
+            raise self.no_room()
+        if not written.lstrip().startswith(_CLOSING):
+            written = self._closing + written
+        opening = "" if prompt.rstrip().endswith(_OPENING) else _OPENING
+        if written.startswith("\n") and not (prompt + opening).endswith("\n"):
+            opening += "\n"  # Both tags have a line of their own, or neither has.
+        return opening + thought + written
 
     def _learn_field(self, field: str, text: str) -> None:
         self._field = field
@@ -133,13 +209,30 @@ class ReasoningFormat:
         if opening_tags and closing_tags:
             self._opening_tag, self._closing_tag = opening_tags[-1], closing_tags[0]
             self._opening = before[before.rfind(self._opening_tag) :]
-        inline = self._render_answer({"content": f"<think>{mark(8)}</think>{mark(1)}"})
-        self._reads_inline = _squeezed(inline) == _squeezed(text)
+        self._reads_opened = _squeezed(self._render_answer(_INLINE_ANSWER)) == _squeezed(text)
+        unopened = self._render_answer({"content": f"{mark(8)}{_CLOSING}{mark(1)}"})
+        self._reads_unopened = self._reads_opened and _OPENING in unopened + self._thinking_prompt()
 
-    def _render_answer(self, fields: Message) -> str:
+    def _learn_inline(self) -> None:
+        """A template knows the tags if its prompt has one, or if it cuts the thought out of an earlier answer."""
+        last = self._render_answer(_INLINE_ANSWER)
+        earlier = self._render_answer(_INLINE_ANSWER, [_QUESTION, {"role": "assistant", "content": mark(2)}])
+        cuts_thoughts = mark(1) in earlier and mark(8) not in earlier
+        self._inline_only = cuts_thoughts or _OPENING in self._thinking_prompt()
+        if self._inline_only:
+            self._reads_unopened = mark(8) in last
+            # One that opens a thought before every answer would write the opening tag twice.
+            self._reads_opened = mark(8) in last and last.partition(mark(0))[2].count(_OPENING) == 1
+
+    def _thinking_prompt(self) -> str:
+        with suppress(BadRow):
+            return self._prompt(self.switch.on if self.switch else {})
+        return ""
+
+    def _render_answer(self, fields: Message, later: Sequence[Message] = ()) -> str:
         with suppress(BadRow):
             kwargs = self.switch.on if self.switch else {}
-            return self._chat.render([_QUESTION, {"role": "assistant", **fields}], kwargs=kwargs)
+            return self._chat.render([_QUESTION, {"role": "assistant", **fields}, *later], kwargs=kwargs)
         return ""
 
     def _find_switches(self) -> list[Switch]:
@@ -162,6 +255,12 @@ class ReasoningFormat:
 
     def _prompt(self, kwargs: dict[str, Any]) -> str:
         return self._chat.render([_QUESTION], prompt=True, kwargs=kwargs)
+
+
+def _hide_tags(text: str) -> str:
+    for tag, alias in _ALIASES.items():
+        text = text.replace(tag, alias)
+    return text
 
 
 def _squeezed(text: str) -> str:
