@@ -17,6 +17,7 @@ from ..data.prepare import Prepared, Thinking, describe_thinking
 from ..model.assets import ModelAssets
 from ..model.loading.base_model import BaseModelRef
 from .loader import Loader
+from .serving import SERVING_CHATML
 
 CARD = "README.md"
 
@@ -91,6 +92,7 @@ def card_text(facts: RunFacts, assets: ModelAssets, base: BaseModelRef, loader: 
         "## Use",
         _block("python", _example(assets, base, loader, facts)),
         *notes,
+        *([SERVING_CHATML] if _has_chatml_with_tools(facts, assets) else []),
         *([_LOCAL_BASE] if adapter and (base.altered or not on_hub) else []),
         "## Training",
         "\n".join(f"- {label}: {text}" for label, text in _summary(facts).items()),
@@ -98,6 +100,11 @@ def card_text(facts: RunFacts, assets: ModelAssets, base: BaseModelRef, loader: 
         _block("text", "\n".join(flags)),
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _has_chatml_with_tools(facts: RunFacts, assets: ModelAssets) -> bool:
+    """The template's name is not enough, since a checkpoint brings the text that it was trained with."""
+    return facts.template == "chatml" and not facts.state.plain_text and "<tool_call>" in assets.tokenizer.chat_template
 
 
 def _summary(facts: RunFacts) -> dict[str, str]:

@@ -9,6 +9,12 @@ from ..model.loading.base_model import BaseModelRef
 
 SERVING_A_MODEL = "vLLM, SGLang and llama.cpp's converter take the whole model."
 SERVING_IN_FLOAT32 = "To keep it, give vLLM or SGLang --dtype float32, and llama.cpp's converter --outtype f32."
+SERVING_CHATML = (
+    "The chat template writes tools, calls and reasoning in the form of Hermes and Qwen. To get calls back as calls, "
+    "give llama-server `--jinja`, and vLLM `--enable-auto-tool-choice --tool-call-parser hermes`. If the model was "
+    "taught to reason, send each answer back with its `reasoning_content`, as in training. vLLM then also needs "
+    "`--reasoning-parser deepseek_r1` if `<think>` and `</think>` are tokens of their own, and `olmo3` if not."
+)
 
 
 def serving_an_adapter(settings: Any, base: BaseModelRef, adds_tokens: bool, merged: bool) -> str:

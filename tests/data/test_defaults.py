@@ -45,7 +45,7 @@ def test_text_past_the_context_is_split(prepare_rows, tokenizer):
 
 def test_reasoning_is_dropped_only_when_asked(prepare_rows, tokenizer):
     with pytest.raises(UserError, match="--drop_reasoning"):
-        prepare_rows([REASONED], template="chatml")
+        prepare_rows([REASONED], template="vicuna")
     rows = [REASONED, chat("q", "<think>\nbecause\n</think>\n\na")]
     examples = prepare_rows(rows, template="chatml", drop_reasoning=True).train
     assert [learned(tokenizer, example) for example in examples] == [["a<|im_end|>"]] * 2

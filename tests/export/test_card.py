@@ -57,6 +57,12 @@ def test_the_card_holds_no_folder_and_no_key(config):
     assert "--data_path chats.jsonl" in text and """--lr_scheduler_kwargs '{"num_cycles": 1}'""" in text
 
 
+def test_the_card_of_a_chatml_model_says_what_servers_need(config):
+    steadytune.train(replace(config, max_steps=1, template="chatml"))
+    card = Path(config.output_dir, "README.md").read_text()
+    assert "`--jinja`" in card and "`--enable-auto-tool-choice --tool-call-parser hermes`" in card
+
+
 def test_the_users_readme_stays(config):
     readme = Path(config.output_dir, "README.md")
     readme.parent.mkdir()

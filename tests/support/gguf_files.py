@@ -4,11 +4,15 @@ import json
 import runpy
 import subprocess
 import sys
+import time
+from contextlib import contextmanager, suppress
 from functools import cache
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
 from tests.support.other_tools import llama_cpp_programs, llama_cpp_source
+from tests.support.ranks import free_port
 
 
 def _gguf():
@@ -51,3 +55,31 @@ def tokenize(model, text):
     """The ids, and the log, which names the model's special tokens."""
     ids, log = run_program("llama-tokenize", "--model", model, "--ids", "--no-escape", "--stdin", text=text)
     return json.loads(ids), log
+
+
+@contextmanager
+def llama_server(model):
+    """Serves the model on the loopback interface. Yields a function that posts JSON to a path, or gets it."""
+    port, opener = free_port(), build_opener(ProxyHandler({}))
+
+    def ask(path, **body):
+        data = json.dumps(body).encode() if body else None
+        request = Request(f"http://127.0.0.1:{port}{path}", data, {"Content-Type": "application/json"})
+        with opener.open(request, timeout=600) as response:
+            return json.load(response)
+
+    def is_ready():
+        with suppress(OSError):  # It refuses connections at first, and answers 503 while it loads.
+            return ask("/health")
+
+    options = ["--jinja", "--host", "127.0.0.1", "--port", port, "--threads", 1, "--ctx-size", 4096, "--parallel", 1]
+    command = [llama_cpp_programs() / "llama-server", "--model", model, *map(str, options)]
+    log = model.with_suffix(".log")
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
+        try:
+            while not is_ready():
+                assert server.poll() is None, log.read_text(errors="replace")
+                time.sleep(0.2)
+            yield ask
+        finally:
+            server.kill()
