@@ -139,3 +139,20 @@ def test_a_mention_does_not_displace_a_rows_reasoning(prepare_rows):
     row = {"question": "q", "reasoning": "why", "answer": CODE}
     same = {"messages": [turn("user", "q"), turn("assistant", CODE, reasoning_content="why")]}
     assert dump(prepare_rows([row], tokenizer).train) == dump(prepare_rows([same], tokenizer).train)
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "deepseekv3_v5", "olmo3_think", "qwen3"])
+def test_every_answer_of_a_long_conversation_keeps_its_text_and_its_prompt(prepare_rows, name):
+    path, messages = trl_template(name), []
+    tokenizer = tokenizer_for(path)
+    for number in range(14):
+        fields = {"reasoning_content": f"Thought {number}."} if number % 3 else {}
+        text = CODE if number % 4 == 1 else "Yes."
+        messages += [turn("user", f"Question {number}?"), turn("assistant", f"Answer {number}: {text}", **fields)]
+    found = lessons(tokenizer, prepare_rows([{"messages": messages}], tokenizer), 0)
+    answers = dict(found)
+    assert len(found) == 14
+    for index in range(1, len(messages), 2):
+        message = messages[index]
+        answer = answers[served(tokenizer, path, messages[:index], thinks="reasoning_content" in message)]
+        assert message["content"] in answer and message.get("reasoning_content", "") in answer
