@@ -1,9 +1,14 @@
-"""Tokenized examples in an Arrow file, which `datasets.Dataset.from_file` opens too."""
+"""Tokenized examples in an Arrow file, which `datasets.Dataset.from_file` opens too.
+
+The examples of a long conversation begin alike, and that prefix is stored once. Such an example has only the rest of
+its tokens in "input_ids" and "labels". Its "prefix" lists the blocks of tokens before them, which carry no loss, by
+where each begins among the "input_ids" of the same record batch.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, compress
+from itertools import compress, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +19,17 @@ from ..errors import RunError
 from ..hashing import new_hash, new_short_hash
 from .read.tokens import IGNORED
 
+Ids = list[int] | np.ndarray
+Offsets = list[tuple[int, int]] | np.ndarray  # The characters of each token.
+
+_BLOCK_TOKENS = 256
 SCHEMA = pa.schema(
     {
         "row": pa.int64(),
         "piece": pa.int32(),
         "input_ids": pa.list_(pa.int32()),
         "labels": pa.list_(pa.int32()),
+        "prefix": pa.list_(pa.int32()),
         "supervised": pa.int64(),
         "answer_start": pa.int32(),
         "digest": pa.uint64(),
@@ -37,7 +47,7 @@ class SourceText(NamedTuple):
     """The text that an example's tokens were made from. Decoding them gives it back only if the tokenizer is exact."""
 
     text: str
-    offsets: list[tuple[int, int]]  # The characters of each token.
+    offsets: Offsets
 
     def of_tokens(self, start: int, stop: int) -> str:
         """The text from the end of the token before `start` to the end of the token before `stop`."""
@@ -48,52 +58,107 @@ class SourceText(NamedTuple):
 class Encoded(NamedTuple):
     """An example's tokens, the ranges of them that carry loss, and which piece of its document it is."""
 
-    ids: list[int]
+    ids: Ids  # Those after `prefix`. Positions count from the start of the prefix.
     ranges: list[tuple[int, int]]
     piece: int = 0
     answer_start: int | None = None  # Where its last answer begins, if not with its last range.
     source: SourceText | None = None  # Only from an encoder that was asked to keep it. It is not cached.
+    prefix: Sequence[bytes] = ()  # Blocks of int32 tokens without loss.
+
+    @property
+    def length(self) -> int:
+        return len(self.prefix) * _BLOCK_TOKENS + len(self.ids)
+
+    def sharing(self, blocks: dict[bytes, bytes]) -> "Encoded":
+        """Move the tokens before the first loss into `prefix`. Examples given the same `blocks` hold each once."""
+        if self.ranges[0][0] < _BLOCK_TOKENS:
+            return self
+        ids, count = np.asarray(self.ids, np.int32), self.ranges[0][0] // _BLOCK_TOKENS
+        own = map(np.ndarray.tobytes, ids[: count * _BLOCK_TOKENS].reshape(count, -1))
+        prefix = [blocks.setdefault(block, block) for block in own]
+        return self._replace(ids=ids[count * _BLOCK_TOKENS :].copy(), prefix=prefix)
 
 
 class Columns(NamedTuple):
-    """A run of examples, laid end to end. Example i is offsets[i]:offsets[i + 1]."""
+    """A run of examples, laid end to end.
+
+    Example i is the blocks that begin at prefixes[prefix_offsets[i]:prefix_offsets[i + 1]], and then
+    offsets[i]:offsets[i + 1].
+    """
 
     rows: np.ndarray
     pieces: np.ndarray
     offsets: np.ndarray
     input_ids: np.ndarray
     labels: np.ndarray
+    prefix_offsets: np.ndarray
+    prefixes: np.ndarray
     supervised: np.ndarray
     answer_starts: np.ndarray
     digests: np.ndarray
 
     @classmethod
     def gather(cls, rows: list[int], examples: Sequence[Encoded]) -> "Columns":
-        offsets = np.cumsum([0, *(len(example.ids) for example in examples)], dtype=np.int32)
-        input_ids = np.fromiter(chain.from_iterable(example.ids for example in examples), np.int32, offsets[-1])
-        labels = np.full_like(input_ids, IGNORED)
-        digests = []
-        for start, (ids, ranges, *_) in zip(offsets.tolist(), examples, strict=False):
-            own_ids, own_labels = input_ids[start : start + len(ids)], labels[start : start + len(ids)]
-            for first, last in ranges:
-                own_labels[first:last] = own_ids[first:last]
-            digests.append(_digest(own_ids, own_labels))
-        supervised = np.diff(np.append(0, np.cumsum(labels != IGNORED))[offsets])
-        pieces = np.array([example.piece for example in examples], np.int32)
-        starts = np.array([example.answer_start or example.ranges[-1][0] for example in examples], np.int32)
-        row_numbers = np.array(rows, np.int64)
-        return cls(row_numbers, pieces, offsets, input_ids, labels, supervised, starts, np.array(digests, np.uint64))
+        stored_ids, stored_labels, digests = bytearray(), bytearray(), []
+        offsets, prefix_offsets = [0], [0]
+        prefixes: list[int] = []
+        places: dict[bytes, int] = {}  # Where each stored block begins.
+        for example in examples:
+            ids = np.asarray(example.ids, np.int32)
+            if example.prefix:
+                ids = np.concatenate([np.frombuffer(b"".join(example.prefix), np.int32), ids])
+            labels = np.full_like(ids, IGNORED)
+            for first, last in example.ranges:
+                labels[first:last] = ids[first:last]
+            digests.append(_digest(ids, labels))
+            known = [places[block] for block in takewhile(places.__contains__, example.prefix)]
+            for number, block in enumerate(example.prefix[len(known) :]):
+                places[block] = offsets[-1] + number * _BLOCK_TOKENS
+            shared = len(known) * _BLOCK_TOKENS
+            stored_ids += ids[shared:].tobytes()
+            stored_labels += labels[shared:].tobytes()
+            offsets.append(offsets[-1] + len(ids) - shared)
+            prefixes += known
+            prefix_offsets.append(len(prefixes))
+        all_labels = np.frombuffer(stored_labels, np.int32)
+        return cls(
+            rows=np.array(rows, np.int64),
+            pieces=np.array([example.piece for example in examples], np.int32),
+            offsets=np.array(offsets, np.int32),
+            input_ids=np.frombuffer(stored_ids, np.int32),
+            labels=all_labels,
+            prefix_offsets=np.array(prefix_offsets, np.int32),
+            prefixes=np.array(prefixes, np.int32),
+            supervised=np.diff(np.append(0, np.cumsum(all_labels != IGNORED))[offsets]),
+            answer_starts=np.array([example.answer_start or example.ranges[-1][0] for example in examples], np.int32),
+            digests=np.array(digests, np.uint64),
+        )
 
     @classmethod
     def from_arrow(cls, batch: pa.RecordBatch) -> "Columns":
-        rows, pieces, ids, labels, *others = batch.columns
-        arrays = (rows, pieces, ids.offsets, ids.values, labels.values, *others)
+        rows, pieces, ids, labels, prefixes, *others = batch.columns
+        arrays = (rows, pieces, ids.offsets, ids.values, labels.values, prefixes.offsets, prefixes.values, *others)
         return cls(*(_to_numpy(array) for array in arrays))
 
     def to_arrow(self) -> pa.RecordBatch:
-        rows, pieces, offsets, ids, labels, *others = map(_to_arrow, self)
-        lists = [pa.ListArray.from_arrays(offsets, values) for values in (ids, labels)]
+        rows, pieces, offsets, ids, labels, prefix_offsets, prefixes, *others = map(_to_arrow, self)
+        lists = [
+            pa.ListArray.from_arrays(*pair) for pair in ((offsets, ids), (offsets, labels), (prefix_offsets, prefixes))
+        ]
         return pa.RecordBatch.from_arrays([rows, pieces, *lists, *others], schema=SCHEMA)
+
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets) + np.diff(self.prefix_offsets) * _BLOCK_TOKENS
+
+    def tokens(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and labels of an example, with its prefix. A damaged file gives wrong ones, and no error."""
+        own = slice(*self.offsets[index : index + 2])
+        ids, labels = self.input_ids[own], self.labels[own]
+        starts = self.prefixes[slice(*self.prefix_offsets[index : index + 2])]
+        if not len(starts):
+            return ids, labels
+        prefix = self.input_ids.take(starts[:, None] + np.arange(_BLOCK_TOKENS), mode="clip").ravel()
+        return np.concatenate([prefix, ids]), np.concatenate([np.full_like(prefix, IGNORED), labels])
 
 
 def _to_numpy(array: pa.Array) -> np.ndarray:
@@ -125,10 +190,10 @@ class Examples:
         self._batches = [Columns.from_arrow(batch) for batch in pa.ipc.open_stream(pa.memory_map(str(path)))]
         sizes = [len(batch.rows) for batch in self._batches]
         self._batch = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[keep]
-        self._start = self._column(lambda batch: batch.offsets[:-1])
+        self._index_in_batch = self._column(lambda batch: np.arange(len(batch.rows), dtype=np.int32))
         self.digests = self._column(lambda batch: batch.digests)  # Of each example's tokens and labels.
         self.rows = self._column(lambda batch: batch.rows)
-        self.lengths = self._column(lambda batch: np.diff(batch.offsets)).astype(np.int64)
+        self.lengths = self._column(Columns.lengths).astype(np.int64)
         self.supervised = self._column(lambda batch: batch.supervised)
         # The tokens before this position are the prompt that a server sends for the example's last answer.
         self.answer_starts = self._column(lambda batch: batch.answer_starts)
@@ -164,9 +229,7 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         """Ids and labels are fresh int64 arrays."""
-        batch, start = self._batches[self._batch[index]], self._start[index]
-        tokens = slice(start, start + self.lengths[index])
-        input_ids, labels = batch.input_ids[tokens], batch.labels[tokens]
+        input_ids, labels = self._batches[self._batch[index]].tokens(self._index_in_batch[index])
         if _digest(input_ids, labels) != int(self.digests[index]):
             raise RunError(f"The data cache {self._path} was damaged during the run. Run the command again to resume.")
         return Example(int(self.rows[index]), input_ids.astype(np.int64), labels.astype(np.int64))

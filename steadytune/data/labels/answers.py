@@ -4,8 +4,7 @@ Answers are found by comparing renderings, never by searching for their text.
 """
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from os.path import commonprefix
@@ -16,10 +15,10 @@ from ..read.tools import Message
 from ..read.turns import is_answer
 from .chat_format import ChatFormat, Tools, any_of, mark
 from .dropped import check_nothing_dropped
+from .incremental import FEW_MESSAGES, IncrementalRenderer
 from .reasoning import ReasoningFormat, has_reasoning
 
 _LAYOUT_MESSAGES = 64
-_FEW_MESSAGES = 16  # Up to here, rendering all that comes before each answer costs less than avoiding it.
 
 
 class Chat(NamedTuple):
@@ -28,9 +27,6 @@ class Chat(NamedTuple):
     messages: list[Message]
     tools: Tools
     kwargs: dict[str, Any]
-
-    def up_to(self, index: int) -> "Chat":
-        return self._replace(messages=self.messages[: index + 1])
 
 
 class Span(NamedTuple):
@@ -53,6 +49,10 @@ class Rendered(NamedTuple):
     left_out: Sequence[Span] = ()
 
 
+# For an answer's index: the prompt that a server sends, followed by the answer, and the answer's span in that text.
+_Served = Callable[[int], tuple[str, Span]]
+
+
 class _Layout(NamedTuple):
     """The template's own text around the messages, and how far each answer's span reaches into it."""
 
@@ -61,34 +61,55 @@ class _Layout(NamedTuple):
 
 
 class AnswerFinder:
-    def __init__(self, chat_format: ChatFormat, reach: Callable[[str], int]) -> None:
-        """`reach` tells how many of a text's characters survive truncation."""
-        self.format, self._reach = chat_format, reach
+    def __init__(
+        self, chat_format: ChatFormat, reach: Callable[[str], int], check_length: Callable[[Rendered], None] | None
+    ) -> None:
+        """`reach` tells how many of a text's characters survive truncation.
+
+        `check_length` refuses a text that is too long, and is None where texts are cut instead.
+        """
+        self.format, self._reach, self._check_length = chat_format, reach, check_length
         self.reasoning = ReasoningFormat(chat_format)
         self._layout = lru_cache(maxsize=1024)(self._learn_layout)
 
-    def find(self, chat: Chat) -> list[Rendered]:
-        """The texts of a conversation, that of its last answer last. Each answer has a span in exactly one."""
+    def find(self, chat: Chat) -> Iterable[Rendered]:
+        """The texts of a conversation, that of its last answer last. Each answer has a span in exactly one.
+
+        They are put together one at a time, since all of them at once may be a thousand times the row's size.
+        """
         if rendered := self._from_layout(chat):
             return [rendered]
-        return self._compare(self._checked(chat))
+        return self._compare(self._checked(chat), self._check_length)
 
-    def everything(self, chat: Chat) -> list[Rendered]:
+    def everything(self, chat: Chat) -> Iterator[Rendered]:
         """As `find`, with loss on all of the last text but the answers that the row marks as not to be learned."""
-        *earlier, last = self.find(chat)
+        texts = iter(self.find(chat))
+        last = next(texts)
+        for following in texts:
+            yield last
+            last = following
+        yield Rendered(last.text, last.spans, whole=True, left_out=self._marked_spans(chat, last))
+
+    def _marked_spans(self, chat: Chat, last: Rendered) -> list[Span]:
+        """Find the answers that are marked as not to be learned in the conversation's last text."""
         marked = [index for index, message in enumerate(chat.messages) if "weight" in message]
         if "greeting" in chat.messages[0]:
             del marked[0]
-        chat = chat._replace(messages=self.format.spell_calls(chat.messages))
         kwargs, left_out = self._kwargs(chat), []
+
+        def as_written(messages: list[Message]) -> tuple[str, Span]:
+            text = self.format.render(messages, chat.tools, kwargs=kwargs)
+            if len(messages) == 1:
+                return text, self._span_from(0, text, 1)
+            return text, self._as_written(chat._replace(messages=messages), text, kwargs)[1]
+
+        renderer = IncrementalRenderer(self.format.spell_calls(chat.messages), marked, as_written)
         for index in marked:
-            text = self.format.render(chat.messages[: index + 1], chat.tools, kwargs=kwargs)
-            span = self._as_written(chat.up_to(index), text, kwargs)[1] if index else self._span_from(0, text, 1)
-            if same := self._same_in(last.text, text, span, closings=(self.format.inner_closing,)):
+            if same := self._same_in(last.text, *renderer.up_to(index), closings=(self.format.inner_closing,)):
                 left_out.append(same)
             elif last.spans[-1].end < len(last.text.rstrip()) or any(map(is_answer, chat.messages[index:])):
                 raise self._cannot_leave_out()
-        return [*earlier, Rendered(last.text, last.spans, whole=True, left_out=left_out)]
+        return left_out
 
     def _cannot_leave_out(self) -> BadRow:
         return BadRow(
@@ -105,36 +126,50 @@ class AnswerFinder:
         check_nothing_dropped(self.format, messages, chat.tools, self._kwargs(chat))
         return chat._replace(messages=messages)
 
-    def _compare(self, chat: Chat) -> list[Rendered]:
+    def _compare(self, chat: Chat, check_length: Callable[[Rendered], None] | None = None) -> Iterator[Rendered]:
         """Renders the conversation up to each answer, which is how the model meets that answer in use."""
         messages = chat.messages
+        answers = [index for index, message in enumerate(messages) if is_answer(message)]
         whole = Rendered(self.format.render(messages, chat.tools, kwargs=self._kwargs(chat)), [])
-        others: list[Rendered] = []
-        in_whole: list[int] = []  # The messages that `whole.spans` belong to.
-        reach_in_whole = self._reach(whole.text) if len(messages) > _FEW_MESSAGES else len(whole.text)
-        past_the_limit, last = False, 0
-        for index, message in enumerate(messages):
+        served = self._served(chat, answers, whole.text)
+        is_long = len(messages) > FEW_MESSAGES
+        if is_long and check_length:
+            # The last answer's text is an example, so it alone can refuse the row. The whole text need not be one.
+            text, span = served(answers[-1])
+            found = self._same_in(whole.text, text, span, self._inner_closings())
+            check_length(Rendered(whole.text, [found]) if found else Rendered(text, [span]))
+        reach_in_whole = self._reach(whole.text) if is_long else len(whole.text)
+        others: list[int] = []  # The answers that the whole text does not have after their prompts.
+        past_the_limit, found = False, None
+        for index in answers:
             # A template may shorten history when the user speaks again, which can bring later answers within reach.
             follows_user = index > 0 and messages[index - 1]["role"] == "user"
-            if not is_answer(message) or (past_the_limit and not follows_user):
+            if past_the_limit and not follows_user:
                 continue
-            far, found, last = index > _FEW_MESSAGES, None, index
-            if far and len(in_whole) > 1 and not others:
-                found = self._after_previous_answer(chat, index, whole, in_whole)
-            if not found:
-                text, span = self._last_answer(chat.up_to(index), whole.text if index + 1 == len(messages) else None)
-                found = self._same_in(whole.text, text, span, self._inner_closings())
-            if found:
+            text, span = served(index)
+            if found := self._same_in(whole.text, text, span, self._inner_closings()):
                 text, span = whole.text, found
                 whole.spans.append(span)
-                in_whole.append(index)
             else:
-                others.append(Rendered(text, [span]))
-            self._check_reasoning(message, text[span.start : span.end])
-            past_the_limit = far and span.start >= (reach_in_whole if found else self._reach(text))
+                others.append(index)
+            self._check_reasoning(messages[index], text[span.start : span.end])
+            past_the_limit = index > FEW_MESSAGES and span.start >= (reach_in_whole if found else self._reach(text))
             if past_the_limit and follows_user:
                 break
-        return self._arranged(others, whole, has_last_answer=in_whole[-1:] == [last])
+        return _arranged(others, served, whole, has_last_answer=found is not None)
+
+    def _served(self, chat: Chat, answers: list[int], whole: str) -> _Served:
+        """Answers are rendered in one series for each setting of the thinking switch, which may change any turn."""
+
+        def render(messages: list[Message]) -> tuple[str, Span]:
+            is_whole = len(messages) == len(chat.messages)
+            return self._last_answer(chat._replace(messages=messages), whole if is_whole else None)
+
+        renderers = {}
+        for reasoned in (False, True):
+            series = [i for i in answers if bool(self.reasoning.switch and has_reasoning(chat.messages[i])) == reasoned]
+            renderers |= dict.fromkeys(series, IncrementalRenderer(chat.messages, series, render))
+        return lambda index: renderers[index].up_to(index)
 
     def _check_reasoning(self, answer: Message, written: str) -> None:
         if self.reasoning.is_lost(answer, written):
@@ -142,22 +177,6 @@ class AnswerFinder:
                 f"the template {self.format.template.name} leaves out an answer's reasoning; "
                 "choose another with --template, or give --drop_reasoning to train without it"
             )
-
-    def _arranged(self, others: list[Rendered], whole: Rendered, has_last_answer: bool) -> list[Rendered]:
-        """A text that begins the next one, as in a loop of tool calls, gives its answers to that."""
-        texts: list[Rendered] = []
-        for text, spans, *_ in others:
-            if texts and text.startswith(texts[-1].text[: texts[-1].spans[-1].end]):
-                spans = texts.pop().spans + spans
-            texts.append(Rendered(text, spans))
-        if has_last_answer:
-            return [*texts, whole]
-        if not whole.spans:
-            return texts
-        start = Rendered(whole.text[: whole.spans[-1].end], whole.spans)
-        if texts[-1].text.startswith(start.text):
-            return [*texts[:-1], Rendered(texts[-1].text, sorted(start.spans + texts[-1].spans))]
-        return [start, *texts]
 
     def _last_answer(self, chat: Chat, text: str | None = None) -> tuple[str, Span]:
         """The served prompt followed by all that the model must write. `text` is the chat, if it is rendered yet."""
@@ -216,33 +235,17 @@ class AnswerFinder:
             raise BadRow(f"the template {form.template.name} writes nothing for turn {turn}")
         return Span(start, end - len(form.closing) if text.endswith(form.closing, start, end) else end, end)
 
-    def _after_previous_answer(self, chat: Chat, index: int, whole: Rendered, in_whole: list[int]) -> Span | None:
-        """An answer's span in the whole text, from a rendering without the middle of the conversation.
-
-        Rendering all that comes before each answer takes time quadratic in the turns. So the previous answer is put
-        in the place of the first, and what is rendered from there on must match the whole text from that answer on.
-        """
-        shortened = [*chat.messages[: in_whole[0]], *chat.messages[in_whole[-1] : index + 1]]
-        first, previous = whole.spans[0].start, whole.spans[-1].start
-        with suppress(BadRow):
-            text, span = self._last_answer(chat._replace(messages=shortened))
-            if span.start > first and whole.text.startswith(text[:first]):
-                return self._same_in(whole.text, text, span, self._inner_closings(), first, previous - first)
-        return None
-
     def _inner_closings(self) -> tuple[str, ...]:
         """How else an answer may end where another turn follows it: only with a token that stops generation."""
         closing = self.format.inner_closing
         return (closing,) if closing.endswith(self.format.end_tags) else ()
 
     @staticmethod
-    def _same_in(
-        whole: str, text: str, span: Span, closings: tuple[str, ...], start: int = 0, shift: int = 0
-    ) -> Span | None:
-        """The span in `whole`, if `text` from `start` to the span's end stands there, `shift` characters later."""
+    def _same_in(whole: str, text: str, span: Span, closings: tuple[str, ...]) -> Span | None:
+        """The span in `whole`, if that begins with `text` up to the span's end."""
         for closing in (text[span.body_end : span.end], *closings):
-            if whole.startswith(text[start : span.body_end] + closing, start + shift):
-                return span._replace(end=span.body_end + len(closing)).moved(shift)
+            if whole.startswith(text[: span.body_end] + closing):
+                return span._replace(end=span.body_end + len(closing))
         return None
 
     def _from_layout(self, chat: Chat) -> Rendered | None:
@@ -280,6 +283,29 @@ class AnswerFinder:
             for index, span in zip(answers, spans, strict=True)
         ]
         return _Layout(pieces[::2], reaches)
+
+
+def _arranged(others: list[int], served: _Served, whole: Rendered, has_last_answer: bool) -> Iterator[Rendered]:
+    """Yield the texts in order. One that begins the next, as in a loop of tool calls, gives its answers to that."""
+    from_whole: list[Span] = []  # The spans that the last of the others takes over.
+    if whole.spans and not has_last_answer:
+        start = whole.text[: whole.spans[-1].end]
+        if served(others[-1])[0].startswith(start):
+            from_whole = whole.spans
+        else:
+            yield Rendered(start, whole.spans)
+    spans: list[Span] = []
+    previous = ""
+    for text, span in map(served, others):
+        if spans and not text.startswith(previous[: spans[-1].end]):
+            yield Rendered(previous, spans)
+            spans = []
+        previous = text
+        spans.append(span)
+    if spans:
+        yield Rendered(previous, sorted(from_whole + spans))
+    if has_last_answer:
+        yield whole
 
 
 def _fill(layout: _Layout, messages: list[Message], text: str) -> Rendered | None:

@@ -29,25 +29,35 @@ class TokenLabeller:
         self._tokenizer, self._max_length = tokenizer, max_length
         self._mask_passages, self._keeps_text = mask_passages, keeps_text
 
-    def examples(self, renderings: list[Rendered], hidden: bool, summary: Summary) -> list[Encoded]:
-        """Tokenize and label a row's texts, cut to the max length."""
-        examples, lost = [], 0
+    def examples(self, renderings: Iterable[Rendered], hidden: bool, summary: Summary) -> list[Encoded]:
+        """Tokenize and label a row's texts, cut to the max length. Only the last example may keep its text."""
+        examples: list[Encoded] = []
+        blocks: dict[bytes, bytes] = {}
+        lost, source = 0, None
         for rendering in renderings:
             for rendered, tokens in self._tokenized(rendering, hidden):
-                if tokens.total > len(tokens.ids) and not self._max_length:
-                    raise TooLongError(tokens.total, tokens.exact)
-                example = self._labelled(rendered, tokens)
-                if example and self._keeps_text:
-                    text = self._tokenizer.literals.reveal(rendered.text) if hidden else rendered.text
-                    example = example._replace(source=SourceText(text, tokens.offsets))
-                if example:
-                    examples.append(example)
+                self._check_fits(tokens)
+                if example := self._labelled(rendered, tokens):
+                    examples.append(example.sharing(blocks) if examples else example)
+                    source = SourceText(rendered.text, tokens.offsets)
                 had_loss = rendered.spans or rendered.whole
                 lost += tokens.total if had_loss and not example else tokens.total - len(tokens.ids)
                 if not tokens.exact:
                     summary.counts["estimated"] += 1
+        if source and self._keeps_text:
+            text = self._tokenizer.literals.reveal(source.text) if hidden else source.text
+            examples[-1] = examples[-1]._replace(source=source._replace(text=text))
         count_truncation(examples, lost, summary)
         return examples
+
+    def check_length(self, rendered: Rendered) -> None:
+        """Raise `TooLongError` if `examples` would for this text."""
+        for _, tokens in self._tokenized(rendered, self._tokenizer.literals.are_hidden_in(rendered.text)):
+            self._check_fits(tokens)
+
+    def _check_fits(self, tokens: Truncated) -> None:
+        if tokens.total > len(tokens.ids) and not self._max_length:
+            raise TooLongError(tokens.total, tokens.exact)
 
     def _tokenized(self, rendered: Rendered, hidden: bool) -> Iterator[tuple[Rendered, Truncated]]:
         """An answer that would change the last tokens of its prompt, as by merging with them, is taken apart."""

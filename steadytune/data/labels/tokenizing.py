@@ -1,20 +1,27 @@
 """Tokenizes text with the characters that each token stands for, and spends little on text that will be cut off."""
 
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from ..examples import Ids, Offsets
 from ..read.records import BadRow
+from .chat_format import any_of
 from .literals import Literals
 
 # The tokenizer needs over a hundred bytes for each character, so a long text goes through it a window at a time.
 _WINDOW_CHARS = 250_000
 _MARGIN_CHARS = 2_000
 _SHORT_CHARS = 200
+# The texts of a long conversation begin alike, so they are tokenized in blocks, which are kept.
+_BLOCK_CHARS = 1_000
+_KEPT_CHARS = 4_000_000
 _SEPARATOR = "\U0010fffd"  # A private-use character, which no tokenizer joins to its neighbours.
 _SPARE_TOKENS = 16  # Cutting a text can change its last few tokens.
 
@@ -22,8 +29,8 @@ _SPARE_TOKENS = 16  # Cutting a text can change its last few tokens.
 class Truncated(NamedTuple):
     """A text's first tokens. `total` counts all of its tokens, and is estimated unless `exact`."""
 
-    ids: list[int]
-    offsets: list[tuple[int, int]]
+    ids: Ids
+    offsets: Offsets
     total: int
     exact: bool
 
@@ -31,7 +38,7 @@ class Truncated(NamedTuple):
 class TextTokenizer:
     """Where a method is told that a text is `hidden`, `literals.hide` has been over the messages in it."""
 
-    def __init__(self, tokenizer: Any, controls: Iterable[str], max_length: int | None) -> None:
+    def __init__(self, tokenizer: Any, controls: Collection[str], max_length: int | None) -> None:
         self._max_length = max_length or sys.maxsize
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_padding()
@@ -42,17 +49,25 @@ class TextTokenizer:
         self.literals = Literals(self._backend, controls)
         self.tag_ids = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
         self._header_ids = lru_cache(maxsize=256)(self._ids)
+        self._cut_at = {
+            token.content: index
+            for index, token in tokenizer.added_tokens_decoder.items()
+            if token.content in controls and not token.lstrip
+        }
+        self._cuts = re.compile(any_of(self._cut_at))
+        self._blocks: dict[tuple[str, int, int, bool], tuple[np.ndarray, np.ndarray] | None] = {}
+        self._kept_chars = 0
 
     def truncated(self, text: str, hidden: bool) -> Truncated:
         _check_unicode(text)
-        encoding = self._encode(text[: self._enough_chars], hidden)
-        total, exact = len(encoding), len(text) <= self._enough_chars
+        ids, offsets = self._tokens(text[: self._enough_chars], hidden)
+        total, exact = len(ids), len(text) <= self._enough_chars
         if not exact and total < self._max_length + _SPARE_TOKENS:  # An unknown token can stand for any amount of text.
-            encoding = self._encode(text, hidden)
-            total, exact = len(encoding), True
+            ids, offsets = self._tokens(text, hidden)
+            total, exact = len(ids), True
         if not exact:
             total = round(total * len(text) / self._enough_chars)
-        return Truncated(encoding.ids[: self._max_length], encoding.offsets, total, exact)
+        return Truncated(ids[: self._max_length], offsets, total, exact)
 
     def keeps_prompt(self, text: str, start: int, tokens: Truncated, count: int, hidden: bool) -> bool:
         """Whether the first `count` of the text's tokens are those that text[:start] has by itself."""
@@ -63,23 +78,24 @@ class TextTokenizer:
         if last_tag > 0:
             header = text[tokens.offsets[last_tag][0] : start]
             encode = self._header_ids if len(header) <= _SHORT_CHARS else self._ids
-            if encode(header, hidden) == tokens.ids[last_tag:count]:
+            if encode(header, hidden) == list(tokens.ids[last_tag:count]):
                 return True
-        return self._ids(text[:start], hidden) == tokens.ids[:count]
+        return np.array_equal(self._tokens(text[:start], hidden)[0], tokens.ids[:count])
 
     def apart(self, text: str, start: int, hidden: bool) -> Truncated:
         """The tokens of text[:start] by itself, followed by tokens that spell the rest."""
-        prompt = self._encode(text[:start], hidden)
-        rest = self._encode(_SEPARATOR + text[start:], hidden)  # SentencePiece puts a word mark before a text's start.
-        skipped = sum(begin == 0 for begin, _ in rest.offsets)
-        ids = prompt.ids + rest.ids[skipped:]
-        offsets = prompt.offsets + [(start + begin - 1, start + end - 1) for begin, end in rest.offsets[skipped:]]
+        prompt_ids, prompt_offsets = self._tokens(text[:start], hidden)
+        # SentencePiece puts a word mark before a text's start.
+        rest_ids, rest_offsets = _arrays(self._encode(_SEPARATOR + text[start:], hidden), start - 1)
+        skipped = np.count_nonzero(rest_offsets[:, 0] < start)
+        ids = np.concatenate([np.asarray(prompt_ids, np.int32), rest_ids[skipped:]])
+        offsets = np.concatenate([np.asarray(prompt_offsets, np.int32).reshape(-1, 2), rest_offsets[skipped:]])
         return Truncated(ids[: self._max_length], offsets, len(ids), exact=True)
 
     def reach(self, text: str) -> int:
         """How many of the text's characters survive truncation."""
         ids, offsets, total, _ = self.truncated(text, self.literals.are_hidden_in(text))
-        return len(text) if total <= self._max_length else offsets[len(ids) - 1][1]
+        return len(text) if total <= self._max_length else int(offsets[len(ids) - 1][1])
 
     def whole(self, text: str, start: int, end: int, hidden: bool) -> tuple[np.ndarray, np.ndarray]:
         """The ids and offsets of all the tokens that begin in text[start:end]."""
@@ -87,12 +103,50 @@ class TextTokenizer:
         ids, offsets = [], []
         for first in range(start, end, _WINDOW_CHARS):
             last, seen_from = min(first + _WINDOW_CHARS, end), max(first - _MARGIN_CHARS, 0)
-            encoding = self._encode(text[seen_from : last + _MARGIN_CHARS], hidden)
-            places = np.array(encoding.offsets, np.int32).reshape(-1, 2) + seen_from
+            seen, places = _arrays(self._encode(text[seen_from : last + _MARGIN_CHARS], hidden), seen_from)
             inside = (first <= places[:, 0]) & (places[:, 0] < last)
-            ids.append(np.array(encoding.ids, np.int32)[inside])
+            ids.append(seen[inside])
             offsets.append(places[inside])
         return np.concatenate(ids), np.concatenate(offsets)
+
+    def _tokens(self, text: str, hidden: bool) -> tuple[Ids, Offsets]:
+        if len(text) > 2 * _BLOCK_CHARS and (tokens := self._in_blocks(text, hidden)):
+            return tokens
+        encoding = self._encode(text, hidden)
+        return encoding.ids, encoding.offsets
+
+    def _in_blocks(self, text: str, hidden: bool) -> tuple[np.ndarray, np.ndarray] | None:
+        """Tokenize only those blocks of the text that no recent text had. None if the text cannot be cut so."""
+        if self._kept_chars > max(_KEPT_CHARS, 4 * len(text)):
+            self._blocks, self._kept_chars = {}, 0
+        blocks, start = [], 0
+        while start < len(text):
+            cut = self._cuts.search(text, start + _BLOCK_CHARS)
+            end, seen_to = cut.span() if cut else (len(text), len(text))
+            key = (text[start:seen_to], start, end, hidden)
+            if key not in self._blocks:
+                self._blocks[key] = self._block(*key)
+                self._kept_chars += seen_to - start
+            if (block := self._blocks[key]) is None:
+                return None
+            blocks.append(block)
+            start = end
+        ids, offsets = zip(*blocks, strict=True)
+        return np.concatenate(ids), np.concatenate(offsets)
+
+    def _block(self, part: str, start: int, end: int, hidden: bool) -> tuple[np.ndarray, np.ndarray] | None:
+        """The tokens of a text's characters start:end. `part` is those, and the control token that follows, if any.
+
+        Text is split at added tokens before all else, so a cut before a control token changes nothing. To be sure of
+        that, the blocks on both sides of the cut must have it as one token, in its place. None if this one does not.
+        """
+        ids, offsets = _arrays(self._encode(part, hidden), start)
+        opening, following = self._cuts.match(part), part[end - start :]
+        if start and opening and ids[0] != self._cut_at[opening[0]]:
+            return None
+        if not following:
+            return ids, offsets
+        return (ids[:-1], offsets[:-1]) if ids[-1] == self._cut_at[following] and offsets[-1, 0] == end else None
 
     def _ids(self, text: str, hidden: bool) -> list[int]:
         return self._encode(text, hidden).ids
@@ -101,6 +155,12 @@ class TextTokenizer:
         if hidden:
             return self.literals.tokenizer.encode(self.literals.exchange(text), add_special_tokens=False)
         return self._backend.encode(text, add_special_tokens=False)
+
+
+def _arrays(encoding: Encoding, start: int) -> tuple[np.ndarray, np.ndarray]:
+    """The ids, and the offsets in a text where the encoded part begins at `start`."""
+    offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32, 2 * len(encoding))
+    return np.array(encoding.ids, np.int32), offsets.reshape(-1, 2) + start
 
 
 def _check_unicode(text: str) -> None:
