@@ -96,12 +96,12 @@ class IncrementalRenderer:
 def _first_to_change(messages: list[Message], previous: int, index: int) -> int:
     """The assistant turn from which on the text may change between two answers.
 
-    When the user speaks, templates rewrite the whole of the last exchange, as by dropping its reasoning.
+    Some templates write the last turn of a prompt in a way of its own. When the user speaks, many rewrite the whole of
+    the last exchange, as by dropping its reasoning.
     """
-    if all(message["role"] in ("assistant", "tool") for message in messages[previous:index]):
-        return previous
-    question = _last("user", messages, previous)
-    return _last("assistant", messages, question) or _first_reply(messages)
+    in_a_loop = all(message["role"] in ("assistant", "tool") for message in messages[previous:index])
+    changing = previous if in_a_loop else _last("user", messages, previous)
+    return max(_last("assistant", messages, changing), _first_reply(messages))
 
 
 def _opening(messages: list[Message], start: int) -> list[Message]:

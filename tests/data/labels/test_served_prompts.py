@@ -30,7 +30,7 @@ NEED_PARTS = ("idefics2", "idefics3", "llava_next", "smolvlm")  # They take a me
 WORD = re.compile(r"(?:QUERY|RULES|RESULT|answer|reason|call)\d+")
 
 
-def conversation(rng, reasoning, tools):
+def conversation(rng, reasoning, tools, exchanges=(1, 3), most_calls=2):
     """Text in upper case is never the assistant's. The edges of a text may join the template's in one token."""
     numbers = count()
 
@@ -42,9 +42,9 @@ def conversation(rng, reasoning, tools):
         return turn("assistant", content, **thought, **fields)
 
     messages = [turn("system", text("RULES"))] if rng.random() < 0.3 else []
-    for _ in range(rng.randint(1, 3)):
+    for _ in range(rng.randint(*exchanges)):
         messages.append(turn("user", text("QUERY")))
-        for _ in range(rng.randint(0, 2) if tools else 0):
+        for _ in range(rng.randint(0, most_calls) if tools else 0):
             name, function = f"id{next(numbers):07d}", {"name": "add", "arguments": {"a": f"call{next(numbers)}"}}
             messages.append(answer("", tool_calls=[{"id": name, "type": "function", "function": function}]))
             messages.append(turn("tool", text("RESULT"), name="add", tool_call_id=name))
