@@ -165,11 +165,10 @@ class AnswerFinder:
             is_whole = len(messages) == len(chat.messages)
             return self._last_answer(chat._replace(messages=messages), whole if is_whole else None)
 
-        renderers = {}
-        for reasoned in (False, True):
-            series = [i for i in answers if bool(self.reasoning.switch and has_reasoning(chat.messages[i])) == reasoned]
-            renderers |= dict.fromkeys(series, IncrementalRenderer(chat.messages, series, render))
-        return lambda index: renderers[index].up_to(index)
+        switched_on = {index for index in answers if self.reasoning.switch and has_reasoning(chat.messages[index])}
+        on = IncrementalRenderer(chat.messages, sorted(switched_on), render)
+        off = IncrementalRenderer(chat.messages, [index for index in answers if index not in switched_on], render)
+        return lambda index: (on if index in switched_on else off).up_to(index)
 
     def _check_reasoning(self, answer: Message, written: str) -> None:
         if self.reasoning.is_lost(answer, written):

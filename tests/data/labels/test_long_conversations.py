@@ -63,6 +63,12 @@ def work(monkeypatch):
     return done
 
 
+def check_prompts(examples, tokenizer, row):
+    prompts = [prompt for example in examples for prompt, _ in taught(example)]
+    histories = [row["messages"][:index] for index in range(1, len(row["messages"]), 2)]
+    assert sorted(prompts) == sorted(tokenizer.apply_chat_template(histories, add_generation_prompt=True).input_ids)
+
+
 def marked_out(exchanges):
     row = long_chat(exchanges)
     for answer in row["messages"][1:-1:2]:
@@ -161,9 +167,20 @@ def test_a_template_that_depends_on_the_middle_gets_all_of_it(prepare_rows, cont
         "{% for m in messages %}<|im_start|>{{ m.role }}\n" + content + "<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
-    prompts = [prompt for example in prepare_rows([row], tokenizer).train for prompt, _ in taught(example)]
-    histories = [row["messages"][:index] for index in range(1, 60, 2)]
-    assert sorted(prompts) == sorted(tokenizer.apply_chat_template(histories, add_generation_prompt=True).input_ids)
+    check_prompts(prepare_rows([row], tokenizer).train, tokenizer, row)
+
+
+@pytest.mark.parametrize(("on", "off"), [("<think>", ""), ("", "<think></think>")])
+def test_a_switch_in_the_users_text_holds_until_the_next(prepare_rows, on, off):
+    tokenizer, row = with_tags_of(trl_template("qwen3"), byte_level_tokenizer()), long_chat(40)
+    row["messages"][38]["content"] += " /off"
+    row["messages"][62]["content"] += " /on"
+    tokenizer.chat_template = (
+        "{% set ns = namespace(on=true) %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>"
+        "{% if '/o' in m.content %}{% set ns.on = '/on' in m.content %}{% endif %}{% endfor %}"
+        f"{{% if add_generation_prompt %}}<|im_start|>assistant\n{{{{ '{on}' if ns.on else '{off}' }}}}{{% endif %}}"
+    )
+    check_prompts(prepare_rows([row], tokenizer).train, tokenizer, row)
 
 
 @pytest.mark.parametrize(
