@@ -63,7 +63,10 @@ def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, pur
 
 def label_flags(config: Config, inputs: Inputs) -> dict[str, Any]:
     """Those that the export's own files do not carry."""
-    names = ("use_special_tokens", "train_on", "model_max_length", "drop_reasoning", "chat_template_kwargs")
+    names = (
+        *("use_special_tokens", "train_on", "model_max_length"),
+        *("drop_reasoning", "chat_template_kwargs", "tags_in_text"),
+    )
     flags = {name: getattr(config, name) for name in names}
     # A template from a file, or given as text, is the export's own from now on.
     if not (is_jinja(config.template) or Path(config.template).exists()):

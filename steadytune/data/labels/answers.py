@@ -16,6 +16,7 @@ from ..read.turns import is_answer
 from .chat_format import ChatFormat, Tools, any_of, mark
 from .dropped import check_nothing_dropped
 from .incremental import FEW_MESSAGES, IncrementalRenderer
+from .other_fields import without_results
 from .reasoning import ReasoningFormat, has_reasoning
 
 _LAYOUT_MESSAGES = 64
@@ -92,9 +93,7 @@ class AnswerFinder:
 
     def _marked_spans(self, chat: Chat, last: Rendered) -> list[Span]:
         """Find the answers that are marked as not to be learned in the conversation's last text."""
-        marked = [index for index, message in enumerate(chat.messages) if "weight" in message]
-        if "greeting" in chat.messages[0]:
-            del marked[0]
+        marked = [index for index, each in enumerate(chat.messages) if "weight" in each and "greeting" not in each]
         kwargs, left_out = self._kwargs(chat), []
 
         def as_written(messages: list[Message]) -> tuple[str, Span]:
@@ -152,7 +151,7 @@ class AnswerFinder:
                 whole.spans.append(span)
             else:
                 others.append(index)
-            self._check_reasoning(messages[index], text[span.start : span.end])
+            self.reasoning.check_kept(messages[index], text[span.start : span.end])
             past_the_limit = index > FEW_MESSAGES and span.start >= (reach_in_whole if found else self._reach(text))
             if past_the_limit and follows_user:
                 break
@@ -170,28 +169,22 @@ class AnswerFinder:
         off = IncrementalRenderer(chat.messages, [index for index in answers if index not in switched_on], render)
         return lambda index: (on if index in switched_on else off).up_to(index)
 
-    def _check_reasoning(self, answer: Message, written: str) -> None:
-        if self.reasoning.is_lost(answer, written):
-            raise BadRow(
-                f"the template {self.format.template.name} leaves out an answer's reasoning; "
-                "choose another with --template, or give --drop_reasoning to train without it"
-            )
-
     def _last_answer(self, chat: Chat, text: str | None = None) -> tuple[str, Span]:
         """The served prompt followed by all that the model must write. `text` is the chat, if it is rendered yet."""
         form, answer, kwargs = self.format, chat.messages[-1], self._kwargs(chat)
+        prepared = self.reasoning.prepare_answer(without_results(answer))
+        if prepared is not answer:
+            chat, text = chat._replace(messages=[*chat.messages[:-1], prepared]), None
         text = text or form.render(chat.messages, chat.tools, kwargs=kwargs)
         prompt, span, header = self._as_written(chat, text, kwargs)
         written, trailing = text[span.start : span.end], text[span.end :]
         if not text.startswith(prompt):
-            self._check_reasoning(answer, written)
+            self.reasoning.check_kept(prepared, written)
             if self.reasoning.is_open(header):
                 written = self.reasoning.continue_thought(written)
             elif has_reasoning(answer) and not text.endswith(header, 0, span.start):
-                raise BadRow(
-                    f"turn {len(chat.messages)} has reasoning, but the prompt of the template {form.template.name} "
-                    "leaves no room for it; turn thinking on in chat_template_kwargs, or give --drop_reasoning"
-                )
+                raise self.reasoning.no_room()
+        written = self.reasoning.finish_answer(answer, prompt, written)
         if not written.endswith(form.end_tags):
             written += form.call_closing if answer.get("tool_calls") else form.closing
             trailing = ""

@@ -198,7 +198,8 @@ class ChatFormat:
                 text = self.render(spell(_TOOL_CHAT), _TOOLS)
                 if mark(9) in text and mark(2) in text and f"{{'x': '{mark(9)}'}}" not in text:
                     self.spell_calls = spell
-                    self.markers |= (set(self.added.findall(text)) & self._special) - {*REASONING_TAGS}
+                    if not self.template.built_in:  # Its tags for tools are the data's too, as reasoning tags are.
+                        self.markers |= (set(self.added.findall(text)) & self._special) - {*REASONING_TAGS}
                     return
 
     def _learn_call_ending(self) -> None:

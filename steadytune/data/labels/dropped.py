@@ -8,6 +8,7 @@ from ..read.tools import Message
 from .chat_format import ChatFormat, Tools, mark, marks_in
 
 _NAMES = {"system": "system turn", "user": "user turn", "assistant": "answer", "tool": "tool result"}
+_ADVICE = "choose another template, such as --template chatml"  # Which writes every kind of turn.
 # Each costs a rendering, and a template that shortens history does so in one way throughout.
 _MOST_RECHECKS_OF_A_KIND = 8
 
@@ -33,7 +34,12 @@ def check_nothing_dropped(chat: ChatFormat, messages: list[Message], tools: Tool
             message["tool_calls"] = [renamed(call, "tool call", index) for call in calls]
         marked.append(message)
 
-    written = marks_in(chat.render(marked, marked_tools, kwargs=kwargs))
+    try:
+        written = marks_in(chat.render(marked, marked_tools, kwargs=kwargs))
+    except BadRow as error:
+        if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+            raise BadRow(f"{error}; {_ADVICE}") from None
+        raise
     rechecks: Counter[str] = Counter()
     for number, (what, index) in enumerate(parts):
         if mark(number) in written or rechecks[what] == _MOST_RECHECKS_OF_A_KIND:
@@ -43,6 +49,4 @@ def check_nothing_dropped(chat: ChatFormat, messages: list[Message], tools: Tool
         answer = next((i for i in range(index, len(marked)) if marked[i]["role"] == "assistant"), len(marked))
         if mark(number) not in chat.render(marked[: answer + 1], marked_tools, kwargs=kwargs):
             part = what if number < len(tools) else f"{what} (turn {index + 1})"
-            raise BadRow(
-                f"the template {chat.template.name} would drop the {part}; choose another, such as --template chatml"
-            )
+            raise BadRow(f"the template {chat.template.name} would drop the {part}; {_ADVICE}")

@@ -1,6 +1,8 @@
 """Turns a conversation, a document or given tokens into examples: token ids and the ranges that carry loss."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,8 +58,9 @@ class Encoder:
         self._tokenizer = TextTokenizer(tokenizer, controls, labelling.limit)
         self._literals = self._tokenizer.literals
         self._labeller = TokenLabeller(self._tokenizer, labelling.max_length, labelling.mask_passages, keeps_text)
+        check_length = None if labelling.max_length else self._labeller.check_length
         self._chats, self._instructions = (
-            AnswerFinder(formats[template], self._tokenizer.reach) for template in labelling.templates
+            AnswerFinder(formats[template], self._tokenizer.reach, check_length) for template in labelling.templates
         )
         self._other_fields = {chat: OtherFields(chat) for chat in formats.values()}
         self._bos = tokenizer.bos_token or ""
@@ -75,7 +78,7 @@ class Encoder:
         else:
             kind, examples = content.kind, self._conversation(content, summary)
         summary.counts[kind] += 1
-        summary.counts["tokens_kept"] += sum(len(example.ids) for example in examples)
+        summary.counts["tokens_kept"] += sum(example.length for example in examples)
         return examples
 
     def _conversation(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
@@ -92,8 +95,9 @@ class Encoder:
         parts = [message["content"] if len(message) == 2 else message for message in messages]
         hidden = any(map(self._literals.occur_in, [*parts, *chat.tools, *chat.kwargs.values()]))
         rendered = Chat(*self._literals.hide(list(chat), summary.literals)) if hidden else chat
-        renderings = _find(finder, rendered, self._labelling.train_on == "all", passed.names)
-        examples = self._labeller.examples(renderings, hidden, summary)
+        find = finder.everything if self._labelling.train_on == "all" else finder.find
+        with _naming_fields(passed.names):
+            examples = self._labeller.examples(find(rendered), hidden, summary)
         # A row's fields are its own text, and no argument to serve the model with, unless they are switches.
         switches = {name: value for name, value in passed.variables.items() if _is_switch(name, value)}
         _note_kwargs(finder, answers, switches | conversation.template_kwargs, summary)
@@ -257,16 +261,16 @@ def _drop_leading_answers(messages: list[Message], summary: Summary) -> None:
         summary.counts["leading_answers"] += 1
 
 
-def _find(finder: AnswerFinder, chat: Chat, everything: bool, read_fields: list[str]) -> list[Rendered]:
-    """The chat's texts. If there are none, the error names the fields of unknown name that may be the cause."""
+@contextmanager
+def _naming_fields(names: list[str]) -> Iterator[None]:
+    """Add to a bad row's error the fields of unknown name that the template was given, which may be the cause."""
     try:
-        return finder.everything(chat) if everything else finder.find(chat)
+        yield
     except BadRow as error:
-        if not read_fields:
+        if not names or isinstance(error, TooLongError):
             raise
-        names = ", ".join(map(quoted, read_fields[:12]))
-        way_out = columns_flag("unused", read_fields[0])
-        raise BadRow(f"{error}. The template was also given {names}; {way_out} leaves a field out") from None
+        listed, way_out = ", ".join(map(quoted, names[:12])), columns_flag("unused", names[0])
+        raise BadRow(f"{error}. The template was also given {listed}; {way_out} leaves a field out") from None
 
 
 def _note_kwargs(finder: AnswerFinder, answers: list[Message], row_kwargs: dict[str, Any], summary: Summary) -> None:

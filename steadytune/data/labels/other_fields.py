@@ -167,6 +167,13 @@ def _as_variable(value: Any) -> Any:
     return value if truth is None else truth
 
 
+def without_results(answer: Message) -> Message:
+    """The answer as the model writes it, before its calls have returned."""
+    if "results" not in answer:
+        return answer
+    return {key: value for key, value in answer.items() if key not in answer["results"]}
+
+
 def _with_results_apart(message: Message, written: set[str]) -> list[Message]:
     """Split an answer that holds its own calls' results into the calls and what the model writes after the results.
 

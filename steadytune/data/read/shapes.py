@@ -21,6 +21,7 @@ from .names import (
     advice,
 )
 from .records import MAX_MESSAGES, BadRow, Cell, Document, UnclearRow, parse_json, quoted
+from .thoughts import split_thought
 from .tokens import LOSS_MASKS, Tokens, read_tokens
 from .tools import Message, ToolReader
 from .turns import (
@@ -290,7 +291,7 @@ def _prompt_and_answer(fields: Fields, answer: Any, turns: TurnReader, answer_ke
 
 def _add_reasoning(answer: Message, fields: Fields) -> None:
     """Some data sets repeat in a field of its own the reasoning that the answer holds already."""
-    if answer["role"] != "assistant" or "reasoning_content" in answer or "</think>" in (answer["content"] or ""):
+    if answer["role"] != "assistant" or "reasoning_content" in answer or split_thought(answer["content"] or ""):
         return
     if names := [name for name in REASONINGS if isinstance(fields.get(name), str) and fields[name].strip()]:
         answer["reasoning_content"] = take(fields, *names)
