@@ -18,7 +18,7 @@ def check(summary: Summary, sources: Sequence[Source], what: str, labelling: Lab
         more = ", ..." if len(sources) > 3 else ""
         raise UserError(f"The {what} ({', '.join(map(str, sources[:3]))}{more}) has no rows.")
     if summary.unclear:
-        doubts = (f"\n  {sources[source]}, {place}: {cause}." for cause, (source, place) in summary.unclear.items())
+        doubts = (f"\n  {sources[source]}, {place}: {cause}" for cause, (source, place) in summary.unclear.items())
         rows = f"{counted(counts['unclear'], 'row')} out of {counts['rows']:,}"
         raise UserError(f"The {what} has {rows} whose meaning is not clear. The first of each kind:{''.join(doubts)}")
     if bad := counts["bad"]:

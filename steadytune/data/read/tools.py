@@ -74,7 +74,7 @@ class ToolReader:
         if not given:
             _refuse_unknown(function | call, "call", "arguments")
         spelled = [fields.pop(key) for fields, key in given]
-        arguments = next((each for each in spelled if each not in ("", "{}", {})), {})
+        arguments: Any = next((each for each in spelled if each not in ("", "{}", {})), {})
         if isinstance(arguments, str):
             arguments = parse_json(arguments, f'"arguments" of {what}') if arguments.strip() else {}
         if not isinstance(arguments, dict):

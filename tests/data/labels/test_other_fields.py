@@ -241,3 +241,12 @@ def test_random_fields_give_the_template_s_own_text_or_are_named(of, prepare_row
             written = tokenizer.decode(answer[:-1]).rpartition("</think>")[2].strip()
             assert any(written in text for text in served(tokenizer, messages[: index + 1], tools, variables))
     assert stopped < len(made)
+
+
+@pytest.mark.parametrize("template", ["vicuna", "llama2", "gemma", "phi4_mini"])
+def test_the_advice_for_tools_that_a_template_cannot_write(prepare_rows, tokenizer, template):
+    messages = [turn("user", "q"), turn("assistant", "", tool_calls=[CALL]), turn("tool", "2"), turn("assistant", "a")]
+    rows = [{"messages": messages, "tools": TOOLS}]
+    with pytest.raises(UserError, match="--template chatml"):
+        prepare_rows(rows, template=trl_template(template) if trl_template(template).exists() else template)
+    assert len(learned(tokenizer, prepare_rows(rows, template="chatml").train[0])) == 2
