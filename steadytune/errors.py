@@ -17,6 +17,12 @@ class UserError(RunError):
     exit_status = 2
 
 
+class RefusedData(UserError):
+    """The data is there, and the rules for reading it refuse it. An earlier version's may not have."""
+
+    training_sources: list[str] | None = None  # The digests of the training files, if those were refused.
+
+
 class Stopped(RunError):
     """A signal ended the run after a checkpoint was saved."""
 

@@ -26,7 +26,7 @@ def data_differences(saved: DataIdentity, current: DataIdentity) -> list[str]:
     if saved.fingerprint == current.fingerprint:
         return []
     causes = list(changed_flags(saved, current.flags or {}).values())
-    if sources_changed(saved, current):
+    if sources_changed(saved, current.sources):
         causes.append("the rows that were read have changed")
     cause = "; ".join(causes) or "the template, the tokenizer and the max length count too"
     return [f"the data differs ({describe_difference(saved, current)}; {cause})"]
@@ -46,10 +46,6 @@ def changed_flags(saved: DataIdentity, flags: Mapping[str, str]) -> dict[str, st
     }
 
 
-def sources_changed(saved: DataIdentity, current: DataIdentity) -> bool:
-    """Whether a file or dataset was edited or replaced, where that was recorded.
-
-    Files that only came or only went prove nothing: the rule for which files of a folder are read may have changed.
-    """
-    before, now = set(saved.sources), set(current.sources)
-    return bool(before - now and now - before)
+def sources_changed(saved: DataIdentity, sources: list[str] | None) -> bool:
+    """Whether a file or dataset was edited, added or removed, where the digests of both are known."""
+    return bool(saved.sources and sources) and saved.sources != sources

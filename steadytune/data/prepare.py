@@ -23,7 +23,7 @@ from .labels.templates import Template, choose_templates
 from .read.names import ReadOptions
 from .read.sources import evaluation_groups, training_groups
 from .result_file import LABEL_FIELDS, ResultFile
-from .selection import first_examples, hold_out, token_hashes, weighted
+from .selection import first_examples, hold_out, weighted
 from .summary import Summary
 from .tokenized import Loader
 from .usability import counted
@@ -134,7 +134,7 @@ def prepare(
         eval_summary = eval_data.summary
     elif fraction := config.eval_fraction or config.validation_split_percentage / 100:
         # Before weighting, so that no copy of a held-out row is trained on.
-        chosen, held = hold_out(chosen, data.examples.units(), token_hashes(data.examples), fraction, config.order_seed)
+        chosen, held = hold_out(chosen, data.examples, fraction, config.order_seed)
         left_out = len(data.examples) - sum(map(len, [*chosen, *held]))
         if left_out:
             logger.info("Evaluation leaves out %s that training rows have too.", counted(left_out, "held-out example"))

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import UserError
+from ..errors import RefusedData
 from ..hashing import new_short_hash
-from .examples import Examples
+from .examples import Example, Examples
+from .read.tokens import IGNORED
 
 Selection = list[np.ndarray]
 
@@ -23,42 +24,72 @@ class Overlap(NamedTuple):
     in_part: int
 
 
+class _Hashes(NamedTuple):
+    """What an example is known by. Text that was seen under other labels is not new."""
+
+    tokens: int
+    answers: list[int]  # For each run of tokens with loss, of all the tokens up to its end.
+
+
 def by_source(rows: np.ndarray, row_counts: Sequence[int]) -> Selection:
     """Every example once. `rows` is each example's row, and `row_counts` how many rows each source has."""
     bounds = np.searchsorted(rows, np.cumsum(row_counts)[:-1])
     return np.split(np.arange(len(rows)), bounds)
 
 
-def hold_out(
-    selection: Selection, units: np.ndarray, contents: np.ndarray, fraction: float, seed: int
-) -> tuple[Selection, Selection]:
+def hold_out(selection: Selection, examples: Examples, fraction: float, seed: int) -> tuple[Selection, Selection]:
     """Split the examples into those to train on and those to evaluate on, so that no content is on both sides.
 
-    `contents` are those of `token_hashes`. Units are copies if their last examples are equal, since a conversation's
-    last example holds all of it, and copies stay together. Different rows may still share an example, such as their
-    opening exchange, and that one is only trained on.
+    Copies of a row stay together, and so do a row and those that continue it. Different rows may still share an
+    example, such as their opening exchange, and that one is only trained on.
     """
-    last_examples = np.flatnonzero(np.append(np.diff(units), 1))
-    held = _draw_with_copies(contents[last_examples], fraction, seed)[units]
+    units, hashes = examples.units(), list(map(_hashes, examples))
+    contents = np.array([each.tokens for each in hashes], np.uint64)
+    held = _draw_with_copies(_origins(units.tolist(), hashes), fraction, seed)[units]
     evaluated = held & ~np.isin(contents, contents[~held])
     if not evaluated.any():
-        raise UserError(
+        raise RefusedData(
             "Each row that was held out for evaluation is also part of a training row. Draw others with another "
             "--data_seed, or name the evaluation data with --eval_data_path instead."
         )
     return [indices[~held[indices]] for indices in selection], [indices[evaluated[indices]] for indices in selection]
 
 
-def token_hashes(examples: Examples) -> np.ndarray:
-    """A hash of each example's tokens. Labels are left out, since text that was seen under any labels is not new."""
-    hashes = (new_short_hash(example.input_ids.tobytes()).intdigest() for example in examples)
-    return np.fromiter(hashes, np.uint64, len(examples))
+def _hashes(example: Example) -> _Hashes:
+    ends = np.flatnonzero(np.diff(example.labels == IGNORED, append=True) & (example.labels != IGNORED)) + 1
+    digest, start, answers = new_short_hash(b""), 0, []
+    for end in ends.tolist():
+        digest.update(example.input_ids[start:end].tobytes())
+        answers.append(digest.intdigest())
+        start = end
+    digest.update(example.input_ids[start:].tobytes())
+    return _Hashes(digest.intdigest(), answers)
+
+
+def _origins(units: list[int], hashes: list[_Hashes]) -> np.ndarray:
+    """For each unit, a hash of the shortest unit that it begins with, which is most often itself.
+
+    Logs often have a row for each turn, with all the turns before it: q1 a1, then q1 a1 q2 a2, and so on.
+    """
+    last_examples = dict(zip(units, hashes, strict=True))  # A conversation's last example holds all of it.
+    ending_in = {last.answers[-1]: last.tokens for last in last_examples.values()}
+    origins: dict[int, int] = {}
+    for unit, (_, answers) in zip(units, hashes, strict=True):
+        for answer in answers:
+            if answer in ending_in:
+                origins.setdefault(unit, ending_in[answer])
+    return np.array(list(origins.values()), np.uint64)
 
 
 def count_overlap(train: Examples, evaluation: Examples) -> Overlap:
-    """Count the evaluation rows whose examples are also trained on."""
-    trained = np.isin(token_hashes(evaluation), token_hashes(train))
-    with_trained, with_new = set(evaluation.rows[trained].tolist()), set(evaluation.rows[~trained].tolist())
+    """Count the evaluation rows whose answers are also trained on, after the same tokens."""
+    trained = {each for tokens, answers in map(_hashes, train) for each in (tokens, *answers)}
+    with_trained: set[int] = set()
+    with_new: set[int] = set()
+    for example in evaluation:
+        tokens, answers = _hashes(example)
+        for answer in answers:
+            (with_trained if tokens in trained or answer in trained else with_new).add(example.row)
     return Overlap(len(with_trained | with_new), len(with_trained - with_new), len(with_trained & with_new))
 
 
@@ -93,8 +124,8 @@ def _draw_with_copies(contents: np.ndarray, fraction: float, seed: int) -> np.nd
     """A mask of about `fraction` of the items, but neither none nor all, that takes equal items together."""
     _, firsts, group_of, sizes = np.unique(contents, return_index=True, return_inverse=True, return_counts=True)
     if len(sizes) < 2:
-        found = "1" if len(contents) == 1 else f"{len(contents):,} that all give the same tokens"
-        raise UserError(
+        found = "1" if len(contents) == 1 else f"{len(contents):,} that all copy or continue one row"
+        raise RefusedData(
             f"Holding out rows for evaluation needs at least 2 different usable rows, and the data has {found}. "
             "Add rows, or hold out none."
         )

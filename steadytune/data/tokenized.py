@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..config import Config
-from ..errors import UserError
+from ..errors import RefusedData, UserError
 from .build import build, source_texts
 from .cache import cache_key, cache_root, cached
 from .examples import Examples, SourceText
@@ -43,16 +43,21 @@ class Loader:
     def load(self, groups: Sequence[Group], what: str) -> Tokenized:
         sources = [source for group in groups for source in group.sources]
         versions = list(map(_version, sources))
-        path, summary = self._tokenize(sources, versions)
-        for_chats, for_instructions = self.labelling.templates
-        mixed = summary.chats and summary.counts["instruction"]
-        if mixed and for_chats != for_instructions:
-            return self.with_template(for_chats).load(groups, what)
-        # Bad rows are cached too, so that neither the other ranks nor a rerun with --skip_bad_rows tokenize again.
-        check(summary, sources, what, self.labelling, self.config.skip_bad_rows)
+        digests = [digest for _, digest in versions]
+        try:
+            path, summary = self._tokenize(sources, versions)
+            for_chats, for_instructions = self.labelling.templates
+            if summary.chats and summary.counts["instruction"] and for_chats != for_instructions:
+                return self.with_template(for_chats).load(groups, what)
+            # Bad rows are cached too, so that neither the other ranks nor a rerun with --skip_bad_rows tokenize again.
+            check(summary, sources, what, self.labelling, self.config.skip_bad_rows)
+        except UserError as error:
+            refusal = RefusedData(str(error))
+            refusal.training_sources = digests if what == "training data" else None
+            raise refusal from None
         examples = Examples(path)
         everything = by_source(examples.rows, _row_counts(groups, summary))
-        return Tokenized(path, summary, examples, everything, [digest for _, digest in versions])
+        return Tokenized(path, summary, examples, everything, digests)
 
     def source_texts(self, groups: Sequence[Group]) -> Iterator[tuple[int, SourceText]]:
         """Each row's number, and the text behind its last example. Rows that came as token ids have none."""

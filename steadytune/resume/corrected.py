@@ -7,6 +7,7 @@ Every run is labelled by today's rules. One whose examples have changed stops on
 import logging
 import shlex
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from ..file_names import RUN_CONFIG
 from ..hashing import hash_of_package
 from ..identity import DataIdentity
 from ..schedule import Plan, new_plan
-from .candidates import absolute, names_own_start
+from .candidates import absolute, names_again, names_own_start
 
 logger = logging.getLogger(__name__)
 
@@ -45,21 +46,29 @@ def may_be_corrected(saved: RunState, current: DataIdentity, config: Config) -> 
     data = saved.identity.data
     if data.fingerprint == current.fingerprint or not is_from_another_version(saved):
         return False
-    return not sources_changed(data, current) and _changed_labelling(data, current, config).keys() <= _ADVISED_FLAGS
+    return (
+        not sources_changed(data, current.sources)
+        and _changed_labelling(data, current, config).keys() <= _ADVISED_FLAGS
+    )
 
 
-def changed_data_flags(saved: DataIdentity, current: DataIdentity | None, config: Config, out: Path) -> list[str]:
+def changed_data_flags(saved: RunState, current: DataIdentity | None, config: Config, out: Path) -> list[str]:
     """Describe each flag of the data that is known to differ from the run's, whose output folder is `out`."""
-    found = list(_changed_labelling(saved, current, config).values())
+    found = list(_changed_labelling(saved.identity.data, current, config).values())
     try:
         settings = yaml.safe_load((out / RUN_CONFIG).read_text(encoding="utf-8"))
     except (OSError, ValueError, yaml.YAMLError):
         return found
     for name in _INPUT_FLAGS if isinstance(settings, dict) else ():
         before, now = _words(settings.get(name)), _words(getattr(config, name))
-        if [Path(word).name for word in before] != [Path(word).name for word in now]:  # A project may move.
+        if len(before) != len(now) or not all(map(partial(_is_same, saved, config), before, now)):
             found.append(f"--{name} was {' '.join(before)}, and is now {' '.join(now)}")
     return found
+
+
+def _is_same(saved: RunState, config: Config, before: str, now: str) -> bool:
+    """Whether two words of a flag are equal, or name one place, though the project may have moved."""
+    return before == now or names_again(now, absolute(before), saved, config)
 
 
 def _changed_labelling(saved: DataIdentity, current: DataIdentity | None, config: Config) -> dict[str, str]:
@@ -82,7 +91,7 @@ def with_corrected_labels(
     saved: RunState, current: DataIdentity, config: Config, ranks: int, checkpoint: Path
 ) -> RunState:
     """The `saved` state, planned for the `current` examples. Raises unless the user has agreed to go on with them."""
-    flags = changed_data_flags(saved.identity.data, current, config, checkpoint.parent)
+    flags = changed_data_flags(saved, current, config, checkpoint.parent)
     cause = _cause(saved.identity.data, current, flags, checkpoint)
     _check_updates_are_left(saved, config, ranks, checkpoint, cause)
     plan = _corrected_plan(saved, current.examples, config, ranks)

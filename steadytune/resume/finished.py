@@ -18,8 +18,8 @@ from ..config.lora import LoraFlags
 from ..config.model import ModelFlags
 from ..config.run import RunFlags
 from ..config.secrets import public_settings
-from ..data.identity import data_identity, describe_difference
-from ..errors import UserError
+from ..data.identity import data_identity, describe_difference, sources_changed
+from ..errors import RefusedData, UserError
 from ..export.rounding import export_dtype
 from ..identity import Continued, RunIdentity
 from ..model.architecture import read_architecture
@@ -79,7 +79,7 @@ def finished_state(config: Config, settings: Settings, ranks: int, inputs: Input
         return None
     data = data_identity(inputs.data)
     # Under the run's own flags, other examples or tokens may be the work of today's rules, which leave it finished.
-    excused = is_from_another_version(state) and not changed_data_flags(state.identity.data, data, config, out)
+    excused = is_from_another_version(state) and not changed_data_flags(state, data, config, out)
     corrected = excused and may_be_corrected(state, data, config)
     if _names_another_start(config, state) and not (corrected and _names_last_checkpoint(config, state)):
         return None
@@ -104,7 +104,7 @@ def finished_state(config: Config, settings: Settings, ranks: int, inputs: Input
 
 
 def finished_despite(
-    refusal: UserError, config: Config, reading: Config, settings: Settings, ranks: int
+    refusal: RefusedData, config: Config, reading: Config, settings: Settings, ranks: int
 ) -> RunState | None:
     """As `finished_state`, where today's rules refuse the data. An earlier version may have trained on it to the end.
 
@@ -114,7 +114,7 @@ def finished_despite(
     state = _finished_run(config) if config.output_dir and not config.dump_labels else None
     if state is None or not is_from_another_version(state) or _names_another_start(config, state):
         return None
-    if changed_data_flags(state.identity.data, None, config, out):
+    if sources_changed(state.identity.data, refusal.training_sources) or changed_data_flags(state, None, config, out):
         return None
     architecture, tokenizer = read_architecture(reading), load_tokenizer(reading)
     identity = outline_identity(config, architecture, tokenizer, state.identity.data, Continued.of(state.identity))

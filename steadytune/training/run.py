@@ -18,7 +18,7 @@ from ..config.as_yaml import config_as_yaml
 from ..distributed.signals import StopRequest
 from ..distributed.world import World
 from ..engines.layout import Layout, choose_layout
-from ..errors import RunError, UserError
+from ..errors import RefusedData, RunError, UserError
 from ..export.trial import try_export
 from ..export.upload import check_upload, upload
 from ..file_names import RUN_CONFIG
@@ -69,7 +69,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
         reading = base.for_reading(config)
         try:
             inputs = read_inputs(reading, rows or Rows(), world, full_report=config.dry_run)
-        except UserError as refusal:
+        except RefusedData as refusal:
             finished = world.on_leader(partial(finished_despite, refusal, config, reading, settings, layout.ranks))
             if finished is None:
                 raise

@@ -65,18 +65,25 @@ def test_a_row_with_many_copies_does_not_take_over_the_evaluation(prepare_rows):
 
 
 def test_nothing_can_be_held_out_of_one_rows_copies(prepare_rows):
-    with pytest.raises(UserError, match=r"at least 2 different.*4 that all give the same tokens"):
+    with pytest.raises(UserError, match=r"at least 2 different.*4 that all copy or continue one row"):
         prepare_rows(ROWS[:1] * 4, eval_fraction=0.5)
 
 
-def test_a_held_out_row_that_is_the_start_of_a_training_row(prepare_rows):
-    rows, outcomes = [chat("Hi", "Hello"), chat("Hi", "Hello", "q", "a")], set()
+@pytest.mark.parametrize("template", ["chatml", trl_template("qwen3")], ids=["whole", "split"])
+def test_a_row_stays_with_those_that_continue_it(prepare_rows, template):
+    talks = [[f"{word}{talk}" for word in "abcdef"] for talk in range(5)]
+    rows = [chat(*talk[:end]) for talk in talks for end in (4, 2, 6)]
     for seed in range(4):
-        try:
-            outcomes.add(len(prepare_rows(rows, eval_fraction=0.5, template=trl_template("qwen3"), seed=seed).eval))
-        except UserError as error:
-            outcomes.add("another --data_seed" in str(error) and "stopped")
-    assert outcomes == {1, "stopped"}
+        prepared = prepare_rows(rows, eval_fraction=0.4, template=template, seed=seed)
+        assert set(Counter(row // 3 for row in set(prepared.eval.rows.tolist())).values()) == {3}
+        assert not set(prepared.eval.rows // 3) & set(prepared.train.rows // 3)
+
+
+def test_the_report_counts_a_row_that_begins_a_training_row(prepare_rows, tokenizer, tmp_path):
+    test = write_rows(tmp_path / "test.jsonl", [chat("a", "b"), chat("a", "b", "c", "x"), chat("a", "y")])
+    prepared = prepare_rows([chat("a", "b", "c", "d")], eval_data_path=test)
+    report = describe_data(prepared, tokenizer, full=False, colour=False)
+    assert "1 of 3 evaluation rows are also trained on, and 1 more in part" in report
 
 
 @pytest.mark.parametrize("given_as", ["files", "splits", "rows"])

@@ -286,6 +286,27 @@ def test_recorded_sources_tell_a_correction_from_an_edit(under_other_rules, tmp_
     assert len(steadytune.train(named)) == 3
 
 
+def test_a_finished_folder_takes_no_other_data_for_a_correction(under_other_rules, tmp_path):
+    rows = Path(under_other_rules.data_path[0])
+    original, elsewhere = rows.read_text(), tmp_path / rows.name
+    with pytest.raises(UserError, match="does not exist"):
+        steadytune.train(replace(under_other_rules, data_path=elsewhere))
+    rows.write_text('{"other": 1}')
+    try:
+        with pytest.raises(UserError, match="no known shape"):
+            steadytune.train(under_other_rules)
+    finally:
+        rows.write_text(original)
+    with pytest.raises(UserError, match="rows that were read have changed"):
+        steadytune.train(replace(under_other_rules, data_path=[rows, write_chats(elsewhere, 3, seed=1)]))
+
+
+@pytest.mark.parametrize("run", ["runs-d480c74/full"], indirect=True)
+def test_other_rows_under_the_same_file_name_are_not_the_finished_runs(run, capsys):
+    Path("newer").mkdir()
+    assert "differs" in stop(run, capsys, "--data_path", str(write_chats(Path("newer/chats.jsonl"), 9, seed=5)))
+
+
 def test_the_flag_of_a_requeued_job_accepts_nothing(under_other_rules):
     out = Path(under_other_rules.output_dir)
     with pytest.raises(UserError, match=r"add --resume_from_checkpoint \S+checkpoint-3"):

@@ -177,9 +177,9 @@ class Encoder:
 
     def _has_rendered_prompt(self, conversation: Conversation) -> bool:
         """Whether the row is a prompt that ends where the template would have the model answer, and its completion."""
-        if conversation.kind != "instruction" or len(conversation.messages) != 2 or conversation.input:
+        if conversation.kind != "instruction":
             return False
-        prompt = conversation.messages[0]["content"]
+        prompt = conversation.messages[-2]["content"]
         header = self._chats.format.header.partition(REASONING_TAGS[0])[0].strip()
         if not (header and header in prompt and self._literals.occur_in(prompt)):
             return False
@@ -188,7 +188,15 @@ class Encoder:
         return asks and self._tags_are_tokens(True, "prompt")
 
     def _after_rendered_prompt(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
-        (prompt, answer), chat = (message["content"] for message in conversation.messages), self._chats.format
+        *context, question, reply = conversation.messages
+        if self._labelling.drop_reasoning:
+            self._chats.reasoning.remove(reply)
+        if context or conversation.input or conversation.tools or "reasoning_content" in reply:
+            raise BadRow(
+                "a rendered prompt leaves no place for the row's system prompt, history, input, tools or reasoning; "
+                "if the prompt has them already, leave those fields out with --columns unused=FIELD"
+            )
+        prompt, answer, chat = question["content"], reply["content"], self._chats.format
         if chat.writes_bos and not self._opens_with_bos(prompt):
             prompt = self._bos + prompt
         if answer.rstrip().endswith(self._endings):
@@ -283,7 +291,7 @@ def _note_kwargs(finder: AnswerFinder, answers: list[Message], row_kwargs: dict[
 
 
 def _is_switch(name: str, value: Any) -> bool:
-    return isinstance(value, bool) or name == "reasoning_effort"
+    return isinstance(value, bool) or (name == "reasoning_effort" and str(value).isalpha())
 
 
 def _turn_tags(chat: ChatFormat, eos: str) -> set[str]:

@@ -66,9 +66,10 @@ class IncrementalRenderer:
                 results[answer] = self._in_blocks(text, span)
         if not results:
             return
+        last = max(results)
         self._can_skip_middle = False
         with suppress(BadRow):
-            if (text, span) == self._known_or_whole(answer):
+            if results[last] == self._in_blocks(*self._known_or_whole(last)):
                 self._can_skip_middle = True
                 self._known |= results
 

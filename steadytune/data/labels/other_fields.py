@@ -13,7 +13,7 @@ import jinja2.meta
 from jinja2 import nodes
 
 from ..read.fields import as_truth
-from ..read.names import LOSS, NO_LOSS, columns_flag
+from ..read.names import LOSS, NO_LOSS, TOOLS, columns_flag
 from ..read.records import BadRow, Cell, UnclearRow, parse_json, quoted
 from ..read.shapes import Conversation
 from ..read.tools import Message
@@ -131,17 +131,15 @@ class OtherFields:
         """Stop at a field that the template leaves out, if the row may teach something else without it."""
         unread = sorted(name for name in in_turns if (name, True) not in read)
         for name in unread:
-            if name in conversation.notes.varying_flags:
+            if name in conversation.notes.possible_marks:
                 raise UnclearRow(
-                    f"the yes-or-no field {quoted(name)} differs between the answers, so it may say which to learn. "
-                    f"Give {columns_flag(LOSS, name)} to learn those where it is true, {columns_flag(NO_LOSS, name)} "
-                    f"to learn the others, or {columns_flag('unused', name)} to learn them all"
+                    f"the yes-or-no field {quoted(name)} may say which answers to learn. Give "
+                    f"{columns_flag(LOSS, name)} to mask those where it is false, {columns_flag(NO_LOSS, name)} to "
+                    f"mask those where it is true, or {columns_flag('unused', name)} to learn them all"
                 )
-            if _TOOL_USE.fullmatch(name):
-                raise UnclearRow(
-                    f"the template {self._format.template.name} does not read a turn's {quoted(name)}. Choose the "
-                    f"--template that the rows were written for, or train without it by {columns_flag('unused', name)}"
-                )
+            is_listed_twice = name in TOOLS and conversation.tools
+            if _TOOL_USE.fullmatch(name) and not is_listed_twice:
+                raise self._unread_tool_use(name, conversation)
         for name in conversation.other_prompts:
             if (name, False) not in read:
                 raise UnclearRow(
@@ -152,6 +150,16 @@ class OtherFields:
         for number, message in enumerate(conversation.messages, 1):
             if message["content"] is None and written.isdisjoint(message[OTHER_FIELDS]):
                 raise BadRow(f"the text of turn {number} is missing or null")
+
+    def _unread_tool_use(self, name: str, conversation: Conversation) -> UnclearRow:
+        cause = (
+            f"the template {self._format.template.name} does not read a turn's {quoted(name)}. Choose the --template "
+            'that the rows were written for, or give them "tools", "tool_calls" and turns of the role "tool"'
+        )
+        # Without its results, an answer would be taught before its calls. Without its calls, one may have no text.
+        if _RESULTS.fullmatch(name) or any(message["content"] is None for message in conversation.messages):
+            return UnclearRow(cause)
+        return UnclearRow(f"{cause}. To train without it, give {columns_flag('unused', name)}")
 
 
 def _strings_in(node: nodes.Node) -> set[str]:

@@ -129,7 +129,7 @@ class RowNotes:
         self.renamed: set[str] = set()
         self.absent: list[str] = []  # Fields that --columns names, and that the row lacks.
         self.events: list[str] = []
-        self.varying_flags: set[str] = set()  # Yes-or-no fields of unknown name that differ between answers.
+        self.possible_marks: set[str] = set()  # Yes-or-no fields of unknown name that may mark answers.
         self.in_functions: set[str] = set()  # The unknown fields of tools and calls, which every template is given.
         self.passed_on: set[str] = set()  # Fields that the template reads.
 

@@ -25,6 +25,7 @@ from .thoughts import split_thought
 from .tokens import LOSS_MASKS, Tokens, read_tokens
 from .tools import Message, ToolReader
 from .turns import (
+    LOSS_MARKS,
     TOO_MANY,
     TurnReader,
     exchange,
@@ -33,9 +34,11 @@ from .turns import (
     role_of,
     spells_messages,
     without_other_fields,
+    yes_or_no,
 )
 
 _ZEROS = (0, "0", "0.0")
+_LONG_QUERY = 20  # Characters.
 _PLACES = ("0", "1", "2", "A", "B")  # How rows that have a field for each candidate say which one won.
 
 
@@ -85,11 +88,8 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
         raise BadRow(TOO_MANY)
     if not conversations:
         notes.unused.update(ratings)  # Beside plain text, a label is the text's class.
-    elif fields.get("label") in _ZEROS:
-        raise UnclearRow(
-            'it has a "label" of 0, which may mark a bad answer or a class. To drop such rows, give --columns '
-            "keep=FIELD, as in keep=label. To train on them, give --columns unused=FIELD"
-        )
+    else:
+        _refuse_marks(fields)
     others = {key: value for key, value in fields.items() if is_filled(value)}
     notes.unused.update(others)
     for conversation in conversations:
@@ -120,6 +120,27 @@ def _take_ratings(fields: Fields) -> dict[str, bool]:
     return ratings
 
 
+def _refuse_marks(fields: Fields) -> None:
+    """Stop at a field beside a conversation that may say that it, or a part of it, is not to be learned."""
+    if fields.get("label") in _ZEROS:
+        raise UnclearRow(
+            'it has a "label" of 0, which may mark a bad answer or a class. To drop such rows, give --columns '
+            "keep=FIELD, as in keep=label. To train on them, give --columns unused=FIELD"
+        )
+    for name in sorted(fields.keys() & LOSS_MARKS):
+        value = fields[name]
+        if isinstance(value, list | Cell) and is_filled(value):
+            raise UnclearRow(
+                f'its "{name}" may say which turns to learn. Put a "weight" of 0 on each answer that is not to be '
+                f"learned, or give --columns unused={name} to learn them all"
+            )
+        if yes_or_no(value) is False:
+            raise UnclearRow(
+                f'its "{name}" is 0 or false. Give --columns keep={name} to drop such rows, or --columns unused={name} '
+                "to train on them"
+            )
+
+
 def _other_prompts(conversation: Conversation, others: Fields) -> list[str]:
     """The fields that are named as a part of a prompt, and whose text the conversation lacks.
 
@@ -128,12 +149,28 @@ def _other_prompts(conversation: Conversation, others: Fields) -> list[str]:
     names = [name for name in _ANY_PROMPT if name in others and name != "prompt"]
     if not names:
         return []
-    said = _squeezed(" ".join([*(message["content"] or "" for message in conversation.messages), conversation.input]))
-    return [name for name in names if isinstance(others[name], str) and _squeezed(others[name]) not in said]
+    said = _letters(" ".join([*(message["content"] or "" for message in conversation.messages), conversation.input]))
+    return [name for name in names if any(_letters(text) not in said for text in _texts_in(others[name]))]
 
 
-def _squeezed(text: str) -> str:
+def _texts_in(value: Any) -> list[str]:
+    """The texts and numbers in a field, without the roles of any messages."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in (*ROLES, "type")]
+    if isinstance(value, list):
+        return [text for item in value for text in _texts_in(item)]
+    return [] if value is None else [str(value)]
+
+
+def _letters(text: str) -> str:
+    """The text in a form in which case and white space do not count."""
     return "".join(text.casefold().split())
+
+
+def _repeats(query: str, instruction: str) -> bool:
+    """Whether the instruction holds the query already. A short one may stand in it by chance."""
+    query, instruction = _letters(query), _letters(instruction)
+    return query == instruction or (len(query) >= _LONG_QUERY and query in instruction)
 
 
 def _add_system_and_tools(conversations: list[Conversation], fields: Fields, reader: ToolReader) -> None:
@@ -323,8 +360,8 @@ def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnRe
     extra = take(fields, *INPUTS)
     extra = as_text("" if extra is None else extra, '"input"')
     query = fields.get("query")
-    if not extra and isinstance(query, str) and _squeezed(query) not in _squeezed(instruction):
-        extra = fields.pop("query")
+    if not extra and isinstance(query, str | int | float) and not _repeats(str(query), instruction):
+        extra = as_text(fields.pop("query"), '"query"')
     if not (instruction or extra):
         raise BadRow('the prompt ("instruction" or "prompt") is missing or empty')
     messages: list[Message] = []

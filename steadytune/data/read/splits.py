@@ -10,13 +10,13 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from ...errors import UserError
+from ...errors import RefusedData
 from .files import format_stem
 from .folders import listing
 
 HELD_OUT_SPLITS = ("test", "validation")
 _AMBIGUOUS = "ambiguous"
-_SHARD = re.compile(r"-\d+-of-\d+.*|([-_. ](part|shard)?[-_]?\d+)+$")
+_SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]{4,}$)?|([-_. ](part|shard)?[-_]?\d+)+$")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _WORD = re.compile(r"[^\W\d_]+")
 # A keyword alone or in a compound: "testset" and "minival", but not "latest" or "device".
@@ -64,7 +64,7 @@ def to_evaluate_on(
     if saved := [path for path in paths if any((path / split).is_dir() for split in HELD_OUT_SPLITS)]:
         return saved  # Each is a saved dataset, of which only the held-out split is read.
     if not named:
-        raise UserError(
+        raise RefusedData(
             f"{folder} holds training data, and no test or validation split beside it: {listing(paths, folder)}. "
             f"{advice}"
         )
@@ -73,7 +73,7 @@ def to_evaluate_on(
 
 def _refuse_ambiguous(folder: Path, paths: list[Path], advice: str) -> None:
     if paths:
-        raise UserError(
+        raise RefusedData(
             f"In {folder}, the name does not tell whether these are held out from training: {listing(paths)}. {advice}"
         )
 
@@ -104,11 +104,11 @@ def _split_of(name: str, others: set[str]) -> str | None:
     lower = name.lower()
     if lower in held_out:
         return held_out[lower]
-    for word in _WORD.finditer(lower):
-        if word[0] in held_out:
-            twins = {lower[: word.start()] + keyword + lower[word.end() :] for keyword in SPLIT_KEYWORDS["train"]}
+    for keyword, split in held_out.items():
+        for found in re.finditer(keyword, lower):
+            twins = {lower[: found.start()] + train + lower[found.end() :] for train in SPLIT_KEYWORDS["train"]}
             if twins & others:
-                return held_out[word[0]]
+                return split if keyword in _WORD.findall(lower) else _AMBIGUOUS
     return _AMBIGUOUS if _SUGGESTS_HELD_OUT.search(_words(name)) else None
 
 

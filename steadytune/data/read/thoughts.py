@@ -4,10 +4,11 @@ import re
 import unicodedata
 from typing import NamedTuple
 
-_FENCES = ("```", "~~~", '"""')
-# Inline code and quotations, each on one line. An apostrophe opens none.
-_QUOTED = re.compile(r"""`[^`\n]+`|"[^"\n]*"|“[^“”\n]*”|(?<!\w)[bfr]?'[^'\n]*'(?!\w)""")
+_FENCES = ("(?m:^ *|(?<=think>))```", "(?m:^ *|(?<=think>))~~~", '"""')  # Markdown's begin a line or a thought.
+# Inline code and quotations, each on one line. An apostrophe opens none, and nor do the inches in 5".
+_QUOTED = re.compile(r"""`[^`\n]+`|(?<!\d)"[^"\n]*"|“[^“”\n]*”|(?<!\w)[bfr]?'[^'\n]*'(?!\w)""")
 _SENTENCE_END = re.compile(r"(?:[.!。！？]|(?<![*+])\?) *\Z")  # *? and +? belong to a regular expression.
+_RESULT_END = re.compile(r"[\d}$] *\Z")  # A calculation needs no full stop.
 _LINE_END = re.compile(r"[ \t\r]*(?:\n|\Z)")
 
 
@@ -53,7 +54,7 @@ def _without_code(text: str) -> str:
         return " " * len(match[0])
 
     for fence in _FENCES:
-        if text.count(fence) % 2 == 0:  # With one left open, there is no telling which of them are pairs.
+        if len(re.findall(fence, text)) % 2 == 0:  # With one left open, there is no telling which of them are pairs.
             text = re.sub(f"{fence}.*?{fence}", blank, text, flags=re.DOTALL)
     return _QUOTED.sub(blank, text)
 
@@ -64,7 +65,7 @@ def _stands_between_texts(text: str, start: int, end: int) -> bool:
     ends_line = bool(_LINE_END.match(text, end))
     follows_sentence = bool(_SENTENCE_END.search(text, max(start - 8, 0), start))
     if before in " \t":
-        return follows_sentence and ends_line
+        return ends_line and (follows_sentence or bool(_RESULT_END.search(text, max(start - 8, 0), start)))
     if follows_sentence or ends_line:
         return True
     if after.isspace() or unicodedata.category(before) == "Lo":  # Chinese and Japanese put no spaces around a word.

@@ -19,9 +19,10 @@ ROLE_NAMES = {
 }
 # A turn with no role may hold a prompt and its answer under one of these pairs of keys.
 EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("query", "response"))
-_LOSS_MARKS = ("weight", LOSS, "loss_weight", "loss_mask", "loss_scale", "train", "trainable", NO_LOSS)
+LOSS_MARKS = ("weight", LOSS, "loss_weight", "loss_mask", "loss_scale", "train", "trainable")
 _YES_OR_NO = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
-_COUNTER = re.compile(r"(.*[_ -])?(id|idx|index)")  # Such a field is 0 for one answer and 1 for the next.
+_COUNTER = re.compile(r"(.*[_ -])?(id|idx|index|number|turn|round|step)")  # 0 for one answer, and 1 for the next.
+_ABOUT_LOSS = re.compile("mask|loss|train|learn|skip|ignore")
 OTHER_FIELDS = "other_fields"  # The key under which a message keeps its turn's fields of unknown name.
 _MEDIA = {
     **dict.fromkeys(("image", "images", "image_url", "image_urls", "image_path"), "images"),
@@ -122,7 +123,7 @@ class TurnReader:
                 messages.append({"role": "system", "content": system})
             messages += exchange(turn.pop(prompt_key, ""), turn.pop(answer_key, None), what)
             self._read_rest(turn, messages[-1], what)
-        self._note_varying_flags(turns, turns)
+        self._note_possible_marks(turns, turns)
         return messages
 
     def _messages(self, turns: list[Fields]) -> list[Message]:
@@ -160,7 +161,7 @@ class TurnReader:
                 messages[-1].setdefault(OTHER_FIELDS, {}).update(message[OTHER_FIELDS])
         if goes_on:
             harmony.check_complete(messages[-1], f"turn {len(turns)}")
-        self._note_varying_flags(answers, turns)
+        self._note_possible_marks(answers, turns)
         return messages
 
     def _answer(self, role: str, turn: Fields, what: str) -> Message:
@@ -188,7 +189,7 @@ class TurnReader:
 
     def _read_rest(self, turn: Fields, message: Message, what: str) -> None:
         """Apply the turn's loss marks to the message, and keep its other fields there."""
-        for key in _LOSS_MARKS:
+        for key in (*LOSS_MARKS, NO_LOSS):
             if is_filled(value := turn.pop(key, None)):
                 self._apply_mark(key, value, message, what)
         others = {key: value for key, value in turn.items() if is_filled(value)}
@@ -197,11 +198,12 @@ class TurnReader:
             self.notes.unused_in_turns.update(others)
 
     def _apply_mark(self, key: str, value: Any, message: Message, what: str) -> None:
-        learned = _yes_or_no(value)
+        learned = yes_or_no(value)
         if learned is not None and key == NO_LOSS:
             learned = not learned
         if message["role"] != "assistant":
-            if (learned is not False) != self._options.trains_prompts and not self._options.names_loss_marks():
+            asks_for_loss = learned is not False
+            if asks_for_loss != self._options.trains_prompts and not self._options.names_loss_marks():
                 ours = NO_LOSS if key == NO_LOSS else LOSS
                 raise UnclearRow(
                     f'a turn that is not an answer has a loss mark, "{key}", which only answers can follow. Give '
@@ -213,16 +215,16 @@ class TurnReader:
             message["weight"] = 0
             self.notes.events.append("marked_out")
 
-    def _note_varying_flags(self, answers: list[Fields], turns: list[Fields]) -> None:
-        """Note the yes-or-no fields that differ between answers. To lack a field is to differ too."""
-        for name in {name for answer in answers for name in answer}:
-            is_flag = all(_yes_or_no(turn[name]) is not None for turn in turns if is_filled(turn.get(name)))
-            values = {_yes_or_no(answer.get(name)) for answer in answers}
-            if is_flag and len(values) > 1 and not _COUNTER.fullmatch(name):
-                self.notes.varying_flags.add(name)
+    def _note_possible_marks(self, answers: list[Fields], turns: list[Fields]) -> None:
+        """Note the yes-or-no fields that are named for the loss, or that differ between answers, if only by absence."""
+        for name in {name for answer in answers for name in answer if is_filled(answer[name])}:
+            is_flag = all(yes_or_no(turn[name]) is not None for turn in turns if is_filled(turn.get(name)))
+            values = {yes_or_no(answer.get(name)) for answer in answers}
+            if is_flag and (_ABOUT_LOSS.search(name) or len(values) > 1) and not _COUNTER.fullmatch(name):
+                self.notes.possible_marks.add(name)
 
 
-def _yes_or_no(value: Any) -> bool | None:
+def yes_or_no(value: Any) -> bool | None:
     if isinstance(value, str):
         return _YES_OR_NO.get(value.strip().lower())
     return bool(value) if value in (0, 1) else None

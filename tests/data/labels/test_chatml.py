@@ -82,3 +82,13 @@ json.dump([tokenizer.apply_chat_template(chat, tools) for chat in chats], open("
 """
     shell(sys.executable, "-c", script, cwd=tmp_path, PYTHONPATH=old_transformers(release))
     assert json.loads((tmp_path / "ids.json").read_text()) == [prepared.train[0].input_ids.tolist()] * 2
+
+
+def test_a_result_that_has_its_tags_gets_no_second_pair(prepare_rows):
+    def examples(result):
+        messages = [turn("user", "q"), turn("assistant", "c"), turn("tool", result), turn("assistant", "a")]
+        return [
+            example.input_ids.tolist() for example in prepare_rows([{"messages": messages}], template="chatml").train
+        ]
+
+    assert examples("<tool_response>\n2\n</tool_response>\n") == examples("2")

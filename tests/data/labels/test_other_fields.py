@@ -114,8 +114,17 @@ def test_a_turn_s_fields_stay_on_its_message(of, prepare_rows, template):
 @pytest.mark.parametrize("template", ["phi4_mini", "olmo3_instruct", "gemma4_v10"])
 def test_tool_use_that_the_template_does_not_read_stops_the_run(of, prepare_rows, template):
     messages = [message for message in IN_TURNS[template][0] if message["role"] != "environment"]
-    with pytest.raises(UserError, match=r"does not read a turn's .*--columns unused=(tool|function)"):
+    with pytest.raises(UserError, match="does not read a turn's") as stop:
         prepare_rows([{"messages": messages}], of("qwen2_5"), skip_bad_rows=True)
+    assert (
+        ("--columns unused=tools" in str(stop.value)) == (template == "phi4_mini") == ("--columns" in str(stop.value))
+    )
+
+
+def test_tools_that_a_row_lists_twice(of, prepare_rows):
+    tokenizer, messages = of("qwen2_5"), IN_TURNS["phi4_mini"][0]
+    prepared = prepare_rows([{"messages": messages, "tools": TOOLS}], tokenizer)
+    assert dump(prepared.train)[0][1] == stock(tokenizer, messages, tools=TOOLS)
 
 
 @pytest.mark.parametrize("role", ["environment", "reasoning"])

@@ -57,6 +57,11 @@ def test_a_name_that_may_be_a_split_stops_the_run_until_a_flag_names_it(folder_o
         assert (answers(tokenizer, prepared.train), answers(tokenizer, prepared.eval)) == (["train.jsonl"], [name])
 
 
+def test_a_keyword_inside_a_word_counts_beside_its_training_twin(folder_of, tokenizer):
+    with pytest.raises(UserError, match=r"does not tell .*gsm8ktest"):
+        prepare_files(tokenizer, folder_of("gsm8ktrain.jsonl", "gsm8ktest.jsonl"))
+
+
 def test_a_folder_whose_files_are_all_named_by_themselves(folder_of, tokenizer):
     folder = folder_of("web_dev.jsonl")
     assert answers(tokenizer, prepare_files(tokenizer, [folder, folder / "web_dev.jsonl"]).train) == ["web_dev.jsonl"]
@@ -75,6 +80,7 @@ def test_words_that_only_contain_a_keyword_stop_nobody(folder_of, tokenizer):
         ("train_sft-00001-of-00003.json", "test_sft-00000-of-00001.json"),
         ("train/a.json", "test/web_dev.json"),
         ("chats.train.json", "chats.test.json"),
+        ("part-0-of-2.train.json", "part-0-of-2.test.json"),
         ("training_1.json", "eval_1.json"),
     ],
 )

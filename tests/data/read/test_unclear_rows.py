@@ -58,6 +58,16 @@ def test_a_flag_on_one_answer_alone(advised, answers):
     assert answers(row, columns=advised(row)[1]) == ["4"]
 
 
+def test_a_flag_that_is_named_for_the_loss_need_not_differ(advised):
+    assert advised({"messages": [turn("user", "q"), turn("assistant", "a", masked=True)]})[1] == "no_loss=masked"
+
+
+def test_a_mark_beside_the_conversation(advised, prepare_rows):
+    rows = [{**chat("q", "a"), "weight": weight} for weight in (0.5, 0)]
+    assert [prepare_rows(rows, columns=each).train.rows.tolist() for each in advised(rows[1])] == [[0], [0, 1]]
+    assert advised({**chat("q", "a"), "loss_mask": [0, 1]}) == ["unused=loss_mask"]
+
+
 def test_a_flag_in_exchanges_and_on_a_call_that_joins_its_remark(advised):
     assert advised({"conversation": [{"input": "q", "output": "5", "skip": 1}, {"input": "r", "output": "4"}]})
     call = {"from": "function_call", "value": '{"name": "add"}', "skip": 1}
@@ -68,6 +78,7 @@ def test_a_flag_in_exchanges_and_on_a_call_that_joins_its_remark(advised):
     "row",
     [
         marked({"turn_id": 0}, {"turn_id": 1}),
+        marked({"round": 0}, {"round": 1}),
         marked({"source": "web"}, {"source": "book"}),
         marked({"checked": True}, {"checked": True}),
         marked({"votes": 0}, {"votes": 7}),
@@ -89,6 +100,10 @@ def test_a_query_beside_an_instruction_is_its_input(prepare_rows):
     row = {"instruction": "Be brief.", "response": "3"}
     expected = dump(prepare_rows([{**row, "input": "Pears?"}]).train)
     assert dump(prepare_rows([{**row, "query": "Pears?"}]).train) == expected
+    for query in ("brie", 7):
+        assert dump(prepare_rows([{**row, "query": query}]).train) == dump(
+            prepare_rows([{**row, "input": query}]).train
+        )
     named = {"task": "Be brief.", "input": "Pears?", "query": "Other.", "response": "3"}
     assert dump(prepare_rows([named], columns="instruction=task").train) == expected
 
@@ -98,6 +113,7 @@ def test_a_query_beside_an_instruction_is_its_input(prepare_rows):
     [
         {"instruction": "Be brief.", "input": "Pears?", "query": "Plums?", "output": "a"},
         {**chat("Pears?", "a"), "context": "A pear is 3."},
+        {**chat("Pears?", "a"), "context": [{"text": "A pear is 3."}]},
         {"prompt": [turn("user", "Pears?")], "completion": "a", "input": "A pear is 3."},
     ],
 )
@@ -178,3 +194,7 @@ def test_a_rendered_prompt(prepare_rows, qwen):
         prepared = prepare_rows([{"prompt": prompt, "completion": answer}], qwen, tags_in_text="tokens")
         assert dump(prepared.train) == [(0, ids[:-1], labels[:-1])]
     assert prepare_rows([{"prompt": prompt, "completion": "a"}], qwen, tags_in_text="characters").summary.literals
+    thought = {"prompt": prompt, "completion": "<think>why</think>a"}
+    assert dump(prepare_rows([thought], qwen, tags_in_text="tokens", drop_reasoning=True).train)[0][1] == ids[:-1]
+    with pytest.raises(UserError, match="leaves no place for the row's system prompt"):
+        prepare_rows([{**thought, "system": "s"}], qwen, tags_in_text="tokens")
