@@ -20,7 +20,6 @@ LARGEST_COUNT = 10**12
 _LARGEST: dict[Any, float] = {int: LARGEST_COUNT, int | None: LARGEST_COUNT, float: 1e30, float | None: 1e30}
 _PATH_ENDINGS = ("_path", "_dir", "_checkpoint")
 _OTHER_PATHS = ("tokenizer_name", "config_name", "dataset_name", "template", "deepspeed", "dump_labels")
-_FREE_TEXT = ("sample_prompts", "run_name", "hub_token")
 # One slash is enough, since `Path("s3://bucket")` is "s3:/bucket". One letter before the colon is a drive.
 _URL = re.compile(r"[a-z][a-z0-9+.:-]+:/", re.IGNORECASE)
 
@@ -91,13 +90,14 @@ def _plain(spec: Field[Any], value: Any) -> Any:
     # Trainer takes True for "the newest", and scripts pass False, None or "" for no folder. A run does both anyway.
     if spec.name == "resume_from_checkpoint" and str(value).lower() in ("true", "false", "latest", "none", ""):
         return None
-    if isinstance(value, str) and not _fits_in_messages(spec.name, value):
-        advice = " A template's text goes to --template." if is_jinja(value) else ""
-        raise UserError(f"--{spec.name} takes a short value, not {len(value):,} characters: {value!r:.40}...{advice}")
     if not isinstance(value, str) or not (spec.name.endswith(_PATH_ENDINGS) or spec.name in _OTHER_PATHS):
         return value
     if spec.name == "template" and is_jinja(value):
         return value
+    is_json = spec.name == "deepspeed" and value.lstrip().startswith("{")
+    if not (is_json or _may_be_a_path(value)):
+        advice = " A template's text goes to --template." if is_jinja(value) else ""
+        raise UserError(f"--{spec.name} takes a path, not a text of {len(value):,} characters.{advice}")
     check = path_to_write if spec.metadata.get("written") else checked_path
     return value if value == spec.default else check(f"--{spec.name}", value)
 
@@ -107,12 +107,10 @@ def is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
 
-def _fits_in_messages(name: str, value: str) -> bool:
-    """Messages quote names and paths whole. No file's name is longer than 255 bytes, and the system refuses one."""
-    if name in _FREE_TEXT or (name == "template" and is_jinja(value)):
-        return True
-    names = value.encode(errors="replace").split(b"/")
-    return len(value) <= 1024 and all(len(each) <= 255 for each in names)
+def _may_be_a_path(text: str) -> bool:
+    """Whether `text` is within the system's limits for a path and its names. Messages quote a path whole."""
+    path = text.encode(errors="replace")
+    return len(path) <= 4096 and all(len(name) <= 255 for name in path.split(b"/"))
 
 
 def path_to_write(what: str, text: str) -> str:

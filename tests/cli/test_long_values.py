@@ -6,7 +6,7 @@ import pytest
 import yaml
 from transformers import AutoTokenizer
 
-from steadytune import UserError
+from steadytune import Config, UserError
 from steadytune.cli import main
 from steadytune.cli.flags import parse_flags
 from steadytune.cli.parser import known_names
@@ -39,9 +39,16 @@ def test_no_flag_quotes_a_long_value_whole(tmp_path):
         else:
             assert len("".join(notes)) < 700, name
             accepted |= {key: value for key, value in config.given.items() if len(str(value)) > 2000}
-    assert accepted.keys() <= {"run_name", "sample_prompts", "hub_token"}
+    assert not [name for name in accepted if name.endswith(("_path", "_dir")) or name == "template"]
+
+
+def test_long_values_that_are_no_paths_are_taken():
+    zero = json.dumps({"zero_optimization": {"stage": 2}}, indent=200)
+    pattern = "|".join(f"layer_{number}" for number in range(99))
+    config = Config(model_name_or_path="m", deepspeed=zero, use_lora=True, lora_target_modules=pattern)
+    assert (config.deepspeed, config.lora_target_modules) == (zero, (pattern,))
 
 
 def test_a_templates_text_under_another_flag_is_sent_to_the_right_one():
-    with pytest.raises(UserError, match=r"^--chat_template_path takes a short value.* goes to --template\.$"):
+    with pytest.raises(UserError, match=r"^--chat_template_path takes a path.* goes to --template\.$"):
         parse_flags(["--model_name_or_path", "m", "--chat_template_path", TEXT], {}, {})
