@@ -191,7 +191,7 @@ class Examples:
         sizes = [len(batch.rows) for batch in self._batches]
         self._batch = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[keep]
         self._index_in_batch = self._column(lambda batch: np.arange(len(batch.rows), dtype=np.int32))
-        self.digests = self._column(lambda batch: batch.digests)  # Of each example's tokens and labels.
+        self._digests = self._column(lambda batch: batch.digests)  # Of each example's tokens and labels.
         self.rows = self._column(lambda batch: batch.rows)
         self.lengths = self._column(Columns.lengths).astype(np.int64)
         self.supervised = self._column(lambda batch: batch.supervised)
@@ -230,7 +230,7 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         """Ids and labels are fresh int64 arrays."""
         input_ids, labels = self._batches[self._batch[index]].tokens(self._index_in_batch[index])
-        if _digest(input_ids, labels) != int(self.digests[index]):
+        if _digest(input_ids, labels) != int(self._digests[index]):
             raise RunError(f"The data cache {self._path} was damaged during the run. Run the command again to resume.")
         return Example(int(self.rows[index]), input_ids.astype(np.int64), labels.astype(np.int64))
 
@@ -240,4 +240,4 @@ class Examples:
     @cached_property
     def fingerprint(self) -> str:
         """Depends on the tokens and labels, in order, and on nothing else."""
-        return new_hash(self.digests.tobytes()).hexdigest()
+        return new_hash(self._digests.tobytes()).hexdigest()

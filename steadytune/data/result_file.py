@@ -83,6 +83,8 @@ def _first_fields(path: Path) -> set[str]:
     """The keys of the JSON object on the file's first line, if it has one."""
     try:
         with open_bytes(path) as file:
+            if file.peek(1).startswith(b"["):  # A whole data set may stand on that one line.
+                return set()
             first = json.loads(file.readline(_LONGEST_LINE))
     except (OSError, ValueError, RecursionError):
         return set()

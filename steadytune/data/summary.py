@@ -59,8 +59,7 @@ class Summary:
         cause = str(error).encode(errors="backslashreplace").decode()
         if isinstance(error, UnclearRow):
             self.counts["unclear"] += 1
-            if len(self.unclear) < _SHOWN_ROWS:
-                self.unclear.setdefault(cause, (source, place))
+            self._note_doubt(cause, source, place)
         elif len(self.problems) < _SHOWN_ROWS:
             self.problems.append((source, f"{place}: {cause}"))
 
@@ -79,9 +78,12 @@ class Summary:
         tally(self.system_prompts, later.system_prompts.items())
         tally(self.template_kwargs, later.template_kwargs.items())
         self.problems = (self.problems + later.problems)[:_SHOWN_ROWS]
-        for cause, place in later.unclear.items():
-            if len(self.unclear) < _SHOWN_ROWS:
-                self.unclear.setdefault(cause, place)
+        for cause, (source, place) in later.unclear.items():
+            self._note_doubt(cause, source, place)
+
+    def _note_doubt(self, cause: str, source: int, place: str) -> None:
+        if len(self.unclear) < _SHOWN_ROWS:
+            self.unclear.setdefault(cause, (source, place))
 
 
 def tally(counter: Counter[str], counts: Iterable[tuple[str, int]]) -> None:

@@ -92,10 +92,9 @@ class ChatFormat:
         self.added = re.compile(any_of(token for token in added if token.strip()))
         self.tags = re.compile(f"{self.added.pattern}|{_TAG.pattern}")
         try:
-            self._learn_turns(tokenizer.eos_token)
+            self._learn_turns(tokenizer.bos_token, tokenizer.eos_token)
         except BadRow as error:
             raise UserError(f"Cannot train with --template {template.name}: {error}.") from None
-        self.writes_bos = self.render(_turns("user", "assistant")).startswith(tokenizer.bos_token or ())
         self.needs_a_user = True
         with suppress(BadRow):
             self.render(_turns("system"), prompt=True)
@@ -123,14 +122,14 @@ class ChatFormat:
             raise BadRow(f"the template {self.template.name} fails: {str(error).rstrip('.')}") from None
         return str(texts[0])
 
-    def _learn_turns(self, eos: str | None) -> None:
+    def _learn_turns(self, bos: str | None, eos: str | None) -> None:
         chat = _turns("user", "assistant", "user", "assistant")
         single, double = self.render(chat[:2]), self.render(chat)
         if not 0 <= single.find(mark(0)) < single.find(mark(1)):
             raise BadRow("it does not write a user's text followed by an answer, given each as a string")
-        self.has_prompt = self.render(chat[:1], prompt=True) != self.render(chat[:1])
+        self.render(chat[:1], prompt=True)  # A template that cannot write a prompt is refused here.
         header, _, tail = single.partition(mark(0))[2].partition(mark(1))
-        self.header = header
+        self.header, self.writes_bos = header, single.startswith(bos or ())
         inner_tail = double.partition(mark(1))[2].partition(mark(2))[0]
         terminators = {eos, *self.added.findall(header)[:1]}
         before = single.partition(mark(1))[0]

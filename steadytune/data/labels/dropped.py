@@ -29,7 +29,8 @@ def check_nothing_dropped(chat: ChatFormat, messages: list[Message], tools: Tool
     for index, message in enumerate(messages):
         message = dict(message)
         if message["content"].strip():
-            message["content"] = new_mark(_NAMES.get(message["role"], f"turn of {quoted(message['role'])}"), index)
+            role = message["role"]
+            message["content"] = new_mark(_NAMES.get(role) or f"turn of {quoted(role)}", index)
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [renamed(call, "tool call", index) for call in calls]
         marked.append(message)

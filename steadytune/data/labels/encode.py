@@ -65,6 +65,7 @@ class Encoder:
         self._other_fields = {chat: OtherFields(chat) for chat in formats.values()}
         self._bos = tokenizer.bos_token or ""
         self._turn_tags = _turn_tags(self._chats.format, self._eos)
+        self._answer_header = self._chats.format.header.partition(REASONING_TAGS[0])[0].strip()
         self._endings = (self._eos, *(token for chat in formats.values() for token in chat.stop_tokens))
 
     def encode(self, content: Content, summary: Summary) -> list[Encoded]:
@@ -179,8 +180,7 @@ class Encoder:
         """Whether the row is a prompt that ends where the template would have the model answer, and its completion."""
         if conversation.kind != "instruction":
             return False
-        prompt = conversation.messages[-2]["content"]
-        header = self._chats.format.header.partition(REASONING_TAGS[0])[0].strip()
+        prompt, header = conversation.messages[-2]["content"], self._answer_header
         if not (header and header in prompt and self._literals.occur_in(prompt)):
             return False
         after_header = prompt.rpartition(header)[2]

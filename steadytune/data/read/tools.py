@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from .fields import Fields, as_list, as_object, as_text, is_filled, kind_of, take
+from .fields import Fields, as_list, as_text, fold_keys, is_filled, kind_of, take
 from .names import ARGUMENTS, PARAMETERS, ReadOptions, RowNotes, columns_flag
 from .records import BadRow, UnclearRow, parse_json, quoted
 
@@ -45,7 +45,7 @@ class ToolReader:
         """The object's fields. Those of unknown name keep their letter case, since templates write them out."""
         if isinstance(value, str) and value.startswith("{"):
             value = parse_json(value, what)
-        fields, known = as_object(value, what), _KNOWN[own_name]
+        fields, known = fold_keys(value, what), _KNOWN[own_name]
         self._options.apply_to_function(fields, own_name, known, self._notes)
         self._notes.in_functions.update(fields.keys() - known)
         spellings = {key.strip().lower(): key for key in value}
