@@ -171,7 +171,7 @@ class TurnReader:
             return {"role": "assistant", "content": content}
         given, reasoning = [take(turn, "tool_calls", "function_call")], ""
         if role == "call":
-            given, content = [content], ""
+            given, content = [content] if content else given, ""
         elif isinstance(content, list) and all(isinstance(part, dict) for part in content):
             content, reasoning, call_parts = _sort_parts(content, what)
             given = [*call_parts, *given]

@@ -133,6 +133,7 @@ def calling(call, tool=ADD):
     "row",
     [
         calling({"id": "x", "type": "tool_use", "name": "add", "input": {"a": 1}}),
+        {**calling(CALL), "messages": [turn("user", "q"), {"role": "function_call", "tool_calls": [CALL]}]},
         calling({"name": "add", "arguments": "", "input": {"a": 1}}),
         calling({"function": {"name": "add"}, "arguments": {"a": 1}}),
         calling(CALL, {"name": "add", "description": ADD["description"], "inputSchema": ADD["parameters"]}),
