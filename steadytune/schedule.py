@@ -56,7 +56,7 @@ class Plan:
         """The fields that a resumed run takes from its checkpoint, whatever the flags say."""
         return {name: getattr(self, name) for name in _FIXED_ON_RESUME}
 
-    def rate(self, step: int) -> float:
+    def learning_rate_at(self, step: int) -> float:
         """The learning rate of update `step`, counted from 0."""
         factor = self._warmup(step) if step < self.warmup_steps else self._schedule(step)
         since_rewarm = step - self.rewarm_from
@@ -129,7 +129,7 @@ def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, int])
     plan = replace(plan, **from_checkpoint)
     try:
         for step in (0, total - 1):  # transformers finds fault with a schedule's arguments only when it is used.
-            plan.rate(step)
+            plan.learning_rate_at(step)
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(
             f"--lr_scheduler_type {plan.lr_scheduler_type} does not work with --lr_scheduler_kwargs "

@@ -23,14 +23,14 @@ _HEARTBEAT = 2.0  # Seconds.
 def claim(out: Path, world: World) -> Iterator[None]:
     """Hold the output folder for this run, once every rank has been seen to share it."""
     with ExitStack() as stack:
-        marker = world.on_leader(lambda: _lock(out, stack))
+        marker = world.on_rank_zero(lambda: _lock(out, stack))
         try:
             deadline = time.monotonic() + _VISIBLE_WITHIN
             while not (seen := marker in names_in(out)) and time.monotonic() < deadline:
                 time.sleep(0.2)
             blind = [str(rank) for rank, sees in enumerate(world.gather(seen)) if not sees]
         finally:
-            if world.leads:
+            if world.is_rank_zero:
                 (out / marker).unlink(missing_ok=True)
         if blind:
             raise UserError(

@@ -11,7 +11,7 @@ from ..errors import UserError
 from ..file_names import MANIFEST
 from ..hashing import hash_json
 from ..identity import RunIdentity
-from ..model.loading.base_model import BaseModelRef
+from ..model.loading.fingerprint import BaseModelRef
 from . import files
 from .upgrade import upgrade_manifest
 

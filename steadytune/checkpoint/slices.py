@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 
 from ..distributed.world import World
-from ..engines.base import Engine
+from ..engines.interface import Engine
 from ..errors import RunError
 from ..file_names import STATE_FILES
 from ..state import KINDS, Kind, Slice, StateReader, is_finite

@@ -1,19 +1,31 @@
-"""Which checkpoints a folder holds, and how one comes and goes."""
+"""Which checkpoints a folder holds, and how one comes and goes.
+
+Whether a checkpoint is fit to resume from.
+
+Writes a checkpoint, so that it appears whole or not at all.
+"""
 
 import logging
 import os
 import re
 import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from ..distributed.world import World
-from ..errors import UserError
-from ..file_names import MANIFEST, STATE_FILES
+from ..errors import RunError, UserError
+from ..file_names import CONSTANTS, MANIFEST, STATE_FILES, TRAINER_STATE
+from ..model.prepare import PreparedModel
+from ..state import Counters, Slice
 from . import files
 from .foreign.detect import foreign_step
 from .manifest import Damaged, Manifest, read_manifest
-from .verify import find_damage
+from .run_state import RunState
+from .slices import first_not_finite, write_state
 
 logger = logging.getLogger(__name__)
 
@@ -104,3 +116,108 @@ def open_checkpoint(path: Path, verified: bool) -> tuple[Path, Manifest]:
         return folder, read_manifest(folder)
     except Damaged as damage:
         raise UserError(f"{folder} is damaged: {damage}.") from None
+
+
+def find_damage(folder: Path, world: World) -> str | None:
+    """What is wrong with the checkpoint, if anything. The ranks divide its files between them."""
+    problem = None
+    with world.together():
+        try:
+            expected = read_manifest(folder).files
+            for name in sorted(expected, key=lambda name: -expected[name]["bytes"])[world.rank :: world.size]:
+                path = folder / name
+                _check_file(path, expected[name])
+                if path.match(STATE_FILES) and _saved_unchecked(folder) and (key := first_not_finite(path)):
+                    raise Damaged(f"{key} has values that are not finite")
+        except Damaged as damage:
+            problem = str(damage)
+    return next(filter(None, world.gather(problem)), None)
+
+
+def verified_state(folder: Path) -> RunState | None:
+    """The run state of a checkpoint, if that one file is whole."""
+    with suppress(Damaged):
+        _check_file(folder / TRAINER_STATE, read_manifest(folder).files[TRAINER_STATE])
+        return RunState.read(folder)
+    return None
+
+
+def _saved_unchecked(folder: Path) -> bool:
+    """Release 0.1, whose runs had no id, saved whatever the state held."""
+    state = RunState.read(folder)
+    return state is None or state.run_id is None
+
+
+def _check_file(path: Path, expected: dict[str, Any]) -> None:
+    try:
+        if (size := path.stat().st_size) != expected["bytes"]:
+            raise Damaged(f"{path.name} has {size:,} bytes, and should have {expected['bytes']:,}")
+        if files.describe(path) != expected:
+            raise Damaged(f"{path.name} does not match its checksum")
+    except FileNotFoundError:
+        raise Damaged(f"{path.name} is missing") from None
+    except PermissionError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except OSError as error:
+        raise Damaged(f"{path.name} cannot be read ({error.strerror})") from None
+
+
+_ADVICE = "Earlier checkpoints are intact. Make room or mend the disk, and rerun the same command."
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that changes as a run trains, at one step. `slices` are this rank's, by their keys in its file."""
+
+    state: RunState
+    counters: Counters
+    slices: Mapping[str, Slice]
+    hardware: dict[str, Any]
+
+
+def write_checkpoint(out: Path, snapshot: Snapshot, model: PreparedModel, world: World) -> Path:
+    """Every rank calls this. A failure on one is an error on all."""
+    final = out / f"checkpoint-{snapshot.state.step}"
+    draft = draft_folder(out, final.name)
+    try:
+        with world.together(), files.writing(final, _ADVICE):
+            draft.mkdir(exist_ok=True)
+            own = write_state(draft, snapshot.slices, world)
+        written = {name: entry for each in world.gather(own) for name, entry in each.items()}
+        with world.together(), files.writing(final, _ADVICE):
+            if world.is_rank_zero:
+                _describe(draft, snapshot, model, written)
+                commit(draft, final)
+    except RunError:
+        if world.is_rank_zero:
+            shutil.rmtree(draft, ignore_errors=True)
+        raise
+    return final
+
+
+def _describe(draft: Path, snapshot: Snapshot, model: PreparedModel, written: dict[str, dict[str, Any]]) -> None:
+    state = snapshot.state
+    model.assets.write(draft)
+    if model.adapter:
+        model.adapter.save_pretrained(str(draft))
+    if model.constants:
+        files.write_tensors(draft / CONSTANTS, files.entries_of(model.constants), iter(model.constants.values()), {})
+    state.write(draft)
+    for path in sorted(draft.rglob("*")):
+        if path.is_file() and path.name not in written:
+            files.sync(path)
+            written[path.relative_to(draft).as_posix()] = files.describe(path)
+    epoch, steps_in_epoch = divmod(state.plan.position(state.step), state.plan.steps_per_epoch)
+    manifest = Manifest(
+        step=state.step,
+        position={"epoch": epoch, "examples_seen": steps_in_epoch * state.plan.global_batch},
+        adam_step=snapshot.counters.adam_step,
+        loss_scale=snapshot.counters.loss_scale,
+        plan=asdict(state.plan),
+        identity=state.identity,
+        hardware=snapshot.hardware,
+        base=model.base,
+        shapes={name: list(shape) for name, shape in model.shapes.items()},
+        files=written,
+    )
+    manifest.write(draft)

@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import Any
 
 from .. import __version__
-from ..config.secrets import MASK, mask_secrets
+from ..config.public import MASK, mask_secrets
 from ..errors import RunError, Stopped, UserError
 from ..report.console import console, settle_streams, tell_error
 from .flags import parse_flags

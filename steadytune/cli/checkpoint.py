@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from ..config.declaration import checked_path, path_to_write
-from ..config.export import EXPORT_DTYPES
+from ..config.run import EXPORT_DTYPES
 from ..report.console import quiet_libraries
 
 logger = logging.getLogger(__name__)

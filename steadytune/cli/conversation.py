@@ -18,17 +18,16 @@ from ..errors import UserError, one_line
 from ..file_names import ADAPTER_CONFIG
 from ..model.architecture import is_for_wrapper, load_config
 from ..model.families.wrappers import as_causal_lm, auto_class
-from ..model.generation import Prompter, Writer, stop_ids
-from ..model.identity import model_identity
+from ..model.generation import Generator, Prompter, stop_ids
 from ..model.loading.fingerprint import sample_fingerprint, whole_digest
 from ..model.loading.load import load_model
 from ..model.loading.tokenizer import read_tokenizer
 from ..model.lora.four_bit import quantize, quantize_experts, require_bitsandbytes
+from ..model.model_identity import model_identity
 from ..model.objective import ForwardMode
 from ..model.transform import replace_forwards
 from ..report.console import printable, quiet_libraries
-from ..resume.adapter_base import check_adapter_base
-from ..resume.given_adapter import trained_flags
+from ..resume.given_adapter import check_adapter_base, trained_flags
 from ..standalone.resize import resize_embeddings
 
 
@@ -46,8 +45,8 @@ def converse(
     if base_name and not (folder / ADAPTER_CONFIG).exists():
         raise UserError(f"--base is for an adapter's folder, and {folder} has no {ADAPTER_CONFIG}.")
     with quiet_libraries():
-        writer = _load(folder, base_name, trust_remote_code)
-        prompter = _prompter(writer.tokenizer, RunState.of_model(folder), system, template_kwargs)
+        generator = _load(folder, base_name, trust_remote_code)
+        prompter = _prompter(generator.tokenizer, RunState.of_model(folder), system, template_kwargs)
         turns: list[dict[str, str]] = []
         if sys.stdin.isatty():
             print("Type /reset to start a new conversation, and Ctrl-D to leave.")
@@ -57,9 +56,11 @@ def converse(
             elif line:
                 turns.append({"role": "user", "content": line})
                 ids = prompter.ids(turns)
-                (generated,) = writer.generate([ids], writer.room(ids, max_new_tokens), writer.model.device).tolist()
-                answer = writer.read(generated).text
-                turns.append(_as_message(answer, writer.tokenizer))
+                (generated,) = generator.generate(
+                    [ids], generator.room(ids, max_new_tokens), generator.model.device
+                ).tolist()
+                answer = generator.read(generated).text
+                turns.append(_as_message(answer, generator.tokenizer))
                 print(printable(answer), flush=True)
 
 
@@ -91,7 +92,7 @@ def _next_line() -> str | None:
         return None
 
 
-def _load(folder: Path, base_name: str | None, trust_remote_code: bool) -> Writer:
+def _load(folder: Path, base_name: str | None, trust_remote_code: bool) -> Generator:
     try:
         tokenizer = read_tokenizer(str(folder), trust_remote_code)
         if (folder / ADAPTER_CONFIG).exists():
@@ -108,7 +109,7 @@ def _load(folder: Path, base_name: str | None, trust_remote_code: bool) -> Write
     if torch.cuda.is_available():
         model.cuda()
     replace_forwards(model, ForwardMode(packed=False), model.device)
-    return Writer(model.eval(), tokenizer, stops)
+    return Generator(model.eval(), tokenizer, stops)
 
 
 def _load_adapter(folder: Path, base_name: str | None, tokens: int, trust_remote_code: bool) -> Any:

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from ..config import Config
 from ..config.declaration import path_to_write
-from ..config.export import ExportFlags
 from ..config.optimization import OptimizationFlags
-from ..config.run import RunFlags
+from ..config.run import ExportFlags, RunFlags
 from ..engines.zero.config import with_file_values
 from ..errors import UserError
 from . import same_on_every_rank

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..config import Config
 from ..config.declaration import converted
-from ..config.lora import describes_adapter
+from ..config.model import describes_adapter
 from ..errors import UserError
 from . import fsdp_config
 from .values import boolean, one_word, truth

@@ -5,14 +5,11 @@ from dataclasses import dataclass, fields
 
 from ..errors import UserError
 from .data import DataFlags
-from .declaration import checked_value
-from .export import ExportFlags
-from .given import GivenSettings
+from .declaration import GivenSettings, checked_value
 from .hardware import HardwareFlags
-from .lora import LoraFlags
-from .model import ModelFlags
+from .model import LoraFlags, ModelFlags
 from .optimization import OptimizationFlags
-from .run import RunFlags
+from .run import ExportFlags, RunFlags
 
 # Two ways to say one thing, of which a run takes one.
 EXCLUSIVE = (

@@ -1,7 +1,14 @@
-"""The flags that name the model and its tokenizer."""
+"""The flags that name the model and its tokenizer.
 
-from dataclasses import dataclass
+The flags of LoRA and QLoRA.
+"""
 
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+from ..errors import UserError
+from ..file_names import ADAPTER_CONFIG
 from .declaration import flag
 
 
@@ -18,3 +25,60 @@ class ModelFlags:
     )
     add_tokens: tuple[str, ...] = flag((), "Tokens to add to the vocabulary.")
     neftune_noise_alpha: float | None = flag(None, "Add NEFTune's noise to the embeddings in training; try 5.", least=0)
+
+
+NO_PARAMETERS = ("none",)
+
+
+def describes_adapter(name: str) -> bool:
+    """Whether the flag is a setting of the adapter itself."""
+    return name.startswith("lora_") or name in ("use_rslora", "use_dora")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraFlags:
+    use_lora: bool = flag(False, "Train a LoRA adapter; --lora_r and --q_lora imply it.", "use_peft", group="LoRA")
+    lora_r: int | None = flag(None, "Adapter rank: 16, which more than 16 4-bit experts share.", "lora_rank", least=1)
+    lora_alpha: float = flag(32.0, "Adapter scale, divided by the rank.", least=0)
+    lora_dropout: float = flag(0.0, "Dropout on the adapter's input, except in stacked experts.", least=0, below=1)
+    lora_target_modules: tuple[str, ...] = flag((), "Layers to adapt: all linear layers and experts, but no router.")
+    lora_target_parameters: tuple[str, ...] = flag(
+        (), "Stacked experts to adapt, such as experts.down_proj, or none: those that the target modules name."
+    )
+    lora_modules_to_save: tuple[str, ...] = flag((), "Modules that train in full and are saved with the adapter.")
+    lora_bias: str = flag("none", "Biases that train too.", choices=("none", "all", "lora_only"))
+    use_rslora: bool = flag(False, "Divide --lora_alpha by the square root of the rank (rank-stabilized LoRA).")
+    use_dora: bool = flag(False, "Train each weight's magnitude apart from its direction (DoRA).")
+    lora_weight_path: str | None = flag(None, "Go on training this peft adapter, with its own settings.")
+    q_lora: bool | None = flag(None, "Hold the frozen base in 4 bits: as a given adapter was trained.", "load_in_4bit")
+    quantize_moe_experts: bool | None = flag(None, "Under --q_lora, hold stacked experts in 4 bits too: True.")
+    fp8_base: bool = flag(
+        False, "Train with the blocks' frozen linear layers in FP8; the adapter is for the 16-bit base."
+    )
+    merge_lora: bool = flag(False, "Also write the base with the adapter merged in, to OUT/merged.")
+
+    @property
+    def lora(self) -> bool:
+        return bool(self.use_lora or self.q_lora or self.lora_r or self.lora_weight_path)
+
+    @property
+    def quantizes_experts(self) -> bool:
+        return bool(self.q_lora) and self.quantize_moe_experts is not False
+
+    def _check_lora(self, asks_for: Callable[[str], bool]) -> None:
+        if self.quantize_moe_experts and not self.q_lora:
+            raise UserError("Give --q_lora with --quantize_moe_experts.")
+        if self.q_lora and self.fp8_base:
+            raise UserError("Give --q_lora or --fp8_base, not both.")
+        if self.q_lora and self.lora_bias != "none":
+            raise UserError(
+                "--lora_bias cannot train under --q_lora: bitsandbytes would round the biases to 16 bits in place."
+            )
+        need_lora = [spec.name for spec in fields(self) if describes_adapter(spec.name)]
+        given = [f"--{name}" for name in (*need_lora, "merge_lora", "fp8_base") if asks_for(name)]
+        if given and not self.lora and not self._starts_from_adapter():
+            raise UserError(f"Give --use_lora or --lora_r with {', '.join(given)}.")
+
+    def _starts_from_adapter(self) -> bool:
+        folders = [getattr(self, name) for name in ("model_name_or_path", "init_from_checkpoint")]
+        return any(os.path.isfile(os.path.join(folder, ADAPTER_CONFIG)) for folder in folders if folder)

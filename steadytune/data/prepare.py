@@ -25,8 +25,7 @@ from .read.sources import evaluation_groups, training_groups
 from .result_file import LABEL_FIELDS, ResultFile
 from .selection import first_examples, hold_out, weighted
 from .summary import Summary
-from .tokenized import Loader
-from .usability import counted
+from .tokenized import Loader, counted
 
 logger = logging.getLogger(__name__)
 

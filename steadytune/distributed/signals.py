@@ -47,7 +47,7 @@ class StopRequest:
 
     def agreed(self) -> signal.Signals | None:
         """The signal that any rank has received. Every rank must ask at the same point."""
-        number = self._world.largest(self._received)
+        number = self._world.all_reduce_max(self._received)
         return signal.Signals(number) if number else None
 
 

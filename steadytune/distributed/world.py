@@ -31,7 +31,7 @@ class World:
     timeout: timedelta | None = None  # For each group whose collectives run on the device.
 
     @property
-    def leads(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def backend(self) -> str | None:
@@ -72,7 +72,7 @@ class World:
         self._call(dist.broadcast_object_list, values, 0, group=self.control)
         return values[0]
 
-    def largest(self, value: int) -> int:
+    def all_reduce_max(self, value: int) -> int:
         tensor = torch.tensor(value)
         self._call(dist.all_reduce, tensor, dist.ReduceOp.MAX, group=self.control)
         return int(tensor)
@@ -97,11 +97,11 @@ class World:
             first.on_every_rank = True
             raise first
 
-    def on_leader(self, function: Callable[[], T]) -> T:
+    def on_rank_zero(self, function: Callable[[], T]) -> T:
         """Run `function` on rank 0 alone, and give every rank its result or its error."""
         result: Any = None
         with self.together():
-            if self.leads:
+            if self.is_rank_zero:
                 result = function()
         return self.broadcast(result)
 
@@ -129,7 +129,7 @@ def join_world(use_cpu: bool, timeout: int, needs_group: bool) -> Iterator[World
             if not error.on_every_rank:
                 raise
             agreed = error
-        world.largest(0)  # No rank closes its sockets while another still needs them.
+        world.all_reduce_max(0)  # No rank closes its sockets while another still needs them.
     for group in [None] if owned else [control, beats]:
         dist.destroy_process_group(group)
     if agreed:

@@ -88,9 +88,9 @@ class _Trial:
             sample.write_model(Path(self._config.model_name_or_path))
             sample.write_chats(Path(self._config.data_path[0]), _EXAMPLES_A_RANK * self._world.size)
 
-        self._world.on_leader(write_inputs)
+        self._world.on_rank_zero(write_inputs)
         run(replace(self._config, dry_run=True, dump_labels=str(self._labels)))
-        self._expected = self._world.on_leader(
+        self._expected = self._world.on_rank_zero(
             lambda: sample.plain_curve(sample.tiny_model(), self._labels, self._config)
         )
         first, last = self._expected.losses[0], self._expected.losses[-1]
@@ -118,7 +118,7 @@ class _Trial:
         """From an adapter that stock peft made, so that both curves have the same start. The run merges it too."""
         name = "qlora" if four_bit else "lora"
         adapter = self._scratch / f"{name}-start"
-        expected = self._world.on_leader(
+        expected = self._world.on_rank_zero(
             lambda: sample.plain_curve(sample.adapted_model(adapter, four_bit), self._labels, self._config)
         )
         flags: dict[str, Any] = {"lora_weight_path": str(adapter), "merge_lora": True}

@@ -14,9 +14,8 @@ import torch.distributed as dist
 from ..distributed.world import World, join_world
 from ..errors import RunError, UserError, one_line
 from ..report.console import quiet_libraries
-from . import engines, folder, kernels, links, machine, speed
-from .findings import Finding, Report
-from .privacy import Anonymizer
+from . import cluster, engines, kernels, machine, speed
+from .findings import Anonymizer, Finding, Report
 
 
 def examine(parts: Collection[str], output_dir: Path, json_path: Path, use_cpu: bool, timeout: int) -> None:
@@ -33,13 +32,15 @@ def examine(parts: Collection[str], output_dir: Path, json_path: Path, use_cpu: 
         report.note("ranks", ranks)
         report.check("Device", partial(machine.check_device, ranks))
         report.check("Libraries", partial(machine.check_libraries, ranks))
-        if "links" in parts and not report.check("Links", partial(links.check_links, world), links.FIX):
+        if "links" in parts and not report.check("Links", partial(cluster.check_links, world), cluster.LINKS_FIX):
             report.finish()  # Each of the other checks would wait for its timeout.
         if "kernels" in parts:
             kernels.check_kernels(report)
         if "folder" in parts or "engines" in parts:
-            with folder.scratch(output_dir, world) as scratch:
-                usable = report.check("Output folder", partial(folder.check_folder, scratch, world), folder.FIX)
+            with cluster.scratch(output_dir, world) as scratch:
+                usable = report.check(
+                    "Output folder", partial(cluster.check_folder, scratch, world), cluster.FOLDER_FIX
+                )
                 if "engines" in parts and usable:
                     engines.check_engines(report, scratch)
                 elif "engines" in parts:

@@ -1,13 +1,19 @@
-"""Runs one check on every rank, and keeps what came of it: as a row on the console, and in the JSON report."""
+"""Takes host names and folders out of the report, which is meant to be posted in public.
+
+Runs one check on every rank, and keeps what came of it: as a row on the console, and in the JSON report.
+"""
 
 import io
 import json
 import logging
+import os
+import platform
+import re
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import asdict, dataclass, replace
 from logging.handlers import BufferingHandler
@@ -20,7 +26,40 @@ from ..distributed.world import World
 from ..errors import RunError, UserError, one_line
 from ..file_names import is_reserved
 from ..model import checks
-from .privacy import Anonymizer
+
+_LIBRARY_FOLDER = re.compile(r'(?<=File ")[^"]*/(site-packages/|dist-packages/|(?=steadytune/))')  # In a traceback.
+_PATH = re.compile(r"""(?<![\w<>./])~?/[^\s"',:;]+""")
+_ADDRESS = re.compile(r"\b\d+(\.\d+){3}(?=\]?:\d)")
+
+
+class Anonymizer:
+    def __init__(self, folders: Iterable[Path]) -> None:
+        """`folders` are the ones that the user gave, which may be relative or have spaces in their names."""
+        names = {str(each) for folder in (*folders, Path.home(), Path.cwd()) for each in (folder, folder.resolve())}
+        self._folders = sorted(names - {".", "/"}, key=len, reverse=True)
+        self._hosts: list[str] = []
+        self.add_hosts([platform.node(), os.environ.get("MASTER_ADDR", "")])
+
+    def add_hosts(self, hosts: Iterable[str]) -> None:
+        self._hosts += [host for host in dict.fromkeys(hosts) if host and host not in self._hosts]
+
+    def __call__(self, content: Any) -> Any:
+        """A copy of `content`, which is what JSON can hold."""
+        if isinstance(content, dict):
+            return {key: self(value) for key, value in content.items()}
+        if isinstance(content, list):
+            return [self(value) for value in content]
+        return self._text(content) if isinstance(content, str) else content
+
+    def _text(self, text: str) -> str:
+        text = _LIBRARY_FOLDER.sub("", text)
+        for folder in self._folders:
+            text = re.sub(rf"""(?<![\w/]){re.escape(folder)}(?!\w)[^\s"',:;]*""", "<path>", text)
+        text = _ADDRESS.sub("<address>", _PATH.sub("<path>", text))
+        for number, host in enumerate(self._hosts):
+            text = re.sub(rf"(?<![\w-]){re.escape(host)}(\.[\w-]+)*(?![\w-])", f"<host {number}>", text)
+        return text
+
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +92,7 @@ class Report:
             **about,
             "checks": [],
         }
-        if self.world.leads:
+        if self.world.is_rank_zero:
             _refuse_other_file(path)
         self._save()
         _print_row("Check", "Result", "Details")
@@ -97,7 +136,7 @@ class Report:
         """When a collective hangs, NCCL ends the process soon after the timeout, with no exception to catch."""
         text = f'The check "{name}" has run for {self._timeout:g} s. If it never ends: {fix}'
         timer = threading.Timer(self._timeout, print, [text], {"file": sys.stderr, "flush": True})
-        if self.world.leads:
+        if self.world.is_rank_zero:
             timer.start()
         try:
             yield
@@ -113,7 +152,7 @@ class Report:
         return RunError(f'The ranks lost each other in the check "{name}": {own.detail.rstrip(".")}. {own.fix}')
 
     def _save(self) -> None:
-        if not self.world.leads:
+        if not self.world.is_rank_zero:
             return
         try:
             self._path.write_text(json.dumps(self._anonymize(self._content), indent=2) + "\n")

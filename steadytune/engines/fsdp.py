@@ -19,7 +19,7 @@ from ..data.batching.pack import Pack
 from ..distributed.world import World
 from ..model.architecture import blocks
 from ..model.parameters import trained
-from .base import Update, optimizer_threads
+from .interface import Update, optimizer_threads
 from .torch_engine import TorchEngine
 
 
@@ -64,9 +64,9 @@ class FsdpEngine(TorchEngine):
         root.set_requires_all_reduce(last or self._layout.offload_optimizer)
         return super().backward(pack, weight, last)
 
-    def update(self, loss: torch.Tensor, rate: float) -> Update:
+    def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
         with optimizer_threads(self._layout.offload_optimizer):
-            return super().update(loss, rate)
+            return super().update(loss, learning_rate)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()  # Weights are gathered in the computing dtype.

@@ -9,8 +9,8 @@ from ..config import Config
 from ..config.hardware import FSDP_STRATEGIES
 from ..errors import UserError
 from ..optimizers.adamw import AdamW
-from ..optimizers.base import Optimizer
 from ..optimizers.lean import LeanAdamW
+from ..optimizers.optimizer import Optimizer
 from .zero import config as zero_config
 from .zero import file as zero_file
 

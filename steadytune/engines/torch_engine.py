@@ -17,10 +17,9 @@ from ..model.objective import Objective
 from ..model.parameters import DTYPES, trained
 from ..schedule import Plan
 from ..state import Counters, Kind, Slice
-from . import base
-from .base import Update
+from . import interface
+from .interface import LossScale, Update
 from .layout import Layout
-from .loss_scale import LossScale
 
 
 class TorchEngine(ABC):
@@ -32,13 +31,13 @@ class TorchEngine(ABC):
         self._scaler = LossScale() if config.fp16 else None
         optimizer = layout.optimizer(config)
         self._dtype, self._trained_dtype = DTYPES[config.precision], optimizer.weight_dtype(config.precision)
-        originals = base.rounded_by(self._trained_dtype, trained(objective.model))
+        originals = interface.rounded_by(self._trained_dtype, trained(objective.model))
         self._place()
         self._parameters = trained(objective.model)
         self._optimizer = optimizer(self._parameters, plan, self._local)
         if config.fused_kernels and world.device.type == "cuda" and not layout.offload_optimizer:
             self._optimizer.compile(world)
-        base.write_weights(self.slices("weight"), originals)
+        interface.write_weights(self.slices("weight"), originals)
 
     @abstractmethod
     def _place(self) -> None:
@@ -56,7 +55,9 @@ class TorchEngine(ABC):
             if parameter.is_floating_point() and type(parameter) is nn.Parameter:
                 dtype = self._trained_dtype if parameter.requires_grad else self._dtype
                 # A weight that trains must not stay mapped from its file, which could change under it.
-                parameter.data = base.placed(parameter.data, self._world.device, dtype, copy=parameter.requires_grad)
+                parameter.data = interface.placed(
+                    parameter.data, self._world.device, dtype, copy=parameter.requires_grad
+                )
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
         return self._pass(pack.to(self._world.device), self._factor(weight)) * weight
@@ -85,7 +86,7 @@ class TorchEngine(ABC):
         for parameter in self._parameters.values():
             parameter.grad = None
 
-    def update(self, loss: torch.Tensor, rate: float) -> Update:
+    def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
         gradients = self._gradients()
         square = torch.nn.utils.get_total_norm(gradients).square().to(loss.device) / self.replica[1]
         total, square = self._world.sum(torch.stack([loss, square])).tolist()  # The one wait for the device.
@@ -93,7 +94,7 @@ class TorchEngine(ABC):
         norm = math.sqrt(square) / scale if math.isfinite(total) else math.nan
         if math.isfinite(norm):
             clip = min(self._max_norm / (norm + 1e-6), 1.0) if self._max_norm else 1.0
-            self._optimizer.step(rate, clip / scale)
+            self._optimizer.step(learning_rate, clip / scale)
         if self._scaler and math.isfinite(total):
             self._scaler.update(overflow=not math.isfinite(norm))
         self._zero_gradients()
@@ -101,7 +102,7 @@ class TorchEngine(ABC):
 
     def infer(self, work: Pack | Callable[[], torch.Tensor]) -> torch.Tensor:
         with self._autocast():
-            return base.infer(self._objective, lambda: self._objective(work))
+            return interface.infer(self._objective, lambda: self._objective(work))
 
     def slices(self, kind: Kind) -> Iterator[Slice]:
         return (self._optimizer.slice(kind, name) for name in self._parameters)

@@ -18,16 +18,14 @@ from ..distributed.host_memory import available_bytes
 from ..errors import RunError, with_type
 from ..model.architecture import skeleton
 from ..model.assets import ModelAssets
-from ..model.loading.base_model import BaseModelRef
+from ..model.loading.fingerprint import BaseModelRef
 from ..model.lora.experts import stacked_experts
 from ..standalone.resize import token_tables
-from .adapter_config import is_held_in_base_dtype
-from .compare import Expected, mismatch
 from .loader import Loader
 from .merge import AdaptedModel, rounded_weights
-from .probe import CPU, SENTENCE, Probe, ProbedModel
+from .probe import CPU, SENTENCE, Expected, Probe, ProbedModel, mismatch
 from .rounding import MOST_LOST, Gain, rounds
-from .weights import Shapes, Weights
+from .weights import Shapes, Weights, is_held_in_base_dtype
 
 logger = logging.getLogger(__name__)
 

@@ -15,21 +15,19 @@ import torch
 from ..checkpoint.destination import Destination
 from ..errors import RunError, one_line
 from ..model.assets import ModelAssets
-from ..model.loading.base_model import BaseModelRef
+from ..model.loading.fingerprint import BaseModelRef
 from ..model.loading.load import unused_tensors
 from ..model.lora.adapter_weights import BASE_FLAGS
 from ..model.lora.attach import adapter_tensors
 from ..model.parameters import tied_names
 from . import rounding
-from .adapter_config import write_adapter_config
-from .card import CARD, RunFacts, card_text
+from .card import CARD, SERVING_A_MODEL, SERVING_IN_FLOAT32, RunFacts, card_text, serving_an_adapter
 from .check import Checker, Draft
-from .compare import Expected
 from .loader import Loader, stock_libraries_can_load
 from .merge import AdaptedModel, rounded_weights
+from .probe import Expected
 from .rounding import Gain
-from .serving import SERVING_A_MODEL, SERVING_IN_FLOAT32, serving_an_adapter
-from .weights import Shapes, Weights, write_adapter_weights, write_weights
+from .weights import Shapes, Weights, write_adapter_config, write_adapter_weights, write_weights
 
 logger = logging.getLogger(__name__)
 

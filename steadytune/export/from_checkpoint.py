@@ -25,8 +25,8 @@ from ..file_names import CONSTANTS
 from ..model.assets import ModelAssets, lacks_base_files
 from ..model.assets.base_files import Sources
 from ..model.families.wrappers import auto_class
-from ..model.loading.base_model import BaseModelRef
 from ..model.loading.fetch import find_weights
+from ..model.loading.fingerprint import BaseModelRef
 from ..model.loading.stored import StoredLayout, stored_layout, stored_tensors
 from ..model.parameters import DTYPES
 from ..schedule import Plan

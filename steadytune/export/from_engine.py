@@ -14,7 +14,7 @@ from ..checkpoint.slices import owned
 from ..config import Config
 from ..data.examples import Examples
 from ..distributed.world import World
-from ..engines.base import Engine
+from ..engines.interface import Engine
 from ..errors import RunError, with_type
 from ..model.objective import Objective
 from ..model.parameters import DTYPES
@@ -22,9 +22,8 @@ from ..model.prepare import PreparedModel
 from ..state import Slice
 from .card import RunFacts
 from .check import Checker
-from .compare import Expected
 from .exporter import Exporter, Notes
-from .probe import Probe
+from .probe import Expected, Probe
 from .rounding import export_dtype
 from .weights import Weights
 
@@ -118,7 +117,7 @@ def _with_weights(write: Callable[[Weights], None], prepared: PreparedModel, eng
 
     # The others are released whatever becomes of rank 0, so this block may hold collectives.
     with world.together():
-        if world.leads:
+        if world.is_rank_zero:
             try:
                 with _as_run_error():
                     write(weights)

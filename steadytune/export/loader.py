@@ -10,7 +10,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 
 from ..model.architecture import is_linear, skeleton
 from ..model.families.wrappers import auto_class
-from ..model.loading.base_model import BaseModelRef
+from ..model.loading.fingerprint import BaseModelRef
 from ..model.loading.quantized import has_partial_fp8_blocks, is_four_bit, published_quantization
 from ..model.lora.experts import stacked_experts
 from ..model.lora.four_bit import quantized_layers

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..model.loading.base_model import BaseModelRef
+from ..model.loading.fingerprint import BaseModelRef
 from ..model.loading.lending import Values
 from ..model.lora.experts import stacked_experts
 from ..model.lora.four_bit import as_quantized, published_weights, quantized_layers

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from ..distributed.world import World
-from ..engines.base import Engine
+from ..engines.interface import Engine
 from ..errors import one_line
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ def attempt(passes: Callable[[], T], engine: Engine, world: World, expected: Cal
             raise
         failure = one_line(error)[:200]  # The error itself must go, since its traceback holds the activations.
     engine.recovery.send_gradients()
-    if not world.largest(int(failure is not None)):
+    if not world.all_reduce_max(int(failure is not None)):
         return result
     engine.recovery.discard()
     gc.collect()

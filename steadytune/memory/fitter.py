@@ -11,18 +11,17 @@ from torch.distributed import DistError
 
 from ..data.batching.batches import Batch, Batcher
 from ..distributed.world import World
-from ..engines.base import Engine
+from ..engines.interface import Engine
 from ..engines.replicated import ReplicatedEngine
 from ..errors import RunError, UserError, one_line
 from ..model.recompute import Recomputation
 from ..schedule import Plan
 from .advice import gigabytes, length_advice
-from .choice import Choice, choose, smaller
+from .choice import Choice, FitRecord, choose, leave_note, note_in, smaller
 from .failures import Dropped, is_lost_peer, is_out_of_memory
 from .gauge import Gauge, usable
 from .plan import MemoryPlan
 from .probes import InconclusiveProbes, Prober
-from .record import FitRecord, leave_note, note_in
 from .step_shape import StepShape, measure_steps
 
 logger = logging.getLogger(__name__)
@@ -144,7 +143,7 @@ class Fitter:
 
     def _mind_the_limit(self, step: int, batch: Batch, gauge: Gauge) -> None:
         """A CPU raises no error at the limit, so a step that has passed it makes the later ones smaller."""
-        peak = self._world.largest(gauge.peak())
+        peak = self._world.all_reduce_max(gauge.peak())
         if peak > gauge.capacity() and (choice := self._smaller(max(self._world.gather(_divisible(batch))))):
             logger.warning("Step %d took %.2f GB, so the run goes on with less: %s.", step + 1, peak / 1e9, choice)
             self._adopt(self._after_setback(choice))

@@ -14,12 +14,10 @@ from ..distributed import host_memory
 from ..distributed.world import World
 from ..engines.layout import Layout
 from ..schedule import Plan
-from .choice import Choice, Costs, Split, choose
+from .choice import Choice, Costs, FitRecord, Split, choose, setting_of
 from .estimate import GB, estimate, host_bytes
 from .gauge import free_gpu_bytes, resident_bytes, usable
-from .loading import LoadingBytes
-from .record import FitRecord, setting_of
-from .sizes import ModelSizes
+from .sizes import LoadingBytes, ModelSizes
 from .step_shape import measure_steps
 
 GIB = 2**30  # GPUs are sold in these, as "GB".

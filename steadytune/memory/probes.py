@@ -1,22 +1,62 @@
-"""Refines the estimate with steps that change nothing, on the run's own engine."""
+"""Counts the bytes that a forward pass saves for the backward pass. The count is exact, and the same on each rank.
+
+Refines the estimate with steps that change nothing, on the run's own engine.
+"""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from ..data.batching.pack import Pack
 from ..distributed.world import World
-from ..engines.base import Engine
+from ..engines.interface import Engine
 from ..model.recompute import Recomputation
 from .choice import Choice, Costs, choose
 from .failures import Dropped, attempt, is_out_of_memory
 from .gauge import Gauge, usable
 from .plan import MemoryPlan
-from .saved_tensors import Saved, count_saved
 from .step_shape import StepShape
+
+
+@dataclass
+class Saved:
+    """Bytes, by when they were saved in relation to some consecutive blocks."""
+
+    before: int = 0
+    inside: int = 0
+    after: int = 0
+
+
+@contextmanager
+def count_saved(blocks: Sequence[nn.Module]) -> Iterator[Saved]:
+    saved, seen, stages = Saved(), set(), ["before"]
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, nn.Parameter):
+            return tensor  # Not a copy, since ZeRO-3 empties the parameter and fills it again.
+        storage = tensor.untyped_storage()
+        if not _costs_nothing(tensor) and storage.data_ptr() not in seen:
+            seen.add(storage.data_ptr())
+            setattr(saved, stages[-1], getattr(saved, stages[-1]) + storage.nbytes())
+        return tensor.detach()
+
+    with ExitStack() as stack:
+        if blocks:
+            stack.enter_context(blocks[0].register_forward_pre_hook(lambda *_: stages.append("inside")))
+            stack.enter_context(blocks[-1].register_forward_hook(lambda *_: stages.append("after")))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor))
+        yield saved
+
+
+def _costs_nothing(tensor: torch.Tensor) -> bool:
+    """A view of a weight does, except under ZeRO-3, where it keeps the gathered weight alive."""
+    return isinstance(tensor._base, nn.Parameter) and not hasattr(tensor._base, "ds_id")
+
 
 _COUNTED_BLOCKS = 4  # Enough for a model that alternates kinds of layer.
 _FEWEST_TOKENS, _MOST_TOKENS = 32, 4096  # Of the micro-batch whose saved tensors are counted.
@@ -137,7 +177,7 @@ class Prober:
             engine.update(torch.zeros((), device=device), 0.0)
             peak = self.gauge.peak()
         engine.restored(counters)
-        return self.world.largest(peak), self.world.broadcast(readings)
+        return self.world.all_reduce_max(peak), self.world.broadcast(readings)
 
     def _read(self, pack: Pack, last: bool) -> Reading:
         began = time.perf_counter()

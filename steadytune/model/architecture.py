@@ -15,7 +15,7 @@ from ..config import Config
 from ..errors import UserError, one_line
 from .families import conversions
 from .families.wrappers import as_causal_lm, auto_class, is_supported, language_model
-from .loading.location import why_not_loaded
+from .loading.fetch import why_not_loaded
 from .loading.quantized import without_quantization
 from .lora.adapter_weights import stored_shapes
 

@@ -13,12 +13,12 @@ from ..config import Config
 from ..data.prepare import Prepared
 from ..identity import Continued, DataIdentity, RunIdentity
 from ..standalone.resize import resize_embeddings
-from . import identity
 from .architecture import Architecture, skeleton
 from .families.wrappers import as_causal_lm, freeze_towers, tower_modules
 from .loading.vocabulary import trained_token_rows, vocabulary_rows
 from .lora import attach, four_bit
 from .lora.experts import router_modules
+from .model_identity import adapter_identity, holds_language_part, last_parts, model_identity
 from .parameters import DTYPES
 
 
@@ -40,7 +40,7 @@ def base_name(config: Config) -> str:
 
 def continued_architecture(architecture: Architecture, continued: Continued | None) -> Architecture:
     """A run that began on a wrapper's language part alone stays on it, since its parameters have those names."""
-    if continued and identity.holds_language_part(continued.settings, architecture.config.to_dict()):
+    if continued and holds_language_part(continued.settings, architecture.config.to_dict()):
         return replace(architecture, config=as_causal_lm(architecture.config))
     return architecture
 
@@ -63,8 +63,8 @@ def _keeps_stock_targets(model: Any, continued: Continued | None) -> bool:
 def _spared_layers(model: Any) -> list[str]:
     """The names that only routers and the layers of towers go by."""
     spared = router_modules(model) | tower_modules(model)
-    others = identity.last_parts(name for name, _ in model.named_modules() if name not in spared)
-    return [name for name in identity.last_parts(spared) if name not in others]
+    others = last_parts(name for name, _ in model.named_modules() if name not in spared)
+    return [name for name in last_parts(spared) if name not in others]
 
 
 def resize_and_freeze(model: Any, config: Config, tokenizer: Any) -> None:
@@ -119,16 +119,16 @@ def outline_identity(
 ) -> RunIdentity:
     """The run's identity without the hashes of the weights."""
     model = resized_skeleton(config, continued_architecture(architecture, continued), tokenizer)
-    known = RunIdentity(data, identity.model_identity(base_name(config), model.config), None)
+    known = RunIdentity(data, model_identity(base_name(config), model.config), None)
     if not config.lora:
         return known
     spared = _spared_layers(model)
     model = _with_adapter(model, config, architecture, tokenizer, continued)
     attach.fill_adapter(model, config)  # No value is kept, but a given adapter that does not fit is refused.
     if continued is not None:
-        adapter = identity.adapter_identity(model, config, continued_untrained_tokens(continued))
+        adapter = adapter_identity(model, config, continued_untrained_tokens(continued))
     else:
-        adapter = replace(identity.adapter_identity(model, config, None), undecided_layers=spared)
+        adapter = replace(adapter_identity(model, config, None), undecided_layers=spared)
     return replace(known, adapter=adapter)
 
 

@@ -44,7 +44,7 @@ class Prompter:
 
 
 @dataclass(frozen=True)
-class Writer:
+class Generator:
     model: Any
     tokenizer: Any
     stops: Sequence[int]

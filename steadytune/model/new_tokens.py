@@ -14,7 +14,7 @@ from ..identity import Continued
 from ..standalone.resize import initialize_rows, token_tables
 from . import build
 from .loading import vocabulary
-from .loading.base_model import BaseModelRef
+from .loading.fingerprint import BaseModelRef
 from .loading.tokenizer import added_token_ids, published_length
 from .lora.settings import tokens_without_given_rows, unlearnable_tokens
 from .parameters import ADAPTER, trains_in_full
@@ -49,14 +49,14 @@ def prepare_tokens(
     new = tokens_without_given_rows(config, model, range(known, len(tokenizer)))
     untrained = []
     if starts_training and (continued is None or config.lora):  # A whole model's checkpoint brings its own rows.
-        untrained = world.on_leader(lambda: _untrained_tokens(model, config, tokenizer, data, base, known))
+        untrained = world.on_rank_zero(lambda: _untrained_tokens(model, config, tokenizer, data, base, known))
     if untrained:
         names = ", ".join(tokenizer.convert_ids_to_tokens(untrained[:_NAMED]))
         more = f" and {len(untrained) - _NAMED:,} more" if len(untrained) > _NAMED else ""
         logger.info("The embeddings of %s%s look untrained, so their rows train from new values.", names, more)
 
     if fresh := [*untrained, *new]:
-        eos = world.on_leader(lambda: vocabulary.end_of_text(model, tokenizer, known))
+        eos = world.on_rank_zero(lambda: vocabulary.end_of_text(model, tokenizer, known))
         start_beside = {} if eos is None else dict.fromkeys(data.stop_token_ids, eos)
         for table in _tables_that_train(model, config):
             initialize_rows(table, fresh, known, start_beside, config.seed)

@@ -1,5 +1,9 @@
-"""The module that engines wrap: a pack goes in, and its summed loss comes out."""
+"""NEFTune (Jain et al., 2023): uniform noise on the token embeddings, in training only.
 
+The module that engines wrap: a pack goes in, and its summed loss comes out.
+"""
+
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -7,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -16,8 +21,40 @@ from .kernels.attention import IMPLEMENTATION, Call, Kernel, Packed, per_segment
 from .kernels.linear_layers import is_plain_lora
 from .kernels.loss import Logits, chunked_loss, chunked_scores, plain_loss, plain_scores
 from .kernels.replacing import forwards_replaced
-from .noise import Neftune
 from .parameters import ADAPTER, trains_in_full
+
+_PRIME = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Neftune:
+    alpha: float
+    seed: int
+
+    def add(self, embeddings: torch.Tensor, pack: Pack) -> torch.Tensor:
+        """`embeddings` has the shape (1, positions, width), and the pack shares no prefixes."""
+        if not pack.rows:  # A filler, which weighs nothing.
+            return embeddings
+        examples = zip(pack.rows, embeddings[0].split(pack.query_lengths), strict=True)
+        return embeddings + torch.cat([self.noise(pack.step, row, example) for row, example in examples])
+
+    def noise(self, step: int, row: int, example: torch.Tensor) -> torch.Tensor:
+        """For one example's embeddings. It depends on neither the pack, nor the rank, nor the kind of device.
+
+        torch's generators differ between devices, and drawing every value on the host would hold a GPU up. So the host
+        draws two numbers for each position and one for each column, and the device computes (a * c + b) mod p from
+        them. Those values are uniform and pairwise independent.
+        """
+        length, width = example.shape
+        draw = np.random.default_rng([self.seed, step, row, length])
+        slopes, offsets, columns = (
+            torch.from_numpy(draw.integers(_PRIME, size=shape)).to(example.device, non_blocking=True)
+            for shape in ((length, 1), (length, 1), (1, width))
+        )
+        uniform = (slopes * columns).add_(offsets).remainder_(_PRIME).float().div_(_PRIME)
+        bound = self.alpha / math.sqrt(length * width)
+        return uniform.mul_(2 * bound).sub_(bound).to(example.dtype)
+
 
 Measure = Callable[..., torch.Tensor]  # One of the losses or scores in kernels/loss.py.
 

@@ -11,23 +11,23 @@ from typing import Any
 import torch
 
 from ..config import Config
-from ..data.identity import data_identity
+from ..data.data_identity import data_identity
 from ..data.prepare import Prepared
 from ..distributed.shared_memory import load_once_per_node
 from ..distributed.world import World
 from ..errors import UserError
 from ..identity import Continued, RunIdentity
-from . import build, identity
+from . import build
 from .architecture import Architecture, skeleton
 from .assets import ModelAssets
 from .assets.base_files import Sources
 from .families.wrappers import set_towers_aside
 from .loading import vocabulary
-from .loading.base_model import BaseModelRef
 from .loading.fetch import fetch_weights
-from .loading.fingerprint import PendingDigest, sample_fingerprint
+from .loading.fingerprint import BaseModelRef, PendingDigest, sample_fingerprint
 from .loading.load import compute_buffers_in_fp32, constants, load_model
 from .lora import attach
+from .model_identity import adapter_identity, model_identity
 from .new_tokens import keeping_new_rows, prepare_tokens
 from .objective import ForwardMode
 from .parameters import trained
@@ -90,13 +90,13 @@ def prepare_model(
     if config.lora:
         with world.together(), keeping_new_rows(model, config, tokenizer):
             fixed = attach.fill_adapter(model, config)
-            adapter = identity.adapter_identity(model, config, untrained)
+            adapter = adapter_identity(model, config, untrained)
     else:
         fixed = constants(model)
     if aside := set_towers_aside(model):
         logger.info("Only the language model trains. The other towers stay on the host: %s parameters.", f"{aside:,}")
     shapes = {name: tuple(parameter.shape) for name, parameter in trained(model).items()}
-    of_model = identity.model_identity(base.name, assets.config, base.fingerprint, base.digest)
+    of_model = model_identity(base.name, assets.config, base.fingerprint, base.digest)
     known = RunIdentity(data_identity(data), of_model, adapter)
     return PreparedModel(model, mode, recomputation, assets, base, known, shapes, fixed)
 
@@ -108,9 +108,9 @@ def _load_base(
     name = config.model_name_or_path
     # Rank 0 goes first. Where the nodes share a cache, the others then find its download.
     fetch = partial(fetch_weights, name, config.cache_dir, config.model_revision, bar=not config.disable_tqdm)
-    world.on_leader(fetch)
+    world.on_rank_zero(fetch)
     with world.together():
-        if first_on_node and not world.leads:
+        if first_on_node and not world.is_rank_zero:
             fetch()
         if not first_on_node:  # Unpickling a model neither imports its remote code nor registers it with transformers.
             skeleton(architecture.config, config.trust_remote_code)

@@ -9,7 +9,7 @@ from torch import nn
 from ..config.hardware import Precision
 from ..schedule import Plan
 from ..state import MOMENTS, Kind, Slice, zeros
-from .base import Cost, Local, Optimizer, decays
+from .optimizer import Cost, Local, Optimizer, decays
 
 
 class AdamW(Optimizer):
@@ -38,7 +38,7 @@ class AdamW(Optimizer):
         return Cost(weight=4, gradient=4, state=8)
 
     @torch.no_grad()
-    def step(self, rate: float, gradient_scale: float = 1.0) -> None:
+    def step(self, learning_rate: float, gradient_scale: float = 1.0) -> None:
         self.steps += 1
         for decay, names in self._groups.items():
             if not names:
@@ -52,7 +52,7 @@ class AdamW(Optimizer):
                 [self._moments["exp_avg_sq"][name] for name in names],
                 [],
                 [weights[0].new_full((), self.steps)] * len(names),
-                lr=rate,
+                lr=learning_rate,
                 beta1=self._plan.adam_beta1,
                 beta2=self._plan.adam_beta2,
                 weight_decay=self._plan.weight_decay if decay else 0.0,
@@ -100,6 +100,6 @@ def set_steps(optimizer: torch.optim.Optimizer, count: int) -> None:
         state["step"].fill_(count)
 
 
-def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = learning_rate

@@ -1,4 +1,6 @@
-"""AdamW in about 9 bytes a parameter: 8-bit moments and, with --bf16, a bf16 weight with an 8-bit remainder.
+"""fp32 values in fewer bytes. What has been decoded encodes to the same again, so a checkpoint loses nothing.
+
+AdamW in about 9 bytes a parameter: 8-bit moments and, with --bf16, a bf16 weight with an 8-bit remainder.
 
 The gradient stays fp32, so accumulation and clipping are exact. An update decodes one piece of the state at a time,
 takes AdamW's step on it, and encodes it again. On a GPU that is one compiled kernel.
@@ -7,7 +9,7 @@ takes AdamW's step on it, and encodes it again. On a GPU that is one compiled ke
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,8 +22,72 @@ from ..model.checks.agreement import agree, problem_on_any_rank
 from ..model.kernels.compiling import compiled
 from ..schedule import Plan
 from ..state import KINDS, Encoding, Kind, Slice, zeros
-from .base import Cost, Local, Optimizer, decays
-from .encodings import ScaledBlocks, SplitWeight, block_size
+from .optimizer import Cost, Local, Optimizer, decays
+
+_QUIET_NAN = 0x7FC00000
+# A block whose values are all below this is dropped. It is far below Adam's epsilon, and the smaller codes of such a
+# block would be subnormal numbers, which lack the digits to encode back.
+_NEGLIGIBLE = 1e-27
+
+
+class SplitWeight(Encoding):
+    """The upper 24 bits of an fp32 number: the nearest bf16 number, which the model computes with, and a remainder."""
+
+    def decode(self, tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        rounded, remainder = tensors
+        return rounded.float().view(torch.int32).add_(remainder.int(), alpha=256).view(torch.float32)
+
+    def encode(self, values: torch.Tensor, offset: float | torch.Tensor) -> tuple[torch.Tensor, ...]:
+        # Adding to a float's bits raises its magnitude, and carries into the exponent. CUDA's NaN would overflow.
+        bits = values.view(torch.int32).clamp(max=_QUIET_NAN)
+        bits.add_(torch.as_tensor(offset * 256).int()).bitwise_right_shift_(8)
+        remainder = bits.to(torch.int8)  # The last byte, as a number from -128 to 127.
+        rounded = bits.add_(128).bitwise_right_shift_(8).to(torch.int16).view(torch.bfloat16)
+        return rounded, remainder
+
+
+@dataclass(frozen=True)
+class ScaledBlocks(Encoding):
+    """A byte for each value, and each block's largest magnitude in fp32.
+
+    A byte stands for a root of the value's share of that magnitude, so that small values keep some precision too.
+    """
+
+    dtype: torch.dtype
+    square_roots: int
+    least_code: int = 0
+
+    def decode(self, tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        codes, largest = tensors
+        shares = codes.float().div_(torch.iinfo(self.dtype).max)
+        for _ in range(self.square_roots):
+            shares.mul_(shares.abs() if self.dtype.is_signed else shares)
+        return shares.mul_(largest)
+
+    def encode(self, values: torch.Tensor, offset: float | torch.Tensor) -> tuple[torch.Tensor, ...]:
+        top, shares = torch.iinfo(self.dtype).max, values.abs()
+        largest = shares.amax(dim=1, keepdim=True)
+        shares.div_(largest.clamp(min=_NEGLIGIBLE))
+        for _ in range(self.square_roots):
+            shares.sqrt_()
+        codes = shares.mul_(top).add_(offset).clamp_(self.least_code, top)
+        if self.dtype.is_signed:
+            codes.copysign_(values)
+        return codes.to(self.dtype), largest.masked_fill_(largest < _NEGLIGIBLE, 0)  # The cast cuts toward zero.
+
+    def zeros(self, count: int, block: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+        blocks = count // block
+        return zeros((blocks, block), self.dtype, device), zeros((blocks, 1), torch.float32, device)
+
+
+def block_size(shape: torch.Size, least: int) -> int:
+    """The smallest part of a row that divides it and has `least` elements, or else the row.
+
+    FSDP2 shards between rows, so such blocks are the same on any number of ranks.
+    """
+    row = math.prod(shape[1:])
+    return next((size for size in range(least, row) if row % size == 0), row)
+
 
 logger = logging.getLogger(__name__)
 
@@ -85,13 +151,13 @@ class LeanAdamW(Optimizer):
             return Cost(weight=2, gradient=4, state=1 + moments)
         return Cost(weight=4, gradient=4, state=moments)
 
-    def step(self, rate: float, gradient_scale: float = 1.0) -> None:
+    def step(self, learning_rate: float, gradient_scale: float = 1.0) -> None:
         numbers: dict[bool, torch.Tensor] = {}
         for name, parameter in self._parameters.items():
             assert parameter.grad is not None
             start, gradient = self._local(parameter.grad)
             if (decay := decays(parameter)) not in numbers:
-                numbers[decay] = self._numbers(rate, gradient_scale, decay).to(gradient.device)
+                numbers[decay] = self._numbers(learning_rate, gradient_scale, decay).to(gradient.device)
             state = [self.slice(kind, name) for kind in KINDS]
             size = _COMPILED_PIECE if self._compiled else PIECE[gradient.device.type]
             for piece in state[-1].pieces(size):  # A moment's blocks decide where to cut.
@@ -100,7 +166,7 @@ class LeanAdamW(Optimizer):
                 _update_slices(self._compiled or update, parts, own, numbers[decay])
         self.steps += 1
 
-    def _numbers(self, rate: float, gradient_scale: float, decay: bool) -> torch.Tensor:
+    def _numbers(self, learning_rate: float, gradient_scale: float, decay: bool) -> torch.Tensor:
         """All that changes from step to step, as `update` takes it."""
         plan, count = self._plan, self.steps + 1
         # Rounding to the nearest would drop every change of less than half a unit, step after step. These offsets fill
@@ -108,10 +174,10 @@ class LeanAdamW(Optimizer):
         offset = (self.steps * _GOLDEN_RATIO + 0.5) % 1
         numbers = _Numbers(
             gradient_scale=gradient_scale,
-            kept_weight=1 - rate * plan.weight_decay if decay else 1.0,
+            kept_weight=1 - learning_rate * plan.weight_decay if decay else 1.0,
             new_mean=1 - plan.adam_beta1,
             new_square=1 - plan.adam_beta2,
-            step_size=rate / (1 - plan.adam_beta1**count),
+            step_size=learning_rate / (1 - plan.adam_beta1**count),
             correction=math.sqrt(1 - plan.adam_beta2**count),
             epsilon=plan.adam_epsilon,
             offset=min(offset, _BELOW_ONE),

@@ -1,18 +1,27 @@
-"""Where messages go: one rank speaks, the libraries keep quiet, and a stream that fails never ends a run."""
+"""Where messages go: one rank speaks, the libraries keep quiet, and a stream that fails never ends a run.
+
+OUT/steadytune.log: what a run said, and its libraries' warnings.
+
+Lines are held in memory until the run takes over its output folder, so a run that never does writes nothing.
+"""
 
 import logging
 import os
 import re
 import sys
+import time
+import traceback
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from ..config.secrets import mask_secrets
-from . import log_file
+from .. import errors
+from ..config.public import mask_secrets
 
 # A message marks coloured text with these, since real escape sequences in it are shown and not obeyed.
 GREEN, RESET = "\ufdd0", "\ufdd1"
@@ -81,7 +90,7 @@ class _Handler(logging.Handler):
         stream = sys.stdout
         if record.levelno >= logging.WARNING:
             stream, text = sys.stderr, f"Warning: {mask_secrets(text)}"
-        log_file.write(text)
+        write(text)
         if record.levelno >= logging.INFO:
             tqdm.write(text, file=stream)
             stream.flush()
@@ -93,7 +102,7 @@ _HANDLER = _Handler()
 @contextmanager
 def console(speaks: bool) -> Iterator[None]:
     """Calls may nest, as when a command learns its rank only once it has joined the others."""
-    logger = logging.getLogger(log_file.PACKAGE)
+    logger = logging.getLogger(PACKAGE)
     before = logger.level, logger.propagate, logger.handlers[:], _HANDLER.speaks
     logger.addHandler(_HANDLER)
     logger.setLevel(logging.DEBUG)
@@ -101,7 +110,7 @@ def console(speaks: bool) -> Iterator[None]:
     stdout: Any = _ForgivingStream(sys.stdout, "standard output")
     stderr: Any = _ForgivingStream(sys.stderr, "standard error")
     try:
-        with log_file.collecting(), redirect_stdout(stdout), redirect_stderr(stderr):
+        with collecting(), redirect_stdout(stdout), redirect_stderr(stderr):
             yield
     finally:
         stdout.warns = stderr.warns = False  # Libraries' log handlers keep them, and flush them as Python exits.
@@ -144,7 +153,7 @@ def quiet_libraries() -> Iterator[None]:
     show_warning = warnings.showwarning
 
     def keep_warning(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
-        log_file.write_library_warning(f"{os.path.basename(filename)}:{lineno}", f"{category.__name__}: {message}")
+        write_library_warning(f"{os.path.basename(filename)}:{lineno}", f"{category.__name__}: {message}")
         if not (quiet and _NOISY_LIBRARY.search(filename)):
             show_warning(message, category, filename, lineno, *rest)
 
@@ -153,7 +162,7 @@ def quiet_libraries() -> Iterator[None]:
 
     # Filters and not levels, so that the records are still made. transformers' loggers share their parent's handler.
     filtered = [logging.getLogger("DeepSpeed"), logging.getLogger("bitsandbytes.backends.cpu.ops")]
-    with ExitStack() as stack, log_file.collecting(), warnings.catch_warnings():
+    with ExitStack() as stack, collecting(), warnings.catch_warnings():
         warnings.showwarning = keep_warning  # type: ignore[assignment]
         for each in (*filtered, *transformers_logging.get_logger().handlers):
             each.addFilter(is_shown)
@@ -162,3 +171,85 @@ def quiet_libraries() -> Iterator[None]:
             transformers_logging.disable_progress_bar()
             stack.callback(transformers_logging.enable_progress_bar)
         yield
+
+
+NAME = "steadytune.log"
+PACKAGE = errors.__package__ or ""  # A copy may sit inside another package.
+_MOST_LINES = 10_000  # That are held, and that are remembered to leave out a library's repetitions.
+_STYLES = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # Colours, and what else `cat` would have obeyed.
+
+
+class _Log:
+    def __init__(self) -> None:
+        self.path: Path | None = None
+        self.held: deque[str] = deque(maxlen=_MOST_LINES)
+        self.from_libraries: set[str] = set()
+
+    def flush(self) -> None:
+        if self.path is None:
+            return
+        # A full disk must not end the run here. The lines wait for the next try.
+        with suppress(OSError), open(self.path, "ab", opener=_not_through_a_link) as file:
+            file.write("".join(self.held).encode(errors="backslashreplace"))
+            file.flush()
+            self.held.clear()
+
+
+_log: _Log | None = None
+
+
+def _not_through_a_link(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
+
+
+@contextmanager
+def collecting() -> Iterator[None]:
+    """Gathers the lines for `start_in`, and last the error that ends the block. An inner call joins the outer one."""
+    global _log
+    if _log is not None:
+        yield
+        return
+    make_record = logging.getLogRecordFactory()
+
+    # Libraries keep their records from the root logger, so the factory is the one place that sees them all.
+    def make_and_keep(*arguments: object, **keywords: object) -> logging.LogRecord:
+        record = make_record(*arguments, **keywords)
+        if record.levelno >= logging.WARNING and not f"{record.name}.".startswith(f"{PACKAGE}."):
+            with suppress(TypeError, ValueError):  # Its arguments do not fit its format, as logging will report.
+                write_library_warning(record.name, record.getMessage())
+        return record
+
+    _log = _Log()
+    logging.setLogRecordFactory(make_and_keep)
+    try:
+        yield
+    except errors.RunError as error:
+        write(mask_secrets(str(error) if isinstance(error, errors.Stopped) else f"Error: {error}"))
+        raise
+    except (Exception, KeyboardInterrupt):
+        write(mask_secrets(traceback.format_exc()))
+        raise
+    finally:
+        logging.setLogRecordFactory(make_record)
+        _log = None
+
+
+def start_in(folder: Path) -> None:
+    """Appends the lines so far to the log in `folder`, and from now on each line as it comes."""
+    if _log is not None:
+        _log.path = folder.absolute() / NAME
+        _log.flush()
+
+
+def write(text: str) -> None:
+    if _log is not None:
+        _log.held.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {_STYLES.sub('', text).rstrip()}\n")
+        _log.flush()
+
+
+def write_library_warning(source: str, message: str) -> None:
+    text = mask_secrets(f"Warning from {source}: {message}")
+    if _log is not None and text not in _log.from_libraries:
+        if len(_log.from_libraries) < _MOST_LINES:
+            _log.from_libraries.add(text)
+        write(text)

@@ -1,11 +1,20 @@
-"""A bar on a terminal, and plain lines elsewhere."""
+"""A bar on a terminal, and plain lines elsewhere.
+
+The lines that a run ends with.
+"""
 
 import logging
+import math
+import shlex
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
+from pathlib import Path
 
 from tqdm import tqdm
+
+from ..checkpoint.run_state import RunState
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +32,12 @@ class Progress:
             tqdm(total=total, initial=step, file=sys.stdout, bar_format=form, dynamic_ncols=True) if shown else None
         )
 
-    def advance(self, step: int, loss: float, rate: float, tokens: int, seconds: float, logged: bool) -> None:
+    def advance(self, step: int, loss: float, learning_rate: float, tokens: int, seconds: float, logged: bool) -> None:
         self._recent.append((seconds, tokens))
         seconds, tokens = sum(each[0] for each in self._recent), sum(each[1] for each in self._recent)
         left = tqdm.format_interval(seconds / len(self._recent) * (self._total - step))
-        text = (
-            f"step {step}/{self._total}  loss {loss:.4f}  lr {rate:.2e}  {tokens / seconds:,.0f} tokens/s  {left} left"
-        )
+        speed = f"{tokens / seconds:,.0f} tokens/s"
+        text = f"step {step}/{self._total}  loss {loss:.4f}  lr {learning_rate:.2e}  {speed}  {left} left"
         if self._bar is not None:
             self._bar.set_description_str(text, refresh=False)
             self._bar.update()
@@ -40,3 +48,44 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+_CLEARLY_WORSE = 1.02  # Times the best evaluation loss. Less than this is usual between neighbouring evaluations.
+
+
+def run_summary(
+    state: RunState, out: Path, checkpoint_at: Callable[[int], Path | None], exported: dict[str, str]
+) -> str:
+    figures = state.figures
+    work = f"{sum(figures.tokens):,} tokens in {tqdm.format_interval(state.seconds)}"
+    if figures.step and figures.step[0] > 1:
+        work += f", counted from step {figures.step[0]}"
+    lines = {"Trained": work}
+    if skipped := figures.grad_norm.count(None):
+        lines["Skipped"] = f"{skipped:,} of {len(figures.step):,} updates, whose fp16 gradient overflowed"
+    lines |= _evaluations(state, checkpoint_at)
+    of_step = "" if state.exported_step == state.step else f", with the weights of step {state.exported_step}"
+    lines["Model"] = f"{out}{of_step}. Try it with: steadytune chat {shlex.quote(str(out))}"
+    if state.merged:
+        lines["Merged"] = f"{out / 'merged'}, the base with the adapter in it, for tools that load a whole model"
+    lines |= exported
+    return "\n".join([f"Finished at step {state.step}.", *(f"{label:<11} {text}" for label, text in lines.items())])
+
+
+def _evaluations(state: RunState, checkpoint_at: Callable[[int], Path | None]) -> dict[str, str]:
+    evaluations = state.evaluations()
+    if not evaluations:
+        return {}
+    last, best = evaluations[-1], min(evaluations)
+    before = "" if state.first_eval_loss is None else f"{state.first_eval_loss:.4f} before training, "
+    lines = {"Evaluation": f"loss {before}{last.loss:.4f} at step {last.step}"}
+    lines["Best"] = f"step {best.step}, with {best.loss:.4f}"
+    if state.exported_step == state.step and math.isfinite(best.loss) and last.loss > _CLEARLY_WORSE * best.loss:
+        lines["Best"] += ", which is clearly better than the model that was exported"
+        if folder := checkpoint_at(best.step):
+            lines[""] = (
+                f"Rerun with --load_best_model_at_end, or: steadytune checkpoint export {shlex.quote(str(folder))}"
+            )
+        else:
+            lines[""] = "That step has no checkpoint. A run with --load_best_model_at_end saves and exports its best."
+    return lines

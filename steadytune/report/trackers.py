@@ -10,7 +10,7 @@ from typing import Literal, Protocol, Self
 
 from ..checkpoint.run_state import RunState
 from ..config import Config
-from ..config.secrets import public_settings
+from ..config.public import public_settings
 from ..errors import Stopped, UserError, one_line
 from .console import printable
 

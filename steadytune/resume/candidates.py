@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..checkpoint import store
 from ..checkpoint.model_files import holds_model
 from ..checkpoint.run_state import RunState
-from ..checkpoint.verify import find_damage, verified_state
+from ..checkpoint.store import find_damage, verified_state
 from ..config import Config
 from ..distributed.world import World
 from ..errors import UserError
@@ -58,7 +58,7 @@ def began_otherwise(config: Config, folder: Path, reason: str) -> UserError:
 def choose(config: Config, world: World) -> tuple[Path | None, dict[Path, str]]:
     """The first good candidate, and what is wrong with those before it."""
     damaged: dict[Path, str] = {}
-    for folder in world.on_leader(lambda: _candidates(config)):
+    for folder in world.on_rank_zero(lambda: _candidates(config)):
         problem = find_damage(folder, world) if store.is_ours(folder) else None
         if problem is None:
             named = absolute(config.resume_from_checkpoint)
@@ -95,7 +95,7 @@ def _candidates(config: Config) -> list[Path]:
 
 def verified(path: Path, world: World) -> Path:
     """The checkpoint at or in `path`, which must be good."""
-    folder = world.on_leader(lambda: store.locate(path))
+    folder = world.on_rank_zero(lambda: store.locate(path))
     if store.is_ours(folder) and (problem := find_damage(folder, world)):
         raise UserError(f"{folder} is damaged: {problem}.", on_every_rank=True)
     return folder

@@ -13,10 +13,10 @@ from typing import Any
 
 import yaml
 
-from ..checkpoint.output_record import OutputRecord
+from ..checkpoint.destination import OutputRecord
 from ..checkpoint.run_state import RunState
 from ..config import Config
-from ..data.identity import changed_flags, describe_difference, sources_changed
+from ..data.data_identity import changed_flags, describe_difference, sources_changed
 from ..data.prepare import deciding_flags
 from ..errors import UserError
 from ..file_names import RUN_CONFIG

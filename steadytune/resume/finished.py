@@ -7,25 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint import store
+from ..checkpoint.destination import OutputRecord, is_whole_export
 from ..checkpoint.model_files import holds_model
-from ..checkpoint.output_record import OutputRecord, is_whole_export
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..config.data import DataFlags
-from ..config.export import ExportFlags
 from ..config.hardware import HardwareFlags
-from ..config.lora import LoraFlags
-from ..config.model import ModelFlags
-from ..config.run import RunFlags
-from ..config.secrets import public_settings
-from ..data.identity import data_identity, describe_difference, sources_changed
+from ..config.model import LoraFlags, ModelFlags
+from ..config.public import public_settings
+from ..config.run import ExportFlags, RunFlags
+from ..data.data_identity import data_identity, describe_difference, sources_changed
 from ..errors import RefusedData, UserError
 from ..export.rounding import export_dtype
 from ..identity import Continued, RunIdentity
 from ..model.architecture import read_architecture
 from ..model.build import Inputs, outline_identity
-from ..model.identity import differences
 from ..model.loading.tokenizer import load_tokenizer
+from ..model.model_identity import differences
 from ..schedule import Plan, new_plan
 from .candidates import check_initial_weights, names_own_start
 from .corrected import changed_data_flags, is_from_another_version, may_be_corrected

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..checkpoint import store
 from ..checkpoint.manifest import Damaged, read_manifest
 from ..checkpoint.run_state import Evaluation, RunState
-from ..checkpoint.verify import find_damage
+from ..checkpoint.store import find_damage
 from ..config import Config
 from ..distributed.world import World
 from ..errors import UserError

@@ -8,17 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..checkpoint import files, store
-from ..checkpoint.destination import Destination
+from ..checkpoint.destination import Destination, OutputRecord
 from ..checkpoint.foreign.detect import recorded_step
 from ..checkpoint.model_files import holds_model, holds_whole_model, weight_files
-from ..checkpoint.output_record import OutputRecord
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..errors import UserError
-from ..export.size import brings_its_base
+from ..export.prechecks import brings_its_base
 from ..file_names import OUTPUT_RECORD, TRAINER_STATE, is_companion
 from ..model.architecture import Architecture
-from ..model.identity import differences
+from ..model.model_identity import differences
 
 logger = logging.getLogger(__name__)
 

@@ -7,28 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint import files, store
+from ..checkpoint.destination import OutputRecord
 from ..checkpoint.foreign.reader import Foreign, open_foreign
 from ..checkpoint.manifest import read_manifest
-from ..checkpoint.output_record import OutputRecord
 from ..checkpoint.run_state import RunState
 from ..checkpoint.slices import SavedState
 from ..config import Config
-from ..data.identity import data_identity
+from ..data.data_identity import data_identity
 from ..distributed.world import World
 from ..engines.layout import Layout
 from ..engines.zero import config as zero_config
 from ..errors import UserError
 from ..identity import Continued, RunIdentity
 from ..model.build import Inputs, outline_identity, outline_model
-from ..model.identity import adapter_differences, differences, misfits, weights_differ
 from ..model.loading.vocabulary import untrained_in_checkpoint, without_spare_rows
+from ..model.model_identity import adapter_differences, differences, misfits, weights_differ
 from ..schedule import Plan, new_plan, refuse_ignored_arguments
 from ..state import KINDS, Counters, Kind, StateReader
 from . import candidates, output_folder
-from .adapter_base import check_given_adapter
 from .candidates import absolute
 from .corrected import is_from_another_version, may_be_corrected, with_corrected_labels
 from .finished import Settings, changed_settings, finished_state
+from .given_adapter import check_given_adapter
 from .kept import KeptCheckpoints, best_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -65,8 +65,8 @@ def decide_start(config: Config, settings: Settings, layout: Layout, inputs: Inp
     `settings` are the command's `result_settings`.
     """
     if config.output_dir:
-        world.on_leader(lambda: output_folder.check_inputs_are_safe(config, inputs.architecture))
-        if finished := world.on_leader(lambda: finished_state(config, settings, layout.ranks, inputs)):
+        world.on_rank_zero(lambda: output_folder.check_inputs_are_safe(config, inputs.architecture))
+        if finished := world.on_rank_zero(lambda: finished_state(config, settings, layout.ranks, inputs)):
             return Start(
                 finished, finished=True, continued=Continued.of(finished.identity), must_match=finished.identity
             )
@@ -94,12 +94,14 @@ def decide_start(config: Config, settings: Settings, layout: Layout, inputs: Inp
         return start
     # The folder knows a run by the data that it has trained on so far.
     known = replace(start.state, identity=start.saved.identity) if start.saved and start.corrected else start.state
-    record = world.on_leader(lambda: output_folder.judge(config, inputs.architecture, known, checkpoint))
+    record = world.on_rank_zero(lambda: output_folder.judge(config, inputs.architecture, known, checkpoint))
     if start.corrected:
         record.accepted_data = start.state.identity.data.fingerprint
     trains = start.state.step < start.state.plan.total_steps
     state = replace(start.state, run_id=record.run_id, settings=dict(settings) if trains else start.state.settings)
-    kept = world.on_leader(lambda: KeptCheckpoints.find(Path(config.output_dir), state, record.inherited, checkpoint))
+    kept = world.on_rank_zero(
+        lambda: KeptCheckpoints.find(Path(config.output_dir), state, record.inherited, checkpoint)
+    )
     if config.load_best_model_at_end:
         best_checkpoint(config, state, kept, world)
     return replace(start, state=state, damaged=damaged, record=record, kept=kept)

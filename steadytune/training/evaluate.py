@@ -13,7 +13,6 @@ from ..checkpoint import store
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..distributed.world import World
-from ..engines.build import build_engine
 from ..engines.layout import choose_layout
 from ..errors import UserError
 from ..model.loading.load import stored_dtype
@@ -21,11 +20,10 @@ from ..model.loading.quantized import check_quantization
 from ..model.objective import Objective
 from ..model.parameters import DTYPES, trained
 from ..model.prepare import prepare_model
-from ..resume.adapter_base import check_given_adapter
-from ..resume.given_adapter import resolve_adapter
+from ..resume.given_adapter import check_given_adapter, resolve_adapter
 from ..schedule import new_plan
 from .answering import Answerer
-from .hardware import fit_to_device, make_batcher
+from .hardware import build_engine, fit_to_device, make_batcher
 from .inputs import Rows, read_inputs
 from .loop import evaluation_batches
 from .predictions import Predictions, Tally
@@ -57,10 +55,10 @@ def evaluate(config: Config, predictions: Predictions | None) -> Scores:
     """Measure the model on the data."""
     with joined_process(config, builds_engine=True) as world:
         if predictions:
-            world.on_leader(lambda: predictions.file.check(config))
+            world.on_rank_zero(lambda: predictions.file.check(config))
         with world.together():
             config = resolve_adapter(config)
-        world.on_leader(lambda: check_quantization(config))
+        world.on_rank_zero(lambda: check_quantization(config))
         config = with_own_precision(config, world)
         with world.together():
             layout = choose_layout(config, world.size)
@@ -68,10 +66,10 @@ def evaluate(config: Config, predictions: Predictions | None) -> Scores:
         inputs = read_inputs(config, Rows(), world, full_report=False, purpose="evaluation")
         data = inputs.data
         if predictions:
-            world.on_leader(lambda: predictions.check(data))
+            world.on_rank_zero(lambda: predictions.check(data))
 
         model = prepare_model(config, inputs.architecture, inputs.tokenizer, data, world)
-        world.on_leader(lambda: check_given_adapter(config, model.identity.model))
+        world.on_rank_zero(lambda: check_given_adapter(config, model.identity.model))
         logger.info("%-11s %s", "Path", model.mode)
         _freeze_nearly_all(model.model)
         objective = Objective(model.model, model.mode)
@@ -97,7 +95,7 @@ def with_own_precision(config: Config, world: World) -> Config:
     if world.device.type != "cuda" or config.precision != "fp32":
         return config
     name = config.model_name_or_path
-    dtype = world.on_leader(lambda: stored_dtype(name, config.cache_dir, config.model_revision))
+    dtype = world.on_rank_zero(lambda: stored_dtype(name, config.cache_dir, config.model_revision))
     allowed = [precision for precision in ("bf16", "fp16") if precision not in config.given]
     own = next((precision for precision in allowed if DTYPES[precision] == dtype), None)
     if own is None:

@@ -11,7 +11,7 @@ from ..checkpoint.slices import SavedState, load_state
 from ..config import Config
 from ..data.prepare import Prepared
 from ..distributed.world import World
-from ..engines.base import Engine
+from ..engines.interface import Engine
 from ..errors import RunError, one_line
 from ..export.card import RunFacts
 from ..export.from_engine import export_run, outputs_in_engine
@@ -47,7 +47,7 @@ def export(config: Config, state: RunState, saver: Saver, data: Prepared, world:
     try:
         if config.load_best_model_at_end:
             _load_best_weights(config, saver, state, world)
-        world.on_leader(lambda: output_folder.begin_export(config, out))
+        world.on_rank_zero(lambda: output_folder.begin_export(config, out))
         return _write(replace(out, step=state.step), config, state, saver, data, world, checked=True)
     except RunError as error:
         # The weights of an earlier step came from a checkpoint, and the last step's are in one too.
@@ -106,7 +106,7 @@ def _load_best_weights(config: Config, saver: Saver, state: RunState, world: Wor
     best, step = state.best(), state.exported_step
     if best and best.step != step:
         logger.info("The best evaluation, at step %d, has no good checkpoint. Step %d is exported.", best.step, step)
-        world.on_leader(lambda: saver.out.note(superseded=True))  # Its model may be the last copy of the best.
+        world.on_rank_zero(lambda: saver.out.note(superseded=True))  # Its model may be the last copy of the best.
 
 
 def write_state_and_plot(state: RunState, out: Destination) -> None:

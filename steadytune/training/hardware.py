@@ -1,7 +1,10 @@
-"""Sets a run up on the hardware at hand: its precision, its engine and the size of its micro-batches."""
+"""Sets a run up on the hardware at hand: its precision, its engine and the size of its micro-batches.
+
+From a layout to its engine.
+"""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,15 +19,15 @@ from ..data.examples import Examples
 from ..data.prepare import Prepared
 from ..distributed.device import warn_if_bf16_is_emulated
 from ..distributed.world import World
-from ..engines.base import Engine
-from ..engines.build import build_engine
+from ..engines.fsdp import FsdpEngine
+from ..engines.interface import Engine
 from ..engines.layout import Layout
 from ..engines.replicated import ReplicatedEngine
-from ..engines.zero.engine import allows_fp16
+from ..engines.zero.engine import ZeroEngine, allows_fp16
+from ..memory.choice import note_in, remove_notes
 from ..memory.fitter import Fitter
 from ..memory.gauge import open_gauge
 from ..memory.plan import MemoryPlan
-from ..memory.record import note_in, remove_notes
 from ..model.objective import Objective
 from ..model.prepare import PreparedModel
 from ..schedule import Plan
@@ -92,7 +95,7 @@ def prepare_engine(
         answerer = Answerer(model.assets, objective, engine, world, config.per_device_eval_batch_size)
         yield PreparedEngine(model, objective, engine, stepper, answerer, evaluation, record)
     if fitter:
-        world.on_leader(lambda: remove_notes(Path(config.output_dir)))  # The run has finished.
+        world.on_rank_zero(lambda: remove_notes(Path(config.output_dir)))  # The run has finished.
 
 
 def _start_replaying(engine: Engine, memory: MemoryPlan, fitter: Fitter | None, hardware: dict[str, Any]) -> bool:
@@ -127,3 +130,11 @@ def make_batcher(examples: Examples, per_device: int, data: Prepared, model: Pre
     budget = data.micro_batch_tokens(per_device) if model.mode.packed else 0  # With no room, each example goes alone.
     balancer = RankBalancer.for_model(world.size, budget, model.assets.config.get_text_config().hidden_size)
     return Batcher(examples, balancer, world.rank, model.mode.share)
+
+
+_ENGINES: dict[str, Callable[..., Engine]] = {"torch": ReplicatedEngine, "fsdp": FsdpEngine, "zero": ZeroEngine}
+
+
+def build_engine(objective: Objective, config: Config, plan: Plan, world: World, layout: Layout) -> Engine:
+    """Every rank calls this, with the whole model on the host."""
+    return _ENGINES[layout.engine](objective, config, plan, world, layout)

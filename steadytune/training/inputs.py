@@ -19,7 +19,7 @@ from ..report.console import colours
 from ..report.data import describe_data
 from ..report.trackers import tracker_names
 from ..resume.candidates import data_settings
-from .samples import check_prompts, read_prompts
+from .answering import check_prompts, read_prompts
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ class Rows(NamedTuple):
 
 def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, purpose: str = "training") -> Inputs:
     if path := config.dump_labels:
-        world.on_leader(lambda: label_file(path).check(config))
-    settings = world.on_leader(lambda: data_settings(config))
+        world.on_rank_zero(lambda: label_file(path).check(config))
+    settings = world.on_rank_zero(lambda: data_settings(config))
     day = world.broadcast(settings.day or date.today().isoformat())  # Ranks may start on either side of midnight.
     config = replace(config, data_seed=settings.seed)
     with world.together():
@@ -46,11 +46,11 @@ def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, pur
     arguments = (tokenizer, context, day, rows.train, rows.eval, purpose)
     # Rank 0 fills the cache with every core. The others then find it, or on another node fill their own.
     with world.together():
-        if world.leads:
+        if world.is_rank_zero:
             data = prepare(config, *arguments)
             logger.info(describe_data(data, tokenizer, full=full_report, colour=colours()))
     with world.together():
-        if not world.leads:
+        if not world.is_rank_zero:
             data = prepare(replace(config, overwrite_cache=False), *arguments)
     fingerprints = world.gather(data.train.fingerprint)
     with world.together():

@@ -20,9 +20,9 @@ from ..errors import Stopped
 from ..model.build import Inputs
 from ..report.progress import Progress
 from ..report.trackers import Trackers
+from .answering import sample
 from .callbacks import Callback
 from .hardware import PreparedEngine
-from .samples import sample
 from .saving import Saver
 from .step import StepResult
 
@@ -79,7 +79,7 @@ class Loop:
             self._evaluate_and_log()  # A signal came between this step and its evaluation.
         self._sample()
 
-        progress = Progress(state.step, total, bar=self.world.leads and not self.config.disable_tqdm)
+        progress = Progress(state.step, total, bar=self.world.is_rank_zero and not self.config.disable_tqdm)
         with closing(progress), closing(self.prepared.stepper.updates(state.step)) as updates:
             while state.step < total and not self._ends_early():
                 began = time.monotonic()
@@ -138,7 +138,9 @@ class Loop:
         if self.state.evaluated and self.state.out_of_patience(patience):
             logger.info("Stopping early at step %d: no better evaluation in the last %d.", self.state.step, patience)
             return True
-        if self.state.step and self.world.largest(self.listeners.want_stop):  # At step 0 there is nothing to keep.
+        if self.state.step and self.world.all_reduce_max(
+            self.listeners.want_stop
+        ):  # At step 0 there is nothing to keep.
             logger.info("Stopping early at step %d, as a callback has asked.", self.state.step)
             return True
         return False

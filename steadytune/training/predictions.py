@@ -12,9 +12,9 @@ import numpy as np
 from ..data.prepare import Prepared
 from ..data.read.tokens import IGNORED
 from ..data.result_file import PREDICTION_FIELDS, ResultFile
-from ..data.usability import counted
+from ..data.tokenized import counted
 from ..errors import UserError
-from ..model.generation import Answer, Writer
+from ..model.generation import Answer, Generator
 from .answering import Answerer
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Predictions:
     def write(self, data: Prepared, answerer: Answerer) -> Tally:
         """Every rank must call this."""
         questions, world = _questions(data), answerer.world
-        texts = world.on_leader(lambda: _texts(questions, data, answerer.writer))
+        texts = world.on_rank_zero(lambda: _texts(questions, data, answerer.generator))
         limit = self.max_new_tokens or max(2 * max(len(each.answer) for each in questions), _LEAST_NEW_TOKENS)
         predicted = _predict(answerer, questions, limit)
         lines, exact = [], 0
@@ -70,7 +70,7 @@ class Predictions:
             own, prediction = texts[question.row], predicted[index]
             lines.append((question.row, own.prompt, own.answer, prediction.text, prediction.stopped))
             exact += own.intact and prediction.text == own.answer
-        world.on_leader(lambda: self.file.write(lines))
+        world.on_rank_zero(lambda: self.file.write(lines))
         return Tally(len(lines), exact, sum(answer.stopped for answer in predicted.values()), limit)
 
 
@@ -85,7 +85,7 @@ def _questions(data: Prepared) -> list[Question]:
     return questions
 
 
-def _texts(questions: Sequence[Question], data: Prepared, writer: Writer) -> dict[int, Texts]:
+def _texts(questions: Sequence[Question], data: Prepared, generator: Generator) -> dict[int, Texts]:
     """Each row's prompt and answer as the data spells them.
 
     Decoding would not do: where a tokenizer loses characters, it loses the same ones from a prediction.
@@ -96,9 +96,9 @@ def _texts(questions: Sequence[Question], data: Prepared, writer: Writer) -> dic
         if row not in by_row:
             continue
         start, ids = len(by_row[row].prompt), by_row[row].answer.tolist()
-        answer = source.of_tokens(start, start + len(writer.before_stop(ids))).strip()
+        answer = source.of_tokens(start, start + len(generator.before_stop(ids))).strip()
         texts[row] = Texts(source.of_tokens(0, start), answer)
-        if writer.read(ids).text != answer:
+        if generator.read(ids).text != answer:
             changed.append(row)
     if changed:
         logger.warning(
@@ -108,8 +108,8 @@ def _texts(questions: Sequence[Question], data: Prepared, writer: Writer) -> dic
             changed[0],
         )
     for row in by_row.keys() - texts.keys():  # Rows of token ids.
-        prompt = writer.tokenizer.decode(by_row[row].prompt.tolist(), clean_up_tokenization_spaces=False)
-        answer = writer.read(by_row[row].answer.tolist()).text
+        prompt = generator.tokenizer.decode(by_row[row].prompt.tolist(), clean_up_tokenization_spaces=False)
+        answer = generator.read(by_row[row].answer.tolist()).text
         texts[row] = Texts(prompt, answer, intact="\N{REPLACEMENT CHARACTER}" not in answer)
     return texts
 

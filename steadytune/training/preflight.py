@@ -1,7 +1,11 @@
-"""What a run will do and need, told before it starts."""
+"""What a run will do and need, told before it starts.
+
+Whether the disk has room for all that a run will write.
+"""
 
 import logging
 import math
+import shutil
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,18 +20,17 @@ from ..data.prepare import dump_labels
 from ..distributed.world import World
 from ..engines.layout import Layout
 from ..errors import UserError
-from ..export.size import export_bytes
+from ..export.prechecks import export_bytes
 from ..memory.advice import check_fit, describe_memory
+from ..memory.choice import earlier_record, setting_of
 from ..memory.estimate import GB, checkpoint_bytes
 from ..memory.plan import MemoryPlan, Workload, find_machine, plan_memory
-from ..memory.record import earlier_record, setting_of
 from ..memory.sizes import ModelSizes, measure_model, sizes_of
 from ..model.architecture import Architecture, read_architecture, skeleton
 from ..model.build import Inputs, outline_model
 from ..model.checks.forward import expected_forward_mode
 from ..model.lora.targets import describe_targets
 from ..model.objective import ForwardMode
-from ..resume.disk import check_disk
 from ..resume.start import Start
 from ..schedule import Plan
 
@@ -40,7 +43,7 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")
 
 def dry_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world: World) -> None:
     if path := config.dump_labels:
-        world.on_leader(lambda: dump_labels(inputs.data.train, path))
+        world.on_rank_zero(lambda: dump_labels(inputs.data.train, path))
     if not start.finished:
         plan_run(config, layout, inputs, start, world)
     logger.info("Dry run: no weights were loaded and nothing was trained.")
@@ -59,7 +62,7 @@ def plan_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world
         workload = Workload.of(inputs.data, plan, Batcher(examples, balancer, 0, mode.share), machine)
     setting = setting_of(config, layout, machine.name, sizes.total, workload.longest)
     out = Path(config.output_dir) if config.output_dir else None
-    earlier = world.on_leader(lambda: earlier_record(out, start.hardware, setting))
+    earlier = world.on_rank_zero(lambda: earlier_record(out, start.hardware, setting))
     memory = plan_memory(config, layout, sizes, workload, machine, earlier)
     schedule = {
         "Batch": _batch(config, layout, plan, resumed=step > 0),
@@ -71,10 +74,10 @@ def plan_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world
     _print_plan(memory, model, schedule)
     _warn_few_updates(config, layout, plan)
     measure = partial(measure_model, architecture=inputs.architecture, tokenizer=inputs.tokenizer, mode=mode)
-    world.on_leader(lambda: check_fit(memory, measure))
+    world.on_rank_zero(lambda: check_fit(memory, measure))
     evaluates = inputs.data.eval is not None and config.eval_strategy != "no"
     of_export = partial(export_bytes, config, inputs.architecture, sizes)
-    world.on_leader(lambda: check_disk(config, start, evaluates, _checkpoint_bytes(config, sizes), of_export()))
+    world.on_rank_zero(lambda: check_disk(config, start, evaluates, _checkpoint_bytes(config, sizes), of_export()))
     return memory
 
 
@@ -171,3 +174,47 @@ def _warn_few_updates(config: Config, layout: Layout, plan: Plan) -> None:
         advice = f"For {epochs * per_epoch}, try {flags} --num_train_epochs {epochs}."
     updates = "1 update" if plan.total_steps == 1 else f"{plan.total_steps} updates"
     logger.warning("This run makes only %s, so the model will learn little. %s", updates, advice)
+
+
+def check_disk(config: Config, start: Start, evaluates: bool, checkpoint_bytes: int, model_bytes: int) -> None:
+    if not (config.check_disk_space and config.output_dir) or config.plans_for_another_machine:
+        return
+    out = Path(config.output_dir).resolve()
+    disk = shutil.disk_usage(next(folder for folder in (out, *out.parents) if folder.exists()))
+    at_peak, at_end = _added_checkpoints(config, start, evaluates)
+    needed = max(at_peak * checkpoint_bytes, at_end * checkpoint_bytes + model_bytes)
+    if disk.total and needed > disk.free:  # Some mounted stores report no size at all.
+        fewer = "--save_total_limit, --save_minutes 0"
+        if not config.load_best_model_at_end:
+            fewer += " or --save_strategy no"
+        raise UserError(
+            f"The disk of {out} has {disk.free / 1e9:.1f} GB free, and this run needs {needed / 1e9:.1f} GB: up to "
+            f"{model_bytes / 1e9:.1f} GB for its model, and up to {at_peak} more checkpoints at a time. Make room, "
+            f"keep fewer with {fewer}, or name a 16-bit --export_dtype. If there will be room in time, give "
+            "--check_disk_space False."
+        )
+
+
+def _added_checkpoints(config: Config, start: Start, evaluates: bool) -> tuple[int, int]:
+    """How many more than now the output folder holds at most, and at the end."""
+    plan, step, kept = start.state.plan, start.state.step, start.kept
+    if config.save_strategy == "no" or step >= plan.total_steps:
+        return 0, 0
+
+    def multiples(interval: int) -> int:
+        """Count them among the steps to come, but for the last, which is saved in any case."""
+        return (plan.total_steps - 1) // interval - step // interval
+
+    saving = plan.interval(config.save_strategy, config.save_steps)
+    at_end = multiples(saving) + 1
+    if config.load_best_model_at_end:  # Each evaluation may be the best so far, and is then saved.
+        evaluating = plan.interval(*config.eval_schedule)
+        at_end += multiples(evaluating) - multiples(math.lcm(saving, evaluating))
+    at_peak = at_end
+    if config.save_total_limit:
+        limit = max(config.save_total_limit, 2 if evaluates else 1)  # The best stays beside the newest.
+        at_end = min(at_end, max(limit - len(kept.own.keys() - kept.timed), 0))
+        at_peak = min(at_peak, at_end + 1)  # The oldest goes only when the newest is complete.
+    if config.saves_by_time and not kept.timed:
+        at_peak += 1
+    return at_peak, at_end

@@ -28,7 +28,7 @@ def joined_process(config: Config, builds_engine: bool) -> Iterator[World]:
         quiet_libraries(),
         _explained(),
         join_world(config.use_cpu, config.ddp_timeout, needs_group=sharded) as world,
-        console(speaks=world.leads),
+        console(speaks=world.is_rank_zero),
     ):
         yield world
 

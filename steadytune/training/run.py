@@ -14,35 +14,34 @@ from ..checkpoint.manifest import read_manifest
 from ..checkpoint.run_state import RunState
 from ..checkpoint.slices import load_state
 from ..config import Config
-from ..config.as_yaml import config_as_yaml
+from ..config.public import config_as_yaml
 from ..distributed.signals import StopRequest
 from ..distributed.world import World
 from ..engines.layout import Layout, choose_layout
 from ..errors import RefusedData, RunError, UserError
-from ..export.trial import try_export
+from ..export.prechecks import try_export
 from ..export.upload import check_upload, upload
 from ..file_names import RUN_CONFIG
 from ..model.architecture import Architecture
 from ..model.build import Inputs, base_name, continued_architecture
 from ..model.loading.quantized import flags_for_base
 from ..model.prepare import PreparedModel, prepare_model
-from ..report import log_file
-from ..report.summary import run_summary
+from ..report import console
+from ..report.progress import run_summary
 from ..report.trackers import Trackers
 from ..resume import output_folder
-from ..resume.base import Base, find_base, load_without_base
+from ..resume.base_model import Base, find_base, load_without_base
 from ..resume.candidates import absolute, with_recorded_max_length
 from ..resume.finished import finished_despite, result_settings
 from ..resume.given_adapter import resolve_adapter
 from ..resume.start import Start, announce, announce_changes, confirm_start, decide_start
 from . import finish, preflight
-from .background import background_writer
 from .callbacks import Callback
 from .hardware import fit_to_device, prepare_engine
 from .inputs import Rows, label_flags, read_inputs
 from .loop import Listeners, Loop
 from .process import check_backend, joined_process
-from .saving import Saver
+from .saving import Saver, background_writer
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             settings = result_settings(config)  # Before the device has its say, which it lacks in a dry run.
             layout = choose_layout(config, config.plan_gpus or world.size)
             check_backend(layout, world)
-        own_uploads = world.on_leader(lambda: check_upload(config))
+        own_uploads = world.on_rank_zero(lambda: check_upload(config))
         if config.dry_run and preflight.has_only_a_config(config):
             preflight.plan_from_config(config, layout, world)
             return []
@@ -70,14 +69,14 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
         try:
             inputs = read_inputs(reading, rows or Rows(), world, full_report=config.dry_run)
         except RefusedData as refusal:
-            finished = world.on_leader(partial(finished_despite, refusal, config, reading, settings, layout.ranks))
+            finished = world.on_rank_zero(partial(finished_despite, refusal, config, reading, settings, layout.ranks))
             if finished is None:
                 raise
             announce(Start(finished, finished=True), config)
             return [] if config.dry_run else _hand_over(finished, config, own_uploads, world)
         start = decide_start(config, settings, layout, inputs, world)
         if not start.must_match:  # A run that has begun goes on.
-            world.on_leader(lambda: try_export(config, inputs.architecture, inputs.tokenizer, inputs.data))
+            world.on_rank_zero(lambda: try_export(config, inputs.architecture, inputs.tokenizer, inputs.data))
         if config.dry_run:
             announce(start, config)
             preflight.dry_run(config, layout, inputs, start, world)
@@ -90,7 +89,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
 def _hand_over(finished: RunState, config: Config, own_uploads: set[str], world: World) -> list[dict[str, Any]]:
     """Upload the model if the flags ask for that, and return the run's log."""
     if config.push_to_hub:
-        world.on_leader(lambda: upload(config, own_uploads))
+        world.on_rank_zero(lambda: upload(config, own_uploads))
     return finished.log_history
 
 
@@ -133,16 +132,16 @@ class _Run:
                     load_state(prepared.engine, start.reader, start.kinds)
                 prepared.engine.restored(start.counters)
             finish.measure_start(config, state, prepared, self.inputs.data, world, start.corrected)
-            world.on_leader(lambda: self._take_over(out, state))
-            with Trackers(config, state, world.leads) as trackers, self._leaving_a_log(state, out):
+            world.on_rank_zero(lambda: self._take_over(out, state))
+            with Trackers(config, state, world.is_rank_zero) as trackers, self._leaving_a_log(state, out):
                 listeners = Listeners(trackers, self.callbacks)
                 with background_writer(config, world) as background:
                     saver = Saver(config, out, prepared, start.kept, background, listeners.saved, state.step)
                     Loop(config, state, world, prepared, saver, self.inputs, listeners, stop).run()
                     exported = finish.export(config, state, saver, self.inputs.data, world)
                 state.finished, state.merged, state.export_dtype = True, config.merge_lora, config.export_dtype
-                world.on_leader(lambda: finish.write_state_and_plot(state, out))
-                world.on_leader(lambda: out.note(exporting=False))
+                world.on_rank_zero(lambda: finish.write_state_and_plot(state, out))
+                world.on_rank_zero(lambda: out.note(exporting=False))
         logger.info(run_summary(state, out.path, start.kept.folder, exported))
         return state
 
@@ -154,7 +153,7 @@ class _Run:
             try:
                 return self._confirmed(self._prepare(self.config, architecture))
             except UserError:
-                if self.world.on_leader(lambda: self._base_is_intact(checkpoint)):
+                if self.world.on_rank_zero(lambda: self._base_is_intact(checkpoint)):
                     raise
                 logger.info("%s has changed, so the checkpoint stands in for it.", self.config.model_name_or_path)
         return self._confirmed(load_without_base(checkpoint, self.config, self._prepare, self.world, self.cleanup))
@@ -201,7 +200,7 @@ class _Run:
         record = self.start.record
         assert record is not None
         output_folder.take_over(out.path, record, state.step, self.start.damaged)
-        log_file.start_in(out.path)
+        console.start_in(out.path)
         with out.publishing(advice="") as draft:
             (draft / RUN_CONFIG).write_text(config_as_yaml(self.as_given), encoding="utf-8")
 
@@ -211,7 +210,7 @@ class _Run:
         try:
             yield
         except Exception:
-            if self.world.leads and state.step > first_step:
+            if self.world.is_rank_zero and state.step > first_step:
                 with suppress(RunError):  # The run's own error must not give way to one from here.
                     finish.write_state_and_plot(state, out)
             raise

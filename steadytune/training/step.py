@@ -14,7 +14,7 @@ from ..config import Config
 from ..data.batching.batches import Batch, Batcher
 from ..data.batching.plan import RankBalancer, step_examples
 from ..distributed.world import World
-from ..engines.base import Engine, Update
+from ..engines.interface import Engine, Update
 from ..errors import RunError
 from ..memory.failures import Dropped, attempt, is_out_of_memory
 from ..memory.fitter import Fitter
@@ -88,14 +88,14 @@ class Stepper:
         if step + 1 < self.plan.total_steps:
             # Now, while a GPU works through the passes. A thread would take the GIL just as they are being launched.
             self._batch(step + 1)
-        rate = self.plan.rate(step)
-        update = self.engine.update(torch.stack(losses).sum(), rate)
+        learning_rate = self.plan.learning_rate_at(step)
+        update = self.engine.update(torch.stack(losses).sum(), learning_rate)
         if math.isfinite(update.grad_norm):
-            return StepResult(update.loss, update.grad_norm, rate, batch.tokens)
+            return StepResult(update.loss, update.grad_norm, learning_rate, batch.tokens)
         if not (self.config.fp16 and math.isfinite(update.loss)):
             raise self._not_finite(step, batch, losses, update)
         logger.info("Step %d: the fp16 gradient overflowed, so the update is skipped and the scale lowered.", step + 1)
-        return StepResult(update.loss, None, rate, batch.tokens)
+        return StepResult(update.loss, None, learning_rate, batch.tokens)
 
     def _not_finite(self, step: int, batch: Batch, losses: list[torch.Tensor], update: Update) -> RunError:
         if math.isfinite(update.loss):

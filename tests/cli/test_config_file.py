@@ -9,7 +9,7 @@ import yaml
 
 from steadytune import Config, UserError
 from steadytune.cli.flags import parse_flags
-from steadytune.config.as_yaml import config_as_yaml
+from steadytune.config.public import config_as_yaml
 from tests.support.commands import parse
 
 REQUIRED = "model_name_or_path: m\ndata_path: d\noutput_dir: o\n"

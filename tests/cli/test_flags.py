@@ -243,7 +243,9 @@ def test_schedules_are_transformers_after_a_warm_up_that_wastes_no_update(name):
         expected += theirs.get_last_lr()
         optimizer.step()
         theirs.step()
-    assert [plan.rate(step) for step in range(20)] == pytest.approx([0.025, 0.05, 0.075, 0.1, *expected[4:]])
+    assert [plan.learning_rate_at(step) for step in range(20)] == pytest.approx(
+        [0.025, 0.05, 0.075, 0.1, *expected[4:]]
+    )
 
 
 def test_a_schedule_that_lacks_its_argument_is_refused():

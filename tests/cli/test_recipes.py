@@ -150,7 +150,7 @@ def launching(rank_code, grace):
         "--nproc_per_node 2 --max_restarts 2 --rdzv_backend c10d --rdzv_endpoint 127.0.0.1:0 --local_addr 127.0.0.1"
     )
     call = f"run_ranks({options.split()}, {[sys.executable, '-c', rank_code]}, {grace}, one_node=True)"
-    imports = "from steadytune.cli import exit_status; from steadytune.cli.torchrun import run_ranks"
+    imports = "from steadytune.cli import exit_status; from steadytune.cli.recipe import run_ranks"
     return [sys.executable, "-c", f"{imports}; exit(exit_status(lambda: {call}))"]
 
 

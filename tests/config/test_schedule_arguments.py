@@ -33,7 +33,7 @@ def test_the_warm_up_has_the_shape_that_was_asked_for(config, kind, arguments, s
     )
     plan, stock = new_plan(config, 17, 1, {}), stock_rates(config)
     expected = stock[steps_ahead : WARMUP + steps_ahead] + stock[WARMUP:]
-    assert [plan.rate(step) for step in range(TOTAL)] == pytest.approx(expected)
+    assert [plan.learning_rate_at(step) for step in range(TOTAL)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

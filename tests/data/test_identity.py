@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from steadytune.checkpoint.manifest import read_manifest
-from steadytune.data.identity import data_differences, data_identity
+from steadytune.data.data_identity import data_differences, data_identity
 from steadytune.identity import DataIdentity
 from tests.support.rows import chat, load, prepare_files
 

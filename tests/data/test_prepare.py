@@ -11,9 +11,9 @@ import datasets
 import pytest
 
 from steadytune import UserError
-from steadytune.data import build, cache, tokenized
+from steadytune.data import cache, encode_files, tokenized
 from steadytune.data import prepare as preparation
-from steadytune.data.workers import map_in_order
+from steadytune.data.encode_files import map_in_order
 from steadytune.errors import RunError
 from tests.support.rows import chat, dump, learned, prepare_files, write_rows
 from tests.support.tokenizers import byte_level_tokenizer, trl_template
@@ -27,7 +27,7 @@ def builds(monkeypatch, tmp_path):
     """Has an item for each time that data was tokenized, into an empty cache."""
     calls = []
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(tokenized, "build", lambda *args: calls.append(args) or build.build(*args))
+    monkeypatch.setattr(tokenized, "build", lambda *args: calls.append(args) or encode_files.build(*args))
     return calls
 
 
@@ -94,7 +94,7 @@ def test_ranks_that_start_together_tokenize_once(monkeypatch, tmp_path, overwrit
 
     def make(path):
         made.append(path.write_text("tokens"))
-        return build.Summary()
+        return encode_files.Summary()
 
     monkeypatch.setattr(cache, "_lock", lock_together)
     with ThreadPoolExecutor(3) as pool:
@@ -113,7 +113,7 @@ def test_chunks_and_workers_change_nothing(prepare_rows, monkeypatch):
     rows = [*ROWS[:10], {}, *[{"foo": 1}] * 7, *ROWS[10:], chat("</s>", "a")]
     whole = prepare_rows(rows, skip_bad_rows=True, preprocessing_num_workers=1)
     expected = dump(whole.train)
-    monkeypatch.setattr(build, "_CHUNK_ROWS", 3)
+    monkeypatch.setattr(encode_files, "_CHUNK_ROWS", 3)
     split = prepare_rows(rows, skip_bad_rows=True, preprocessing_num_workers=2, overwrite_cache=True)
     assert (dump(split.train), split.summary, split.train.fingerprint) == (
         expected,
@@ -179,7 +179,7 @@ def test_a_file_rewritten_while_it_is_tokenized_is_not_stored(monkeypatch, token
 
     def build_from_another_version(*args):
         write_rows(path, [chat("q", "new")])
-        summary = build.build(*args)
+        summary = encode_files.build(*args)
         if restored:
             write_rows(path, [chat("q", "old")])
         return summary

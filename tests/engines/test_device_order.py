@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import steadytune
-from steadytune.engines.base import placed
+from steadytune.engines.interface import placed
 from steadytune.engines.zero.engine import ZeroEngine
 from tests.support.checkpoints import SAVING, stopped_at
 from tests.support.ranks import on_ranks

@@ -11,8 +11,8 @@ import torch.distributed as dist
 import steadytune
 from steadytune.data.batching.pack import make_pack, padded, rounded_length
 from steadytune.data.examples import Example
-from steadytune.engines import replay
-from steadytune.engines.replay_check import packs_of_one_shape
+from steadytune.engines import cuda_graphs
+from steadytune.engines.cuda_graphs import packs_of_one_shape
 from steadytune.memory import plan
 from steadytune.memory.choice import Choice
 from steadytune.model.objective import ForwardMode, Objective
@@ -79,7 +79,7 @@ def test_lengths_are_few_and_waste_little():
 def test_the_checks_packs_differ_and_have_the_largest_shape(size, longest, share):
     packs = packs_of_one_shape(size, longest, 300, share)
     first, second = (padded(pack, 1.0) for pack in packs)
-    assert replay._shapes(first) == replay._shapes(second) and len(first.input_ids) == size
+    assert cuda_graphs._shapes(first) == cuda_graphs._shapes(second) and len(first.input_ids) == size
     assert (first.key_index is not None) == share
     assert not any(
         torch.equal(first.tensors()[name], second.tensors()[name]) for name in ("input_ids", "query_offsets")
@@ -223,7 +223,7 @@ def test_a_shape_that_is_not_recorded_runs_plainly_to_the_same_bits(
     if cause == "no memory":
         monkeypatch.setattr(traces, "record", only_once)
     else:
-        monkeypatch.setattr(replay, "_MOST_GRAPHS", 1)
+        monkeypatch.setattr(cuda_graphs, "_MOST_GRAPHS", 1)
     without = steadytune.train(replace(config, output_dir=tmp_path / "without"))
     assert traces.recorded == 1 and column(without) == column(history)
     assert capsys.readouterr().err.count("CUDA graphs are off from here on") == (cause == "no memory")

@@ -18,11 +18,10 @@ from steadytune import RunError, UserError
 from steadytune.cli import main
 from steadytune.export import check, exporter, probe
 from steadytune.export.check import Checker, Draft
-from steadytune.export.compare import Expected, mismatch
 from steadytune.export.merge import AdaptedModel
-from steadytune.export.probe import CPU, Probe, ProbedModel
+from steadytune.export.probe import CPU, Expected, Probe, ProbedModel, mismatch
 from steadytune.model.assets import ModelAssets
-from steadytune.model.loading import base_model
+from steadytune.model.loading import fingerprint
 from steadytune.model.loading.fingerprint import whole_digest
 from steadytune.training import finish, run
 from tests.support.families import stock_model, write_family
@@ -190,7 +189,7 @@ def test_an_adapter_is_written_though_its_base_has_gone(config, tmp_path, monkey
 def test_the_base_is_hashed_again_only_to_explain_a_failure(config, tmp_path, monkeypatch, capsys):
     base, export, hashes = write_model(tmp_path / "base"), finish.export_run, []
     config = replace(config, model_name_or_path=base, use_lora=True, max_steps=1)
-    monkeypatch.setattr(base_model, "whole_digest", lambda *given: hashes.append(1) or whole_digest(*given))
+    monkeypatch.setattr(fingerprint, "whole_digest", lambda *given: hashes.append(1) or whole_digest(*given))
     steadytune.train(config)
     assert not hashes and "not checked" not in capsys.readouterr().err
 

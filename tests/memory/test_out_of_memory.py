@@ -13,7 +13,7 @@ import steadytune
 from steadytune import RunError
 from steadytune.checkpoint.manifest import read_manifest
 from steadytune.cli import train_command
-from steadytune.engines import buckets
+from steadytune.engines import replicated
 from steadytune.engines.replicated import ReplicatedEngine
 from steadytune.memory.choice import Choice
 from steadytune.memory.failures import is_out_of_memory
@@ -74,7 +74,7 @@ def test_without_auto_fit_the_run_ends(config):
 
 def _ddp_with_faults(runs):
     dist.init_process_group("gloo")
-    buckets.BUCKET_ELEMENTS = 1000  # So that some buckets are on their way when the backward pass fails.
+    replicated.BUCKET_ELEMENTS = 1000  # So that some buckets are on their way when the backward pass fails.
     histories = []
     for config, where, rank in runs:
         with choosing(TWO_PIECES), out_of_memory(where, step=1, rank=rank):
@@ -93,7 +93,7 @@ def test_ddp_redoes_the_step_on_every_rank(config, tmp_path):
 
 def _order_of_collectives(config):
     dist.init_process_group("gloo")
-    buckets.BUCKET_ELEMENTS = 1000
+    replicated.BUCKET_ELEMENTS = 1000
     all_reduce, calls = dist.all_reduce, []
 
     def noting(tensor, *others, group=None, **keywords):

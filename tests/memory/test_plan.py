@@ -15,8 +15,7 @@ from steadytune.checkpoint.manifest import read_manifest
 from steadytune.memory import fitter, plan, probes
 from steadytune.memory.choice import Choice
 from steadytune.memory.gauge import HostGauge
-from steadytune.memory.probes import Prober, Reading
-from steadytune.memory.saved_tensors import Saved
+from steadytune.memory.probes import Prober, Reading, Saved
 from steadytune.training import preflight
 from tests.support import oracle
 from tests.support.checkpoints import SAVING

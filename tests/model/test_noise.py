@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import steadytune
 from steadytune.data.batching.plan import step_examples
-from steadytune.model.noise import Neftune
+from steadytune.model.objective import Neftune
 from tests.support import oracle
 from tests.support.checkpoints import on, stopped_at
 from tests.support.runs import assert_follows, column, spread, train_each

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import steadytune
 from steadytune.checkpoint.manifest import read_manifest
-from steadytune.training.background import Background
+from steadytune.training.saving import Background
 from tests.support import oracle
 from tests.support.checkpoints import SAVING, on, stopped_at, whole_state
 from tests.support.probes import stock_lora

@@ -6,7 +6,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from steadytune.engines import replay
+from steadytune.engines import cuda_graphs
 from steadytune.memory import estimate, plan
 from steadytune.model.checks import forward
 from steadytune.model.kernels import attention
@@ -74,7 +74,7 @@ def replay_on_cpu(patch):
     """Have runs plan as on a roomy GPU, in fp32 too. Returns the class that counts recordings and replays."""
     can_replay = estimate._can_replay
     Traces.recorded = Traces.replayed = 0
-    patch.setattr(replay, "CudaGraphs", Traces)
+    patch.setattr(cuda_graphs, "CudaGraphs", Traces)
     patch.setattr(forward, "choose_kernel", lambda *_: dense_attention)
     patch.setattr(attention, "_ALIGNMENT", 4)
     patch.setattr(estimate, "_CPU_OVERHEAD", LARGEST)

@@ -2,7 +2,7 @@
 
 import torch
 
-from steadytune.engines.buckets import GradientBuckets
+from steadytune.engines.replicated import GradientBuckets
 from steadytune.model.kernels import fused
 from steadytune.model.objective import ForwardMode, Objective
 from steadytune.model.parameters import make_resident, trained

@@ -18,11 +18,11 @@ from safetensors.torch import load_file, save_file
 
 import steadytune
 from steadytune import RunError, Stopped
-from steadytune.checkpoint import files, write
+from steadytune.checkpoint import files, store
 from steadytune.checkpoint.manifest import read_manifest
 from steadytune.cli import main
 from steadytune.distributed import host_memory
-from steadytune.engines import loss_scale
+from steadytune.engines import interface
 from steadytune.training import saving
 from steadytune.training.step import Stepper
 from tests.support import oracle
@@ -51,13 +51,13 @@ def after_step(monkeypatch, actions):
 @pytest.fixture
 def gate(monkeypatch):
     """No state file is written until this is set."""
-    opened, write_state = threading.Event(), write.write_state
+    opened, write_state = threading.Event(), store.write_state
 
     def held_back(*arguments):
         assert opened.wait(60), "training did not go on beside the save"
         return write_state(*arguments)
 
-    monkeypatch.setattr(write, "write_state", held_back)
+    monkeypatch.setattr(store, "write_state", held_back)
     return opened
 
 
@@ -131,7 +131,7 @@ def test_a_failed_background_save_ends_the_run(config, monkeypatch):
         assert threading.current_thread() is not threading.main_thread()
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(write, "write_state", no_room)
+    monkeypatch.setattr(store, "write_state", no_room)
     with pytest.raises(RunError, match=r"Cannot write .*checkpoint-2: No space left on device. Earlier checkpoints"):
         steadytune.train(replace(config, save_strategy="steps", save_steps=2))
     assert not listing(config) and not Path(config.output_dir, "model.safetensors").exists()
@@ -186,7 +186,7 @@ def test_a_released_checkpoint_that_is_not_finite_counts_as_damaged(tmp_path, ca
 
 
 def test_skipped_fp16_updates_are_counted_and_a_run_of_nothing_else_fails(config, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(loss_scale.LossScale.__init__, "__defaults__", (2.0**22, 0))
+    monkeypatch.setattr(interface.LossScale.__init__, "__defaults__", (2.0**22, 0))
     history = steadytune.train(replace(config, fp16=True, max_steps=9))
     skipped = column(history, "grad_norm").count(None)
     assert 2 <= skipped < 9 and f"{skipped} of 9 updates" in capsys.readouterr().out

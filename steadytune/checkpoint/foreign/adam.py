@@ -11,7 +11,7 @@ from torch import nn
 from ...standalone.reshard import Unreadable, ZeroFiles, load_dict
 from ...state import MOMENTS
 from .names import Names
-from .saved import AdamState, Saved, from_shards, from_tensor, zeros
+from .tensors import AdamState, Saved, from_shards, from_tensor, zeros
 
 # The file numbers its parameters group by group and records no names. Each rule is one way in which trainers have
 # chosen the second group, the one without weight decay: a pattern for the parameter's name, and one for its module's

@@ -13,7 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from ...model.parameters import tied_names
 from ...standalone.reshard import Unreadable
-from .saved import Saved
+from .tensors import Saved
 
 _WRAPPERS = re.compile(r"^module\.|_orig_mod\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.")
 # What peft's files leave out of a parameter's name, and what a layer's name lacks where no token rows train.

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 from ..read.records import BadRow
 from ..read.tools import Message
 from ..read.turns import is_answer
-from .chat_format import ChatFormat, Tools, any_of, mark
-from .dropped import check_nothing_dropped
+from .chat_format import ChatFormat, Tools, any_of, check_nothing_dropped, mark
 from .incremental import FEW_MESSAGES, IncrementalRenderer
 from .other_fields import without_results
 from .reasoning import ReasoningFormat, has_reasoning

@@ -19,10 +19,9 @@ from ..summary import Summary, tally
 from .answers import AnswerFinder, Chat, Rendered, Span
 from .chat_format import REASONING_TAGS, ChatFormat
 from .other_fields import OtherFields, Passed
-from .pieces import cut_into_pieces, ranges_of
 from .reasoning import has_reasoning
 from .templates import Template, opening
-from .token_labels import TokenLabeller, TooLongError, count_truncation, mask_of
+from .token_labels import TokenLabeller, TooLongError, count_truncation, cut_into_pieces, mask_of, ranges_of
 from .tokenizing import TextTokenizer
 
 _TEXT_FILE_PIECE = 2048  # A text file is a stream with no length of its own, and a whole context may not fit a GPU.

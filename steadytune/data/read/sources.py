@@ -9,11 +9,10 @@ from ...config import Config
 from ...errors import UserError, one_line
 from ..cache import cache_root
 from .files import File
-from .folders import data_in, has_splits, is_saved_dataset
+from .folders import HELD_OUT_SPLITS, data_in, has_splits, is_saved_dataset, to_evaluate_on, to_train_on
 from .in_memory import DatasetRows, given_rows
 from .names import ReadOptions
 from .records import Record
-from .splits import HELD_OUT_SPLITS, to_evaluate_on, to_train_on
 
 logger = logging.getLogger(__name__)
 

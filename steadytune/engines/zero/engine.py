@@ -20,10 +20,9 @@ from ...model.parameters import DTYPES, trained
 from ...optimizers import adamw
 from ...schedule import Plan
 from ...state import Counters, Kind, Slice
-from .. import base
-from ..base import Update
+from .. import interface
+from ..interface import Update, overflow_at_smallest_scale
 from ..layout import Layout
-from ..loss_scale import overflow_at_smallest_scale
 from . import config as zero_config
 from . import internals
 from .blocks import can_gather_whole, gather_whole, with_block_buckets
@@ -74,7 +73,7 @@ class ZeroEngine:
         self._keep_gradients = False
         self._unreduced: ExitStack | None = None  # Open during a step whose gradients are reduced at its end.
         dtype = DTYPES[config.precision]
-        originals = base.rounded_by(dtype, self._parameters)
+        originals = interface.rounded_by(dtype, self._parameters)
         units = blocks(objective.inner)
         settings = _settings(layout, config, objective.inner.config.get_text_config().hidden_size, units)
         deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
@@ -97,7 +96,7 @@ class ZeroEngine:
         for parameter in objective.parameters():
             if parameter.is_floating_point():
                 # A copy, because DeepSpeed broadcasts into the tensor, which may be mapped from the model's file.
-                parameter.data = base.placed(parameter.data, world.device, dtype, copy=True)
+                parameter.data = interface.placed(parameter.data, world.device, dtype, copy=True)
             if partition:
                 partition([parameter])
         for wrapper in _reading_inner_weights(objective, gathered) if partition else ():
@@ -109,7 +108,7 @@ class ZeroEngine:
             buffer.data = values.to(world.device)  # Rotary frequencies must stay in fp32.
         self._adam = self._zero.optimizer
         adamw.create_moments(self._adam, internals.masters(self._zero))
-        base.write_weights(self.slices("weight"), originals)
+        interface.write_weights(self.slices("weight"), originals)
 
     @staticmethod
     def _partitioner(deepspeed: Any, settings: dict[str, Any], dtype: torch.dtype) -> Callable[[list[Any]], None]:
@@ -140,13 +139,13 @@ class ZeroEngine:
             self._engine.step()  # Between boundaries this only counts the micro-batch.
         return loss.detach() * weight
 
-    def update(self, loss: torch.Tensor, rate: float) -> Update:
+    def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
         total = self._world.sum(loss).item()
         if not math.isfinite(total):
             return Update(total, math.nan)
-        adamw.set_rate(self._adam, rate)
+        adamw.set_learning_rate(self._adam, learning_rate)
         try:
-            with base.optimizer_threads(self._layout.offload_optimizer):
+            with interface.optimizer_threads(self._layout.offload_optimizer):
                 self._engine.step()
         except Exception as error:  # DeepSpeed raises a plain Exception for this.
             raise overflow_at_smallest_scale() if "loss scale already at minimum" in str(error) else error from None
@@ -154,7 +153,7 @@ class ZeroEngine:
         return Update(total, norm if norm >= 0 else math.inf)  # DeepSpeed reports a norm that is not finite as -1.
 
     def infer(self, work: Pack | Callable[[], torch.Tensor]) -> torch.Tensor:
-        return base.infer(self._objective, lambda: self._engine(work))
+        return interface.infer(self._objective, lambda: self._engine(work))
 
     def slices(self, kind: Kind) -> Iterator[Slice]:
         return internals.slices(self._zero, self._parameters, kind, self._world.rank)

@@ -22,7 +22,7 @@ from ..kernels.attention import (
     takes,
     torch_varlen,
 )
-from ..kernels.long_attention import CUDNN, LONG, attend_long_alone
+from ..kernels.cuda_attention import CUDNN, LONG, attend_long_alone
 from .agreement import agree, pack_with_shared_prefix, problem_on_any_rank, rounding
 
 logger = logging.getLogger(__name__)

@@ -16,12 +16,11 @@ from ..kernels.attention import (
     Call,
     per_segment,
 )
-from ..kernels.long_attention import LONG, is_faster_on
-from ..kernels.matching import arguments_of
+from ..kernels.cuda_attention import LONG, is_faster_on
+from ..kernels.forms import arguments_of
 from ..kernels.recurrent import libraries_of, recurrent_layers
 from ..kernels.replacing import refers_to
-from ..noise import Neftune
-from ..objective import ForwardMode, body_of, can_chunk, wants_router_loss, without_peft_wrapper
+from ..objective import ForwardMode, Neftune, body_of, can_chunk, wants_router_loss, without_peft_wrapper
 from ..parameters import DTYPES
 from .agreement import Disagreement, problem_on_any_rank
 from .attention import choose_kernel, reads_only_tensors, sound_cudnn
@@ -68,9 +67,9 @@ def check_packing(model: Any, config: Config, longest: int, world: World) -> Pac
             return False
         return True
 
-    calls = world.on_leader(can_pack)
+    calls = world.on_rank_zero(can_pack)
     packed = calls is not None
-    return Packing(calls, packed and share, packed or world.on_leader(has_plain_logits), longest)
+    return Packing(calls, packed and share, packed or world.on_rank_zero(has_plain_logits), longest)
 
 
 def choose_forward_mode(model: Any, config: Config, packing: Packing, world: World) -> ForwardMode:

@@ -12,13 +12,11 @@ import torch
 
 from ...distributed.world import World
 from ..kernels import fused, plain_kernels
-from ..kernels.forms import Form, Mlp
+from ..kernels.forms import Form, Mlp, arguments_of, linear_children, mlp_stand_in
 from ..kernels.loss import Logits, chunked_loss, plain_loss
-from ..kernels.matching import arguments_of, linear_children, mlp_stand_in
 from ..objective import head_bias
-from .agreement import passing_kernels
+from .agreement import Trial, passing_kernels, trials_in, with_random_weights
 from .linear import check_experts, check_linear, grouped_modules
-from .trial import Trial, trials_in, with_random_weights
 
 _POSITIONS = 150
 _HEAD_SIZE = 64  # Also the width of a norm that has no weight to tell its own.

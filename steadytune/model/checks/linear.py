@@ -13,8 +13,7 @@ from ..kernels.grouped_experts import can_group, grouped_experts, stack_names
 from ..kernels.linear import Dense, embedding_forward, linear
 from ..lora.experts import frozen_experts
 from ..parameters import make_resident
-from .agreement import agree, rounding
-from .trial import Trial, with_random_weights
+from .agreement import Trial, agree, rounding, with_random_weights
 
 _TOKENS, _WIDTH, _RANK, _EXPERTS = 150, 256, 8, 3
 _FP8_ROUNDING = 0.08  # Each factor keeps three bits, which moves a product by about 4%.

@@ -16,8 +16,7 @@ from ...distributed.world import World
 from ..families.recurrent import DELTA_RULE
 from ..kernels import fused, recurrent
 from ..kernels.attention import Packed, per_segment
-from .agreement import Disagreement, pack_with_shared_prefix, passing_kernels
-from .trial import Trial, trials_in, with_random_weights
+from .agreement import Disagreement, Trial, pack_with_shared_prefix, passing_kernels, trials_in, with_random_weights
 
 logger = logging.getLogger(__name__)
 

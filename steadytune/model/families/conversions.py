@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from . import internlm2
-from .internlm2_tokenizer import FindFile
+from .internlm2 import FindFile
 
 _FAMILIES: tuple[Any, ...] = (internlm2,)
 

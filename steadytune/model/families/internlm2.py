@@ -1,16 +1,23 @@
 """InternLM2 and 2.5 are Llamas with other tensor names and one fused attention projection.
 
 Loading them as such needs none of their remote code, which gives wrong logits on transformers 5.
+
+Builds the tokenizer of InternLM2 and 2.5 from its data files, without the code that ships beside them.
+
+Their vocabulary holds placeholders such as [UNUSED_TOKEN_145] where tokenizer_config.json puts the chat tokens.
+`tokenizers` ignores the id given for an added token and appends any that the vocabulary lacks, so the chat tokens
+would land past the embedding. Here they take their placeholders' places.
 """
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import LlamaConfig
-
-from .internlm2_tokenizer import has_tokenizer, load_tokenizer  # noqa: F401 - conversions.py finds them here.
 
 MODEL_TYPE = "internlm2"
 MARKER = "model.layers.0.attention.wqkv.weight"  # A tensor that only this family's files have.
@@ -60,3 +67,107 @@ def convert_weights(stored: Mapping[str, torch.Tensor], config: Any) -> dict[str
                 key = re.sub(pattern, replacement, key)
             weights[key] = tensor
     return weights
+
+
+FindFile = Callable[[str], Path | None]
+
+_WORD_MARK = "▁"
+_NAMED_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+_SPECIAL = {"special": True, "normalized": False, "lstrip": False, "rstrip": False, "single_word": False}
+
+
+def has_tokenizer(find: FindFile) -> bool:
+    """`find` gives the path of one of the model's files, if it has that file."""
+    tokenizer_class = _read_json(find, "tokenizer_config.json").get("tokenizer_class") or ""
+    return tokenizer_class.startswith("InternLM2") or _read_json(find, "config.json").get("model_type") == "internlm2"
+
+
+def load_tokenizer(find: FindFile) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    settings = _read_json(find, "tokenizer_config.json")
+    spec = _read_json(find, "tokenizer.json")
+    if not spec:
+        model = find("tokenizer.model")
+        if model is None:
+            raise ValueError("it has neither tokenizer.model nor tokenizer.json")
+        spec = json.loads(_from_sentencepiece(model).to_str())
+    _place_added_tokens(spec, settings.get("added_tokens_decoder") or {})
+
+    named = {key: settings.get(key) or default for key, default in _NAMED_TOKENS.items()}
+    template = find("chat_template.jinja")
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(spec)),
+        chat_template=template.read_text(encoding="utf-8") if template else settings.get("chat_template"),
+        add_bos_token=settings.get("add_bos_token", True),
+        add_eos_token=settings.get("add_eos_token", False),
+        clean_up_tokenization_spaces=False,
+        **{key: token["content"] if isinstance(token, dict) else token for key, token in named.items()},
+    )
+
+
+def _read_json(find: FindFile, name: str) -> dict[str, Any]:
+    path = find(name)
+    return json.loads(path.read_bytes()) if path else {}
+
+
+def _from_sentencepiece(path: Path) -> Tokenizer:
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    proto = ModelProto.FromString(path.read_bytes())
+    rules, kinds = proto.normalizer_spec, ModelProto.SentencePiece
+    if proto.trainer_spec.model_type != proto.trainer_spec.BPE:
+        raise ValueError("its tokenizer.model is not a BPE model, as InternLM2's is")
+    if rules.precompiled_charsmap or rules.remove_extra_whitespaces:
+        raise ValueError("its tokenizer.model normalizes text, which InternLM2's does not")
+
+    # SentencePiece joins the neighbours that make the best-scoring piece, wherever the seam lies in that piece.
+    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == kinds.NORMAL}
+    merges = [
+        (piece[:seam], piece[seam:])
+        for piece in sorted(scores, key=lambda piece: -scores[piece])
+        for seam in range(len(piece) - 1, 0, -1)
+        if piece[:seam] in scores and piece[seam:] in scores
+    ]
+    # It takes user-defined pieces whole, longest first, and joins them to nothing.
+    whole = sorted((piece.piece for piece in proto.pieces if piece.type == kinds.USER_DEFINED), key=len, reverse=True)
+    tokenizer = Tokenizer(
+        models.BPE(
+            {piece.piece: index for index, piece in enumerate(proto.pieces)},
+            merges,
+            unk_token=proto.trainer_spec.unk_piece,
+            fuse_unk=True,
+            byte_fallback=proto.trainer_spec.byte_fallback,
+            ignore_merges=bool(whole),
+        )
+    )
+    if whole:
+        pattern = "|".join("".join(f"\\x{{{ord(char):x}}}" for char in piece) for piece in whole)
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
+    prefix = int(rules.add_dummy_prefix)
+    tokenizer.normalizer = normalizers.Sequence(
+        [*[normalizers.Prepend(_WORD_MARK)] * prefix, normalizers.Replace(" ", _WORD_MARK)]
+    )
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace(_WORD_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=prefix)]
+    )
+    return tokenizer
+
+
+def _place_added_tokens(spec: dict[str, Any], published: dict[str, dict[str, Any]]) -> None:
+    """Gives each added token its id in `spec`, the content of a tokenizer.json. `published` has the last word."""
+    model = spec["model"]
+    pieces = {index: piece for piece, index in model["vocab"].items()}
+    added = {token["id"]: token for token in spec["added_tokens"]}
+    added |= {int(index): {**_SPECIAL, **token, "id": int(index)} for index, token in published.items()}
+    # Files saved through the remote code list the displaced placeholders again, past the embedding.
+    known = {*pieces.values(), *(token["content"] for index, token in added.items() if index in pieces)}
+    added = {index: token for index, token in added.items() if index in pieces or token["content"] not in known}
+
+    vocab = {added[index]["content"] if index in added else piece: index for index, piece in pieces.items()}
+    if len(vocab) < len(pieces):
+        raise ValueError("its tokenizer_config.json gives a token another id than the vocabulary does")
+    pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+    model["merges"] = [pair for pair in pairs if all(piece in vocab for piece in (*pair, "".join(pair)))]
+    model["vocab"] = vocab
+    spec["added_tokens"] = [added[index] for index in sorted(added)]

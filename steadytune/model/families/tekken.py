@@ -6,7 +6,7 @@ template and no way to add tokens. An export has no tekken.json, so it loads as 
 
 from typing import Any
 
-from .internlm2_tokenizer import FindFile
+from .internlm2 import FindFile
 
 STOCK_BACKEND = {"mistral_format": False}  # For `AutoTokenizer.from_pretrained`.
 _FILE = "tekken.json"

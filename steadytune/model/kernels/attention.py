@@ -18,9 +18,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from ...data.batching.pack import Pack
-from .long_attention import CUDNN, LARGEST_HEAD, attend_long_alone, long_segments
+from .cuda_attention import CUDNN, LARGEST_HEAD, Lengths, SinkAttention, attend_long_alone, long_segments
 from .matmul import compute_dtype
-from .sinks import Lengths, SinkAttention
 
 IMPLEMENTATION = "steadytune"
 _ALIGNMENT = 8  # The fused kernels need a head size that is a multiple of this.

@@ -9,8 +9,7 @@ from torch import nn
 
 from ..families.wrappers import language_model
 from . import torch_kernels
-from .forms import Form, Mlp, Norm, Rotary
-from .matching import ROTARY_FUNCTION, form_of
+from .forms import ROTARY_FUNCTION, Form, Mlp, Norm, Rotary, form_of
 from .recurrent import recurrent_layers
 from .replacing import Forwards, replaced
 

@@ -13,7 +13,7 @@ from ...data.labels.chat_format import ChatFormat
 from ...data.labels.templates import choose_templates, marker_tokens
 from ...errors import UserError
 from ..families import conversions, tekken
-from .location import find_file, why_not_loaded
+from .fetch import find_file, why_not_loaded
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ...config import Config
-from ...config.lora import NO_PARAMETERS
+from ...config.model import NO_PARAMETERS
 from ...errors import UserError
 from ...standalone.resize import token_tables
 from ..families.wrappers import tower_modules

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ...config import Config
-from ...config.lora import NO_PARAMETERS
+from ...config.model import NO_PARAMETERS
 from ...errors import UserError, shortened
 from ..architecture import blocks, is_linear, linear_layers
 from ..families.conversions import converted_layer_names

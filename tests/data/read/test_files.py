@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from steadytune import UserError
-from steadytune.data.read import json_cursor
+from steadytune.data.read import json_rows
 from tests.support.rows import ADD, chat, dump, learned, prepare_files, turn, write_rows
 from tests.support.tokenizers import SAMPLES, trl_template
 
@@ -126,7 +126,7 @@ def test_a_json_number_keeps_its_spelling(read, number):
 def test_an_array_is_read_across_any_block_edge(read, monkeypatch, block):
     rows = [{"id": -1.5e10, "ok": True, "prompt": 'q "\\ 🙂 ]},', "completion": 12345}] * 3
     expected = read(lines(rows))
-    monkeypatch.setattr(json_cursor, "_BLOCK", block)
+    monkeypatch.setattr(json_rows, "_BLOCK", block)
     assert read(json.dumps(rows, indent=1), overwrite_cache=True) == expected
 
 

@@ -10,9 +10,9 @@ from steadytune.data.batching.pack import make_pack, padded
 from steadytune.data.examples import Example
 from steadytune.distributed.world import World
 from steadytune.model.checks import attention as checks
-from steadytune.model.kernels import attention, long_attention
+from steadytune.model.kernels import attention, cuda_attention
 from steadytune.model.kernels.attention import Call, Options
-from steadytune.model.kernels.long_attention import CUDNN
+from steadytune.model.kernels.cuda_attention import CUDNN
 from steadytune.model.objective import ForwardMode, Objective
 from tests.support import oracle
 from tests.support.replaying import dense_attention, mixed, scores_of
@@ -79,7 +79,7 @@ def test_gpt_oss_on_that_kernel_has_the_stock_loss(flash_on_cpu):
 )
 def test_long_examples_go_alone_at_few_lengths_and_the_others_stay_packed(monkeypatch, lengths, alone):
     """A negative length is that of an example which shares the first one's beginning."""
-    monkeypatch.setattr(long_attention, "LONG", 50)
+    monkeypatch.setattr(cuda_attention, "LONG", 50)
     draw, model, seen = np.random.default_rng(0), tiny_model(num_hidden_layers=1), []
     rows = [draw.integers(500, size=abs(length) + 1) for length in lengths]
     if lengths[-1] < 0:
@@ -102,13 +102,13 @@ def test_long_examples_go_alone_at_few_lengths_and_the_others_stay_packed(monkey
 
 
 def test_cudnn_serves_only_plain_layers_and_only_if_it_is_right(monkeypatch, caplog):
-    for module in (long_attention, checks):
+    for module in (cuda_attention, checks):
         monkeypatch.setattr(module, "LONG", 50)
     plain, sound = Call(4, 2, 16, 16, Options(0.25)), partial(checks.sound_cudnn, world=World(), dtype=torch.float32)
     assert sound(dense_attention, [plain]) == {CUDNN}
     others = [plain._replace(options=Options(0.25, window=9)), Call(2, 2, 256, 256, Options(0.25))]
     assert not sound(dense_attention, others) and not sound(attention.per_segment, [plain]) and not caplog.text
-    monkeypatch.setattr(long_attention, "_attend_alone", lambda query, *_: query)
+    monkeypatch.setattr(cuda_attention, "_attend_alone", lambda query, *_: query)
     assert not sound(dense_attention, [plain]) and "Not using cuDNN attention" in caplog.text
 
 

@@ -44,7 +44,7 @@ class Optimizer(ABC):
     def cost(precision: Precision) -> Cost: ...
 
     @abstractmethod
-    def step(self, rate: float, gradient_scale: float = 1.0) -> None:
+    def step(self, learning_rate: float, gradient_scale: float = 1.0) -> None:
         """Update the weights from their summed gradients, times `gradient_scale`, which clips and unscales them."""
 
     def compile(self, world: World) -> None:  # noqa: B027

@@ -1,14 +1,19 @@
-"""What the loop and the checkpoints know of an engine, and what the engines share."""
+"""What the loop and the checkpoints know of an engine, and what the engines share.
+
+Dynamic loss scaling for fp16, by DeepSpeed's rule, so that its state moves between engines.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
 from ..data.batching.pack import Pack
+from ..errors import RunError
 from ..state import Counters, Kind, Slice
 
 
@@ -44,7 +49,7 @@ class Engine(Protocol):
         The pack is still on the host.
         """
 
-    def update(self, loss: torch.Tensor, rate: float) -> Update:
+    def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
         """Sum `loss` over the ranks and, if it and the gradient are finite, take a step."""
 
     def infer(self, work: Pack | Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -106,3 +111,27 @@ def optimizer_threads(offloaded: bool) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(1)
+
+
+_WINDOW = 1000
+
+
+@dataclass
+class LossScale:
+    scale: float = 2.0**16
+    clean_steps: float = 0  # Since the last overflow.
+
+    def update(self, overflow: bool) -> None:
+        if overflow:
+            if self.scale <= 1:
+                raise overflow_at_smallest_scale()
+            self.scale, self.clean_steps = self.scale / 2, 0
+            return
+        if self.clean_steps and self.clean_steps % _WINDOW == 0:
+            self.scale *= 2
+        self.clean_steps += 1
+
+
+def overflow_at_smallest_scale() -> RunError:
+    advice = "Use --bf16, or a lower rate."
+    return RunError(f"The fp16 gradient overflows even at the smallest loss scale. {advice}", on_every_rank=True)

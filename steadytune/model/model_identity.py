@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Config
-from ..config.lora import NO_PARAMETERS
-from ..data.identity import data_differences
+from ..config.model import NO_PARAMETERS
+from ..data.data_identity import data_differences
 from ..hashing import hash_file
 from ..identity import AdapterIdentity, ModelIdentity, RunIdentity
 from ..state import StateReader

@@ -2,6 +2,12 @@
 
 A checkpoint of a full fine-tune has the whole model. It stands in for the base only if the command names the base as
 the run did, so a command that names another model is still refused.
+
+Finds the checkpoint that has a resumed LoRA run's frozen embedding, where that is not the base's.
+
+A script that resizes the vocabulary and then adds LoRA trains on rows that the base lacks. peft saves the whole
+embedding and head with such an adapter, and so do the checkpoints of a run that goes on from it. A resume takes them
+from there, as it does for --lora_weight_path.
 """
 
 import logging
@@ -19,15 +25,17 @@ from ..checkpoint.model_files import holds_whole_model
 from ..checkpoint.run_state import BaseRecord, RunState
 from ..config import Config
 from ..distributed.world import World
+from ..errors import UserError
 from ..export.from_checkpoint import export_checkpoint
 from ..file_names import is_companion
 from ..hashing import hash_file, hash_json
 from ..model.architecture import Architecture, read_architecture
-from ..model.loading.location import find_file
+from ..model.loading.fetch import find_file
 from ..model.loading.tokenizer import load_tokenizer
+from ..model.lora.adapter_weights import brings_frozen_embedding, read_settings, weights_file
 from ..model.prepare import PreparedModel
 from . import candidates
-from .resumed_adapter import checkpoint_with_embedding
+from .given_adapter import SETTING_FLAGS
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +68,7 @@ class Base:
 
 
 def find_base(config: Config, world: World) -> Base:
-    base, is_lost = world.on_leader(lambda: _look(config))
+    base, is_lost = world.on_rank_zero(lambda: _look(config))
     if not is_lost:
         return replace(base, adapter=checkpoint_with_embedding(config, world))
     out = Path(config.output_dir)
@@ -141,9 +149,11 @@ def load_without_base(
     That folder goes when `stack` closes.
     """
     folder = store.draft_folder(Path(config.output_dir), "base")
-    if world.leads:
+    if world.is_rank_zero:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-    world.on_leader(lambda: export_checkpoint(checkpoint, folder, None, False, config.trust_remote_code, check=False))
+    world.on_rank_zero(
+        lambda: export_checkpoint(checkpoint, folder, None, False, config.trust_remote_code, check=False)
+    )
     own_files = replace(_reading_from(folder, config), tokenizer_name=None)
     with world.together():
         architecture = read_architecture(own_files)
@@ -156,3 +166,64 @@ def load_without_base(
     of_model = replace(model.identity.model, name=base.name, weights=base.fingerprint, digest=base.digest)
     identity = replace(model.identity, model=of_model)
     return replace(model, base=base, identity=identity, assets=replace(model.assets, tokenizer=tokenizer))
+
+
+def checkpoint_with_embedding(config: Config, world: World) -> Path | None:
+    """The checkpoint to take as --lora_weight_path, or None if the flags and the base describe the whole model."""
+    if not config.lora or config.lora_weight_path:
+        return None
+    at_hand = world.on_rank_zero(lambda: list(filter(brings_frozen_embedding, _checkpoints_at_hand(config))))
+    if not at_hand:
+        return None
+    state = world.on_rank_zero(lambda: candidates.continued_state(config))
+    folder = world.on_rank_zero(lambda: _imported_by(state, at_hand))
+    if folder is None:
+        folder, _ = candidates.choose(config, world)
+        # A run that imported a checkpoint without taking its embedding goes on without it.
+        if folder not in at_hand or (state and not store.is_ours(folder)):
+            return None
+    with world.together():
+        _refuse_other_flags(config, folder)
+        if state is None:
+            _refuse_fewer_tokens(config, folder)
+    return folder
+
+
+def _checkpoints_at_hand(config: Config) -> list[Path]:
+    folders = store.checkpoints(Path(config.output_dir)) if config.output_dir else []
+    if config.resume_from_checkpoint:
+        named = Path(config.resume_from_checkpoint)
+        folders += [named, *store.checkpoints(named)]
+    return folders
+
+
+def _imported_by(state: RunState | None, folders: list[Path]) -> Path | None:
+    """The one of `folders` whose adapter the run began from. A finished run may have no checkpoint of its own."""
+    adapter = state.identity.adapter if state else None
+    for folder in folders:
+        if adapter and (path := weights_file(folder)) and hash_file(path) == adapter.first_weights:
+            return folder
+    return None
+
+
+def _refuse_other_flags(config: Config, folder: Path) -> None:
+    """The adapter's own settings will apply, so a flag that differs would be ignored."""
+    settings = read_settings(folder)
+    saved = {flag: getattr(settings, name) for name, flag in SETTING_FLAGS.items()}
+    if not config.lora_r:
+        del saved["lora_r"]
+    if others := [f"--{flag} {value}" for flag, value in saved.items() if getattr(config, flag) != value]:
+        raise UserError(f"The adapter in {folder} has {', '.join(others)}. Give the same to resume it.")
+
+
+def _refuse_fewer_tokens(config: Config, folder: Path) -> None:
+    """Only a tokenizer in the checkpoint can tell the rows of added tokens from those that pad the vocabulary."""
+    if not (folder / "tokenizer_config.json").is_file():
+        return
+    theirs = len(load_tokenizer(replace(config, tokenizer_name=str(folder))))
+    ours = len(load_tokenizer(config))
+    if theirs > ours:
+        raise UserError(
+            f"The tokenizer in {folder} has {theirs:,} tokens, and this run's has only {ours:,}. "
+            f"Give --tokenizer_name {folder}."
+        )

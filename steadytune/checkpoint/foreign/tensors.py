@@ -1,6 +1,9 @@
-"""The weights of a checkpoint: safetensors or `.bin` files, whole or in shards, or DeepSpeed's own files."""
+"""Tensors that stay on disk until a slice is asked for, and the optimizer state that is made of them.
 
-from collections.abc import Mapping
+The weights of a checkpoint: safetensors or `.bin` files, whole or in shards, or DeepSpeed's own files.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +13,46 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from ...file_names import ADAPTER_FORMATS, MODEL_FORMATS, index_of
-from ...standalone.reshard import Unreadable, ZeroFiles, load_dict
+from ...standalone.reshard import Sharded, Unreadable, ZeroFiles, cut, load_dict
+from ...state import Kind
 from ..model_files import shards_of
-from .saved import Saved, from_shards, from_tensor
+
+
+@dataclass(frozen=True)
+class Saved:
+    shape: tuple[int, ...]
+    read: Callable[[int, int], torch.Tensor]
+    """Elements `start` to `stop` of the flattened tensor."""
+
+
+@dataclass(frozen=True)
+class AdamState:
+    moments: dict[Kind, dict[str, Saved]]
+    step: int
+
+
+def from_tensor(tensor: torch.Tensor) -> Saved:
+    return from_pieces(tensor.shape, [tensor])
+
+
+def from_pieces(shape: Sequence[int], pieces: Sequence[torch.Tensor]) -> Saved:
+    """The tensor whose elements are those of `pieces`, laid end to end."""
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        parts = cut(pieces, start, stop)
+        return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
+
+    return Saved(tuple(shape), read)
+
+
+def from_shards(tensors: Mapping[str, Sharded]) -> dict[str, Saved]:
+    """DeepSpeed's, whose layout `standalone/reshard.py` knows."""
+    return {name: from_pieces(tensor.shape, tensor.pieces) for name, tensor in tensors.items()}
+
+
+def zeros(shape: Sequence[int]) -> Saved:
+    return Saved(tuple(shape), lambda start, stop: torch.zeros(stop - start))
+
 
 # FSDP's own file is first because it has the fp32 weights under the names that its optimizer file uses.
 _FILES = ("pytorch_model_fsdp.bin", *MODEL_FORMATS, *ADAPTER_FORMATS)
