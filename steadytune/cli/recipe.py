@@ -14,11 +14,6 @@ from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.distributed import DistError, run
-from torch.distributed.elastic.multiprocessing import PContext, SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.elastic.rendezvous import RendezvousError
-
 from ..errors import RunError, UserError, one_line
 from ..report.console import console
 from . import exit_status, train_command
@@ -29,6 +24,8 @@ logger = logging.getLogger(__spec__.name)  # __name__ is "__main__" when the rec
 
 _LEADING_ARGUMENTS = ("model_name_or_path", "data_path", "output_dir")
 _DATA_FLAGS = ("data_path", "train_file", "dataset_name")
+_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"  # torchrun's own list lacks SIGUSR1.
+_STOPPED_ON_REQUEST = tuple(128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1))
 
 
 @dataclass(frozen=True)
@@ -149,14 +146,6 @@ def _count(environment: Mapping[str, str], name: str, default: int, least: int =
     return int(text)
 
 
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
-
-
-_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"  # torchrun's own list lacks SIGUSR1.
-_STOPPED_ON_REQUEST = tuple(128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1))
-
-
 class _NoRestart(Exception):
     def __init__(self, status: int) -> None:
         self.status = status
@@ -164,6 +153,11 @@ class _NoRestart(Exception):
 
 def run_ranks(options: Sequence[str], command: Sequence[str], grace: int, one_node: bool) -> int:
     """Run `command` on each rank, and return the ranks' exit status. They have `grace` seconds to obey a signal."""
+    from torch.distributed import DistError, run
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousError
+
     # With one store for all attempts, restarted ranks read the addresses of the ranks before them, and cannot connect.
     os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     # Among several nodes, a signal to one of them stops every rank, and the other nodes should then go on.
@@ -189,6 +183,8 @@ def run_ranks(options: Sequence[str], command: Sequence[str], grace: int, one_no
 
 def _amend_torchrun(grace: int, final_statuses: Collection[int]) -> None:
     """torchrun has no option for either change, so both are made to the class that holds its ranks."""
+    from torch.distributed.elastic.multiprocessing import PContext
+
     close, wait = PContext.close, PContext.wait
 
     # torch 2.11 kills its ranks 30 s after any signal, whatever TORCH_ELASTIC_SHUTDOWN_TIMEOUT says, and torch 2.13
@@ -206,3 +202,7 @@ def _amend_torchrun(grace: int, final_statuses: Collection[int]) -> None:
         return result
 
     PContext.close, PContext.wait = close_after_grace, wait_for_final  # type: ignore[method-assign,assignment]
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

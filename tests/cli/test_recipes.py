@@ -118,6 +118,14 @@ def test_a_mistake_is_told_once_before_any_rank_starts(variables, words, message
     assert done.returncode == 2 and message in done.stderr and done.stderr.count("\n") == 1
 
 
+def test_torch_is_first_imported_to_start_the_ranks():
+    """By then the flags are checked, and a configuration file's `env` section is set."""
+    code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    command = [sys.executable, "-c", code, "steadytune.cli.recipe", "start", "--", "m", "d", "o"]
+    done = subprocess.run(command, cwd=ROOT, env=environment(NUM_GPUS=2), capture_output=True, text=True)
+    assert "in run_ranks" in done.stderr and "ModuleNotFoundError" in done.stderr
+
+
 @contextmanager
 def running(command, log, **variables):
     with open(log, "w") as file:
