@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..errors import UserError
-from .values import truth
+from .values import bool_or_none
 
 # For each reason, the flags that it makes harmless.
 HARMLESS = {
@@ -75,20 +75,18 @@ REFUSED: dict[str, tuple[Sequence[str], str]] = {
     "use_auth_token": ((*_OFF, "true"), "set HF_TOKEN, or run `hf auth login`"),
 }
 _SECRET = ("token", "use_auth_token")  # Their values are not repeated in a message.
-_REASONS = {name: reason for reason, names in HARMLESS.items() for name in names.split()}
-NAMES = (*_REASONS, *REFUSED, "local_rank")
+_WHY_HARMLESS = {name: reason for reason, names in HARMLESS.items() for name in names.split()}
+NAMES = (*_WHY_HARMLESS, *REFUSED, "local_rank")
 
 
-def note_or_refuse(name: str, words: Sequence[str]) -> str | None:
-    """What to tell the user about a flag that changes nothing. Raises if it asks for something else."""
-    if name == "local_rank":  # It is the launcher's, and repeats LOCAL_RANK.
-        return None
-    if name in _REASONS:
-        return f"--{name} has no effect: {_REASONS[name]}."
+def note_or_refuse(name: str, words: Sequence[str]) -> str:
+    """Return the note that the flag `name` has no effect, or raise if its value asks for something unsupported."""
+    if name in _WHY_HARMLESS:
+        return f"--{name} has no effect: {_WHY_HARMLESS[name]}."
     accepted, reason = REFUSED[name]
     flag = f"--{name}" if name in _SECRET else " ".join([f"--{name}", *words])
     value = " ".join(words).lower() if words else "true"
-    if truth(value) is False:
+    if bool_or_none(value) is False:
         value = "false"
     if value not in accepted:
         raise UserError(f"{flag} is not supported: {reason}.")

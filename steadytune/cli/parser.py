@@ -1,7 +1,8 @@
-"""Splits a command line into flags and their words, and prints --help. What the words mean is settled elsewhere."""
+"""Splits a command line into flags and their words, and prints --help. It converts no values."""
 
 import argparse
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from typing import Any, NoReturn
@@ -9,11 +10,12 @@ from typing import Any, NoReturn
 from ..config import Config
 from ..errors import UserError, shortened
 from . import other_flags, translations
-from .values import FIELDS, kind_of
+from .values import FIELDS, field_type
 
-_SIMILAR = 0.8  # difflib's own 0.6 takes --packing for --with_tracking.
+KNOWN_FLAGS = (*FIELDS, *translations.NAMES, *other_flags.NAMES)
+_MIN_SIMILARITY = 0.8  # difflib's own 0.6 takes --packing for --with_tracking.
 # Other trainers' names whose nearest spelling here does something else.
-_MEANT = {
+_INTENDED_FLAGS = {
     **dict.fromkeys(("special_tokens", "add_special_tokens", "additional_special_tokens"), "add_tokens"),
     **dict.fromkeys(("new_special_tokens", "extra_special_tokens", "tokens"), "add_tokens"),
     "max_samples": "max_train_samples",
@@ -25,50 +27,58 @@ _MEANT = {
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        """Raise a `UserError`, where argparse would print the usage and exit."""
         raise UserError(shortened(f"{message[0].upper()}{message[1:]}."))
 
 
 @dataclass
-class Spelled:
+class RawFlags:
     """Flags as a command line or a file has them: in order, by the name that was used, and with values as text."""
 
     flags: list[tuple[str, list[str]]] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)  # Flags or keys that are not known, as they were written.
     problems: list[str] = field(default_factory=list)
-    config_file: str | None = None
+    config_file: str | None = None  # The file that a command line names.
+    read_from: str | None = None  # The file that holds these flags.
     lists_defaults: bool = False  # Whether the flags include those that nobody gave.
 
 
-def known_names() -> list[str]:
-    return [*FIELDS, "config", *translations.TRANSLATIONS, *other_flags.NAMES]
+def flag_name(written: str) -> str:
+    """Return a flag or a key without its leading dashes, and with underscores: --max-length gives max_length."""
+    return written.lstrip("-").replace("-", "_")
 
 
-def names_config_file(word: str) -> bool:
-    """Whether a command's first word is a file of flags, which needs no --config before it."""
+def is_config_file(word: str) -> bool:
+    """Return whether `word` names a YAML or JSON file. As a command's first word, one needs no --config."""
     return not word.startswith("-") and word.lower().endswith((".yaml", ".yml", ".json"))
 
 
-def split_command_line(argv: Sequence[str], defaults: Mapping[str, Any]) -> Spelled:
-    """`defaults` are shown by --help in place of those of `Config`."""
+def split_command_line(argv: Sequence[str], defaults: Mapping[str, Any]) -> RawFlags:
+    """Split `argv` into flags and their words. --help prints `defaults` in place of those of `Config`, and exits."""
     # The deepspeed launcher puts --local_rank first. It only repeats LOCAL_RANK.
-    words = [_respell(word) for word in argv if not word.startswith("--local_rank=")]
-    if words and names_config_file(words[0]):
+    words = [_normalize_flag(word) for word in argv if not word.startswith("--local_rank=")]
+    if words and is_config_file(words[0]):
         words.insert(0, "--config")
-    namespace, unknown = _parser(defaults).parse_known_args(words, argparse.Namespace(flags=[], config=[]))
-    spelled = Spelled(namespace.flags, _describe_unknown(unknown))
+    namespace, rest = _training_parser(defaults).parse_known_args(words, argparse.Namespace(flags=[], config=[]))
+    raw = RawFlags(namespace.flags)
+    raw.unknown = [word.partition("=")[0] for word in rest if re.match(r"-+[^\W\d_]", word)]
+    if rest and rest[0].partition("=")[0] not in raw.unknown:  # A later word is taken for an unknown flag's value.
+        raw.problems.append(f"Unexpected argument {rest[0]!r}. Quote a value that holds spaces.")
     if len(namespace.config) > 1:
-        spelled.problems.append(f"Give one configuration file, not {' and '.join(namespace.config)}.")
+        raw.problems.append(f"Give one configuration file, not {' and '.join(namespace.config)}.")
     elif namespace.config:
-        spelled.config_file = namespace.config[0]
-    return spelled
+        raw.config_file = namespace.config[0]
+    return raw
 
 
-class _Collect(argparse.Action):
+class _AppendFlag(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        """Append the flag, by the name that was used, and its words to `namespace.flags`."""
         words = values if isinstance(values, list) else [values]
         namespace.flags.append((option_string.removeprefix("--"), words))
 
 
-def _parser(defaults: Mapping[str, Any]) -> Parser:
+def _training_parser(defaults: Mapping[str, Any]) -> Parser:
     parser = Parser(
         usage="%(prog)s [FILE.yaml] --model_name_or_path MODEL --data_path DATA --output_dir OUT [flags]",
         description="Fine-tune a causal language model. Rerun the same command to resume, on any hardware.",
@@ -88,69 +98,51 @@ def _parser(defaults: Mapping[str, Any]) -> Parser:
         text = help_text(spec)
         if default := shown_default(defaults.get(spec.name, spec.default)):
             text += f" Default: {default}."
-        group.add_argument(*names, action=_Collect, help=text.replace("%", "%%"), **_form(spec))
-    for name in (*translations.TRANSLATIONS, *other_flags.NAMES):
-        parser.add_argument(f"--{name}", action=_Collect, nargs="*", help=argparse.SUPPRESS)
+        group.add_argument(*names, action=_AppendFlag, help=text.replace("%", "%%"), **_nargs_and_metavar(spec))
+    for name in (*translations.NAMES, *other_flags.NAMES):
+        parser.add_argument(f"--{name}", action=_AppendFlag, nargs="*", help=argparse.SUPPRESS)
     return parser
 
 
-def _form(spec: Field[Any]) -> dict[str, Any]:
-    kind = kind_of(spec)
-    if kind is bool:
-        return {"nargs": "?", "const": "True", "metavar": "BOOL"}
-    if spec.name == "fsdp":  # transformers 5 made it a switch, and still takes the older options.
-        return {"nargs": "?", "const": "True", "metavar": "X"}
-    if kind is tuple:
-        return {"nargs": "+", "metavar": "X"}
-    if kind is Mapping:
-        return {"metavar": "JSON"}
-    return {"metavar": "N" if kind in (int, float) else "X"}
+def _nargs_and_metavar(spec: Field[Any]) -> dict[str, Any]:
+    kind = field_type(spec)
+    metavar = {bool: "BOOL", int: "N", float: "N", Mapping: "JSON"}.get(kind, "X")
+    if kind is bool or spec.name == "fsdp":  # transformers 5 made --fsdp a switch, and still takes the older options.
+        return {"nargs": "?", "const": "True", "metavar": metavar}
+    return {"nargs": "+" if kind is tuple else None, "metavar": metavar}
 
 
 def help_text(spec: Field[Any]) -> str:
+    """Return the field's help text, followed by its choices if it has any."""
     if "choices" in spec.metadata:
         return f"{spec.metadata['help']} One of: {', '.join(spec.metadata['choices'])}."
     return spec.metadata["help"]
 
 
 def shown_default(default: Any) -> str:
-    """Empty for a flag that is off or unset by default."""
+    """Format a default for --help. It is empty for a flag that is off or unset."""
     if default is False or default is None:
         return ""
     return " ".join(map(str, default)) if isinstance(default, tuple | list) else str(default)
 
 
-def _respell(word: str) -> str:
-    """transformers' parser takes dashes for underscores, and --no_X to turn off a switch that is on by default."""
-    name, equals, value = word.removeprefix("--").partition("=")
-    if not word.startswith("--") or " " in name:
-        return word
-    name = name.replace("-", "_")
-    known = known_names()
-    if name in known:
+def _normalize_flag(word: str) -> str:
+    """Rewrite a known flag's dashes as underscores and --no_X as --X=False, since transformers' parser takes both."""
+    flag, equals, value = word.partition("=")
+    name = flag_name(flag) if flag.startswith("--") else ""
+    if name in KNOWN_FLAGS:
         return f"--{name}{equals}{value}"
-    if name.startswith("no_") and name[3:] in known and not equals:
+    if name.startswith("no_") and name[3:] in KNOWN_FLAGS and not equals:
         return f"--{name[3:]}=False"
     return word
 
 
-def _describe_unknown(words: list[str]) -> list[str]:
-    problems = []
-    for index, word in enumerate(words):
-        if word.startswith("-") and word.lstrip("-")[:1].isalpha():
-            flag = word.partition("=")[0]
-            problems.append(f"Unknown flag {flag}.{hint(flag.lstrip('-'), prefix='--')}")
-        elif index == 0:  # A later one is taken for the value of an unknown flag.
-            problems.append(f"Unexpected argument {word!r}. Quote a value that holds spaces.")
-    return problems
-
-
-def hint(name: str, prefix: str) -> str:
-    """A sentence that suggests a flag which does something, or nothing if none is close to `name`."""
-    name = name.replace("-", "_").lower()
-    useful = [*FIELDS, "config", *translations.TRANSLATIONS]
-    nearest = [_MEANT[name]] if name in _MEANT else difflib.get_close_matches(name, useful, 1, _SIMILAR)
-    if not nearest:
-        # A shortened name, such as --epochs, is a hint only if it is the end of one flag.
+def did_you_mean(unknown: str, prefix: str) -> str:
+    """Return a sentence that suggests the flag nearest to `unknown`, or an empty text if none is close."""
+    name = flag_name(unknown).lower()
+    nearest = difflib.get_close_matches(name, [*FIELDS, "config", *translations.NAMES], 1, _MIN_SIMILARITY)
+    if name in _INTENDED_FLAGS:
+        nearest = [_INTENDED_FLAGS[name]]
+    elif not nearest:  # A shortened name, such as --epochs, is a hint only if it is the end of one flag.
         nearest = [spec.name for spec in fields(Config) if spec.name.endswith(f"_{name}")]
     return f" Did you mean {prefix}{nearest[0]}?" if len(nearest) == 1 else ""

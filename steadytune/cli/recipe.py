@@ -17,8 +17,8 @@ from typing import Any
 from ..errors import RunError, UserError, one_line
 from ..report.console import console
 from . import exit_status, train_command
-from .flags import parse_flags, read_defaults
-from .parser import names_config_file, split_command_line
+from .flags import parse_flags, parse_recipe_defaults
+from .parser import is_config_file, split_command_line
 
 logger = logging.getLogger(__spec__.name)  # __name__ is "__main__" when the recipes run this.
 
@@ -47,7 +47,7 @@ def read_job(words: Sequence[str], environment: MutableMapping[str, str], ranks:
     """`ranks` counts those of all nodes. The gradient accumulation follows from it, unless the caller sets that."""
     boundary = words.index("--")
     flags = _name_leading_arguments(words[boundary + 1 :])
-    defaults, notes = read_defaults(words[:boundary])
+    defaults, notes = parse_recipe_defaults(words[:boundary])
     defaults.setdefault("per_device_train_batch_size", _count(environment, "BATCH", 1))
     config, _ = parse_flags(flags, environment, defaults)
     if config.lean_optimizer:  # The recipe's ZeRO would run it in 32 bits. --auto_fit shards with FSDP2 if it must.
@@ -70,7 +70,7 @@ def read_job(words: Sequence[str], environment: MutableMapping[str, str], ranks:
 
 def _name_leading_arguments(words: Sequence[str]) -> list[str]:
     """MODEL, DATA and OUT may come first, without their flags. So may a configuration file, in their place."""
-    if words and names_config_file(words[0]):
+    if words and is_config_file(words[0]):
         return list(words)
     rest = list(words)
     leading = {}

@@ -145,7 +145,7 @@ def checked_path(what: str, text: str) -> str:
 
 def json_object(what: str, text: str | bytes) -> dict[str, Any]:
     try:
-        value = json.loads(text, object_pairs_hook=_unique_keys)
+        value = json.loads(text, object_pairs_hook=dict_without_duplicates)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{what} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
@@ -153,7 +153,8 @@ def json_object(what: str, text: str | bytes) -> dict[str, Any]:
     return value
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return `pairs` as a dict, and raise ValueError if a key occurs twice."""
     if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ValueError(f"it has {repeated[0]} twice")
     return dict(pairs)

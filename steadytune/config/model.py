@@ -30,7 +30,7 @@ class ModelFlags:
 NO_PARAMETERS = ("none",)
 
 
-def describes_adapter(name: str) -> bool:
+def is_adapter_setting(name: str) -> bool:
     """Whether the flag is a setting of the adapter itself."""
     return name.startswith("lora_") or name in ("use_rslora", "use_dora")
 
@@ -74,7 +74,7 @@ class LoraFlags:
             raise UserError(
                 "--lora_bias cannot train under --q_lora: bitsandbytes would round the biases to 16 bits in place."
             )
-        need_lora = [spec.name for spec in fields(self) if describes_adapter(spec.name)]
+        need_lora = [spec.name for spec in fields(self) if is_adapter_setting(spec.name)]
         given = [f"--{name}" for name in (*need_lora, "merge_lora", "fp8_base") if asks_for(name)]
         if given and not self.lora and not self._starts_from_adapter():
             raise UserError(f"Give --use_lora or --lora_r with {', '.join(given)}.")

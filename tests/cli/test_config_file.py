@@ -99,13 +99,13 @@ def test_the_env_section_sets_variables(from_file):
         ("", "must hold flags' names"),
         ("#" * 2**21, "too large"),
         ("env: 1", "must hold variables' names"),
-        ("data_path: a\nseed: 1\ndata_path: b", "line 3: data_path repeats data_path of line 1"),
-        ("max_length: 8\nmax-seq-length: 9", "line 2: max-seq-length repeats max_length of line 1"),
-        ("env:\n  A: 1\n  A: 2", "line 3: A repeats A of line 2"),
-        ("add_tokens:\n- a\n- [PAD]", "line 3: an item of add_tokens is not text"),
-        ("add_tokens: {x}", "line 1: an item of add_tokens is not text"),
-        ("sample_prompts:\n- Question: why", "line 2: an item of sample_prompts is not text"),
-        ("add_tokens:\n-\n- a", "line 2: an item of add_tokens is empty"),
+        ("data_path: a\nseed: 1\ndata_path: b", "it has data_path twice"),
+        ("max_length: 8\nmax-seq-length: 9", "max-seq-length in .* gives --model_max_length a second value"),
+        ("env:\n  A: 1\n  A: 2", "it has A twice"),
+        ("add_tokens:\n- a\n- [PAD]", "item of add_tokens in .* is empty or not text"),
+        ("add_tokens: {x}", "item of add_tokens in .* is empty or not text"),
+        ("sample_prompts:\n- Question: why", "item of sample_prompts in .* is empty or not text"),
+        ("add_tokens:\n-\n- a", "item of add_tokens in .* is empty or not text"),
     ],
     ids=range(17),
 )
@@ -116,7 +116,10 @@ def test_a_bad_file_is_refused_with_its_cause(from_file, content, message):
 
 @pytest.mark.parametrize(
     ("members", "message"),
-    [('"seed": 1,\n\t"seed"\n: 2', "line 3: seed repeats"), ('"add_tokens": ["\x85",\nnull]', "line 3: .* is empty")],
+    [
+        ('"seed": 1,\n\t"seed"\n: 2', "it has seed twice"),
+        ('"add_tokens": ["\x85",\nnull]', "item of add_tokens in .* is empty"),
+    ],
 )
 def test_json_is_held_to_the_same_rules(from_file, members, message):
     with pytest.raises(UserError, match=message):

@@ -12,7 +12,7 @@ from transformers import TrainingArguments, get_scheduler
 
 from steadytune import Config, UserError
 from steadytune.cli import COMMANDS, exit_status, main
-from steadytune.cli.parser import known_names
+from steadytune.cli.parser import KNOWN_FLAGS
 from steadytune.engines.layout import choose_layout
 from steadytune.schedule import new_plan
 from tests.support.commands import parse
@@ -24,7 +24,7 @@ REQUIRED = "--model_name_or_path m --data_path d --output_dir o "
 
 def test_every_flag_of_transformers_is_known_and_keeps_its_default():
     theirs = {spec.name: spec.default for spec in fields(TrainingArguments) if spec.init}
-    assert set(theirs) - set(known_names()) == set()
+    assert set(theirs) - set(KNOWN_FLAGS) == set()
     ours = {spec.name: spec.default for spec in fields(Config)}
     differing = {
         name for name in theirs.keys() & ours.keys() if theirs[name] != ours[name] and theirs[name] is not None
@@ -37,17 +37,17 @@ def test_every_flag_of_trls_script_is_known():
     from trl.scripts.sft import make_parser
 
     theirs = {action.dest for action in make_parser()._actions} - {"help"}
-    assert len(theirs) > 100 and theirs - set(known_names()) == set()
+    assert len(theirs) > 100 and theirs - set(KNOWN_FLAGS) == set()
 
 
 def test_no_flag_is_of_two_kinds():
-    assert len(known_names()) == len(set(known_names()))
+    assert len(KNOWN_FLAGS) == len(set(KNOWN_FLAGS))
 
 
 def test_the_flag_reference_is_current():
     page = (ROOT / "docs" / "flags.md").read_text()
     assert page == flag_reference() + "\n", "run: python -m tests.support.flag_reference > docs/flags.md"
-    assert [name for name in known_names() if f"`--{name}`" not in page] == ["config", "local_rank"]
+    assert [name for name in KNOWN_FLAGS if f"`--{name}`" not in page] == ["local_rank"]
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,9 @@ def test_no_hint_is_far_fetched(flag):
         ("--packing --per_device_train_batch_size 2 --gradient_accumulation_steps 8", "counts examples: 2 x 8 = 16"),
         ("--use_peft --max_length 9 --bf16 --learning_rate 1", "add: --train_on all (for chats), --lora_dropout 0.05,"),
         ("--fsdp_config '{\"cpu_offload\": true}'", "no effect without --fsdp"),
-        ("--fsdp --fsdp_config '{\"fsdp_use_orig_params\": true}'", "block by block: fsdp_use_orig_params"),
+        ("--fsdp --fsdp_config '{\"fsdp_use_orig_params\": true}'", "no effect: fsdp_use_orig_params"),
+        ("""--fsdp --fsdp_config '{"cpu_ofload": true}'""", "no effect: cpu_ofload True"),
+        ("""--fsdp --fsdp_config '{"sharding_strategy": "half"}'""", "no effect: sharding_strategy half"),
     ],
 )
 def test_a_flag_that_means_something_else_here_says_so_once(text, said):

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from steadytune import Config, UserError
 from steadytune.cli import main
 from steadytune.cli.flags import parse_flags
-from steadytune.cli.parser import known_names
+from steadytune.cli.parser import KNOWN_FLAGS
 from tests.support.rows import chat, write_rows
 from tests.support.tokenizers import trl_template
 
@@ -30,7 +30,7 @@ def test_a_templates_text_in_a_file_of_flags_is_the_template(llama, tmp_path, ca
 def test_no_flag_quotes_a_long_value_whole(tmp_path):
     required = {"model_name_or_path": "m", "data_path": "d", "output_dir": "o"}
     path, accepted = tmp_path / "run.json", {}
-    for name in set(known_names()):
+    for name in KNOWN_FLAGS:
         path.write_text(json.dumps({**required, name: "long_text;" * 300}))
         try:
             config, notes = parse_flags([str(path)], {}, {})

@@ -18,6 +18,17 @@ any other flag is unset: its description then gives, after a colon, what is used
 `train.py`, and the other entry points [change a few](launch.md).
 
 This page is made by `python -m tests.support.flag_reference > docs/flags.md`."""
+_TRANSLATED = {
+    "checkpointing_steps": "--save_steps N, or --save_strategy epoch.",
+    "attn_implementation": "--flash_attn, if it names FlashAttention.",
+    "dtype": "--bf16 or --fp16, unless something else sets the precision.",
+    "torch_dtype": "As --dtype.",
+    "packing": "Nothing: examples are always packed. The batch counts examples, not packs.",
+    "assistant_only_loss": "--train_on answers; with False, --train_on all.",
+    "completion_only_loss": "As --assistant_only_loss. If either is True, answers are trained.",
+    "fsdp_config": "Its strategy, offload, layer classes and activation checkpointing become the matching flags. XLA "
+    "is refused, and the log names every other key as having no effect.",
+}
 
 
 def flag_reference() -> str:
@@ -29,7 +40,7 @@ def flag_reference() -> str:
         lines.append(_row(_flags([spec.name, *spec.metadata["aliases"]]), default and f"`{default}`", help_text(spec)))
 
     lines += _heading("Other scripts' flags that are translated", "Flag", "Meaning here")
-    lines += [_row(_flags([name]), each.meaning) for name, each in translations.TRANSLATIONS.items()]
+    lines += [_row(_flags([name]), _TRANSLATED[name]) for name in translations.NAMES]
     lines += _heading("Other scripts' flags that have no effect", "Flags", "Why")
     lines += [_row(_flags(names.split()), reason) for reason, names in other_flags.HARMLESS.items()]
     lines += _heading("Other scripts' flags that are refused", "Flag", "Accepted value", "Why")
