@@ -10,7 +10,7 @@ from ..engines.zero.config import with_file_values
 from ..errors import UserError, shortened
 from . import other_flags, translations
 from .config_file import read_config_file
-from .parser import RawFlags, did_you_mean, split_command_line
+from .parser import RawFlags, did_you_mean, flag_name, split_command_line
 from .values import FIELDS, bool_or_none, field_value
 
 # To give the left flag is to withdraw the right one from a file or a recipe beneath it.
@@ -103,16 +103,20 @@ def _field_values(raw: RawFlags, notes: dict[str, str]) -> dict[str, Any]:
 
 def _raise_problems(*sources: RawFlags) -> None:
     """Raise one error that lists the unknown flags and the other mistakes of all `sources`, if there are any."""
+    names = {flag_name(name) for raw in sources for name in (*raw.unknown, *dict(raw.flags))}
+    from_other_trainer = not names.isdisjoint(other_flags.TABLE_KEYS)  # Then a similar name is no typo.
     problems = []
     for raw in sources:
         for name in raw.unknown:
             what = f"setting {name} in {raw.read_from}" if raw.read_from else f"flag {name}"
-            hint = did_you_mean(name, prefix="" if raw.read_from else "--")
+            hint = "" if from_other_trainer else did_you_mean(name, prefix="" if raw.read_from else "--")
             problems.append(f"Unknown {what}.{hint}")
         problems += raw.problems
     problems = list(dict.fromkeys(map(shortened, problems)))
     if len(problems) > 1:
         problems.insert(0, f"{len(problems)} flags need a change (--help lists the flags):")
+    if problems and from_other_trainer:
+        problems.insert(0, other_flags.TABLE_POINTER)
     if problems:
         raise UserError("\n  ".join(problems))
 

@@ -77,6 +77,14 @@ REFUSED: dict[str, tuple[Sequence[str], str]] = {
 _SECRET = ("token", "use_auth_token")  # Their values are not repeated in a message.
 _WHY_HARMLESS = {name: reason for reason, names in HARMLESS.items() for name in names.split()}
 NAMES = (*_WHY_HARMLESS, *REFUSED, "local_rank")
+# The keys of the table that TABLE_POINTER names, which a test keeps equal to these.
+_TABLE_KEYS = """base_model datasets dataset dataset_dir test_datasets eval_dataset val_set_size val_size sequence_len
+    cutoff_len train_on_inputs train_on_prompt mask_history eot_tokens adapter finetuning_type quantization_bit
+    lora_target lora_target_linear additional_target lora_model_dir adapter_name_or_path micro_batch_size
+    eval_batch_size num_epochs optimizer lr_scheduler evals_per_epoch saves_per_epoch flash_attention wandb_project
+    wandb_name stage sample_packing pad_to_sequence_len neat_packing dataset_prepared_path tokenized_path plot_loss"""
+TABLE_KEYS = frozenset(_TABLE_KEYS.split())
+TABLE_POINTER = 'Some keys have other names here: see "Coming from Axolotl or LLaMA-Factory" in docs/launch.md.'
 
 
 def note_or_refuse(name: str, words: Sequence[str]) -> str:

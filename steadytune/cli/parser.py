@@ -13,7 +13,7 @@ from . import other_flags, translations
 from .values import FIELDS, field_type
 
 KNOWN_FLAGS = (*FIELDS, *translations.NAMES, *other_flags.NAMES)
-_MIN_SIMILARITY = 0.8  # difflib's own 0.6 takes --packing for --with_tracking.
+_MIN_SIMILARITY = 0.85  # difflib's own 0.6 takes --packing for --with_tracking, and 0.8 --use_ray for --use_lora.
 # Other trainers' names whose nearest spelling here does something else.
 _INTENDED_FLAGS = {
     **dict.fromkeys(("special_tokens", "add_special_tokens", "additional_special_tokens"), "add_tokens"),

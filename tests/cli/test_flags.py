@@ -157,7 +157,7 @@ def test_every_mistake_is_in_one_message():
         assert sum(flag in line for line in lines) == 1
 
 
-@pytest.mark.parametrize("flag", ["--tracking_uri", "--steps", "--stage", "--finetuning_type", "--cutoff_len", "-x"])
+@pytest.mark.parametrize("flag", ["--tracking_uri", "--steps", "--use_ray", "--disable_gradient_checkpointing", "-x"])
 def test_no_hint_is_far_fetched(flag):
     with pytest.raises(UserError, match=rf"^Unknown flag {flag}\.$"):
         parse(f"{flag} 1")

@@ -12,10 +12,14 @@ _OPENING = """\
 # Flags
 
 Every flag of `train.py`, `train_mem.py`, `steadytune train` and the recipes. The same names work in a
-[configuration file](launch.md#keep-the-flags-in-a-file), and those under the groups' headings are also the fields of
-`steadytune.Config`. A switch stands alone or takes `True` or `False`. Where the default is blank, a switch is off, and
-any other flag is unset: its description then gives, after a colon, what is used instead. The defaults are those of
-`train.py`, and the other entry points [change a few](launch.md).
+[configuration file](launch.md#keep-the-flags-in-a-file). Up to the sections on other scripts' flags, the first name of
+each row is also a field of `steadytune.Config`. The names after it, such as `--max_length`, are aliases, which `Config`
+does not take.
+
+A switch stands alone or takes `True` or `False`. Where the default is blank, a switch is off and any other flag is
+unset, unless its description says what is used. The defaults are those of `train.py`, and the other entry points
+[change a few](launch.md). Axolotl's and LLaMA-Factory's keys have [a table](launch.md#coming-from-axolotl-or-llama-factory)
+of their own.
 
 This page is made by `python -m tests.support.flag_reference > docs/flags.md`."""
 _TRANSLATED = {
