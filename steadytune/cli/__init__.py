@@ -1,6 +1,5 @@
 """The command line: the table of commands, and the turning of errors into messages and exit statuses."""
 
-import argparse
 import logging
 import os
 import signal
@@ -14,14 +13,13 @@ from typing import Any
 from .. import __version__
 from ..config.public import MASK, mask_secrets
 from ..errors import RunError, Stopped, UserError
-from ..report.console import console, settle_streams, tell_error
+from ..report.console import console, flush_or_discard_output, print_error
 from .flags import parse_flags
 from .parser import Parser
 
 logger = logging.getLogger(__name__)
 
-
-# Each has a module of its name, with `add_arguments(parser)` and `run(given)`, that imports torch only inside `run`.
+# Each has a module of its name, with `add_arguments(parser)` and `run(args)`, that imports torch only inside `run`.
 # `train` is not in the table, because train.py runs it too, with no command's name before the flags.
 COMMANDS = {
     "eval": "measure a model's loss on a file",
@@ -43,57 +41,44 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def train_command(argv: Sequence[str], **defaults: Any) -> int:
-    """Train with the flags in `argv`. `defaults` replace those of `Config`."""
+    """Train with the flags in `argv`, and return the exit status. `defaults` replace those of `Config`."""
 
-    def command() -> None:
+    def parse_flags_and_train() -> None:
         with same_on_every_rank():
             config, notes = parse_flags(argv, os.environ, defaults)
         token = config.hub_token  # wandb and Comet upload `sys.argv` with each run.
         sys.argv = [mask_secrets(word.replace(token, MASK) if token else word) for word in sys.argv]
-        with console(speaks=_rank() == 0):
+        with console(speaks=launcher_rank() == 0):
             for note in notes:
                 logger.info(note)
             from ..training.run import run  # Deferred, so that --help and a mistyped flag do not wait for torch.
 
             run(config)
 
-    return exit_status(command)
+    return exit_status(parse_flags_and_train)
 
 
 def _run_other_command(words: Sequence[str]) -> int | None:
-    with same_on_every_rank():
-        name = _command_parser().parse_args(words[:1]).command
-        module = import_module(f".{name}", __package__)
-        parser = Parser(prog=f"steadytune {name}", description=COMMANDS[name])
-        module.add_arguments(parser)
-        given = _parse(parser, words[1:])
-    with console(speaks=_rank() == 0):
-        return module.run(given)
-
-
-def _command_parser() -> Parser:
+    """Parse `words` and run the command of `COMMANDS` that they begin with."""
     parser = Parser(prog="steadytune", description="Supervised fine-tuning with one loss curve on any hardware.")
     parser.add_argument("--version", action="version", version=__version__)
-    names = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    names.add_parser("train", help="fine-tune a model, or resume a run")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands.add_parser("train", help="fine-tune a model, or resume a run")
+    modules = {name: import_module(f".{name}", __package__) for name in COMMANDS}
     for name, summary in COMMANDS.items():
-        names.add_parser(name, help=summary)
-    return parser
-
-
-def _parse(parser: Parser, words: Sequence[str]) -> argparse.Namespace:
-    """A command that sets the default `training_flags=[]` gets there the words that its parser does not know."""
-    if parser.get_default("training_flags") is None:
-        return parser.parse_args(words)
-    parser.allow_abbrev = False  # A training flag must not pass for the beginning of one of the command's own.
-    given, unknown = parser.parse_known_args(words)
-    given.training_flags = unknown
-    return given
+        modules[name].add_arguments(commands.add_parser(name, help=summary, description=summary))
+    with same_on_every_rank():
+        args, other_words = parser.parse_known_args(words)
+        if other_words and args.command != "eval":
+            parser.error(f"unrecognized arguments: {' '.join(other_words)}")
+        args.training_flags = other_words
+    with console(speaks=launcher_rank() == 0):
+        return modules[args.command].run(args)
 
 
 @contextmanager
 def same_on_every_rank() -> Iterator[None]:
-    """All ranks have the same command line, so one of them is enough to report a mistake in it."""
+    """Mark a `UserError` from the block as raised on every rank, so that only rank 0 prints it."""
     try:
         yield
     except UserError as error:
@@ -101,38 +86,39 @@ def same_on_every_rank() -> Iterator[None]:
         raise
 
 
-def _rank() -> int:
+def launcher_rank() -> int:
     return int(os.environ.get("RANK", 0))
 
 
 def exit_status(command: Callable[[], int | None]) -> int:
-    """Run `command`, which may return a status of its own, and report the errors that need no traceback."""
+    """Run `command` and return its exit status. Print the errors that need no traceback as one message."""
     try:
         return command() or 0
     except KeyboardInterrupt:
-        tell_error("Interrupted.")
+        print_error("Interrupted.")
         return 128 + signal.SIGINT
     except MemoryError:
-        _report(RunError("This machine ran out of host memory (RAM)."))
+        _print_run_error(RunError("This machine ran out of host memory (RAM)."))
         return RunError.exit_status
     except RunError as error:
-        _report(error)
+        _print_run_error(error)
         return error.exit_status
     finally:
-        settle_streams()
+        flush_or_discard_output()
 
 
-def _report(error: RunError) -> None:
+def _print_run_error(error: RunError) -> None:
+    """Print `error` with this rank's number, or leave that to rank 0 if every rank has the error."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         # Launchers send SIGTERM to all ranks when the first one exits, which would replace this rank's status.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    if _rank() > 0 and error.on_every_rank:
+    if launcher_rank() > 0 and error.on_every_rank:
         time.sleep(1)  # Rank 0 may not have printed yet.
         return
     if isinstance(error, Stopped):
         text = str(error)
-    elif _rank() > 0:
-        text = f"Error on rank {_rank()}: {error}"
+    elif launcher_rank() > 0:
+        text = f"Error on rank {launcher_rank()}: {error}"
     else:
         text = f"Error: {error}"
-    tell_error(text)
+    print_error(text)

@@ -16,12 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust_remote_code", action="store_true", help="run the model's own code")
 
 
-def run(given: argparse.Namespace) -> None:
-    if given.max_new_tokens < 1:
+def run(args: argparse.Namespace) -> None:
+    """Check the arguments, and chat with the model in the terminal."""
+    if args.max_new_tokens < 1:
         raise UserError("--max_new_tokens must be at least 1.")
-    template_kwargs = json_object("--chat_template_kwargs", given.chat_template_kwargs)
-    folder = Path(checked_path("The model's name", given.folder))
-    base = None if given.base is None else checked_path("--base", given.base)
+    template_kwargs = json_object("--chat_template_kwargs", args.chat_template_kwargs)
+    folder = Path(checked_path("The model's name", args.folder))
+    base = None if args.base is None else checked_path("--base", args.base)
     from .conversation import converse  # Here, so that --help does not wait for torch.
 
-    converse(folder, base, given.system, template_kwargs, given.max_new_tokens, given.trust_remote_code)
+    converse(folder, base, args.system, template_kwargs, args.max_new_tokens, args.trust_remote_code)

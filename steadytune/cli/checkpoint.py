@@ -13,11 +13,11 @@ from ..report.console import quiet_libraries
 logger = logging.getLogger(__name__)
 
 
-def _path(text: str) -> Path:
+def _folder_to_read(text: str) -> Path:
     return Path(checked_path("A folder's name", text))
 
 
-def _target(text: str) -> Path:
+def _folder_to_write(text: str) -> Path:
     return Path(path_to_write("The target", text))
 
 
@@ -27,8 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     verify = actions.add_parser("verify", help="check that a checkpoint is fit to resume from")
     export = actions.add_parser("export", help="write a model that transformers loads")
     for action in (inspect, verify, export):
-        action.add_argument("folder", type=_path, help="a checkpoint, or a run's output folder for its newest one")
-    export.add_argument("target", type=_target, nargs="?", help="where to write (OUT/export-<step>)")
+        action.add_argument(
+            "folder", type=_folder_to_read, help="a checkpoint, or a run's output folder for its newest one"
+        )
+    export.add_argument("target", type=_folder_to_write, nargs="?", help="where to write (OUT/export-<step>)")
     export.add_argument("--base", type=partial(checked_path, "--base"), help="the base model, if it has moved")
     export.add_argument("--adapter", action="store_true", help="LoRA: write the adapter, not the merged model")
     export.add_argument("--skip_check", action="store_true", help="do not run the export, to check it or its rounding")
@@ -39,22 +41,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions.add_parser("reshard", help=summary, add_help=False, prefix_chars="\0").add_argument("words", nargs="*")
 
 
-def run(given: argparse.Namespace) -> int | None:
-    return {"inspect": _inspect, "verify": _verify, "export": _export, "reshard": _reshard}[given.action](given)
+def run(args: argparse.Namespace) -> int | None:
+    """Run the chosen action: inspect, verify, export or reshard."""
+    return {"inspect": _inspect, "verify": _verify, "export": _export, "reshard": _reshard}[args.action](args)
 
 
-def _reshard(given: argparse.Namespace) -> int:
+def _reshard(args: argparse.Namespace) -> int:
+    """Convert a DeepSpeed checkpoint with `standalone/reshard.py`, and return its exit status."""
     from ..standalone import reshard
 
-    return reshard.main(given.words)
+    return reshard.main(args.words)
 
 
-def _inspect(given: argparse.Namespace) -> None:
+def _inspect(args: argparse.Namespace) -> None:
+    """Print a summary of a checkpoint: its step, losses, model, data, schedule, hardware and size."""
     from ..checkpoint.manifest import VERSION
     from ..checkpoint.run_state import RunState
     from ..checkpoint.store import open_checkpoint
 
-    folder, manifest = open_checkpoint(given.folder, verified=False)
+    folder, manifest = open_checkpoint(args.folder, verified=False)
     plan, data, adapter = manifest.plan, manifest.identity.data, manifest.identity.adapter
     lines = {
         "Checkpoint": f"{folder}, format {VERSION}",
@@ -83,23 +88,25 @@ def _inspect(given: argparse.Namespace) -> None:
     logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items()))
 
 
-def _verify(given: argparse.Namespace) -> None:
+def _verify(args: argparse.Namespace) -> None:
+    """Check a checkpoint's files against their checksums, and say that they match."""
     from ..checkpoint.store import open_checkpoint
 
-    folder, manifest = open_checkpoint(given.folder, verified=True)
+    folder, manifest = open_checkpoint(args.folder, verified=True)
     logger.info("%s is whole: its %d files match their checksums.", folder, len(manifest.files))
 
 
-def _export(given: argparse.Namespace) -> None:
+def _export(args: argparse.Namespace) -> None:
+    """Write a checkpoint as a model or an adapter that transformers loads."""
     from ..export.from_checkpoint import export_checkpoint
 
     with quiet_libraries():
         export_checkpoint(
-            given.folder,
-            given.target,
-            given.base,
-            given.adapter,
-            given.trust_remote_code,
-            not given.skip_check,
-            given.export_dtype,
+            args.folder,
+            args.target,
+            args.base,
+            args.adapter,
+            args.trust_remote_code,
+            not args.skip_check,
+            args.export_dtype,
         )

@@ -39,41 +39,40 @@ def converse(
     max_new_tokens: int,
     trust_remote_code: bool,
 ) -> None:
-    """Answers each line of standard input, greedily, with the conversation so far."""
+    """Load the model, and print its greedy answer to each line of standard input, given the chat so far."""
     if folder.exists() and not holds_model(folder):
         raise UserError(f"{folder} holds no model. For a checkpoint, run `steadytune checkpoint export` first.")
     if base_name and not (folder / ADAPTER_CONFIG).exists():
         raise UserError(f"--base is for an adapter's folder, and {folder} has no {ADAPTER_CONFIG}.")
     with quiet_libraries():
         generator = _load(folder, base_name, trust_remote_code)
-        prompter = _prompter(generator.tokenizer, RunState.of_model(folder), system, template_kwargs)
+        prompter = _make_prompter(generator.tokenizer, RunState.of_model(folder), system, template_kwargs)
         turns: list[dict[str, str]] = []
         if sys.stdin.isatty():
             print("Type /reset to start a new conversation, and Ctrl-D to leave.")
-        while (line := _next_line()) is not None:
+        while (line := _read_user_line()) is not None:
             if line == "/reset":
                 turns = []
             elif line:
                 turns.append({"role": "user", "content": line})
                 ids = prompter.ids(turns)
-                (generated,) = generator.generate(
-                    [ids], generator.room(ids, max_new_tokens), generator.model.device
-                ).tolist()
+                limit = generator.room(ids, max_new_tokens)
+                (generated,) = generator.generate([ids], limit, generator.model.device).tolist()
                 answer = generator.read(generated).text
-                turns.append(_as_message(answer, generator.tokenizer))
+                turns.append(_assistant_message(answer, generator.tokenizer))
                 print(printable(answer), flush=True)
 
 
-def _prompter(tokenizer: Any, state: RunState | None, system: str | None, kwargs: Mapping[str, Any]) -> Prompter:
-    """What the command does not say is as in training."""
+def _make_prompter(tokenizer: Any, state: RunState | None, system: str | None, kwargs: Mapping[str, Any]) -> Prompter:
+    """Return a `Prompter` with this system prompt and these template arguments, or else those of training."""
     if state is None:
         return Prompter(tokenizer, False, system, kwargs)
     system = state.system_prompt if system is None else system
     return Prompter(tokenizer, state.plain_text, system, {**state.chat_template_kwargs, **kwargs})
 
 
-def _as_message(answer: str, tokenizer: Any) -> dict[str, str]:
-    """An answer as a server hands it back: its thought apart, and as content what follows the template's last tag.
+def _assistant_message(answer: str, tokenizer: Any) -> dict[str, str]:
+    """Turn generated text into a chat message as a server would: reasoning apart, and content after the last tag.
 
     A template in the harmony format refuses an earlier answer that still has its channels.
     """
@@ -85,7 +84,8 @@ def _as_message(answer: str, tokenizer: Any) -> dict[str, str]:
     return message
 
 
-def _next_line() -> str | None:
+def _read_user_line() -> str | None:
+    """Return the next line of standard input, or None at its end."""
     try:
         return input("> " if sys.stdin.isatty() else "").strip()
     except EOFError:
@@ -93,6 +93,7 @@ def _next_line() -> str | None:
 
 
 def _load(folder: Path, base_name: str | None, trust_remote_code: bool) -> Generator:
+    """Load the tokenizer and the model or adapter in `folder`, on the GPU if there is one, ready to generate."""
     try:
         tokenizer = read_tokenizer(str(folder), trust_remote_code)
         if (folder / ADAPTER_CONFIG).exists():
@@ -113,7 +114,10 @@ def _load(folder: Path, base_name: str | None, trust_remote_code: bool) -> Gener
 
 
 def _load_adapter(folder: Path, base_name: str | None, tokens: int, trust_remote_code: bool) -> Any:
-    """On the base as training loads it. AutoPeftModelForCausalLM would drop towers, and widen no quantized base."""
+    """Load the base model as training does, resized to `tokens` rows, and return it with the adapter on it.
+
+    AutoPeftModelForCausalLM would drop vision towers, and would not dequantize a quantized base.
+    """
     from peft import PeftConfig, PeftModel
 
     settings = PeftConfig.from_pretrained(str(folder))

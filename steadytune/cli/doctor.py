@@ -1,4 +1,4 @@
-"""`steadytune doctor`."""
+"""`steadytune doctor`: check a machine before training on it."""
 
 import argparse
 from pathlib import Path
@@ -14,18 +14,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", default="steadytune-doctor.json", help="where the report goes (%(default)s)")
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="the parts to check (all)")
     parser.add_argument("--use_cpu", action="store_true", help="check the CPU even if there is a GPU")
-    parser.add_argument("--timeout", type=_seconds, default=120, help="seconds that a rank waits for the others (120)")
+    parser.add_argument(
+        "--timeout", type=_positive_int, default=120, help="seconds that a rank waits for the others (120)"
+    )
 
 
-def run(given: argparse.Namespace) -> None:
-    folder = Path(path_to_write("--output_dir", given.output_dir))
-    report = Path(path_to_write("--json", given.json))
+def run(args: argparse.Namespace) -> None:
+    """Run the doctor's checks of this machine, and write their report."""
+    folder = Path(path_to_write("--output_dir", args.output_dir))
+    report = Path(path_to_write("--json", args.json))
     from ..doctor.examine import examine
 
-    examine(given.only, folder, report, given.use_cpu, given.timeout)
+    examine(args.only, folder, report, args.use_cpu, args.timeout)
 
 
-def _seconds(text: str) -> int:
+def _positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
     return int(text)

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import logging.config
 import re
 import warnings
 from dataclasses import replace
@@ -19,6 +20,7 @@ from tests.support.runs import arguments
 
 class Noisy(Callback):
     def on_log(self, entry):
+        logging.config.dictConfig({"version": 1, "disable_existing_loggers": False})  # As importing MLflow does.
         for name in ("transformers.models.llama", "DeepSpeed"):
             logging.getLogger(name).warning("said by %s", name)
         logging.getLogger("DeepSpeed").warning("refused %s", {"comet": {"api_key": "hush"}})

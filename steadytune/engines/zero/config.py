@@ -1,18 +1,18 @@
-"""Holds a user's DeepSpeed file to the flags, and fills in what the engine needs.
+"""Checks a DeepSpeed file against the flags, and builds the settings that the engine starts with."""
 
-The settings of a DeepSpeed file that the run does not follow: refused if they shape the schedule, else named.
-"""
-
-import copy
 import json
 import logging
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import ValidationError
+
 from ...config import Config
 from ...errors import UserError, one_line
 from .file import FLAGS, asks_for_l2_penalty, offloads, read, stage, stated
+
+logger = logging.getLogger(__name__)
 
 # Each of these lays the state out in its own way, or changes the arithmetic, so that a resume could not be exact.
 _UNSUPPORTED = (
@@ -46,9 +46,21 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "optimizer.params.amsgrad": (False,),
     "optimizer.params.bias_correction": (True,),
 }
+_SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+# Scheduler settings that ask for what happens anyway.
+_AS_OUR_SCHEDULE = (
+    ("warmup_min_lr", 0),
+    ("warmup_min_ratio", 0),
+    ("warmup_type", "linear"),
+    ("cos_min_ratio", 0),
+    ("last_batch_iteration", -1),
+)
+# The top-level keys that steadytune reads.
+_SECTIONS = {"zero_optimization", "data_types", "train_batch_size", *(path.partition(".")[0] for path in FLAGS)}
 
 
 def _flag_values(settings: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
+    """Return (path, flag, value) for each setting in the file that says the same as a flag."""
     values = []
     for path, (flag, kind) in FLAGS.items():
         if (value := stated(settings, path)) is not None:
@@ -59,7 +71,7 @@ def _flag_values(settings: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
 
 
 def with_file_values(given: Mapping[str, Any], source: str | None) -> dict[str, Any]:
-    """The `given` settings, and for the others the values of the DeepSpeed file `source`, if there is one.
+    """Return the `given` flags, and for absent ones the values of the DeepSpeed file `source`, if there is one.
 
     A value that would hide a contradiction between the two is left out, for `check` to find.
     """
@@ -69,17 +81,17 @@ def with_file_values(given: Mapping[str, Any], source: str | None) -> dict[str, 
         flags = {flag: value for flag, value in flags.items() if flag not in ("bf16", "fp16")}
     if given.get("warmup_ratio"):
         flags.pop("warmup_steps", None)
-    if schedule := SCHEDULES.get(str(stated(settings, "scheduler.type"))):
+    if schedule := _SCHEDULES.get(str(stated(settings, "scheduler.type"))):
         flags["lr_scheduler_type"] = schedule
     return flags | dict(given)
 
 
 def check(settings: Mapping[str, Any], config: Config) -> None:
-    """Refuse a file that the run would fail on or train wrongly with, and name the settings that it does not follow."""
+    """Raise if the DeepSpeed file contradicts a flag or is not supported, and log the settings without effect."""
     for path, flag, value in _flag_values(settings):
         if value != (ours := getattr(config, flag)):
-            raise _contradiction(path, value, f"--{flag} is {ours}")
-    if unsupported := _unsupported(settings):
+            raise _contradiction_error(path, value, f"--{flag} is {ours}")
+    if unsupported := _unsupported_settings(settings):
         raise UserError(f"The DeepSpeed file sets {', '.join(unsupported)}, which steadytune does not support.")
     if asks_for_l2_penalty(settings) and config.weight_decay:
         raise UserError(
@@ -87,23 +99,24 @@ def check(settings: Mapping[str, Any], config: Config) -> None:
             "but steadytune's optimizer is AdamW. Remove that setting, or set the weight decay to 0."
         )
     if stage(settings) > 0:
-        _let_deepspeed_check(settings, config)
-    tell_what_is_not_followed(settings, config)
+        _validate_with_deepspeed(settings, config)
+    _log_what_is_not_followed(settings, config)
 
 
-def _unsupported(settings: Mapping[str, Any]) -> list[str]:
-    found = [path for path in _UNSUPPORTED if stated(settings, path)]
+def _unsupported_settings(settings: Mapping[str, Any]) -> list[str]:
+    """Return the paths of the settings that steadytune does not support, some with their values."""
+    paths = [path for path in _UNSUPPORTED if stated(settings, path)]
     for path, supported in _SUPPORTED_VALUES.items():
         if (value := stated(settings, path)) is not None and value not in supported:
-            found.append(f"{path} {value}")
+            paths.append(f"{path} {value}")
     optimizer = str(stated(settings, "optimizer.type") or "adamw")
     if optimizer.lower() not in ("adam", "adamw", "fusedadam"):
-        found.append(f"optimizer.type {optimizer}")
-    return found
+        paths.append(f"optimizer.type {optimizer}")
+    return paths
 
 
-def _let_deepspeed_check(settings: Mapping[str, Any], config: Config) -> None:
-    """The engine would learn the same only after the weights have loaded, and a dry run never."""
+def _validate_with_deepspeed(settings: Mapping[str, Any], config: Config) -> None:
+    """Raise if DeepSpeed's own parser rejects the settings. The engine would learn it after the weights load."""
     import torch
 
     if config.use_cpu or not torch.cuda.is_available():
@@ -112,22 +125,16 @@ def _let_deepspeed_check(settings: Mapping[str, Any], config: Config) -> None:
 
     try:
         DeepSpeedConfig(resolve(settings, config))
+    except ValidationError as error:  # Its own text would quote the values.
+        faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
+        raise UserError(f"DeepSpeed rejects its file: in {error.title}, {'; '.join(faults)}.") from None
     except Exception as error:  # DeepSpeed's checks raise errors of many kinds, plain Exception among them.
-        raise UserError(f"DeepSpeed rejects its file: {_describe(error)}") from None
-
-
-def _describe(error: Exception) -> str:
-    from pydantic import ValidationError
-
-    if not isinstance(error, ValidationError):
-        return one_line(error)
-    faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
-    return f"in {error.title}, {'; '.join(faults)}."
+        raise UserError(f"DeepSpeed rejects its file: {one_line(error)}") from None
 
 
 def check_totals(settings: Mapping[str, Any], config: Config, ranks: int, total_steps: int) -> None:
-    """For a run that begins. One that resumes goes on with the batch and the schedule that it has had."""
-    refuse_other_schedule(settings, config)
+    """Raise if the file's global batch, total steps or scheduler disagree with those of a new run."""
+    _check_scheduler(settings, config)
     batch_flags = "--per_device_train_batch_size x --gradient_accumulation_steps x ranks"
     if config.global_batch_size:
         batch_flags = "--global_batch_size"
@@ -137,19 +144,18 @@ def check_totals(settings: Mapping[str, Any], config: Config, ranks: int, total_
     }
     for path, (ours, meaning) in totals.items():
         if (value := stated(settings, path)) not in (None, ours):
-            raise _contradiction(path, value, f"{meaning} is {ours}")
+            raise _contradiction_error(path, value, f"{meaning} is {ours}")
 
 
-def _contradiction(path: str, value: Any, ours: str) -> UserError:
-    return UserError(
-        f"The DeepSpeed file sets {path} to {json.dumps(value)}, but {ours}. "
-        'Make them agree, or write "auto" in the file.'
-    )
+def _contradiction_error(path: str, value: Any, ours: str) -> UserError:
+    """Return the error for a file whose `value` at `path` disagrees with the flags, which `ours` words."""
+    advice = 'Make them agree, or write "auto" in the file.'
+    return UserError(f"The DeepSpeed file sets {path} to {json.dumps(value)}, but {ours}. {advice}")
 
 
 def resolve(settings: Mapping[str, Any], config: Config) -> dict[str, Any]:
-    """The settings for `deepspeed.initialize`. The loop owns batches and the schedule, so they are taken out."""
-    resolved = _without_auto(copy.deepcopy(dict(settings)))
+    """Return the settings for `deepspeed.initialize`. The loop owns batches and the schedule, so they go."""
+    resolved = _without_auto(settings)
     # With this option DeepSpeed shuffles the flat tensors but still maps parameters to them in the old order.
     resolved["zero_optimization"].pop("round_robin_gradients", None)
     for key in ("optimizer", "scheduler", "train_batch_size", "steps_per_print"):
@@ -171,8 +177,8 @@ def resolve(settings: Mapping[str, Any], config: Config) -> dict[str, Any]:
     }
 
 
-def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:
-    """Any other "auto" means DeepSpeed's default."""
+def _without_auto(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of `settings` without the "auto" values, which leaves them at DeepSpeed's defaults."""
     return {
         key: _without_auto(value) if isinstance(value, dict) else value
         for key, value in settings.items()
@@ -180,45 +186,8 @@ def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-logger = logging.getLogger(__name__)
-
-SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-# Scheduler settings that ask for what happens anyway.
-_AS_OUR_SCHEDULE = (
-    ("warmup_min_lr", 0),
-    ("warmup_min_ratio", 0),
-    ("warmup_type", "linear"),
-    ("cos_min_ratio", 0),
-    ("last_batch_iteration", -1),
-)
-# The top-level keys that DeepSpeed's engine acts on here. It ignores a key that it does not know without a word.
-_FOR_DEEPSPEED = (
-    "zero_optimization",
-    "data_types",
-    "communication_data_type",
-    "prescale_gradients",
-    "gradient_predivide_factor",
-    "managed_gradient_accumulation",
-    "disable_allgather",
-    "disable_python_gc",
-    "deterministic_mode",
-    "zero_allow_untested_optimizer",
-    "wall_clock_breakdown",
-    "memory_breakdown",
-    "dump_state",
-    "log_level",
-    "timers",
-    "flops_profiler",
-    "comms_logger",
-    "tensorboard",
-    "wandb",
-    "comet",
-    "csv_monitor",
-)
-_ACTED_ON = {*_FOR_DEEPSPEED, "train_batch_size", *(path.partition(".")[0] for path in FLAGS)}
-
-
-def tell_what_is_not_followed(settings: Mapping[str, Any], config: Config) -> None:
+def _log_what_is_not_followed(settings: Mapping[str, Any], config: Config) -> None:
+    """Log the file's settings that run in another form, have no effect, or go to DeepSpeed unchecked."""
     if schedule := stated(settings, "scheduler.type"):
         logger.info(
             "The DeepSpeed file's scheduler (%s) runs as --lr_scheduler_type %s, after a linear warm-up from 0.",
@@ -227,12 +196,18 @@ def tell_what_is_not_followed(settings: Mapping[str, Any], config: Config) -> No
         )
     if stage(settings) == 1 and config.precision != "fp32":
         logger.info("In 16 bits, ZeRO-1 shards the gradients as ZeRO-2 does, so that they add up in fp32.")
-    if unused := _without_effect(settings):
+    other_keys = [key for key in settings if key not in _SECTIONS and stated(settings, key)]
+    if unused := _unused_settings(settings, other_keys):
         logger.info("In the DeepSpeed file, these have no effect: %s.", ", ".join(unused))
+    if passed_on := [key for key in other_keys if key not in unused]:
+        logger.info("These keys go to DeepSpeed, which ignores those that it does not know: %s.", ", ".join(passed_on))
 
 
-def refuse_other_schedule(settings: Mapping[str, Any], config: Config) -> None:
-    """A scheduler whose settings are all "auto", as in Alpaca's file, leaves its shape to the flags too."""
+def _check_scheduler(settings: Mapping[str, Any], config: Config) -> None:
+    """Raise if the file's scheduler asks for other learning rates than the flags give.
+
+    One whose settings are all "auto", as in Alpaca's file, leaves its shape to the flags too.
+    """
     if not (schedule := stated(settings, "scheduler.type")):
         return
     values = {key: stated(settings, f"scheduler.params.{key}") for key in settings["scheduler"].get("params", {})}
@@ -242,7 +217,7 @@ def refuse_other_schedule(settings: Mapping[str, Any], config: Config) -> None:
         for key, value in values.items()
         if not (f"scheduler.params.{key}" in FLAGS or key == "total_num_steps" or (key, value) in _AS_OUR_SCHEDULE)
     ]
-    same_shape = SCHEDULES.get(str(schedule))
+    same_shape = _SCHEDULES.get(str(schedule))
     if not same_shape or (values and same_shape != config.lr_scheduler_type):
         others.insert(0, f"type {schedule}")
     if others:
@@ -253,9 +228,9 @@ def refuse_other_schedule(settings: Mapping[str, Any], config: Config) -> None:
         )
 
 
-def _without_effect(settings: Mapping[str, Any]) -> list[str]:
-    """The settings that are turned on, and that neither DeepSpeed nor steadytune acts on."""
-    paths = [key for key in settings if key not in _ACTED_ON]
+def _unused_settings(settings: Mapping[str, Any], other_keys: list[str]) -> list[str]:
+    """Return the paths of the settings that are turned on, and that neither DeepSpeed nor steadytune acts on."""
+    paths = ["activation_checkpointing", "steps_per_print", "zero_force_ds_cpu_optimizer"]
     for key in settings.get("optimizer", {}).get("params", {}):
         if key not in ("lr", "betas", "eps", "weight_decay", "adam_w_mode", "bias_correction"):
             paths.append(f"optimizer.params.{key}")
@@ -265,7 +240,7 @@ def _without_effect(settings: Mapping[str, Any]) -> list[str]:
     if stage(settings) < 3 and offloads(settings, "param"):
         paths += ["zero_optimization.offload_param", "zero_optimization.cpu_offload_param"]
     if stage(settings) == 0:  # DeepSpeed is not started, so only what is also a flag counts.
-        paths += [key for key in _FOR_DEEPSPEED if key != "zero_optimization"]
+        paths += [*other_keys, "data_types"]
         for section in ("zero_optimization", "fp16", "bf16"):
             paths += [f"{section}.{key}" for key in settings.get(section, {}) if key not in ("stage", "enabled")]
     unused = [path for path in dict.fromkeys(paths) if stated(settings, path)]

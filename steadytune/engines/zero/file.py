@@ -29,9 +29,12 @@ FLAGS: dict[str, tuple[str, type]] = {
 
 
 def read(source: str) -> dict[str, Any]:
-    """The settings in `source`: a file, the name of a bundled file, or JSON."""
+    """Return the DeepSpeed settings in `source`: a file, the name of a bundled file, or JSON."""
+    path = Path(os.path.expanduser(source))
+    if source in _BUNDLED_NAMES and not path.is_file():
+        path = _BUNDLED / f"{source}.json"
     try:
-        text = source if source.lstrip().startswith("{") else _locate(source).read_bytes()
+        text = source if source.lstrip().startswith("{") else path.read_bytes()
     except OSError as error:
         raise UserError(
             f"Cannot read the DeepSpeed file {error.filename or source}: {error.strerror}. "
@@ -49,15 +52,8 @@ def read(source: str) -> dict[str, Any]:
     return settings
 
 
-def _locate(source: str) -> Path:
-    path = Path(os.path.expanduser(source))
-    if source in _BUNDLED_NAMES and not path.is_file():
-        return _BUNDLED / f"{source}.json"
-    return path
-
-
 def stated(settings: Mapping[str, Any], path: str) -> Any:
-    """The value at a dotted path, or None where it is absent or "auto"."""
+    """Return the value at a dotted path such as "fp16.enabled", or None where it is absent or "auto"."""
     value: Any = settings
     for key in path.split("."):
         if isinstance(value, list):
@@ -67,6 +63,7 @@ def stated(settings: Mapping[str, Any], path: str) -> Any:
 
 
 def stage(settings: Mapping[str, Any]) -> int:
+    """Return the ZeRO stage, from 0 to 3."""
     value = stated(settings, "zero_optimization.stage") or 0
     if value not in (0, 1, 2, 3):
         raise UserError(f"zero_optimization.stage in the DeepSpeed file must be 0, 1, 2 or 3, not {value!r}.")
@@ -74,12 +71,13 @@ def stage(settings: Mapping[str, Any]) -> int:
 
 
 def offloads(settings: Mapping[str, Any], what: str) -> bool:
+    """Return whether the settings offload `what`, "optimizer" or "param", to the CPU."""
     legacy = {"optimizer": "cpu_offload", "param": "cpu_offload_param"}[what]
     device = stated(settings, f"zero_optimization.offload_{what}.device")
     return device == "cpu" or bool(stated(settings, f"zero_optimization.{legacy}"))
 
 
 def asks_for_l2_penalty(settings: Mapping[str, Any]) -> bool:
-    """DeepSpeed's Adam is AdamW too, unless adam_w_mode is false."""
+    """Return whether the file asks for Adam with an L2 penalty. Unless adam_w_mode is false, its Adam is AdamW."""
     is_adamw = str(stated(settings, "optimizer.type")).lower() == "adamw"
     return not is_adamw and stated(settings, "optimizer.params.adam_w_mode") in (False, 0)
