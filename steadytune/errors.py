@@ -32,15 +32,15 @@ class Stopped(RunError):
 
 
 def one_line(error: BaseException) -> str:
-    """A library's error, to quote inside one of ours."""
+    """Return the error's message on one line, to quote inside one of ours."""
     return " ".join(str(error).split()) or type(error).__name__
 
 
 def shortened(message: str, most: int = 600) -> str:
-    """The start and the end of a message that quotes a value of any length."""
+    """Return `message` with its middle cut out if it is longer than `most` characters."""
     return message if len(message) <= most else f"{message[: most // 2]} ... {message[-most // 2 :]}"
 
 
 def with_type(error: BaseException) -> str:
-    """The same for an error of any kind, whose text alone may say little."""
+    """Return "TypeName: message" on one short line, for an error whose text alone may say little."""
     return f"{type(error).__name__}: {one_line(error)[:300]}"

@@ -3,7 +3,6 @@
 import argparse
 import logging
 import math
-from functools import partial
 from pathlib import Path
 
 from ..config.declaration import checked_path, path_to_write
@@ -13,25 +12,15 @@ from ..report.console import quiet_libraries
 logger = logging.getLogger(__name__)
 
 
-def _folder_to_read(text: str) -> Path:
-    return Path(checked_path("A folder's name", text))
-
-
-def _folder_to_write(text: str) -> Path:
-    return Path(path_to_write("The target", text))
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
     inspect = actions.add_parser("inspect", help="describe a checkpoint")
     verify = actions.add_parser("verify", help="check that a checkpoint is fit to resume from")
     export = actions.add_parser("export", help="write a model that transformers loads")
     for action in (inspect, verify, export):
-        action.add_argument(
-            "folder", type=_folder_to_read, help="a checkpoint, or a run's output folder for its newest one"
-        )
-    export.add_argument("target", type=_folder_to_write, nargs="?", help="where to write (OUT/export-<step>)")
-    export.add_argument("--base", type=partial(checked_path, "--base"), help="the base model, if it has moved")
+        action.add_argument("folder", help="a checkpoint, or a run's output folder for its newest one")
+    export.add_argument("target", nargs="?", help="where to write (OUT/export-<step>)")
+    export.add_argument("--base", help="the base model, if it has moved")
     export.add_argument("--adapter", action="store_true", help="LoRA: write the adapter, not the merged model")
     export.add_argument("--skip_check", action="store_true", help="do not run the export, to check it or its rounding")
     export.add_argument("--export_dtype", choices=EXPORT_DTYPES, default="auto", help="as in training (auto)")
@@ -43,23 +32,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int | None:
     """Run the chosen action: inspect, verify, export or reshard."""
-    return {"inspect": _inspect, "verify": _verify, "export": _export, "reshard": _reshard}[args.action](args)
+    if args.action == "reshard":
+        from ..standalone import reshard
+
+        return reshard.main(args.words)
+    from ..checkpoint.store import open_checkpoint
+
+    folder = Path(checked_path("A folder's name", args.folder))
+    if args.action == "inspect":
+        _inspect(folder)
+    elif args.action == "verify":
+        folder, manifest = open_checkpoint(folder, verified=True)
+        logger.info("%s is whole: its %d files match their checksums.", folder, len(manifest.files))
+    else:
+        _export(folder, args)
+    return None
 
 
-def _reshard(args: argparse.Namespace) -> int:
-    """Convert a DeepSpeed checkpoint with `standalone/reshard.py`, and return its exit status."""
-    from ..standalone import reshard
-
-    return reshard.main(args.words)
-
-
-def _inspect(args: argparse.Namespace) -> None:
+def _inspect(folder: Path) -> None:
     """Print a summary of a checkpoint: its step, losses, model, data, schedule, hardware and size."""
     from ..checkpoint.manifest import VERSION
     from ..checkpoint.run_state import RunState
     from ..checkpoint.store import open_checkpoint
 
-    folder, manifest = open_checkpoint(args.folder, verified=False)
+    folder, manifest = open_checkpoint(folder, verified=False)
     plan, data, adapter = manifest.plan, manifest.identity.data, manifest.identity.adapter
     lines = {
         "Checkpoint": f"{folder}, format {VERSION}",
@@ -88,25 +84,12 @@ def _inspect(args: argparse.Namespace) -> None:
     logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items()))
 
 
-def _verify(args: argparse.Namespace) -> None:
-    """Check a checkpoint's files against their checksums, and say that they match."""
-    from ..checkpoint.store import open_checkpoint
-
-    folder, manifest = open_checkpoint(args.folder, verified=True)
-    logger.info("%s is whole: its %d files match their checksums.", folder, len(manifest.files))
-
-
-def _export(args: argparse.Namespace) -> None:
+def _export(folder: Path, args: argparse.Namespace) -> None:
     """Write a checkpoint as a model or an adapter that transformers loads."""
     from ..export.from_checkpoint import export_checkpoint
 
+    target = None if args.target is None else Path(path_to_write("The target", args.target))
+    base = None if args.base is None else checked_path("--base", args.base)
+    check = not args.skip_check
     with quiet_libraries():
-        export_checkpoint(
-            args.folder,
-            args.target,
-            args.base,
-            args.adapter,
-            args.trust_remote_code,
-            not args.skip_check,
-            args.export_dtype,
-        )
+        export_checkpoint(folder, target, base, args.adapter, args.trust_remote_code, check, args.export_dtype)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..config.declaration import path_to_write
+from ..errors import UserError
 
 _PARTS = ("links", "folder", "kernels", "engines", "speed")
 
@@ -14,21 +15,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", default="steadytune-doctor.json", help="where the report goes (%(default)s)")
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="the parts to check (all)")
     parser.add_argument("--use_cpu", action="store_true", help="check the CPU even if there is a GPU")
-    parser.add_argument(
-        "--timeout", type=_positive_int, default=120, help="seconds that a rank waits for the others (120)"
-    )
+    parser.add_argument("--timeout", type=int, default=120, help="seconds that a rank waits for the others (120)")
 
 
 def run(args: argparse.Namespace) -> None:
     """Run the doctor's checks of this machine, and write their report."""
+    if args.timeout < 1:
+        raise UserError("--timeout must be at least 1.")
     folder = Path(path_to_write("--output_dir", args.output_dir))
     report = Path(path_to_write("--json", args.json))
     from ..doctor.examine import examine
 
     examine(args.only, folder, report, args.use_cpu, args.timeout)
-
-
-def _positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, not {text!r}")
-    return int(text)

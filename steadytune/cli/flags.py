@@ -52,7 +52,7 @@ def parse_flags(
     given = with_file_values(given, _overlay(defaults, given).get("deepspeed"))
     translations.apply_dtype(words, given, notes)
     settings = _overlay(defaults, given)
-    if file.lists_defaults:  # Only there, nothing but its value shows whether a setting was given.
+    if file.lists_defaults:  # In such a file, a setting at its default was not given.
         for name in in_file.keys() - typed.keys():
             if name in settings and settings[name] == FIELDS[name].default:
                 del settings[name]

@@ -79,6 +79,7 @@ class _AppendFlag(argparse.Action):
 
 
 def _training_parser(defaults: Mapping[str, Any]) -> Parser:
+    """Build the parser of every training flag, which collects their words as text."""
     parser = Parser(
         usage="%(prog)s [FILE.yaml] --model_name_or_path MODEL --data_path DATA --output_dir OUT [flags]",
         description="Fine-tune a causal language model. Rerun the same command to resume, on any hardware.",
@@ -105,6 +106,7 @@ def _training_parser(defaults: Mapping[str, Any]) -> Parser:
 
 
 def _nargs_and_metavar(spec: Field[Any]) -> dict[str, Any]:
+    """Return the `add_argument` options that say how many words the field's flag takes."""
     kind = field_type(spec)
     metavar = {bool: "BOOL", int: "N", float: "N", Mapping: "JSON"}.get(kind, "X")
     if kind is bool or spec.name == "fsdp":  # transformers 5 made --fsdp a switch, and still takes the older options.

@@ -30,6 +30,7 @@ class Config(ExportFlags, RunFlags, LoraFlags, HardwareFlags, OptimizationFlags,
     """A run's settings. Paths may be `Path` objects, and a field that holds several values also takes a single one."""
 
     def __post_init__(self, _given_before: Collection[str]) -> None:
+        """Convert each value to its field's type, and raise if the settings contradict one another."""
         for spec in fields(self):
             object.__setattr__(self, spec.name, checked_value(spec, getattr(self, spec.name)))
         if not self.model_name_or_path:

@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import UserError
 from .declaration import flag
 
-MAX_WEIGHT = 1_000
+_MAX_WEIGHT = 1_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class DataFlags:
     dataset_config_name: str | None = flag(None, "That dataset's configuration.", "dataset_config")
     dataset_train_split: str = flag("train", "The dataset's split to train on.")
     dataset_test_split: str | None = flag(
-        None, "The dataset's split to evaluate on: with --eval_strategy, test or else validation."
+        None, "The dataset's split to evaluate on. With --eval_strategy, defaults to test or validation."
     )
     columns: tuple[str, ...] = flag((), "Renames fields, each as OURS=YOURS: instruction=problem output=info.solution.")
     dataset_text_field: str | None = flag(None, "The field to train on as plain text, in rows that are not chats.")
@@ -29,8 +29,8 @@ class DataFlags:
     validation_split_percentage: float = flag(
         0.0, "--eval_fraction in percent, used only if no evaluation data is named.", least=0, below=100
     )
-    max_train_samples: int | None = flag(None, "Train on only the first this many examples.", least=1)
-    max_eval_samples: int | None = flag(None, "Evaluate on only the first this many examples.", least=1)
+    max_train_samples: int | None = flag(None, "Train on only the first N examples.", least=1)
+    max_eval_samples: int | None = flag(None, "Evaluate on only the first N examples.", least=1)
     template: str = flag(
         "auto",
         "auto, tokenizer, a Jinja file or its text, or a built-in one: alpaca, chatml, llama2, llama3, none, selfrag, "
@@ -43,17 +43,17 @@ class DataFlags:
     chat_template_kwargs: Mapping[str, Any] | None = flag(
         None, 'Arguments for the template, as JSON: {"enable_thinking": false}. Those in a row win.'
     )
-    eos_token: str | None = flag(None, "The token that ends a text, if not the tokenizer's own.")
+    eos_token: str | None = flag(None, "The EOS token, if not the tokenizer's own.")
     train_on: str = flag("answers", "Which tokens of a chat carry loss.", choices=("answers", "last_answer", "all"))
     drop_reasoning: bool = flag(False, "Train on the answers without their reasoning.")
     tags_in_text: str | None = flag(
         None,
-        "What the template's tags are in a plain text or a prompt: the tokens of a rendered chat, or characters.",
+        "Read the template's tags in a text or a prompt as special tokens (a rendered chat) or as characters.",
         choices=("tokens", "characters"),
     )
     model_max_length: int | None = flag(
         None,
-        "Cut each example to its first this many tokens. Without it, nothing is cut.",
+        "Truncate each example to this many tokens. Without it, nothing is cut.",
         "max_seq_length",
         "max_length",
         least=2,
@@ -61,16 +61,17 @@ class DataFlags:
     block_size: int | None = flag(None, "Cut plain text into pieces of this many tokens, and lose none.", least=2)
     csv_quotes: str | None = flag(
         None,
-        "What a quote that opens a CSV cell is, where it would swallow rows: the start of a quoted cell, or text.",
+        "Read a CSV quote that would span several rows as the start of a quoted cell, or as plain text.",
         choices=("cells", "text"),
     )
     skip_bad_rows: bool = flag(False, "Drop and count bad rows instead of stopping.")
     preprocessing_num_workers: int | None = flag(
-        None, "Most processes that tokenize: one per core.", "dataset_num_proc", least=1
+        None, "Maximum number of tokenizing processes. Defaults to one per core.", "dataset_num_proc", least=1
     )
     overwrite_cache: bool = flag(False, "Tokenize again even if the cache has this data.")
 
     def _check_data(self) -> None:
+        """Raise if --data_weights does not fit --data_path, or --dataset_config_name has no dataset."""
         if self.dataset_config_name and not self.dataset_name:
             raise UserError("--dataset_config_name needs --dataset_name.")
         weights, sources = self.data_weights, len(self.data_path) or 1
@@ -78,5 +79,5 @@ class DataFlags:
             return
         if len(weights) != sources:
             raise UserError(f"--data_weights needs one number for each --data_path: {sources}, not {len(weights)}.")
-        if not all(0 <= weight <= MAX_WEIGHT for weight in weights) or not any(weights):
-            raise UserError(f"--data_weights must be from 0 to {MAX_WEIGHT:,}, and one of them above 0.")
+        if not all(0 <= weight <= _MAX_WEIGHT for weight in weights) or not any(weights):
+            raise UserError(f"--data_weights must be from 0 to {_MAX_WEIGHT:,}, and one of them above 0.")

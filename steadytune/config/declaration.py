@@ -1,7 +1,4 @@
-"""How a flag is declared, and the rules that its value is held to.
-
-Remembers which settings were given, since a value that equals the default may have been asked for too.
-"""
+"""How a flag is declared, how its value is converted and checked, and how a `Config` knows that it was given."""
 
 import json
 import re
@@ -19,39 +16,38 @@ import pydantic
 
 from ..errors import UserError
 
-STRATEGIES = ("no", "steps", "epoch")
-# Past these, counts overflow torch's 64-bit sizes and rates its 32-bit floats.
+# Past these, counts overflow torch's 64-bit sizes, and learning rates its 32-bit floats.
 LARGEST_COUNT = 10**12
 _LARGEST: dict[Any, float] = {int: LARGEST_COUNT, int | None: LARGEST_COUNT, float: 1e30, float | None: 1e30}
 _PATH_ENDINGS = ("_path", "_dir", "_checkpoint")
 _OTHER_PATHS = ("tokenizer_name", "config_name", "dataset_name", "template", "deepspeed", "dump_labels")
 # One slash is enough, since `Path("s3://bucket")` is "s3:/bucket". One letter before the colon is a drive.
 _URL = re.compile(r"[a-z][a-z0-9+.:-]+:/", re.IGNORECASE)
+_OFF = (None, False, (), "", "none", "auto")
 
 
 def flag(default: Any, text: str, *aliases: str, secret: bool = False, **rules: Any) -> Any:
-    """A field with its help text.
+    """Declare a dataclass field that is also a flag, with its help text and its aliases.
 
-    Rules: `choices`, `least`, `below`, `written` for a path that a run writes to, and `group`, which opens a help
-    section.
+    Rules: `choices`, `least`, `below`, `written` for a path that a run writes to, and `group` to open a help section.
     """
     # Whatever lists a run's flags must leave out those with repr=False.
     return field(default=default, repr=not secret, metadata={"help": text, "aliases": aliases, **rules})
 
 
 def checked_value(spec: Field[Any], value: Any, name: str | None = None) -> Any:
-    """`value`, which may be text, as the field holds it. `name` is the flag as the user spelled it."""
+    """Convert `value` to the field's type, and raise if it breaks a rule. `name` is the flag as it was spelled."""
     if isinstance(spec.default, tuple):
-        value = tuple(_plain(spec, item) for item in _items(value))
+        value = tuple(_checked_if_path(spec, item) for item in _as_items(value))
     elif value is None:
         return None
-    return converted(name or spec.name, _with_rules(spec), _plain(spec, value))
+    return converted(name or spec.name, _constrained_type(spec), _checked_if_path(spec, value))
 
 
 def converted(name: str, kind: Any, value: Any) -> Any:
-    """`value` as the type `kind`, or a message about the flag `name`."""
+    """Convert `value` to the type `kind`, or raise a `UserError` about the flag `name`."""
     try:
-        return _adapter(kind).validate_python(value)
+        return _type_adapter(kind).validate_python(value)
     except pydantic.ValidationError as errors:
         error = errors.errors()[0]
         rule = error["msg"].removeprefix("Input ").partition(", unable to")[0]
@@ -59,12 +55,14 @@ def converted(name: str, kind: Any, value: Any) -> Any:
 
 
 @cache
-def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
+def _type_adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
+    """Return pydantic's validator for the type `kind`."""
     return pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(coerce_numbers_to_str=True))
 
 
 @cache
-def _with_rules(spec: Field[Any]) -> Any:
+def _constrained_type(spec: Field[Any]) -> Any:
+    """Return the field's type with its choices or its bounds, for pydantic to check."""
     rules = spec.metadata
     if "choices" in rules:
         return Literal[tuple(rules["choices"])]
@@ -75,7 +73,8 @@ def _with_rules(spec: Field[Any]) -> Any:
     return Annotated[spec.type, pydantic.Field(ge=least, le=most, lt=rules.get("below"))]
 
 
-def _items(value: Any) -> Iterable[Any]:
+def _as_items(value: Any) -> Iterable[Any]:
+    """Return the items of a list flag's value: one for a single value, and KEY=VALUE texts for a mapping."""
     if isinstance(value, Mapping):
         return [f"{key}={item}" for key, item in value.items()]
     if not isinstance(value, Iterable) or isinstance(value, str):
@@ -83,8 +82,8 @@ def _items(value: Any) -> Iterable[Any]:
     return value
 
 
-def _plain(spec: Field[Any], value: Any) -> Any:
-    """Paths become text."""
+def _checked_if_path(spec: Field[Any], value: Any) -> Any:
+    """Return `value` as a checked path in text form if the field is a path, and else as it is."""
     if isinstance(value, PathLike):
         value = fspath(value)
     if isinstance(value, Mapping) and isinstance(spec.default, tuple):
@@ -100,7 +99,9 @@ def _plain(spec: Field[Any], value: Any) -> Any:
     if spec.name == "template" and is_jinja(value):
         return value
     is_json = spec.name == "deepspeed" and value.lstrip().startswith("{")
-    if not (is_json or _may_be_a_path(value)):
+    path = value.encode(errors="replace")
+    is_too_long = len(path) > 4096 or any(len(name) > 255 for name in path.split(b"/"))  # Messages quote a path whole.
+    if is_too_long and not is_json:
         advice = " A template's text goes to --template." if is_jinja(value) else ""
         raise UserError(f"--{spec.name} takes a path, not a text of {len(value):,} characters.{advice}")
     check = path_to_write if spec.metadata.get("written") else checked_path
@@ -108,18 +109,12 @@ def _plain(spec: Field[Any], value: Any) -> Any:
 
 
 def is_jinja(text: str) -> bool:
-    """Whether `text` is a template itself, and not the name of one."""
+    """Return whether `text` is a Jinja template itself, and not the name of one."""
     return "{{" in text or "{%" in text
 
 
-def _may_be_a_path(text: str) -> bool:
-    """Whether `text` is within the system's limits for a path and its names. Messages quote a path whole."""
-    path = text.encode(errors="replace")
-    return len(path) <= 4096 and all(len(name) <= 255 for name in path.split(b"/"))
-
-
 def path_to_write(what: str, text: str) -> str:
-    """`checked_path` for a file or folder that a command writes. A URL would become a local folder such as `s3:`."""
+    """Return `checked_path` of a place to write. Raise for a URL, which would become a local folder such as `s3:`."""
     if _URL.match(text):
         raise UserError(
             f"{what} {text} is a URL, and steadytune writes only to the file system. Give a local path and upload it "
@@ -129,7 +124,7 @@ def path_to_write(what: str, text: str) -> str:
 
 
 def checked_path(what: str, text: str) -> str:
-    """With `~` expanded, which the shell leaves as it is in quotes, after `=`, and in configuration files."""
+    """Return the path `text` with `~` expanded, and raise if it is empty or not valid. `what` names it in errors."""
     if not text.strip():
         raise UserError(f"{what} is empty, as when a shell variable is not set. Give a path, or leave it out.")
     if "\0" in text:
@@ -144,6 +139,7 @@ def checked_path(what: str, text: str) -> str:
 
 
 def json_object(what: str, text: str | bytes) -> dict[str, Any]:
+    """Parse `text` as a JSON object without repeated keys, or raise a `UserError` about `what`."""
     try:
         value = json.loads(text, object_pairs_hook=dict_without_duplicates)
     except (ValueError, RecursionError) as error:
@@ -160,9 +156,6 @@ def dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-_OFF = (None, False, (), "", "none", "auto")
-
-
 @dataclass(frozen=True, kw_only=True)
 class GivenSettings:
     """The last base of `Config`. A setting is given if the constructor or `dataclasses.replace` named it.
@@ -175,6 +168,7 @@ class GivenSettings:
     _given_before: InitVar[Collection[str]] = property(attrgetter("_named"))  # noqa: RUF009
 
     def __new__(cls, **settings: Any) -> Self:
+        """Create the object, and record the names of the settings that the caller gave."""
         config = super().__new__(cls)
         changed = takewhile(lambda name: name != "_given_before", settings)
         object.__setattr__(config, "_named", {*changed, *settings.get("_given_before", ())})
@@ -188,7 +182,7 @@ class GivenSettings:
 
     @property
     def given(self) -> dict[str, Any]:
-        """The settings that were given, by name. A default of None or () stands for "not given" whoever writes it."""
+        """Return the settings that were given, by name. A default of None or () always means "not given"."""
         given = {}
         for spec in fields(self):
             value = getattr(self, spec.name)
@@ -198,5 +192,5 @@ class GivenSettings:
         return given
 
     def asks_for(self, name: str) -> bool:
-        """Whether the setting was given, and not merely to turn it off, as in `--fp16 False` or `--template auto`."""
+        """Return whether the setting was given, and not merely to turn it off, as in `--fp16 False`."""
         return self.given.get(name) not in _OFF

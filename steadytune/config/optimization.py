@@ -36,18 +36,18 @@ _LEAN_ADAMW = ("lean", "adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "page
 class OptimizationFlags:
     per_device_train_batch_size: int = flag(
         8,
-        "Examples for each rank. Without --auto_fit, a micro-batch has room for this many of the max length.",
+        "Examples per rank. Without --auto_fit, a micro-batch holds up to this x the max length in tokens.",
         least=1,
         group="Batch and schedule",
     )
     gradient_accumulation_steps: int = flag(1, "Global batch = per-device batch x this x ranks.", least=1)
     global_batch_size: int | None = flag(
-        None, "Examples of an update, on any number of ranks. Overrides --gradient_accumulation_steps.", least=1
+        None, "Examples per update, on any number of ranks. Overrides --gradient_accumulation_steps.", least=1
     )
     num_train_epochs: float = flag(3.0, "Passes over the data.", least=0)
     max_steps: int = flag(-1, "Number of updates; overrides the epochs when positive.", "max_train_steps")
     learning_rate: float = flag(5e-5, "Peak learning rate.", least=0)
-    lr_scheduler_type: str = flag("linear", "Schedule after the warm-up.", choices=_SCHEDULES)
+    lr_scheduler_type: str = flag("linear", "Learning rate schedule after the warm-up.", choices=_SCHEDULES)
     lr_scheduler_kwargs: Mapping[str, Any] | None = flag(None, "The schedule's own arguments, as JSON.")
     warmup_steps: float = flag(0, "Warm-up updates; below 1, a share of all updates.", "num_warmup_steps", least=0)
     warmup_ratio: float = flag(0.0, "Warm-up as a share of all updates, unless --warmup_steps is set.", least=0)
@@ -56,11 +56,11 @@ class OptimizationFlags:
 
     optim: str = flag(
         "adamw_torch",
-        "AdamW in fp32, with 16 bytes for each trained parameter. `lean` and the 8-bit names take 9 with --bf16.",
+        "AdamW in fp32 takes 16 bytes per trained parameter. `lean` and the 8-bit names take 9 with --bf16.",
         choices=(*_FULL_ADAMW, *_LEAN_ADAMW),
         group="Optimizer",
     )
-    weight_decay: float = flag(0.0, "AdamW's decay; norms and biases get none.", least=0)
+    weight_decay: float = flag(0.0, "AdamW's weight decay; norms and biases get none.", least=0)
     adam_beta1: float = flag(0.9, "Decay of Adam's first moment.", least=0, below=1)
     adam_beta2: float = flag(0.999, "Decay of Adam's second moment.", least=0, below=1)
     adam_epsilon: float = flag(1e-8, "Adam's epsilon.", least=0)
@@ -68,18 +68,20 @@ class OptimizationFlags:
 
     @property
     def order_seed(self) -> int:
+        """Return the seed of the data order: --data_seed, or else --seed."""
         return self.seed if self.data_seed is None else self.data_seed
 
     @property
     def lean_optimizer(self) -> bool:
-        """Whether the flags ask for it. The layout has the last word."""
+        """Return whether --optim asks for AdamW with 8-bit moments. ZeRO runs the fp32 one anyway."""
         return self.optim in _LEAN_ADAMW
 
     def global_batch(self, ranks: int) -> int:
-        """The examples of an update that the flags ask for."""
+        """Return the number of examples per update on `ranks` ranks."""
         return self.global_batch_size or self.per_device_train_batch_size * self.gradient_accumulation_steps * ranks
 
     def _check_optimization(self) -> None:
+        """Raise if the run would have no steps, or its warm-up ratio is above 1."""
         if self.max_steps <= 0 and not self.num_train_epochs:
             raise UserError("--num_train_epochs must be above 0.")
         if self.warmup_ratio > 1:

@@ -31,7 +31,7 @@ _PACKAGE = errors.__package__ or ""  # A copy may sit inside another package.
 _MAX_LINES = 10_000  # That wait for the log file, and that are remembered to leave out a library's repetitions.
 
 # Lines wait until the run takes over its output folder, so a run that never does writes nothing. logging's
-# MemoryHandler would lose its file as MLflow is imported, since `dictConfig` closes every handler.
+# MemoryHandler would lose its file if any library or callback called `dictConfig`, which closes every handler.
 _waiting_lines: deque[str] = deque(maxlen=_MAX_LINES)
 _log_path: Path | None = None
 
@@ -84,6 +84,7 @@ class _SafeStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
+        """Write `text`, with ? for characters that the stream cannot encode. A failure raises nothing."""
         encoding = getattr(self._stream, "encoding", None) or "utf-8"
         self._try_call("write", text.encode(encoding, "replace").decode(encoding))
         return len(text)

@@ -1,4 +1,4 @@
-"""The data's part of the preflight."""
+"""The report on the data that a run and a dry run print before training."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.examples import Example, Examples
+from ..data.examples import Example
 from ..data.prepare import Prepared, describe_thinking
 from ..data.read.tokens import IGNORED
 from ..data.selection import count_overlap
@@ -37,23 +37,31 @@ Line = tuple[str, str]
 
 
 def describe_data(prepared: Prepared, tokenizer: Any, *, full: bool, colour: bool) -> str:
+    """Return the report on the data: its template, counts, lengths, and examples with their labels marked."""
     train = prepared.train
-    lines = [(label, _one_line(text)) for label, text in _facts(prepared, tokenizer)]
-    lines += _lengths(prepared, full)
+    lines = [(label, _on_one_line(text)) for label, text in _summary_lines(prepared, tokenizer)]
+    lines += _length_lines(prepared, full)
     marks = "green" if colour else "between ⟦ and ⟧"
     lines.append(("Labels", f"supervised text is {marks}; rows count from 0, across all files"))
-    for example in _samples(train) if full else [train[0]]:
-        lines.append((f"  row {example.row}", _show(example, tokenizer, colour, full)))
+    # The full report adds an example from the middle, and the longest, where truncation shows.
+    for index in sorted({0, len(train) // 2, int(train.lengths.argmax())}) if full else [0]:
+        example = train[index]
+        lines.append((f"  row {example.row}", _decode_with_labels_marked(example, tokenizer, colour, full)))
     return "\n".join(f"{label:<11} {text}" for label, text in lines)
 
 
-def _facts(prepared: Prepared, tokenizer: Any) -> Iterator[Line]:
+def _summary_lines(prepared: Prepared, tokenizer: Any) -> Iterator[Line]:
+    """Yield (label, text) for the template, and for what became of the rows and their fields."""
     summary, both = prepared.summary, prepared.summary.joined(prepared.eval_summary)
-    yield "Template", _template(prepared, tokenizer)
+    if summary.templated:
+        stops = ", ".join(tokenizer.convert_ids_to_tokens(prepared.stop_token_ids))
+        yield "Template", f"{prepared.template_name}; answers end with {stops}"
+    else:
+        yield "Template", f"none, as the rows are {'tokenized already' if summary.counts['tokens'] else 'plain text'}"
     if prepared.thinking:
         yield "Thinking", describe_thinking(prepared.thinking)
-    yield "Rows", _rows(summary)
-    if masked := _counted(summary, _MASKED):
+    yield "Rows", _row_counts(summary)
+    if masked := _nonzero_counts(summary, _MASKED):
         yield "Answers", ", ".join(masked)
     if summary.counts["tokens_lost"]:
         yield "Lost", f"{summary.lost_tokens} to truncation"
@@ -61,13 +69,14 @@ def _facts(prepared: Prepared, tokenizer: Any) -> Iterator[Line]:
         if counts:
             fields = ", ".join(f"{name} x {count:,}" for name, count in counts.most_common(_SHOWN_FIELDS))
             yield label, f"{kind}: {fields}{', and others' if len(counts) > _SHOWN_FIELDS else ''}"
-    yield from _examples(prepared)
+    yield from _example_count_lines(prepared)
     if both.literals:
-        found = ", ".join(f"{token} x {count:,}" for token, count in both.literals.most_common())
-        yield "Literals", f"{both.literals.total():,} control tokens in messages, encoded as text: {found}"
+        tokens = ", ".join(f"{token} x {count:,}" for token, count in both.literals.most_common())
+        yield "Literals", f"{both.literals.total():,} control tokens in messages, encoded as text: {tokens}"
 
 
-def _examples(prepared: Prepared) -> Iterator[Line]:
+def _example_count_lines(prepared: Prepared) -> Iterator[Line]:
+    """Yield (label, text) for the training examples, each source's share, and the evaluation examples."""
     train = prepared.train
     tokens, supervised = int(train.lengths.sum()), int(train.supervised.sum())
     size = f"{len(train):,} examples, {tokens:,} tokens, {supervised:,} supervised ({supervised / tokens:.1%})"
@@ -78,7 +87,9 @@ def _examples(prepared: Prepared) -> Iterator[Line]:
             learned = f"{share.supervised / supervised:.1%} of the supervised tokens"
             yield "  source", f"{share.name}, weight {share.weight:g}: {examples}, {learned}"
     if prepared.eval is not None:
-        origin = f"; rows: {_rows(prepared.eval_summary)}" if prepared.eval_summary else ", held out of the rows above"
+        origin = (
+            f"; rows: {_row_counts(prepared.eval_summary)}" if prepared.eval_summary else ", held out of the rows above"
+        )
         yield "Evaluation", f"{len(prepared.eval):,} examples{origin}"
         if prepared.eval_summary:
             rows, whole, in_part = count_overlap(train, prepared.eval)
@@ -86,55 +97,43 @@ def _examples(prepared: Prepared) -> Iterator[Line]:
             yield "Overlap", f"{whole:,} of {rows:,} evaluation rows are also trained on{others}"
 
 
-def _one_line(text: str) -> str:
+def _on_one_line(text: str) -> str:
+    """Return `text` on one line, with newlines, tabs and other control characters spelled out."""
     return printable(text.replace("\n", r"\n").replace("\t", r"\t").replace("\r", r"\r"))
 
 
-def _template(prepared: Prepared, tokenizer: Any) -> str:
-    if not prepared.summary.templated:
-        return f"none, as the rows are {'tokenized already' if prepared.summary.counts['tokens'] else 'plain text'}"
-    stops = ", ".join(tokenizer.convert_ids_to_tokens(prepared.stop_token_ids))
-    return f"{prepared.template_name}; answers end with {stops}"
-
-
-def _rows(summary: Summary) -> str:
+def _row_counts(summary: Summary) -> str:
+    """Return a phrase with the numbers of rows that were read, dropped, truncated or changed."""
     read, truncated = f"{summary.counts['rows']:,} read", f"{summary.counts['truncated']:,} truncated"
-    dropped = _counted(summary, _DROPPED) or ["0 dropped"]
-    return ", ".join([read, *dropped, truncated, *_counted(summary, _CHANGED)])
+    dropped = _nonzero_counts(summary, _DROPPED) or ["0 dropped"]
+    return ", ".join([read, *dropped, truncated, *_nonzero_counts(summary, _CHANGED)])
 
 
-def _counted(summary: Summary, events: dict[str, str]) -> list[str]:
+def _nonzero_counts(summary: Summary, events: dict[str, str]) -> list[str]:
+    """Return a phrase such as "3 dropped as bad" for each of `events` that occurred."""
     return [f"{summary.counts[event]:,} {text}" for event, text in events.items() if summary.counts[event]]
 
 
-def _lengths(prepared: Prepared, full: bool) -> list[Line]:
+def _length_lines(prepared: Prepared, full: bool) -> list[Line]:
+    """Return (label, text) for the examples' lengths, with a histogram if `full` and else a sparkline."""
     lengths = prepared.train.lengths
-    counts, edges = _histogram(lengths)
-    spread = f"{lengths.min():,} to {lengths.max():,} tokens, median {np.median(lengths):,.0f}"
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = (longest - shortest) // 10 + 1
+    counts = np.bincount((lengths - shortest) // width)  # [up to 10 bins]
+    spread = f"{shortest:,} to {longest:,} tokens, median {np.median(lengths):,.0f}"
     summary = f"{spread}, limit {prepared.max_length:,}" if prepared.truncates else f"{spread}, none cut"
     if not full:
         spark = "".join(_BARS[int(np.ceil(8 * count / counts.max()))] for count in counts)
         return [("Lengths", f"{summary}  {spark}")]
     lines = [("Lengths", summary)]
-    for count, low, high in zip(counts, edges, edges[1:], strict=False):
+    for count, low in zip(counts, range(shortest, longest + 1, width), strict=True):
         bar = "█" * int(np.ceil(30 * count / counts.max()))
-        lines.append(("", f"{low:>6,} - {high - 1:<6,} {bar:<30} {count:,}"))
+        lines.append(("", f"{low:>6,} - {low + width - 1:<6,} {bar:<30} {count:,}"))
     return lines
 
 
-def _histogram(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    low, high = int(lengths.min()), int(lengths.max())
-    width = (high - low) // 10 + 1
-    counts = np.bincount((lengths - low) // width)
-    return counts, low + width * np.arange(len(counts) + 1)
-
-
-def _samples(examples: Examples) -> list[Example]:
-    """The first example, one from the middle, and the longest, where truncation shows."""
-    return [examples[index] for index in sorted({0, len(examples) // 2, int(examples.lengths.argmax())})]
-
-
-def _show(example: Example, tokenizer: Any, colour: bool, full: bool) -> str:
+def _decode_with_labels_marked(example: Example, tokenizer: Any, colour: bool, full: bool) -> str:
+    """Decode an example to one shortened line, with its supervised text in green or between ⟦ and ⟧."""
     ids, width = example.input_ids.tolist(), 300 if full else 80
     runs, end, before = [], 0, ""
     for supervised, run in groupby(example.labels != IGNORED):
@@ -145,7 +144,7 @@ def _show(example: Example, tokenizer: Any, colour: bool, full: bool) -> str:
         if len(text) > width:
             text = f"{text[: width // 2]} … {text[-width // 2 :]}"
         opening, closing = (GREEN, RESET) if colour else ("⟦", "⟧")
-        runs.append(opening + _one_line(text) + closing if supervised else _one_line(text))
+        runs.append(opening + _on_one_line(text) + closing if supervised else _on_one_line(text))
         if len(runs) == (12 if full else 4):
             break
     if end < len(ids):

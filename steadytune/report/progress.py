@@ -1,7 +1,4 @@
-"""A bar on a terminal, and plain lines elsewhere.
-
-The lines that a run ends with.
-"""
+"""The progress of a run, as a bar on a terminal or as plain lines, and the summary that it ends with."""
 
 import logging
 import math
@@ -18,21 +15,26 @@ from ..checkpoint.run_state import RunState
 
 logger = logging.getLogger(__name__)
 
-_QUIET_FOR = 30.0  # Seconds without a line, at most, where the log entries are further apart.
+_MAX_SILENCE = 30.0  # Seconds without a line, at most, where the log entries are further apart.
+_CLEARLY_WORSE = 1.02  # Times the best evaluation loss. Less than this is usual between neighbouring evaluations.
 
 
 class Progress:
     def __init__(self, step: int, total: int, bar: bool) -> None:
+        """Start at `step` of `total`, with a progress bar if `bar` is set and stdout is a terminal."""
         self._total = total
         self._recent: deque[tuple[float, int]] = deque(maxlen=20)
-        self._printed = -_QUIET_FOR
+        self._printed = -_MAX_SILENCE
         shown = bar and sys.stdout.isatty()
-        form = "{percentage:3.0f}%|{bar}| {desc}"
+        bar_format = "{percentage:3.0f}%|{bar}| {desc}"
         self._bar = (
-            tqdm(total=total, initial=step, file=sys.stdout, bar_format=form, dynamic_ncols=True) if shown else None
+            tqdm(total=total, initial=step, file=sys.stdout, bar_format=bar_format, dynamic_ncols=True)
+            if shown
+            else None
         )
 
     def advance(self, step: int, loss: float, learning_rate: float, tokens: int, seconds: float, logged: bool) -> None:
+        """Show one more step with its loss, speed and time left: on the bar, and as a line if `logged` or overdue."""
         self._recent.append((seconds, tokens))
         seconds, tokens = sum(each[0] for each in self._recent), sum(each[1] for each in self._recent)
         left = tqdm.format_interval(seconds / len(self._recent) * (self._total - step))
@@ -41,21 +43,20 @@ class Progress:
         if self._bar is not None:
             self._bar.set_description_str(text, refresh=False)
             self._bar.update()
-        if logged or time.monotonic() - self._printed >= _QUIET_FOR:
+        if logged or time.monotonic() - self._printed >= _MAX_SILENCE:
             logger.log(logging.INFO if self._bar is None else logging.DEBUG, text)  # The log file has no bar.
             self._printed = time.monotonic()
 
     def close(self) -> None:
+        """Close the progress bar, if there is one."""
         if self._bar is not None:
             self._bar.close()
-
-
-_CLEARLY_WORSE = 1.02  # Times the best evaluation loss. Less than this is usual between neighbouring evaluations.
 
 
 def run_summary(
     state: RunState, out: Path, checkpoint_at: Callable[[int], Path | None], exported: dict[str, str]
 ) -> str:
+    """Return the text that a finished run prints: its tokens, time, evaluations and where the model is."""
     figures = state.figures
     work = f"{sum(figures.tokens):,} tokens in {tqdm.format_interval(state.seconds)}"
     if figures.step and figures.step[0] > 1:
@@ -63,7 +64,7 @@ def run_summary(
     lines = {"Trained": work}
     if skipped := figures.grad_norm.count(None):
         lines["Skipped"] = f"{skipped:,} of {len(figures.step):,} updates, whose fp16 gradient overflowed"
-    lines |= _evaluations(state, checkpoint_at)
+    lines |= _evaluation_lines(state, checkpoint_at)
     of_step = "" if state.exported_step == state.step else f", with the weights of step {state.exported_step}"
     lines["Model"] = f"{out}{of_step}. Try it with: steadytune chat {shlex.quote(str(out))}"
     if state.merged:
@@ -72,7 +73,8 @@ def run_summary(
     return "\n".join([f"Finished at step {state.step}.", *(f"{label:<11} {text}" for label, text in lines.items())])
 
 
-def _evaluations(state: RunState, checkpoint_at: Callable[[int], Path | None]) -> dict[str, str]:
+def _evaluation_lines(state: RunState, checkpoint_at: Callable[[int], Path | None]) -> dict[str, str]:
+    """Return the summary's lines on the last and the best evaluation, with advice if the export is worse."""
     evaluations = state.evaluations()
     if not evaluations:
         return {}

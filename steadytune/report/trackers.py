@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, Protocol, Self
+from typing import Literal, Self
 
 from ..checkpoint.run_state import RunState
 from ..config import Config
@@ -16,16 +16,7 @@ from .console import printable
 
 logger = logging.getLogger(__name__)
 
-
-Outcome = Literal["finished", "stopped", "failed"]
-
-
-class Tracker(Protocol):
-    def numbers(self, step: int, values: Mapping[str, float]) -> None: ...
-
-    def text(self, step: int, text: str) -> None: ...
-
-    def close(self, outcome: Outcome) -> None: ...
+_Outcome = Literal["finished", "stopped", "failed"]
 
 
 class _TensorBoard:
@@ -36,22 +27,23 @@ class _TensorBoard:
         folder = config.logging_dir or Path(config.output_dir, "runs")
         self._writer = SummaryWriter(str(folder), purge_step=state.step + 1 if state.step else 0)
 
-    def numbers(self, step: int, values: Mapping[str, float]) -> None:
+    def log_metrics(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
-    def text(self, step: int, text: str) -> None:
+    def log_text(self, step: int, text: str) -> None:
         # TensorBoard renders Markdown, in which only an indented block is shown as it is.
         self._writer.add_text("samples", "\n".join(f"    {line}" for line in text.split("\n")), step)
         self._writer.flush()
 
-    def close(self, outcome: Outcome) -> None:
+    def close(self, outcome: _Outcome) -> None:
         self._writer.close()
 
 
 class _Wandb:
     def __init__(self, config: Config, state: RunState) -> None:
+        """Start or resume the wandb run, offline if wandb cannot connect."""
         import wandb
 
         start = partial(
@@ -72,13 +64,13 @@ class _Wandb:
         # Given wandb's own step, a point waits for the next one, and steps that a resume repeats are dropped.
         self._run.define_metric("*", step_metric="train/global_step")
 
-    def numbers(self, step: int, values: Mapping[str, float]) -> None:
+    def log_metrics(self, step: int, values: Mapping[str, float]) -> None:
         self._run.log({**values, "train/global_step": step})
 
-    def text(self, step: int, text: str) -> None:
+    def log_text(self, step: int, text: str) -> None:
         self._run.log({"samples": text, "train/global_step": step})
 
-    def close(self, outcome: Outcome) -> None:
+    def close(self, outcome: _Outcome) -> None:
         if outcome == "stopped":
             self._run.mark_preempting()
         self._run.finish(exit_code=0 if outcome == "finished" else 1)
@@ -86,6 +78,7 @@ class _Wandb:
 
 class _Mlflow:
     def __init__(self, config: Config, state: RunState) -> None:
+        """Find this run in MLflow or create it, in a SQLite file under OUT unless MLFLOW_TRACKING_URI is set."""
         import mlflow
 
         out, local = Path(config.output_dir).resolve(), "MLFLOW_TRACKING_URI" not in os.environ
@@ -101,27 +94,24 @@ class _Mlflow:
             tags = {"steadytune_run": state.run_id}
             self._run = client.create_run(experiment, tags=tags, run_name=config.run_name).info.run_id
 
-    def numbers(self, step: int, values: Mapping[str, float]) -> None:
+    def log_metrics(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self._client.log_metric(self._run, name, value, step=step)
 
-    def text(self, step: int, text: str) -> None:
+    def log_text(self, step: int, text: str) -> None:
         self._client.log_text(self._run, text, f"samples/step-{step}.txt")
 
-    def close(self, outcome: Outcome) -> None:
-        self._client.set_terminated(
-            self._run, {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[outcome]
-        )
+    def close(self, outcome: _Outcome) -> None:
+        status = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[outcome]
+        self._client.set_terminated(self._run, status)
 
 
-_TRACKERS: dict[str, Callable[[Config, RunState], Tracker]] = {
-    "tensorboard": _TensorBoard,
-    "wandb": _Wandb,
-    "mlflow": _Mlflow,
-}
+_Tracker = _TensorBoard | _Wandb | _Mlflow
+_TRACKERS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _Wandb, "mlflow": _Mlflow}
 
 
 def tracker_names(config: Config) -> list[str]:
+    """Return the trackers that the flags ask for. Raise if one is unknown or not installed."""
     names = [name.lower() for name in config.report_to]
     if not names and config.with_tracking:
         names = ["all"]
@@ -139,10 +129,11 @@ def tracker_names(config: Config) -> list[str]:
 
 
 class Trackers:
-    """A tracker that fails is dropped with a warning. Its numbers are in trainer_state.json, its texts in the log."""
+    """The run's open trackers. One that fails is dropped with a warning, since OUT has the same numbers and texts."""
 
     def __init__(self, config: Config, state: RunState, active: bool) -> None:
-        self._open: dict[str, Tracker] = {}
+        """Start the trackers that the flags name, or none unless `active`."""
+        self._open: dict[str, _Tracker] = {}
         if not active:
             return
         for name in tracker_names(config):
@@ -152,26 +143,30 @@ class Trackers:
                 logger.warning("%s did not start, and training goes on without it: %s", name, one_line(error))
 
     def entry(self, entry: Mapping[str, float | None]) -> None:
+        """Send a log entry's numbers to every tracker, as train/NAME and eval/loss."""
         values = {
             "eval/loss" if name == "eval_loss" else f"train/{name}": value
             for name, value in entry.items()
             if name != "step" and value is not None
         }
-        self._each(lambda tracker: tracker.numbers(int(entry["step"] or 0), values))
+        self._call_each(lambda tracker: tracker.log_metrics(int(entry["step"] or 0), values))
 
     def text(self, step: int, text: str) -> None:
-        self._each(lambda tracker: tracker.text(step, printable(text)))
+        """Send the sample answers of `step` to every tracker."""
+        self._call_each(lambda tracker: tracker.log_text(step, printable(text)))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        outcome: Outcome = "finished"
+        """Close every tracker, and mark its run as finished, stopped or failed."""
+        outcome: _Outcome = "finished"
         if error is not None:
             outcome = "stopped" if isinstance(error, Stopped) else "failed"
-        self._each(lambda tracker: tracker.close(outcome))
+        self._call_each(lambda tracker: tracker.close(outcome))
 
-    def _each(self, action: Callable[[Tracker], None]) -> None:
+    def _call_each(self, action: Callable[[_Tracker], None]) -> None:
+        """Call `action` on each open tracker, and drop one that raises with a warning."""
         for name, tracker in list(self._open.items()):
             try:
                 action(tracker)

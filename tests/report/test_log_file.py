@@ -20,7 +20,7 @@ from tests.support.runs import arguments
 
 class Noisy(Callback):
     def on_log(self, entry):
-        logging.config.dictConfig({"version": 1, "disable_existing_loggers": False})  # As importing MLflow does.
+        logging.config.dictConfig({"version": 1, "disable_existing_loggers": False})  # It closes every handler.
         for name in ("transformers.models.llama", "DeepSpeed"):
             logging.getLogger(name).warning("said by %s", name)
         logging.getLogger("DeepSpeed").warning("refused %s", {"comet": {"api_key": "hush"}})

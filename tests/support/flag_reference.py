@@ -18,8 +18,8 @@ does not take.
 
 A switch stands alone or takes `True` or `False`. Where the default is blank, a switch is off and any other flag is
 unset, unless its description says what is used. The defaults are those of `train.py`, and the other entry points
-[change a few](launch.md). Axolotl's and LLaMA-Factory's keys have [a table](launch.md#coming-from-axolotl-or-llama-factory)
-of their own.
+[change a few](launch.md). Axolotl's and LLaMA-Factory's keys have
+[a table of their own](launch.md#coming-from-axolotl-or-llama-factory).
 
 This page is made by `python -m tests.support.flag_reference > docs/flags.md`."""
 _TRANSLATED = {
