@@ -84,7 +84,7 @@ _TABLE_KEYS = """base_model datasets dataset dataset_dir test_datasets eval_data
     eval_batch_size num_epochs optimizer lr_scheduler evals_per_epoch saves_per_epoch flash_attention wandb_project
     wandb_name stage sample_packing pad_to_sequence_len neat_packing dataset_prepared_path tokenized_path plot_loss"""
 TABLE_KEYS = frozenset(_TABLE_KEYS.split())
-TABLE_POINTER = 'Some keys have other names here: see "Coming from Axolotl or LLaMA-Factory" in docs/launch.md.'
+TABLE_POINTER = 'Keys have other names here. See "Coming from Axolotl or LLaMA-Factory" in docs/launch.md.'
 
 
 def note_or_refuse(name: str, words: Sequence[str]) -> str:
