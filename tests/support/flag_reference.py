@@ -12,12 +12,27 @@ _OPENING = """\
 # Flags
 
 Every flag of `train.py`, `train_mem.py`, `steadytune train` and the recipes. The same names work in a
-[configuration file](launch.md#keep-the-flags-in-a-file), and those under the groups' headings are also the fields of
-`steadytune.Config`. A switch stands alone or takes `True` or `False`. Where the default is blank, a switch is off, and
-any other flag is unset: its description then gives, after a colon, what is used instead. The defaults are those of
-`train.py`, and the other entry points [change a few](launch.md).
+[configuration file](launch.md#keep-the-flags-in-a-file). Up to the sections on other scripts' flags, the first name of
+each row is also a field of `steadytune.Config`. The names after it, such as `--max_length`, are aliases, which `Config`
+does not take.
+
+A switch stands alone or takes `True` or `False`. Where the default is blank, a switch is off and any other flag is
+unset, unless its description says what is used. The defaults are those of `train.py`, and the other entry points
+[change a few](launch.md). Axolotl's and LLaMA-Factory's keys have
+[a table of their own](launch.md#coming-from-axolotl-or-llama-factory).
 
 This page is made by `python -m tests.support.flag_reference > docs/flags.md`."""
+_TRANSLATED = {
+    "checkpointing_steps": "--save_steps N, or --save_strategy epoch.",
+    "attn_implementation": "--flash_attn, if it names FlashAttention.",
+    "dtype": "--bf16 or --fp16, unless something else sets the precision.",
+    "torch_dtype": "As --dtype.",
+    "packing": "Nothing: examples are always packed. The batch counts examples, not packs.",
+    "assistant_only_loss": "--train_on answers; with False, --train_on all.",
+    "completion_only_loss": "As --assistant_only_loss. If either is True, answers are trained.",
+    "fsdp_config": "Its strategy, offload, layer classes and activation checkpointing become the matching flags. XLA "
+    "is refused, and the log names every other key as having no effect.",
+}
 
 
 def flag_reference() -> str:
@@ -29,7 +44,7 @@ def flag_reference() -> str:
         lines.append(_row(_flags([spec.name, *spec.metadata["aliases"]]), default and f"`{default}`", help_text(spec)))
 
     lines += _heading("Other scripts' flags that are translated", "Flag", "Meaning here")
-    lines += [_row(_flags([name]), each.meaning) for name, each in translations.TRANSLATIONS.items()]
+    lines += [_row(_flags([name]), _TRANSLATED[name]) for name in translations.NAMES]
     lines += _heading("Other scripts' flags that have no effect", "Flags", "Why")
     lines += [_row(_flags(names.split()), reason) for reason, names in other_flags.HARMLESS.items()]
     lines += _heading("Other scripts' flags that are refused", "Flag", "Accepted value", "Why")
