@@ -1,29 +1,29 @@
-"""Holds the output folder for one run, once it has proved fit for checkpoints."""
+"""The lock that keeps a second run out of an output folder, and the checks that the folder can take checkpoints."""
 
 import errno
 import fcntl
 import secrets
 import shutil
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+from filelock import SoftReadWriteLock
 
 from ..distributed.world import World
 from ..errors import UserError
 from . import files
 from .store import draft_folder, names_in
 
-_VISIBLE_WITHIN = 10.0  # Seconds for a network file system to show a new file.
-_HEARTBEAT = 2.0  # Seconds.
+_VISIBLE_WITHIN = 10.0  # Seconds for a network file system to show a change.
 
 
 @contextmanager
 def claim(out: Path, world: World) -> Iterator[None]:
-    """Hold the output folder for this run, once every rank has been seen to share it."""
+    """Lock the output folder for the length of the block. Raise if it is in use, or if a rank cannot see it."""
     with ExitStack() as stack:
-        marker = world.on_rank_zero(lambda: _lock(out, stack))
+        marker = world.on_rank_zero(lambda: _lock_and_mark(out, stack))
         try:
             deadline = time.monotonic() + _VISIBLE_WITHIN
             while not (seen := marker in names_in(out)) and time.monotonic() < deadline:
@@ -41,59 +41,49 @@ def claim(out: Path, world: World) -> Iterator[None]:
         yield
 
 
-def _lock(out: Path, stack: ExitStack) -> str:
+def _lock_and_mark(out: Path, stack: ExitStack) -> str:
+    """Lock `out` until `stack` closes, delete old drafts, and return the name of a marker for the ranks to find."""
     try:
         out.mkdir(parents=True, exist_ok=True)
-        file = stack.enter_context((out / ".lock").open("a"))
-        try:
-            # The system releases this kind of lock when the process dies, and forked workers do not inherit it.
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise _taken(out) from None
-            stack.enter_context(_heartbeat(out))
+        if not _try_lock(out / ".lock", stack):
+            raise UserError(f"Another run is writing to {out}. Stop it, or give another --output_dir.")
         for leftover in out.glob(".steadytune-*"):  # Of a run that was killed while writing or deleting.
             if leftover.is_dir():
                 shutil.rmtree(leftover)
             else:
                 leftover.unlink()
+        _check_saving_works(out)
         marker = out / f".steadytune-{secrets.token_hex(8)}"
-        _rehearse_a_save(out)
         marker.touch()
     except OSError as error:
-        raise UserError(f"Cannot write to --output_dir {out}: {error.strerror}.") from None
+        raise UserError(f"Cannot write to --output_dir {out}: {error.strerror or error}.") from None
     return marker.name
 
 
-@contextmanager
-def _heartbeat(out: Path) -> Iterator[None]:
-    """For a file system without locks. A run keeps writing its token to a file, so a newcomer's does not last."""
-    path, token, ended = out / ".lock", secrets.token_hex(8), threading.Event()
-    path.write_text(token)
-    time.sleep(_VISIBLE_WITHIN)
-    if path.read_text() != token:
-        raise _taken(out)
-
-    def beat() -> None:
-        while not ended.wait(_HEARTBEAT):
-            with suppress(OSError):  # A save reports what is wrong with the disk.
-                path.write_text(token)
-
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
+def _try_lock(path: Path, stack: ExitStack) -> bool:
+    """Take the lock at `path` until `stack` closes. Return False if a live run holds it."""
+    file = stack.enter_context(path.open("a"))
     try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
+        # The system releases this kind of lock when the process dies, and forked workers do not inherit it.
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN):
+            return False
+    # The file system has no locks. This soft lock expires when its holder dies. filelock's others can outlast a killed
+    # run for good: FileLock's fallback if it ran on another node, and SoftFileLease without RENAME_EXCHANGE, as on NFS.
+    soft = SoftReadWriteLock(
+        path, is_singleton=False, heartbeat_interval=_VISIBLE_WITHIN / 5, stale_threshold=_VISIBLE_WITHIN
+    )
+    try:
+        stack.enter_context(soft.write_lock(timeout=2 * _VISIBLE_WITHIN))
+    except TimeoutError:
+        return False
+    return True
 
 
-def _taken(out: Path) -> UserError:
-    return UserError(f"Another run is writing to {out}. Stop it, or give another --output_dir.")
-
-
-def _rehearse_a_save(out: Path) -> None:
-    """Object stores that are mounted as folders take files, and then refuse to rename or flush them."""
+def _check_saving_works(out: Path) -> None:
+    """Raise unless a folder in `out` can be written, flushed and renamed. Mounted object stores may refuse that."""
     draft, final = draft_folder(out, "trial"), draft_folder(out, "trial-renamed")
     try:
         draft.mkdir()
