@@ -192,11 +192,14 @@ def test_a_second_run_is_kept_out_where_the_file_system_has_no_locks(tmp_path, m
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
     monkeypatch.setattr(lock.fcntl, "lockf", unsupported)
-    monkeypatch.setattr(lock, "_HEARTBEAT", 0.01)
     monkeypatch.setattr(lock, "_VISIBLE_WITHIN", 0.4)
     for _ in range(2):  # What the first run leaves behind does not keep a later one out.
         with lock.claim(tmp_path, World()), pytest.raises(UserError, match="Another run is writing"):
             lock.claim(tmp_path, World()).__enter__()
+    with lock.claim(tmp_path, World()):
+        shutil.copytree(tmp_path / ".lock.rw", tmp_path / "killed" / ".lock.rw")  # Held, with no live holder.
+    with lock.claim(tmp_path / "killed", World()):
+        pass
 
 
 def _not_finite(configs, token):
