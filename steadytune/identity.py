@@ -17,7 +17,7 @@ class DataIdentity:
     fingerprint: str
     day: str | None = None
     max_length: int | None = None  # To which examples are cut.
-    flags: dict[str, Any] | None = None
+    flags: dict[str, Any] = field(default_factory=dict)
     sources: list[str] = field(default_factory=list)  # A hash of each file or dataset that was read.
     labelled_by: str | None = None  # A hash of steadytune's own files.
     thinking: list[list[Any]] = field(default_factory=list)
@@ -40,7 +40,7 @@ class AdapterIdentity:
     # Those of `tokens` that train because they look untrained, or None before the weights are loaded.
     untrained_tokens: list[int] | None = field(default_factory=list)
     first_weights: str | None = ""  # A hash of the adapter that the run began from. "" where it was not recorded.
-    experts_left_out: bool | None = None
+    experts_left_out: bool = False
     other_ranks: dict[str, int] | None = None
     undecided_layers: list[str] = field(default_factory=list)  # Adapted or not, as the continued run has them.
 

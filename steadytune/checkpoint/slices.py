@@ -56,17 +56,6 @@ def write_state(folder: Path, slices: Mapping[str, Slice], world: World) -> dict
     return {name: write_pieces(folder / name, entries, checked(), {"starts": starts})}
 
 
-def first_not_finite(path: Path) -> str | None:
-    """The key of a tensor in a state file that has NaN or infinity."""
-    with safe_open(path, "pt") as file:
-        keys = file.keys()
-    for key in keys:
-        with safe_open(path, "pt") as file:  # Opened for each, so that pages that were read do not stay mapped.
-            if not is_finite(file.get_tensor(key)):
-                return key
-    return None
-
-
 class SavedState:
     """The `StateReader` of one of our checkpoints."""
 

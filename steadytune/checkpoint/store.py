@@ -25,7 +25,8 @@ from . import files
 from .foreign.detect import foreign_step
 from .manifest import Damaged, Manifest, read_manifest
 from .run_state import RunState
-from .slices import first_not_finite, write_state
+from .slices import write_state
+from .upgrade import unchecked_non_finite_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -127,7 +128,7 @@ def find_damage(folder: Path, world: World) -> str | None:
             for name in sorted(expected, key=lambda name: -expected[name]["bytes"])[world.rank :: world.size]:
                 path = folder / name
                 _check_file(path, expected[name])
-                if path.match(STATE_FILES) and _saved_unchecked(folder) and (key := first_not_finite(path)):
+                if path.match(STATE_FILES) and (key := unchecked_non_finite_tensor(path)):
                     raise Damaged(f"{key} has values that are not finite")
         except Damaged as damage:
             problem = str(damage)
@@ -140,12 +141,6 @@ def verified_state(folder: Path) -> RunState | None:
         _check_file(folder / TRAINER_STATE, read_manifest(folder).files[TRAINER_STATE])
         return RunState.read(folder)
     return None
-
-
-def _saved_unchecked(folder: Path) -> bool:
-    """Release 0.1, whose runs had no id, saved whatever the state held."""
-    state = RunState.read(folder)
-    return state is None or state.run_id is None
 
 
 def _check_file(path: Path, expected: dict[str, Any]) -> None:

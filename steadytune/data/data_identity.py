@@ -25,7 +25,7 @@ def data_differences(saved: DataIdentity, current: DataIdentity) -> list[str]:
     """Describe how the examples differ, with the causes that are known. Empty if they are the same."""
     if saved.fingerprint == current.fingerprint:
         return []
-    causes = list(changed_flags(saved, current.flags or {}).values())
+    causes = list(changed_flags(saved, current.flags).values())
     if sources_changed(saved, current.sources):
         causes.append("the rows that were read have changed")
     cause = "; ".join(causes) or "the template, the tokenizer and the max length count too"
@@ -41,7 +41,7 @@ def changed_flags(saved: DataIdentity, flags: Mapping[str, str]) -> dict[str, st
     """For each of `flags` that the run recorded with another value, a phrase that says so."""
     return {
         name: f"--{name} was {value}, and is now {flags[name]}"
-        for name, value in (saved.flags or {}).items()
+        for name, value in saved.flags.items()
         if flags.get(name, value) != value
     }
 

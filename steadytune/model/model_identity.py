@@ -28,13 +28,6 @@ _INCIDENTAL = (
     "eos_token_id",
     "pad_token_id",
 )
-# What an identity means by leaving one of these out.
-_FLAGS_IF_ABSENT: dict[str, Any] = {
-    "use_rslora": False,
-    "use_dora": False,
-    "lora_modules_to_save": [],
-    "quantize_moe_experts": False,
-}
 
 
 def model_identity(
@@ -137,7 +130,7 @@ def adapter_differences(old: AdapterIdentity | None, new: AdapterIdentity | None
         return []
     if old is None or new is None:
         return [f"it trained {'the whole model' if old is None else 'a LoRA adapter'}, and this run does not"]
-    old_flags, new_flags = _FLAGS_IF_ABSENT | old.flags, _FLAGS_IF_ABSENT | new.flags
+    old_flags, new_flags = dict(old.flags), dict(new.flags)
     for flags in (old_flags, new_flags):
         flags["lora_target_modules"] = sorted(set(flags["lora_target_modules"]) - set(new.undecided_layers))
     found = [

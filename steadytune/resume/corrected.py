@@ -77,7 +77,7 @@ def _changed_labelling(saved: DataIdentity, current: DataIdentity | None, config
         return changed
     # Where a checkpoint stands in for the base, the data is read under other flags than the command's. A run may have
     # recorded either.
-    as_read = changed_flags(saved, current.flags or {})
+    as_read = changed_flags(saved, current.flags)
     return {name: phrase for name, phrase in changed.items() if name in as_read}
 
 

@@ -102,12 +102,9 @@ def _with_experts_held_as(recorded: dict[str, Any], config: Config) -> Config:
 def _with_experts_adapted_as(begun: RunState | None, config: Config) -> Config:
     """Before --lora_target_parameters, experts had an adapter only where peft gave them one. Such runs go on so."""
     adapter = begun.identity.adapter if begun else None
-    if not (config.lora and adapter) or config.lora_target_parameters:
-        return config
-    left_out = adapter.experts_left_out
-    if left_out is None:
-        left_out = "experts" not in adapter.flags["lora_target_modules"]
-    return replace(config, lora_target_parameters=NO_PARAMETERS) if left_out else config
+    if config.lora and adapter and adapter.experts_left_out and not config.lora_target_parameters:
+        return replace(config, lora_target_parameters=NO_PARAMETERS)
+    return config
 
 
 def _adapter_flags(state: RunState | None) -> dict[str, Any]:
