@@ -20,6 +20,7 @@ from ..checkpoint.model_files import holds_model
 from ..checkpoint.run_state import RunState
 from ..checkpoint.slices import SavedState
 from ..checkpoint.store import open_checkpoint
+from ..checkpoint.upgrade import upgrade_model_config
 from ..errors import UserError
 from ..file_names import CONSTANTS
 from ..model.assets import ModelAssets, lacks_base_files
@@ -66,8 +67,7 @@ def export_checkpoint(
     run = RunState.read(folder) or RunState(Plan(**manifest.plan), manifest.identity, step=manifest.step)
     sources = Sources(base.name, revision=base.revision, cache_dir=base.cache_dir)
     assets = ModelAssets.read(folder, trust_remote_code, sources, run.plain_text)
-    if base.altered and base.tensor_names is None:
-        _state_stretch_once(assets.config.get_text_config(), run)
+    upgrade_model_config(assets.config.get_text_config(), base, run.label_flags)
     checker = Checker(assets, base, Probe.of(assets) if check else None)
     if run.first_probe_loss is not None or run.initial_weights:  # What it gained itself shows only on its rows.
         checker.most_gain = 0
@@ -86,14 +86,6 @@ def export_checkpoint(
     logger.info("Wrote %s from %s.", target, folder)
     if check:
         logger.info("\n".join(f"{label:<11} {text}" for label, text in notes.items()))
-
-
-def _state_stretch_once(config: Any, run: RunState) -> None:
-    """Earlier checkpoints have the factor of a stretch multiplied into max_position_embeddings as well."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    length = run.label_flags.get("model_max_length") or 0
-    if rope.get("rope_type") == "linear" and length <= config.max_position_embeddings:
-        config.max_position_embeddings //= int(rope["factor"])
 
 
 def _export_whole(
