@@ -28,12 +28,12 @@ _COMPANIONS = re.compile(
 
 
 def index_of(name: str) -> str:
-    """The file that lists the shards, where the weights are too large for the one file `name`."""
+    """Return the name of the index file that lists the shards of the weights file `name`."""
     return f"{name}.index.json"
 
 
 def is_weight_file(name: str, formats: tuple[str, ...] = MODEL_FORMATS + ADAPTER_FORMATS) -> bool:
-    """Whether `name` is one of `formats`, the index of its shards, or a shard as transformers names them.
+    """Return whether `name` is one of `formats`, the index of its shards, or a shard as transformers names them.
 
     An index may give its shards any names, which `weight_names` of `checkpoint/model_files.py` follows.
     """
@@ -41,11 +41,11 @@ def is_weight_file(name: str, formats: tuple[str, ...] = MODEL_FORMATS + ADAPTER
 
 
 def is_companion(name: str) -> bool:
-    """Whether loaders read a file of this name beside the weights."""
+    """Return whether `name` is a configuration, tokenizer or template file that loaders read beside the weights."""
     return bool(_COMPANIONS.fullmatch(name))
 
 
 def is_reserved(name: str) -> bool:
-    """Whether a loader or a run would take a file of this name for one of its own."""
+    """Return whether a loader or a run would take a file of this name for one of its own."""
     of_a_run = name in (MANIFEST, CONSTANTS, TRAINER_STATE, OUTPUT_RECORD) or fnmatchcase(name, STATE_FILES)
     return of_a_run or is_weight_file(name) or is_companion(name)

@@ -1,4 +1,4 @@
-"""The hash of files and settings. Checkpoints store it, so what it gives for an input must never change."""
+"""The hashes of files and settings. Checkpoints store them, so the hash of an input must never change."""
 
 import hashlib
 import json

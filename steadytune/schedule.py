@@ -1,4 +1,4 @@
-"""A run's plan: how many updates it makes, on how many examples, at which rate, and what falls due after each."""
+"""A run's plan: its number of updates, its global batch, its learning rates, and when it saves or evaluates."""
 
 import inspect
 import math
@@ -49,23 +49,23 @@ class Plan:
         return math.ceil(self.examples / self.global_batch)
 
     def position(self, step: int) -> int:
-        """How many updates of the data order, counted through all epochs, lie behind a run that is at `step`."""
+        """Return how many batches of the data order, counted through all epochs, a run at `step` has used."""
         return step - self.data_offset
 
     def fixed_on_resume(self) -> dict[str, int]:
-        """The fields that a resumed run takes from its checkpoint, whatever the flags say."""
+        """Return the fields that a resumed run takes from its checkpoint, whatever the flags say."""
         return {name: getattr(self, name) for name in _FIXED_ON_RESUME}
 
     def learning_rate_at(self, step: int) -> float:
-        """The learning rate of update `step`, counted from 0."""
-        factor = self._warmup(step) if step < self.warmup_steps else self._schedule(step)
+        """Return the learning rate of update `step`, counted from 0."""
+        factor = self._warmup_factor(step) if step < self.warmup_steps else self._schedule(step)
         since_rewarm = step - self.rewarm_from
         if 0 <= since_rewarm < self.rewarm_steps:
             factor *= (since_rewarm + 1) / self.rewarm_steps
         return self.learning_rate * factor
 
-    def _warmup(self, step: int) -> float:
-        """The share of the peak rate, a step ahead of transformers, whose warm-up wastes an update at 0."""
+    def _warmup_factor(self, step: int) -> float:
+        """Return the share of the peak learning rate, a step ahead of transformers, which wastes an update at 0."""
         if self.lr_scheduler_type == "cosine_warmup_with_min_lr":  # Ahead already, or it starts at warmup_lr_rate.
             return self._schedule(step)
         if self.lr_scheduler_type == "constant" or step + 1 == self.warmup_steps:
@@ -74,6 +74,7 @@ class Plan:
 
     @cached_property
     def _schedule(self) -> Callable[[int], float]:
+        """Return transformers' function from a step to the share of the peak learning rate."""
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=self.learning_rate)
         scheduler = get_scheduler(
             self.lr_scheduler_type, optimizer, self.warmup_steps, self.total_steps, dict(self.lr_scheduler_kwargs)
@@ -81,25 +82,22 @@ class Plan:
         return scheduler.lr_lambdas[0]
 
     def due(self, strategy: str, every: float, done: int) -> bool:
-        """Whether something that follows `strategy` happens after `done` updates. All happen after the last."""
+        """Return whether a save, log or evaluation under `strategy` follows `done` updates. All follow the last."""
         if strategy == "no":
             return False
         counted = self.position(done) if strategy == "epoch" else done
         return done == self.total_steps or counted % self.interval(strategy, every) == 0
 
     def interval(self, strategy: str, every: float) -> int:
-        """The updates between two times that something falls due."""
-        return self.steps_per_epoch if strategy == "epoch" else max(_count(every, self.total_steps), 1)
+        """Return the number of updates between two saves, logs or evaluations under `strategy`."""
+        return self.steps_per_epoch if strategy == "epoch" else max(_as_updates(every, self.total_steps), 1)
 
 
-def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, int]) -> Plan:
-    """`kept` holds the fields that a resumed run takes from its checkpoint."""
+def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, Any]) -> Plan:
+    """Compute the global batch, updates and schedule from the flags. `kept` has the fields that a resume keeps."""
     batch = config.per_device_train_batch_size
-    if kept.get("global_batch"):
-        wanted = kept["global_batch"]
-    elif config.global_batch_size:
-        wanted = config.global_batch_size
-    else:
+    wanted = kept.get("global_batch") or config.global_batch_size
+    if not wanted:
         wanted = batch * ranks * clamp_accumulation(examples, batch, config.gradient_accumulation_steps, ranks)
     global_batch = min(wanted, examples)
     total = config.max_steps
@@ -108,7 +106,7 @@ def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, int])
         total = max(in_epochs + kept.get("data_offset", 0), 1)
     if total > LARGEST_COUNT:
         raise UserError(f"--num_train_epochs asks for more than the limit of {LARGEST_COUNT:g} updates.")
-    warmup = _count(config.warmup_steps, total) if config.warmup_steps else math.ceil(config.warmup_ratio * total)
+    warmup = _as_updates(config.warmup_steps, total) if config.warmup_steps else math.ceil(config.warmup_ratio * total)
     plan = Plan(
         examples=examples,
         total_steps=total,
@@ -125,8 +123,7 @@ def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, int])
         order_seed=config.order_seed,
         global_batch=global_batch,
     )
-    from_checkpoint: dict[str, Any] = {name: value for name, value in kept.items() if name != "global_batch"}
-    plan = replace(plan, **from_checkpoint)
+    plan = replace(plan, **{**kept, "global_batch": global_batch})
     try:
         for step in (0, total - 1):  # transformers finds fault with a schedule's arguments only when it is used.
             plan.learning_rate_at(step)
@@ -154,6 +151,6 @@ def refuse_ignored_arguments(plan: Plan) -> None:
         raise UserError(f"{key} in --lr_scheduler_kwargs would be ignored {when}. Leave it out.")
 
 
-def _count(value: float, total: int) -> int:
-    """transformers reads a value below 1 as a share of all updates."""
+def _as_updates(value: float, total: int) -> int:
+    """Return `value` as a number of updates. As in transformers, a value below 1 is a share of `total`."""
     return math.ceil(value * total) if value < 1 else int(value)

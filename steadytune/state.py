@@ -21,20 +21,21 @@ class StateReader(Protocol):
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """The full shape of each trained parameter, named as in `model.named_parameters()`."""
+        """Return the full shape of each trained parameter, named as in `model.named_parameters()`."""
 
     def read(self, kind: Kind, name: str, start: int, stop: int) -> torch.Tensor:
-        """Elements `start` to `stop` of the flattened tensor, on the CPU. The caller copies and never writes to it."""
+        """Return elements `start` to `stop` of the flattened tensor, on the CPU. The caller must not write to them."""
 
 
 class Encoding:
-    """How fp32 values are kept in tensors. This one keeps them as they are."""
+    """How fp32 values are stored in tensors. This base class stores them as they are."""
 
     def decode(self, tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        """Return the fp32 values that the stored `tensors` stand for."""
         return tensors[0]
 
     def encode(self, values: torch.Tensor, offset: float | torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """To round, `offset` of a unit is added to a magnitude and the rest cut off. So 0.5 gives the nearest."""
+        """Return tensors that store fp32 `values`. Rounding adds `offset` of a unit and truncates: 0.5 is nearest."""
         return (values,)
 
 
@@ -60,24 +61,26 @@ class Slice:
 
     @property
     def block(self) -> int:
+        """Return the number of elements in one block."""
         return math.prod(self.tensors[0].shape[1:])
 
     def between(self, start: int, stop: int) -> "Slice":
-        """The part of it from element `start` of the whole tensor to `stop`, each moved back to a block's start."""
+        """Return a view of elements `start` to `stop` of the whole tensor, each rounded down to a block's start."""
         first, last = (max(index - self.start, 0) // self.block for index in (start, stop))
         tensors = tuple(tensor[first:last] for tensor in self.tensors)
         return replace(self, start=self.start + first * self.block, tensors=tensors)
 
     def pieces(self, size: int = _PIECE) -> Iterator["Slice"]:
-        """Parts that are small enough to widen."""
+        """Yield consecutive views of about `size` elements, so that each takes little memory in fp32."""
         size = max(size // self.block, 1) * self.block
         return (self.between(start, start + size) for start in range(self.start, self.stop, size))
 
     def read(self) -> torch.Tensor:
-        """On the slice's device. It may be the live state, and changes nothing for certain until it is written."""
+        """Return the values as flat fp32, on their device. This may be a copy or a view: use `write` to change them."""
         return self.encoding.decode(self.tensors).view(-1)
 
     def write(self, values: torch.Tensor, offset: float = 0.5) -> None:
+        """Encode `values` and store them in place, rounded by `offset` as in `Encoding.encode`."""
         shaped = values.to(self.tensors[0].device).float().reshape(self.tensors[0].shape)
         for tensor, encoded in zip(self.tensors, self.encoding.encode(shaped, offset), strict=True):
             tensor.copy_(encoded)
@@ -89,12 +92,12 @@ class Counters(NamedTuple):
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """`torch.zeros`, for large state. On a CPU, torch would write each page, while NumPy takes pages that are zero."""
+    """Return `torch.zeros`, but on a CPU from NumPy, which takes zeroed pages where torch would write each one."""
     if device.type != "cpu" or not math.prod(shape):
         return torch.zeros(tuple(shape), dtype=dtype, device=device)
     return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(tuple(shape))
 
 
 def is_finite(values: torch.Tensor) -> bool:
-    """A sum is the quickest pass. Large finite values can overflow it too, so a failure gets a second look."""
+    """Return whether no value is NaN or infinite. A sum is quickest, but may overflow, so a failure is rechecked."""
     return bool(values.sum().isfinite()) or bool(torch.stack(values.aminmax()).isfinite().all())

@@ -1,6 +1,6 @@
-"""steadytune_files.json: which files of a folder a run wrote, so that it replaces those and no others.
+"""A folder that receives a run's files, and steadytune_files.json, which records the files that the run wrote.
 
-A folder that receives a run's files. A file that the run did not write is moved aside, never replaced.
+A run replaces only those. Any other file in the way is moved aside.
 """
 
 import filecmp
@@ -21,20 +21,27 @@ from ..hashing import hash_file
 from . import files, store
 from .model_files import holds_whole_model, weight_files
 
+logger = logging.getLogger(__name__)
+
+_ASIDE = "moved-aside"
+_EXPORT_ADVICE = "`steadytune checkpoint export` can write the model from a checkpoint."
+
 
 @dataclass(frozen=True)
-class Version:
-    """A file's content. The time saves reading a model again to see that nobody has changed it."""
+class FileVersion:
+    """A file's size and checksum. The time saves hashing a model again to see that nobody has changed it."""
 
     bytes: int
     xxh3_128: str
     modified_ns: int
 
     @classmethod
-    def of(cls, path: Path) -> "Version":
+    def of(cls, path: Path) -> "FileVersion":
+        """Return the size, checksum and modification time of the file."""
         return cls(**files.describe(path), modified_ns=path.stat().st_mtime_ns)
 
     def matches(self, path: Path) -> bool:
+        """Return whether the file still has this content."""
         status = path.stat()
         if status.st_size != self.bytes:
             return False
@@ -45,7 +52,7 @@ class Version:
 class OutputRecord:
     run_id: str | None
     # While a file is being replaced it has two versions, so that either is known after a kill.
-    files: dict[str, list[Version]] = field(default_factory=dict)
+    files: dict[str, list[FileVersion]] = field(default_factory=dict)
     model_step: int = 0  # How far the run had come when the folder's model was written.
     superseded: bool = False  # The run has gone back to before that model, which is therefore kept.
     exporting: bool = False  # From the first file of an export until the run is marked as finished.
@@ -54,8 +61,8 @@ class OutputRecord:
     uploaded: list[str] = field(default_factory=list)  # The SHA-256 of each file of weights sent to the Hub.
     accepted_data: str | None = None  # The fingerprint of corrected labels that the user has agreed to go on with.
 
-    def has(self, folder: Path, name: str) -> bool:
-        """Whether the file is as the run wrote it."""
+    def is_unchanged(self, folder: Path, name: str) -> bool:
+        """Return whether the run wrote the file `name` in `folder`, and nobody has changed it since."""
         path = folder / name
         if path.is_symlink() or not path.is_file():
             return False
@@ -66,31 +73,26 @@ class OutputRecord:
 
     @classmethod
     def read(cls, folder: Path) -> "OutputRecord | None":
+        """Read steadytune_files.json in `folder`. Return None if it is missing or damaged."""
         try:
-            return _SHAPE.validate_python(files.read_json(folder / OUTPUT_RECORD))
+            return _SCHEMA.validate_python(files.read_json(folder / OUTPUT_RECORD))
         except ValidationError:
             return None
 
 
-_SHAPE = TypeAdapter(OutputRecord)
+_SCHEMA = TypeAdapter(OutputRecord)
 
 
 def is_whole_export(folder: Path) -> bool:
-    """Whether the weights open, and no file that was written for a loader is missing or cut short. Edits are fine."""
+    """Return whether the weights open, and no exported configuration or tokenizer file is missing or cut short."""
     record = OutputRecord.read(folder) or OutputRecord(None)
     for name in filter(is_companion, record.files):
         path = folder / name
         if not path.is_file():
             return False
-        if path.suffix == ".json" and not record.has(folder, name) and not files.read_json(path):
+        if path.suffix == ".json" and not record.is_unchanged(folder, name) and not files.read_json(path):
             return False
     return holds_whole_model(folder)
-
-
-logger = logging.getLogger(__name__)
-
-ASIDE = "moved-aside"
-_EXPORT_ADVICE = "`steadytune checkpoint export` can write the model from a checkpoint."
 
 
 @dataclass(frozen=True)
@@ -100,15 +102,16 @@ class Destination:
     step: int = 0  # How far the run has come.
 
     def inside(self, name: str) -> "Destination":
+        """Return the same run's destination for the subfolder `name`."""
         return replace(self, path=self.path / name)
 
     def is_foreign(self, name: str) -> bool:
-        """Whether the folder has a file of this name that this run did not write, or that was changed since."""
-        return os.path.lexists(self.path / name) and not self._record().has(self.path, name)
+        """Return whether the folder has a file `name` that this run did not write, or that was changed since."""
+        return os.path.lexists(self.path / name) and not self._record().is_unchanged(self.path, name)
 
     @contextmanager
     def publishing(self, advice: str = _EXPORT_ADVICE) -> Iterator[Path]:
-        """A draft whose files move into the folder once all are written, so that a failure leaves what was there."""
+        """Yield a draft folder, and move its files into place if the block succeeds. A failure changes nothing."""
         draft = store.draft_folder(self.path, "files")
         with files.writing(self.path, advice):
             shutil.rmtree(draft, ignore_errors=True)
@@ -120,17 +123,19 @@ class Destination:
                 shutil.rmtree(draft, ignore_errors=True)
 
     def note(self, **changes: Any) -> None:
-        """Change fields of the folder's record."""
+        """Change fields of the folder's steadytune_files.json."""
         with files.writing(self.path):
-            self._write(replace(self._record(), **changes))
+            self._write_record(replace(self._record(), **changes))
 
     def _record(self) -> OutputRecord:
-        found = OutputRecord.read(self.path)
-        if found and self.run_id and found.run_id == self.run_id:
-            return found
+        """Return the folder's record if it is this run's, and else an empty one."""
+        record = OutputRecord.read(self.path)
+        if record and self.run_id and record.run_id == self.run_id:
+            return record
         return OutputRecord(self.run_id)
 
     def _publish(self, draft: Path) -> None:
+        """Move the draft's files into the folder and record them. Files in the way that must be kept go aside."""
         record = self._record()
         names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file())
         is_model = bool(weight_files(draft))
@@ -141,18 +146,18 @@ class Destination:
             old_companions = [path.name for path in self.path.iterdir() if is_companion(path.name)]
         replaced = [name for name in names if os.path.lexists(self.path / name)]
         in_the_way = sorted({*old_weights, *old_companions, *replaced})
-        foreign = [name for name in in_the_way if not record.has(self.path, name)]
+        foreign = [name for name in in_the_way if not record.is_unchanged(self.path, name)]
         if old_weights and (record.superseded or set(foreign) & set(old_weights)):
             self.move_aside(in_the_way)  # With its configuration and tokenizer, so that it still loads.
         else:
-            self.move_aside([name for name in foreign if not _same(self.path / name, draft / name)])
+            self.move_aside([name for name in foreign if not _same_content(self.path / name, draft / name)])
 
         for name in names:
             files.sync(draft / name)
-        versions = {name: Version.of(draft / name) for name in names} if self.run_id else {}
+        versions = {name: FileVersion.of(draft / name) for name in names} if self.run_id else {}
         for name, version in versions.items():
             record.files.setdefault(name, []).append(version)
-        self._write(record)
+        self._write_record(record)
         for name in names:
             _move(draft / name, self.path / name)
         for stale in set(in_the_way) - set(names):
@@ -161,18 +166,19 @@ class Destination:
         record.files |= {name: [version] for name, version in versions.items()}
         if is_model:
             record.model_step, record.superseded = self.step, False
-        self._write(record)
+        self._write_record(record)
         files.sync(self.path)
 
-    def _write(self, record: OutputRecord) -> None:
+    def _write_record(self, record: OutputRecord) -> None:
         if self.run_id:
             record.write(self.path)
 
     def move_aside(self, names: list[str]) -> None:
+        """Move the named files into moved-aside/, or a numbered folder like it where none is in the way, and warn."""
         if not names:
             return
         for number in count(1):
-            aside = self.path / (ASIDE if number == 1 else f"{ASIDE}-{number}")
+            aside = self.path / (_ASIDE if number == 1 else f"{_ASIDE}-{number}")
             if not aside.is_file() and not any(os.path.lexists(aside / name) for name in names):
                 break
         for name in names:
@@ -185,5 +191,5 @@ def _move(source: Path, target: Path) -> None:
     source.replace(target)
 
 
-def _same(present: Path, new: Path) -> bool:
+def _same_content(present: Path, new: Path) -> bool:
     return present.is_file() and new.is_file() and filecmp.cmp(present, new, shallow=False)

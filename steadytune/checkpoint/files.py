@@ -1,4 +1,4 @@
-"""Durable files. The safetensors library writes only tensors that are all in memory, so streaming is done here."""
+"""Reading and durable writing of files. safetensors writes only tensors that are all in memory, so this streams."""
 
 import errno
 import json
@@ -21,25 +21,30 @@ _CODES = {dtype: code for code, dtype in str_to_torch_dtype.items()}  # As the h
 
 
 class Entry(NamedTuple):
+    """A tensor's line in the header of a safetensors file."""
+
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
 
     @property
     def size(self) -> int:
+        """Return the tensor's size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
 def entries_of(tensors: Mapping[str, torch.Tensor]) -> list[Entry]:
+    """Return the name, dtype and shape of each tensor, for a safetensors header."""
     return [Entry(name, value.dtype, tuple(value.shape)) for name, value in tensors.items()]
 
 
 def write_tensors(
     path: Path, entries: list[Entry], tensors: Iterator[torch.Tensor], metadata: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Write a safetensors file, taking one of `tensors` for each entry. Returns what `describe` would."""
+    """Stream a safetensors file, taking one of `tensors` for each entry. Return its size and checksum."""
 
     def pieces() -> Iterator[torch.Tensor]:
+        """Yield each tensor in flat pieces of its entry's dtype. Raise if its shape is not the entry's."""
         for entry in entries:
             tensor = next(tensors)
             if tuple(tensor.shape) != entry.shape:
@@ -53,7 +58,7 @@ def write_tensors(
 def write_pieces(
     path: Path, entries: list[Entry], pieces: Iterable[torch.Tensor], metadata: Mapping[str, str]
 ) -> dict[str, Any]:
-    """The same from flat `pieces` in their entries' dtypes, which follow each other as in the file."""
+    """Stream a safetensors file from flat `pieces`, in the entries' order and dtypes. Return its size and checksum."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for entry in entries:
@@ -67,6 +72,7 @@ def write_pieces(
 
 
 def _write(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
+    """Write the byte `pieces` to `path`, flush it to the disk, and return its size and checksum."""
     digest, sent = new_hash(), 0
     with open(path, "wb") as file:
         for piece in pieces:
@@ -83,11 +89,12 @@ def _write(path: Path, pieces: Iterable[Any]) -> dict[str, Any]:
 
 
 def describe(path: Path) -> dict[str, Any]:
+    """Return the file's size and checksum, as the manifest records them."""
     return {"bytes": path.stat().st_size, "xxh3_128": hash_file(path)}
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in `path`, or an empty one: a writer that was killed leaves such files missing or cut short."""
+    """Return the JSON object in `path`, or an empty one if the file is missing, damaged or holds no object."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -96,7 +103,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Readers see the old content or the new, never a part."""
+    """Write JSON atomically: readers see the old content or the new, never a part."""
     draft = path.with_name(f".{path.name}.partial")
     try:
         _write(draft, [json.dumps(content, indent=1).encode() + b"\n"])
@@ -120,7 +127,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def writing(what: object, advice: str = "") -> Iterator[None]:
-    """Turn the operating system's refusal into a message."""
+    """Turn an operating system's error in the block into a `RunError` that says `what` cannot be written."""
     try:
         yield
     except Exception as error:

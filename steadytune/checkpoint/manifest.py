@@ -36,14 +36,16 @@ class Manifest:
     files: dict[str, dict[str, Any]]
 
     def write(self, folder: Path) -> None:
+        """Write manifest.json into `folder`, with the format's version and a checksum."""
         content = {"format": "steadytune", "version": VERSION, **asdict(self)}
         files.write_json(folder / MANIFEST, content | {"checksum": hash_json(content)})
 
 
-_SHAPE = TypeAdapter(Manifest)  # It ignores the fields that only earlier releases recorded.
+_SCHEMA = TypeAdapter(Manifest)  # It ignores the fields that only earlier releases recorded.
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read a checkpoint's manifest.json in today's form. Raise `Damaged` if it is missing or fails its checksum."""
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
     except FileNotFoundError:
@@ -63,4 +65,4 @@ def read_manifest(folder: Path) -> Manifest:
     if checksum != hash_json(content):
         raise Damaged(f"{MANIFEST} does not match its checksum")
     upgrade_manifest(content)
-    return _SHAPE.validate_python(content)
+    return _SCHEMA.validate_python(content)

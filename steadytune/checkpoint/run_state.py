@@ -53,7 +53,7 @@ class RunState:
     seconds: float = 0.0
     first_eval_loss: float | None = None  # Before the first update.
     first_probe_loss: float | None = None  # On the rows that check the export, where it began from trained weights.
-    eval_fingerprint: str | None = None
+    eval_fingerprint: str | None = None  # None if unknown, or if there is no evaluation data.
     comparable_from: int = 0  # Entries of the log before this index were evaluated on other data.
     folder: str | None = None  # The output folder, beside which the paths below may have moved since.
     best_checkpoint: str | None = None
@@ -62,13 +62,13 @@ class RunState:
     named_start: str | None = None  # The last --resume_from_checkpoint.
     # What that flag named before a stop for corrected labels, and what it was to name after. Either command goes on.
     other_starts: list[str] = field(default_factory=list)
-    initial_weights: str | None = None  # --init_from_checkpoint, or "" for none. None where it was not recorded.
-    base: BaseRecord | None = None
+    initial_weights: str | None = None  # --init_from_checkpoint, or "" for none. None if unknown.
+    base: BaseRecord | None = None  # None if unknown.
     plain_text: bool = False
     system_prompt: str | None = None  # The one that every row has. This and the next are for `steadytune chat`.
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # Those of most answers.
     label_flags: dict[str, Any] = field(default_factory=dict)  # So that `steadytune eval` labels rows as the run did.
-    settings: dict[str, Any] = field(default_factory=dict)  # The last command's, of those that decide the result.
+    settings: dict[str, Any] = field(default_factory=dict)  # Those that decide the result. Empty if unknown.
     timed: bool = False  # Whether the last checkpoint was saved only because --save_minutes had passed.
     finished: bool = False
     exported_step: int | None = None  # Whose weights a finished run exported.
@@ -77,9 +77,11 @@ class RunState:
 
     @property
     def epoch(self) -> float:
+        """Return the epochs done so far, with the fraction of the one under way."""
         return self.plan.position(self.step) / self.plan.steps_per_epoch
 
     def add_step(self, loss: float, learning_rate: float, grad_norm: float | None, tokens: int) -> None:
+        """Count one more update, and record its figures."""
         self.step += 1
         self.figures.step.append(self.step)
         self.figures.loss.append(loss)
@@ -88,17 +90,18 @@ class RunState:
         self.figures.tokens.append(tokens)
 
     def series(self, name: str) -> dict[int, float]:
-        """A figure by step, in order. Steps from before an import or an upgrade have it only where the log does."""
+        """Return the figure `name`, such as the loss, by step. For steps that have no figures, the log fills in."""
         values = {entry["step"]: entry[name] for entry in self.log_history if name in entry}
         values |= dict(zip(self.figures.step, getattr(self.figures, name), strict=True))
         return dict(sorted(values.items()))
 
     def mean_loss(self) -> float:
-        """Over the steps since the last training entry."""
+        """Return the mean training loss of the steps since the log's last training entry."""
         logged = next((entry.get("step", 0) for entry in reversed(self.log_history) if "loss" in entry), 0)
         return fmean(self.figures.loss[-max(self.step - logged, 1) :])
 
     def log_step(self) -> dict[str, Any]:
+        """Append the last update's loss, learning rate and gradient norm to the log, and return the entry."""
         figures = self.figures
         return self._log(
             loss=figures.loss[-1],
@@ -108,21 +111,23 @@ class RunState:
         )
 
     def log_evaluation(self, loss: float) -> dict[str, Any]:
+        """Append an evaluation loss to the log, and return the entry."""
         return self._log(eval_loss=loss)
 
     def _log(self, **values: float | None) -> dict[str, Any]:
+        """Append `values` to the log with the step and the epoch, and return the entry."""
         entry = {"step": self.step, "epoch": self.epoch, **values}
         self.log_history.append(entry)
         return entry
 
     @property
     def evaluated(self) -> bool:
-        """Whether the log has an evaluation of this step."""
+        """Return whether the log has an evaluation of the current step."""
         latest = self.log_history[max(self.comparable_from, len(self.log_history) - 2) :]
         return any(entry.get("step") == self.step and "eval_loss" in entry for entry in latest)
 
-    def evaluates_on(self, fingerprint: str) -> bool:
-        """Note the evaluation data, and return whether it differs from the earlier evaluations'."""
+    def set_eval_data(self, fingerprint: str) -> bool:
+        """Record the evaluation data's fingerprint, and return whether it changed, which voids earlier evaluations."""
         changed = self.eval_fingerprint not in (None, fingerprint)
         if changed:
             self.comparable_from, self.first_eval_loss = len(self.log_history), None
@@ -130,19 +135,20 @@ class RunState:
         return changed
 
     def evaluations(self) -> list[Evaluation]:
-        """Those of trained weights: as in transformers, the one before the first update cannot be the best."""
-        found = []
+        """Return the evaluations on the current evaluation data. As in transformers, that of step 0 does not count."""
+        evaluations = []
         for entry in self.log_history[self.comparable_from :]:
             loss, step = entry.get("eval_loss"), entry.get("step")
             if isinstance(loss, int | float) and isinstance(step, int) and step > 0:
-                found.append(Evaluation(math.inf if math.isnan(loss) else loss, step))
-        return found
+                evaluations.append(Evaluation(math.inf if math.isnan(loss) else loss, step))
+        return evaluations
 
     def best(self) -> Evaluation | None:
+        """Return the evaluation with the lowest loss, if there is any."""
         return min(self.evaluations(), default=None)
 
     def out_of_patience(self, patience: int | None) -> bool:
-        """Whether the last `patience` evaluations, or more, have all failed to beat an earlier one."""
+        """Return whether early stopping is due: `patience` evaluations or more have followed the best one."""
         evaluations = self.evaluations()
         if not patience or not evaluations:
             return False
@@ -150,17 +156,17 @@ class RunState:
         return sum(each.step > best.step for each in evaluations) >= patience
 
     def leads_to(self, later: "RunState") -> bool:
-        """Whether `later` is this state, trained further."""
+        """Return whether `later` is this state, or this state trained further."""
         log, losses = self.log_history, self.figures.loss
         same_log = later.log_history[: len(log)] == log and later.figures.loss[: len(losses)] == losses
         return same_log and later.has_trained_on(self.identity.data.fingerprint) and self.step <= later.step
 
     def has_trained_on(self, fingerprint: str) -> bool:
-        """Whether the run's data has this fingerprint, or had it before its labels were corrected."""
+        """Return whether the run's data has this fingerprint, or had it before its labels were corrected."""
         return fingerprint in (self.identity.data.fingerprint, *self.earlier_data)
 
     def take_evaluations_from(self, later: "RunState") -> None:
-        """Add the evaluations of this step that the run made after it had saved this state."""
+        """Add from `later` the evaluations of this step that the run made after it had saved this state."""
         if later.run_id != self.run_id or not self.leads_to(later):
             return
         since = later.log_history[len(self.log_history) :]
@@ -170,50 +176,51 @@ class RunState:
             self.comparable_from, self.eval_fingerprint = later.comparable_from, later.eval_fingerprint
 
     def write(self, folder: Path) -> None:
-        own = _SHAPE.dump_python(self)
+        """Write trainer_state.json into `folder`, with transformers' fields and ours under "steadytune"."""
+        ours = _SCHEMA.dump_python(self)
         best = self.best()
         content = {
-            "global_step": own.pop("step"),
+            "global_step": ours.pop("step"),
             "max_steps": self.plan.total_steps,
             "epoch": self.epoch,
             "best_metric": best.loss if best else None,
             "best_global_step": best.step if best else None,
-            "best_model_checkpoint": own.pop("best_checkpoint"),
-            "log_history": own.pop("log_history"),
-            "steadytune": own,
+            "best_model_checkpoint": ours.pop("best_checkpoint"),
+            "log_history": ours.pop("log_history"),
+            "steadytune": ours,
         }
         files.write_json(folder / TRAINER_STATE, content)
 
     @classmethod
     def of_model(cls, folder: Path) -> "RunState | None":
-        """The run that wrote a model, which may be its OUT/merged."""
+        """Read the state of the run that wrote the model in `folder`, which may be its OUT/merged."""
         folder = folder.resolve()
         return cls.read(folder.parent if folder.name == "merged" else folder)
 
     @classmethod
     def read(cls, folder: Path) -> "RunState | None":
-        """None if the file is missing, damaged, or another trainer's."""
+        """Read trainer_state.json in `folder`. Return None if it is missing, damaged, or another trainer's."""
         content = files.read_json(folder / TRAINER_STATE)
-        own = content.get("steadytune")
-        if not isinstance(own, dict):
+        ours = content.get("steadytune")
+        if not isinstance(ours, dict):
             return None
-        values = own | {
+        values = ours | {
             "step": content.get("global_step"),
             "log_history": content.get("log_history"),
             "best_checkpoint": content.get("best_model_checkpoint"),
         }
         try:
             upgrade_run(values)
-            state = _SHAPE.validate_python(values)
+            state = _SCHEMA.validate_python(values)
         except (AttributeError, KeyError, TypeError, ValueError):  # pydantic's ValidationError is a ValueError.
             return None
-        return state if _is_whole(state) else None
+        return state if _is_consistent(state) else None
 
 
-_SHAPE = TypeAdapter(RunState)
+_SCHEMA = TypeAdapter(RunState)
 
 
-def _is_whole(state: RunState) -> bool:
-    """What the types alone do not show."""
+def _is_consistent(state: RunState) -> bool:
+    """Return whether the columns of figures have one length, and the plan has examples and a batch."""
     lengths = {len(getattr(state.figures, column.name)) for column in fields(StepFigures)}
     return len(lengths) == 1 and min(state.plan.examples, state.plan.global_batch) > 0

@@ -1,4 +1,4 @@
-"""Moves flat slices of weights and optimizer state between an engine and files."""
+"""The state files: flat slices of weights and optimizer state, as they go between an engine and the disk."""
 
 import fnmatch
 import json
@@ -15,13 +15,14 @@ from ..distributed.world import World
 from ..engines.interface import Engine
 from ..errors import RunError
 from ..file_names import STATE_FILES
+from ..model.parameters import trained
 from ..state import KINDS, Kind, Slice, StateReader, is_finite
 from .files import Entry, write_pieces
 from .manifest import Manifest
 
 
 def owned(engine: Engine, kind: Kind) -> Iterator[Slice]:
-    """This rank's share of its slices: ranks that hold the same ones divide them."""
+    """Yield the slices of `kind` that this rank saves. Ranks that hold the same slices divide them."""
     index, count = engine.replica
     for parts in zip(*map(engine.slices, KINDS), strict=True):
         # A file has one start for all kinds of a parameter's state, so the cuts must suit the blocks of each.
@@ -32,14 +33,15 @@ def owned(engine: Engine, kind: Kind) -> Iterator[Slice]:
 
 
 def owned_state(engine: Engine) -> dict[str, Slice]:
-    """All that this rank saves, by their keys in its file."""
+    """Return all slices that this rank saves, by their keys in its file."""
     return {f"{kind}/{part.name}": part for kind in KINDS for part in owned(engine, kind)}
 
 
 def write_state(folder: Path, slices: Mapping[str, Slice], world: World) -> dict[str, dict[str, Any]]:
-    """Write this rank's file, and return its line of the manifest."""
+    """Write this rank's state file, and return its entry in the manifest. Raise if a value is not finite."""
 
     def checked() -> Iterator[torch.Tensor]:
+        """Yield the slices' values in fp32 pieces, and raise at one that is not finite."""
         for key, part in slices.items():
             for piece in part.pieces():
                 values = piece.read()
@@ -60,6 +62,7 @@ class SavedState:
     """The `StateReader` of one of our checkpoints."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
+        """Note which range of each parameter each state file holds. No tensor is read yet."""
         self.shapes = {name: tuple(shape) for name, shape in manifest.shapes.items()}
         self._parts: dict[str, list[tuple[int, int, Path]]] = defaultdict(list)
         for path in (folder / name for name in fnmatch.filter(manifest.files, STATE_FILES)):
@@ -68,6 +71,7 @@ class SavedState:
                     self._parts[name].append((start, start + file.get_slice(f"weight/{name}").get_shape()[0], path))
 
     def read(self, kind: Kind, name: str, start: int, stop: int) -> torch.Tensor:
+        """Return elements `start` to `stop` of the flattened tensor, joined from the files that hold them."""
         pieces = []
         for first, last, path in sorted(self._parts[name]):
             if first < stop and start < last:
@@ -79,13 +83,32 @@ class SavedState:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def weight(self, name: str) -> torch.Tensor:
+        """Return a parameter's whole weight, in fp32 and in its own shape."""
         return self.read("weight", name, 0, math.prod(self.shapes[name])).view(self.shapes[name])
 
 
 def load_state(engine: Engine, saved: StateReader, kinds: tuple[Kind, ...]) -> None:
-    """Fill the engine's slices. Rows that the vocabulary has gained come last in a flat tensor, and stay fresh."""
+    """Copy saved state into the engine's slices. Rows that the vocabulary has gained keep their initial values."""
     shapes = saved.shapes
     for kind in kinds:
         for part in engine.slices(kind):
             for piece in part.between(0, math.prod(shapes.get(part.name, (0,)))).pieces():
                 piece.write(saved.read(kind, piece.name, piece.start, piece.stop))
+
+
+def shape_mismatches(reader: StateReader, model: Any) -> list[str]:
+    """Return a phrase for each saved weight that `model` cannot load or needs. Only the vocabulary may have grown."""
+    shapes = {name: tuple(parameter.shape) for name, parameter in trained(model).items()}
+    frozen = dict(model.named_parameters()).keys() - shapes.keys()
+    vocabulary = model.config.get_text_config().vocab_size
+    problems = []
+    if not hasattr(model, "peft_config"):  # An adapter may gain rows for new tokens.
+        problems += [f"they lack {name}" for name in shapes if name not in reader.shapes]
+    for name, saved in reader.shapes.items():
+        shape = shapes.get(name)
+        if shape == saved or name in frozen:
+            continue
+        per_token = shape is not None and (shape[:1] == (vocabulary,) or "trainable_tokens" in name)
+        if not (per_token and shape and saved[1:] == shape[1:] and saved < shape):
+            problems.append(f"{name} has the shape {saved} there, and {shape or 'no place'} here")
+    return problems

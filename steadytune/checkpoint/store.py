@@ -1,9 +1,4 @@
-"""Which checkpoints a folder holds, and how one comes and goes.
-
-Whether a checkpoint is fit to resume from.
-
-Writes a checkpoint, so that it appears whole or not at all.
-"""
+"""The checkpoints in a folder: how they are found, verified, written whole or not at all, and removed."""
 
 import logging
 import os
@@ -22,7 +17,6 @@ from ..file_names import CONSTANTS, MANIFEST, STATE_FILES, TRAINER_STATE
 from ..model.prepare import PreparedModel
 from ..state import Counters, Slice
 from . import files
-from .foreign.detect import foreign_step
 from .manifest import Damaged, Manifest, read_manifest
 from .run_state import RunState
 from .slices import write_state
@@ -30,31 +24,71 @@ from .upgrade import unchecked_non_finite_tensor
 
 logger = logging.getLogger(__name__)
 
+_ADVICE = "Earlier checkpoints are intact. Make room or mend the disk, and rerun the same command."
+_FOLDER_NAME = re.compile(r"(checkpoint-|step_|epoch_)(\d+)")  # accelerate's epoch_N does not count updates.
+_TRAINER_FILES = ("training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state*.pth", "global_step*")
+_ACCELERATE_FILES = ("random_states_*.pkl", "scheduler.bin", "pytorch_model")
+# An exported model has some of these too, so they count only in a folder that is named like a checkpoint.
+_AMBIGUOUS_FILES = (TRAINER_STATE, "model*.safetensors", "pytorch_model*", "adapter_model.*", "optimizer.bin")
+
 
 def names_in(folder: Path) -> list[str]:
+    """Return the names of the entries in `folder`, or none if it is not a folder."""
     return [path.name for path in folder.iterdir()] if folder.is_dir() else []
 
 
 def is_ours(folder: Path) -> bool:
+    """Return whether `folder` is a steadytune checkpoint, whole or damaged."""
     return (folder / MANIFEST).exists() or any(folder.glob(STATE_FILES))
 
 
+def foreign_step(folder: Path) -> int | None:
+    """Return the step of another trainer's checkpoint, whole or partly written, or None if `folder` is not one.
+
+    accelerate records the step only in pickles, which are not opened here. Its `epoch_N` gives N and a renamed folder
+    gives 0; `open_foreign` finds the real step.
+    """
+    named = _FOLDER_NAME.fullmatch(folder.resolve().name)
+    patterns = _TRAINER_FILES + _ACCELERATE_FILES + (_AMBIGUOUS_FILES if named else ())
+    if is_ours(folder) or not any(any(folder.glob(pattern)) for pattern in patterns):
+        return None
+    return recorded_step(folder) or (int(named[2]) if named else 0)
+
+
+def recorded_step(folder: Path) -> int | None:
+    """Return the number of updates, if trainer_state.json or the folder's name gives it."""
+    step = files.read_json(folder / TRAINER_STATE).get("global_step")
+    if isinstance(step, int):
+        return step
+    named = _FOLDER_NAME.fullmatch(folder.resolve().name)
+    return int(named[2]) if named and named[1] != "epoch_" else None
+
+
 def checkpoints(out: Path) -> list[Path]:
-    """Ours and other trainers', newest first."""
-    found = []
-    for name in names_in(out):
-        folder = out / name
-        if not (named := re.fullmatch(r"(checkpoint-|step_|epoch_)(\d+)", name)) or not folder.is_dir():
-            continue
-        if is_ours(folder):
-            found.append((named[1] != "epoch_", int(named[2]), True, folder))
-        elif (step := foreign_step(folder)) is not None:
-            found.append((named[1] != "epoch_", step, False, folder))  # accelerate's epoch_N does not count updates.
-    return [folder for *_, folder in sorted(found, reverse=True)]
+    """Return the checkpoint folders in `out`, ours and other trainers', newest first."""
+    sort_keys = {}
+    for named in filter(None, map(_FOLDER_NAME.fullmatch, names_in(out))):
+        folder = out / named[0]
+        step = int(named[2]) if is_ours(folder) else foreign_step(folder)
+        if step is not None:
+            sort_keys[folder] = (named[1] != "epoch_", step, is_ours(folder), folder)
+    return sorted(sort_keys, key=sort_keys.__getitem__, reverse=True)
+
+
+def saved_by_steadytune(out: Path) -> dict[int, Path]:
+    """Return steadytune's checkpoint-N folders in `out`, by N."""
+    ours = [folder for folder in checkpoints(out) if is_ours(folder) and folder.name.startswith("checkpoint-")]
+    return {int(folder.name.removeprefix("checkpoint-")): folder for folder in ours}
+
+
+def later_than(out: Path, step: int) -> list[Path]:
+    """Return the checkpoints in `out`, of any trainer, that are past `step`."""
+    later = [folder for saved, folder in saved_by_steadytune(out).items() if saved > step]
+    return later + [folder for folder in checkpoints(out) if (foreign_step(folder) or 0) > step]
 
 
 def locate(path: Path) -> Path:
-    """`path` if it is a checkpoint, or else the newest one in it."""
+    """Return `path` if it is a checkpoint, or else the newest one in it. Raise if there is none."""
     if is_ours(path) or (not (inside := checkpoints(path)) and foreign_step(path) is not None):
         return path
     if not inside:
@@ -63,6 +97,7 @@ def locate(path: Path) -> Path:
 
 
 def set_aside(folder: Path, why: str) -> Path:
+    """Rename `folder` to NAME.`why`, with a number if that is taken, and return the new path."""
     for number in count(1):
         aside = folder.with_name(f"{folder.name}.{why}" if number == 1 else f"{folder.name}.{why}-{number}")
         if not aside.exists():
@@ -71,11 +106,12 @@ def set_aside(folder: Path, why: str) -> Path:
 
 
 def draft_folder(out: Path, name: str) -> Path:
+    """Return the path of a hidden temporary folder in `out`, which the next run deletes if it is left behind."""
     return out / f".steadytune-{name}"
 
 
 def commit(draft: Path, final: Path) -> None:
-    """Publish a checkpoint in one rename."""
+    """Rename a written checkpoint to `final` in one step. What was there is kept as *.superseded."""
     if os.path.lexists(final):
         supersede(final)
     files.sync(draft)
@@ -84,28 +120,18 @@ def commit(draft: Path, final: Path) -> None:
 
 
 def supersede(folder: Path) -> None:
+    """Rename a checkpoint of an abandoned branch to *.superseded, and warn of it."""
     aside = set_aside(folder, "superseded")
     logger.warning("%s is from a branch that this run has left, and is now %s.", folder.name, aside.name)
 
 
 def remove(folder: Path) -> None:
-    # Renamed first, so that a kill leaves no half of a checkpoint.
+    """Delete a checkpoint. It is renamed first, so that a kill leaves no half of one."""
     shutil.rmtree(folder.rename(draft_folder(folder.parent, f"old-{folder.name}")))
 
 
-def later_than(out: Path, step: int) -> list[Path]:
-    """The checkpoints in `out`, of any trainer, that are past `step`."""
-    later = [folder for saved, folder in saved_by_steadytune(out).items() if saved > step]
-    return later + [folder for folder in checkpoints(out) if (foreign_step(folder) or 0) > step]
-
-
-def saved_by_steadytune(out: Path) -> dict[int, Path]:
-    """Those checkpoints in `out` that a run of ours would have named so, by step."""
-    ours = [folder for folder in checkpoints(out) if is_ours(folder) and folder.name.startswith("checkpoint-")]
-    return {int(folder.name.removeprefix("checkpoint-")): folder for folder in ours}
-
-
 def open_checkpoint(path: Path, verified: bool) -> tuple[Path, Manifest]:
+    """Return the steadytune checkpoint at or in `path`, and its manifest. With `verified`, check all its files."""
     folder = locate(path)
     if not is_ours(folder):
         raise UserError(
@@ -120,7 +146,7 @@ def open_checkpoint(path: Path, verified: bool) -> tuple[Path, Manifest]:
 
 
 def find_damage(folder: Path, world: World) -> str | None:
-    """What is wrong with the checkpoint, if anything. The ranks divide its files between them."""
+    """Verify the checkpoint's files, divided between the ranks. Return what is wrong with it, or None."""
     problem = None
     with world.together():
         try:
@@ -136,7 +162,7 @@ def find_damage(folder: Path, world: World) -> str | None:
 
 
 def verified_state(folder: Path) -> RunState | None:
-    """The run state of a checkpoint, if that one file is whole."""
+    """Return the checkpoint's run state, or None if trainer_state.json fails its checksum."""
     with suppress(Damaged):
         _check_file(folder / TRAINER_STATE, read_manifest(folder).files[TRAINER_STATE])
         return RunState.read(folder)
@@ -144,6 +170,7 @@ def verified_state(folder: Path) -> RunState | None:
 
 
 def _check_file(path: Path, expected: dict[str, Any]) -> None:
+    """Raise `Damaged` unless the file has the `expected` size and checksum."""
     try:
         if (size := path.stat().st_size) != expected["bytes"]:
             raise Damaged(f"{path.name} has {size:,} bytes, and should have {expected['bytes']:,}")
@@ -157,9 +184,6 @@ def _check_file(path: Path, expected: dict[str, Any]) -> None:
         raise Damaged(f"{path.name} cannot be read ({error.strerror})") from None
 
 
-_ADVICE = "Earlier checkpoints are intact. Make room or mend the disk, and rerun the same command."
-
-
 @dataclass(frozen=True)
 class Snapshot:
     """All that changes as a run trains, at one step. `slices` are this rank's, by their keys in its file."""
@@ -171,7 +195,7 @@ class Snapshot:
 
 
 def write_checkpoint(out: Path, snapshot: Snapshot, model: PreparedModel, world: World) -> Path:
-    """Every rank calls this. A failure on one is an error on all."""
+    """Write OUT/checkpoint-<step>, whole or not at all. Every rank calls this, and one's failure raises on all."""
     final = out / f"checkpoint-{snapshot.state.step}"
     draft = draft_folder(out, final.name)
     try:
@@ -181,7 +205,7 @@ def write_checkpoint(out: Path, snapshot: Snapshot, model: PreparedModel, world:
         written = {name: entry for each in world.gather(own) for name, entry in each.items()}
         with world.together(), files.writing(final, _ADVICE):
             if world.is_rank_zero:
-                _describe(draft, snapshot, model, written)
+                _complete_draft(draft, snapshot, model, written)
                 commit(draft, final)
     except RunError:
         if world.is_rank_zero:
@@ -190,7 +214,8 @@ def write_checkpoint(out: Path, snapshot: Snapshot, model: PreparedModel, world:
     return final
 
 
-def _describe(draft: Path, snapshot: Snapshot, model: PreparedModel, written: dict[str, dict[str, Any]]) -> None:
+def _complete_draft(draft: Path, snapshot: Snapshot, model: PreparedModel, written: dict[str, dict[str, Any]]) -> None:
+    """Write all of a checkpoint but the ranks' state files, the manifest last. `written` lists those files."""
     state = snapshot.state
     model.assets.write(draft)
     if model.adapter:

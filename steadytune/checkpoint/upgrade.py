@@ -34,7 +34,8 @@ def upgrade_run(run: dict[str, Any]) -> None:
     # Release 0.1 shuffled each example by itself. Release 0.2 marked the runs that it began with "rules": 2.
     run["plan"].setdefault("shuffle_by_row", data.get("rules") == 2)
     if adapter := run["identity"]["adapter"]:
-        adapter["flags"] = _NEWER_LORA_FLAGS | adapter["flags"]
+        for flag, value in _NEWER_LORA_FLAGS.items():
+            adapter["flags"].setdefault(flag, value)
         if adapter.get("experts_left_out") is None:  # Experts had an adapter only where peft gave them one.
             adapter["experts_left_out"] = "experts" not in adapter["flags"]["lora_target_modules"]
 

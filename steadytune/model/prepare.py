@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from ..config import Config
-from ..data.data_identity import data_identity
 from ..data.prepare import Prepared
 from ..distributed.shared_memory import load_once_per_node
 from ..distributed.world import World
@@ -27,7 +26,7 @@ from .loading.fetch import fetch_weights
 from .loading.fingerprint import BaseModelRef, PendingDigest, sample_fingerprint
 from .loading.load import compute_buffers_in_fp32, constants, load_model
 from .lora import attach
-from .model_identity import adapter_identity, model_identity
+from .model_identity import adapter_identity, data_identity, model_identity
 from .new_tokens import keeping_new_rows, prepare_tokens
 from .objective import ForwardMode
 from .parameters import trained
@@ -50,7 +49,7 @@ class PreparedModel:
 
     @property
     def adapter(self) -> Any:
-        """peft's configuration, or None where the whole model trains."""
+        """Return peft's configuration, or None where the whole model trains."""
         return self.model.active_peft_config if hasattr(self.model, "peft_config") else None
 
 
@@ -63,7 +62,7 @@ def prepare_model(
     continued: Continued | None = None,
     starts_training: bool = False,
 ) -> PreparedModel:
-    """Load the base, give it its rows and its adapter, and check it, while other threads hash its weights.
+    """Load the base, resize its vocabulary, add the adapter and kernels, and return it ready for an engine.
 
     Only a run that `starts_training` gives new rows to tokens that the model has never learned.
     """
@@ -73,7 +72,7 @@ def prepare_model(
     first_on_node = world.gather(host).index(host) == world.rank
     model, base = _load_base(config, architecture, world, first_on_node)
     hashed_rows = continued.digest["rows"] if continued and continued.digest else base.vocabulary
-    with _hashing(model, config.model_name_or_path, hashed_rows, world, first_on_node) as wait_for_digest:
+    with _hashing_in_background(model, config.model_name_or_path, hashed_rows, world, first_on_node) as wait_for_digest:
         # Another model altogether could take its rank out of step in the collectives that come before the digest.
         _require_same_weights(base.fingerprint, config.model_name_or_path, world)
         untrained = prepare_tokens(model, config, base, tokenizer, data, world, continued, starts_training)
@@ -89,22 +88,22 @@ def prepare_model(
     adapter = None
     if config.lora:
         with world.together(), keeping_new_rows(model, config, tokenizer):
-            fixed = attach.fill_adapter(model, config)
+            frozen_tensors = attach.fill_adapter(model, config)
             adapter = adapter_identity(model, config, untrained)
     else:
-        fixed = constants(model)
-    if aside := set_towers_aside(model):
-        logger.info("Only the language model trains. The other towers stay on the host: %s parameters.", f"{aside:,}")
+        frozen_tensors = constants(model)
+    if count := set_towers_aside(model):
+        logger.info("Only the language model trains. The other towers stay on the host: %s parameters.", f"{count:,}")
     shapes = {name: tuple(parameter.shape) for name, parameter in trained(model).items()}
-    of_model = model_identity(base.name, assets.config, base.fingerprint, base.digest)
-    known = RunIdentity(data_identity(data), of_model, adapter)
-    return PreparedModel(model, mode, recomputation, assets, base, known, shapes, fixed)
+    base_identity = model_identity(base.name, assets.config, base.fingerprint, base.digest)
+    identity = RunIdentity(data_identity(data), base_identity, adapter)
+    return PreparedModel(model, mode, recomputation, assets, base, identity, shapes, frozen_tensors)
 
 
 def _load_base(
     config: Config, architecture: Architecture, world: World, first_on_node: bool
 ) -> tuple[Any, BaseModelRef]:
-    """Give every rank the base. Returns it, and a reference to it that has no digest yet."""
+    """Load the base on every rank, once for each node. Return it, and a reference to it that has no digest yet."""
     name = config.model_name_or_path
     # Rank 0 goes first. Where the nodes share a cache, the others then find its download.
     fetch = partial(fetch_weights, name, config.cache_dir, config.model_revision, bar=not config.disable_tqdm)
@@ -116,6 +115,7 @@ def _load_base(
             skeleton(architecture.config, config.trust_remote_code)
 
     def load() -> Any:
+        """Load the base model on the CPU."""
         model = load_model(name, architecture.config, config.cache_dir, config.trust_remote_code, config.model_revision)
         if config.precision == "fp32":
             compute_buffers_in_fp32(model, config.trust_remote_code)
@@ -143,7 +143,7 @@ def _load_base(
 
 
 @contextmanager
-def _hashing(model: Any, name: str, rows: int, world: World, hashes: bool) -> Iterator[Callable[[], Any]]:
+def _hashing_in_background(model: Any, name: str, rows: int, world: World, hashes: bool) -> Iterator[Callable[[], Any]]:
     """Hash the weights during the block, on the ranks where `hashes` is true.
 
     Every rank calls the function that this yields. It returns the digest, or refuses weights that are damaged or that
@@ -153,6 +153,7 @@ def _hashing(model: Any, name: str, rows: int, world: World, hashes: bool) -> It
         pending = PendingDigest(model, name, rows) if hashes else None
 
     def wait_for_digest() -> Any:
+        """Wait for the hash of all weights, and return it once the ranks agree on it."""
         with world.together():
             digest = pending.result() if pending else None
         return _require_same_weights(digest, name, world)

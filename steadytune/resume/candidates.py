@@ -19,11 +19,12 @@ logger = logging.getLogger(__name__)
 
 
 def absolute(path: str | None) -> str | None:
+    """Return the resolved path as text, or None for no path."""
     return str(Path(path).resolve()) if path else None
 
 
-def names_again(given: str, recorded: str | None, state: RunState, config: Config) -> bool:
-    """Whether a flag names the place that `state` has recorded, though a project's whole folder may have moved."""
+def names_recorded_path(given: str, recorded: str | None, state: RunState, config: Config) -> bool:
+    """Return whether the path `given` is the `recorded` one, also if it has moved along with the output folder."""
     if not recorded:
         return False
     if absolute(given) == recorded:
@@ -32,23 +33,24 @@ def names_again(given: str, recorded: str | None, state: RunState, config: Confi
     return state.folder is not None and relpath(Path(given).resolve(), out) == relpath(recorded, state.folder)
 
 
-def names_own_start(config: Config, state: RunState) -> bool:
-    """Whether --resume_from_checkpoint names a checkpoint from which the run of `state` has gone on already."""
+def names_earlier_start(config: Config, state: RunState) -> bool:
+    """Return whether --resume_from_checkpoint names a checkpoint from which the run has resumed before."""
     named, starts = config.resume_from_checkpoint, [state.named_start, *state.other_starts]
-    return any(named and names_again(named, start, state, config) for start in starts)
+    return any(named and names_recorded_path(named, start, state, config) for start in starts)
 
 
 def check_initial_weights(config: Config, saved: RunState, folder: Path) -> None:
-    """A requeued job still carries --init_from_checkpoint, and goes on. Any other value asks for another run."""
+    """Raise if --init_from_checkpoint names other weights than the `saved` run began from."""
     wanted = config.init_from_checkpoint
-    if not wanted or names_again(wanted, saved.initial_weights, saved, config):
+    if not wanted or names_recorded_path(wanted, saved.initial_weights, saved, config):
         return
     if saved.initial_weights is None:
-        raise began_otherwise(config, folder, "belongs to a run that did not record which weights it began from")
-    raise began_otherwise(config, folder, f"belongs to a run that began from {saved.initial_weights or 'its base'}")
+        raise init_flag_error(config, folder, "belongs to a run that did not record which weights it began from")
+    raise init_flag_error(config, folder, f"belongs to a run that began from {saved.initial_weights or 'its base'}")
 
 
-def began_otherwise(config: Config, folder: Path, reason: str) -> UserError:
+def init_flag_error(config: Config, folder: Path, reason: str) -> UserError:
+    """Return the error that says --init_from_checkpoint cannot apply, since `folder` holds another run."""
     return UserError(
         f"--init_from_checkpoint {config.init_from_checkpoint} starts a new run, but {folder} {reason}. Give a new "
         "--output_dir, or drop the flag to go on with that run."
@@ -56,9 +58,9 @@ def began_otherwise(config: Config, folder: Path, reason: str) -> UserError:
 
 
 def choose(config: Config, world: World) -> tuple[Path | None, dict[Path, str]]:
-    """The first good candidate, and what is wrong with those before it."""
+    """Return the newest good checkpoint to resume from, if any, and the faults of newer ones. Raise if all are bad."""
     damaged: dict[Path, str] = {}
-    for folder in world.on_rank_zero(lambda: _candidates(config)):
+    for folder in world.on_rank_zero(lambda: _candidate_checkpoints(config)):
         problem = find_damage(folder, world) if store.is_ours(folder) else None
         if problem is None:
             named = absolute(config.resume_from_checkpoint)
@@ -81,20 +83,20 @@ def choose(config: Config, world: World) -> tuple[Path | None, dict[Path, str]]:
     return None, {}
 
 
-def _candidates(config: Config) -> list[Path]:
-    """Newest first."""
+def _candidate_checkpoints(config: Config) -> list[Path]:
+    """Return the checkpoints that the command may resume from, newest first."""
     present = store.checkpoints(Path(config.output_dir)) if config.output_dir else []
     if not config.resume_from_checkpoint:
         return present
     # A requeued job names the checkpoint that it first started from, and must not lose what it has done since.
     states = filter(None, map(RunState.read, present))
-    if any(names_own_start(config, state) for state in states):
+    if any(names_earlier_start(config, state) for state in states):
         return list(filter(store.is_ours, present))
     return [store.locate(Path(config.resume_from_checkpoint))]
 
 
-def verified(path: Path, world: World) -> Path:
-    """The checkpoint at or in `path`, which must be good."""
+def verified_checkpoint(path: Path, world: World) -> Path:
+    """Return the checkpoint at or in `path`. Raise on every rank if it is damaged."""
     folder = world.on_rank_zero(lambda: store.locate(path))
     if store.is_ours(folder) and (problem := find_damage(folder, world)):
         raise UserError(f"{folder} is damaged: {problem}.", on_every_rank=True)
@@ -102,10 +104,10 @@ def verified(path: Path, world: World) -> Path:
 
 
 def continued_state(config: Config) -> RunState | None:
-    """That of the run which this command continues, if there is one. Its checkpoint may still prove damaged."""
+    """Return the saved state of the run that this command continues, or None for a new run."""
     folders = []
     with suppress(UserError):  # A finished run no longer needs the checkpoint that its command names.
-        folders = _candidates(config)
+        folders = _candidate_checkpoints(config)
     for folder in folders:
         if state := verified_state(folder):
             return state
@@ -114,19 +116,20 @@ def continued_state(config: Config) -> RunState | None:
 
 
 class DataSettings(NamedTuple):
-    """What a run settles about its data when it begins, and keeps when it resumes."""
+    """What a run fixes about its data when it begins, and keeps when it resumes."""
 
     seed: int  # Draws the held-out rows.
     day: str | None = None  # An ISO date to stand for today, which some templates write.
 
 
 def data_settings(config: Config) -> DataSettings:
+    """Return the data seed and date of the run that the command continues, or else those of a new run."""
     state = continued_state(config)
     return DataSettings(state.plan.order_seed, state.identity.data.day) if state else DataSettings(config.order_seed)
 
 
 def with_recorded_max_length(config: Config) -> Config:
-    """Give the flags the max length of the run that they continue, unless they have one."""
+    """Return `config` with the max length of the run that it continues, unless it has one."""
     state = None if config.model_max_length else continued_state(config)
     if not (state and (length := state.identity.data.max_length)):
         return config

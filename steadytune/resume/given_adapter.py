@@ -1,32 +1,33 @@
-"""Finds the peft adapter that a run goes on training, and takes its settings as flags.
-
-Holds an adapter to the base that it was trained on, whose hashes its run has recorded.
-"""
+"""The peft adapter that a run goes on training: where it is, its settings as flags, and the check of its base."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 
+from ..checkpoint import store
 from ..checkpoint.files import read_json
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..config.model import NO_PARAMETERS
+from ..distributed.world import World
 from ..errors import UserError
 from ..file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MANIFEST, MODEL_FORMATS, is_weight_file
-from ..identity import ModelIdentity
+from ..hashing import hash_file
+from ..identity import ModelIdentity, is_language_part_of, weights_differ
 from ..model.loading.fetch import find_file, why_not_loaded
-from ..model.lora.adapter_weights import base_flags, read_settings, weights_file
-from ..model.model_identity import holds_language_part, weights_differ
-from .candidates import continued_state
+from ..model.loading.tokenizer import load_tokenizer
+from ..model.lora.adapter_weights import base_flags, brings_frozen_embedding, read_settings, weights_file
+from . import candidates
 
 logger = logging.getLogger(__name__)
 
 _DOWNLOADED = ["adapter_*", "tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "chat_template.*"]
 # Our flag for each of peft's settings.
-SETTING_FLAGS = {
+_SETTING_FLAGS = {
     "r": "lora_r",
     "lora_alpha": "lora_alpha",
     "bias": "lora_bias",
@@ -37,7 +38,7 @@ _LAYER_FLAGS = ("lora_target_modules", "lora_target_parameters", "lora_modules_t
 
 
 def resolve_adapter(config: Config) -> Config:
-    """Turn the three ways of naming an adapter into one.
+    """Return `config` with an adapter to go on training, however it was named, in one standard form.
 
     In the result `model_name_or_path` is the base model, `lora_weight_path` is the adapter's folder, and the LoRA flags
     hold the adapter's settings. Where the weights are a checkpoint's, `init_from_checkpoint` names it as well.
@@ -46,9 +47,10 @@ def resolve_adapter(config: Config) -> Config:
     as_checkpoint = _adapter_as_checkpoint(config)
     as_path = _adapter_as_path(config)
     named = {folder.resolve() for folder in (as_model, as_checkpoint, as_path) if folder}
-    begun = continued_state(config)
+    continued = candidates.continued_state(config)
     if not named:
-        return _with_experts_held_as(_adapter_flags(begun), _with_experts_adapted_as(begun, config))
+        config = _with_recorded_expert_targets(continued, config)
+        return _with_recorded_expert_quantization(_adapter_flags(continued), config)
     if len(named) > 1:
         raise UserError(f"The flags name several adapters: {', '.join(sorted(map(str, named)))}. Name one.")
     (folder,) = named
@@ -56,16 +58,19 @@ def resolve_adapter(config: Config) -> Config:
         raise UserError("--output_dir is the adapter's own folder, whose weights the run would replace. Name another.")
 
     settings = read_settings(folder)
-    changes: dict[str, Any] = {flag: getattr(settings, name) for name, flag in SETTING_FLAGS.items()}
-    # Earlier releases ignored flags that contradict the adapter, so a run that has begun goes on as it is.
-    present = RunState.read(Path(config.output_dir)) if config.output_dir else None
-    if begun and not (present and present.finished and present.settings):
+    changes: dict[str, Any] = {flag: getattr(settings, name) for name, flag in _SETTING_FLAGS.items()}
+    # Earlier releases ignored flags that contradict the adapter, so a run that has continued goes on as it is.
+    saved_state = RunState.read(Path(config.output_dir)) if config.output_dir else None
+    if continued and not (saved_state and saved_state.finished and saved_state.settings):
         changes |= dict.fromkeys(_LAYER_FLAGS, ())
-    else:
-        _refuse_other_settings(config, settings, folder)  # The layers are compared once there is a model to name them.
+    elif own := _differing_settings(config, settings, config.given):  # Layers are compared once there is a model.
+        raise UserError(
+            f"The adapter in {folder} has {own}, which cannot change. Give the same, or leave it out. For an adapter "
+            "with other settings, start from the merged model."
+        )
     changes |= {"use_lora": True, "lora_weight_path": str(folder)}
     changes["lora_dropout"] = config.given.get("lora_dropout", settings.lora_dropout)
-    recorded = _adapter_flags(begun) if begun else trained_flags(folder)
+    recorded = _adapter_flags(continued) if continued else trained_flags(folder)
     if config.q_lora is None:
         changes["q_lora"] = bool(recorded.get("q_lora"))
     if as_model:
@@ -81,38 +86,40 @@ def resolve_adapter(config: Config) -> Config:
     described = checkpoint and as_checkpoint and config.lora
     if (folder / "tokenizer_config.json").is_file() and not config.tokenizer_name and not described:
         changes["tokenizer_name"] = str(folder)
-    resolved = _with_experts_held_as(recorded, replace(config, **changes))
+    resolved = _with_recorded_expert_quantization(recorded, replace(config, **changes))
     held = ", held in 4 bits" if resolved.q_lora else ""
     logger.info("The adapter in %s goes on %s%s.", folder, resolved.model_name_or_path, held)
     return resolved
 
 
 def trained_flags(folder: Path) -> dict[str, Any]:
-    """What is known of the flags that the adapter in `folder` was trained with. Other trainers record none."""
+    """Return the flags that the adapter in `folder` was trained with, as far as steadytune recorded them."""
     return base_flags(folder) or _adapter_flags(RunState.read(folder))
 
 
-def _with_experts_held_as(recorded: dict[str, Any], config: Config) -> Config:
-    """QLoRA's experts used to stay in 16 bits, and the flags recorded then do not mention them."""
+def _with_recorded_expert_quantization(recorded: dict[str, Any], config: Config) -> Config:
+    """Return `config` with --quantize_moe_experts as the adapter was trained under QLoRA, unless it is given."""
     if config.q_lora and recorded.get("q_lora") and config.quantize_moe_experts is None:
         return replace(config, quantize_moe_experts=recorded.get("quantize_moe_experts", False))
     return config
 
 
-def _with_experts_adapted_as(begun: RunState | None, config: Config) -> Config:
-    """Before --lora_target_parameters, experts had an adapter only where peft gave them one. Such runs go on so."""
-    adapter = begun.identity.adapter if begun else None
+def _with_recorded_expert_targets(continued: RunState | None, config: Config) -> Config:
+    """Return `config` with no adapters on the experts if the continued run had none, unless the flags name some."""
+    adapter = continued.identity.adapter if continued else None
     if config.lora and adapter and adapter.experts_left_out and not config.lora_target_parameters:
         return replace(config, lora_target_parameters=NO_PARAMETERS)
     return config
 
 
 def _adapter_flags(state: RunState | None) -> dict[str, Any]:
+    """Return the LoRA flags that a run recorded, or none for a full fine-tune or no run."""
     adapter = state.identity.adapter if state else None
     return adapter.flags if adapter else {}
 
 
 def _adapter_as_model(config: Config) -> Path | None:
+    """Return the adapter's folder if --model_name_or_path names an adapter, downloading it if need be."""
     name = config.model_name_or_path
     folder = Path(name)
     if folder.is_dir():
@@ -126,6 +133,7 @@ def _adapter_as_model(config: Config) -> Path | None:
 
 
 def _adapter_as_checkpoint(config: Config) -> Path | None:
+    """Return the folder with adapter_config.json at or in --init_from_checkpoint, if there is one."""
     if not config.init_from_checkpoint:
         return None
     folder = Path(config.init_from_checkpoint)
@@ -135,6 +143,7 @@ def _adapter_as_checkpoint(config: Config) -> Path | None:
 
 
 def _adapter_as_path(config: Config) -> Path | None:
+    """Return the adapter's folder that --lora_weight_path names, if any, downloading it if need be."""
     if not config.lora_weight_path:
         return None
     folder = Path(config.lora_weight_path)
@@ -146,6 +155,7 @@ def _adapter_as_path(config: Config) -> Path | None:
 
 
 def _download(name: str, revision: str | None, cache_dir: str | None) -> Path:
+    """Download an adapter and its tokenizer from the Hub, and return their folder."""
     try:
         return Path(snapshot_download(name, revision=revision, cache_dir=cache_dir, allow_patterns=_DOWNLOADED))
     except (OSError, ValueError) as error:
@@ -153,7 +163,7 @@ def _download(name: str, revision: str | None, cache_dir: str | None) -> Path:
 
 
 def _checkpoint_with_weights(config: Config, folder: Path, named_as_checkpoint: bool) -> str | None:
-    """What `init_from_checkpoint` becomes: None where the adapter's own file has the weights to start from."""
+    """Return the checkpoint to load the adapter's weights from, or None if peft's own file has them."""
     if named_as_checkpoint:
         given = Path(config.init_from_checkpoint or "")
         holds_checkpoints = any(given.glob("checkpoint-*")) or any(given.glob("global_step*"))
@@ -168,6 +178,7 @@ def _checkpoint_with_weights(config: Config, folder: Path, named_as_checkpoint: 
 
 
 def _base_of(settings: Any, folder: Path) -> str:
+    """Return the name or path of the base model that the adapter's `settings` name. Raise if it is not found."""
     base = settings.base_model_name_or_path
     if base and Path(base).name == "base" and (folder / "base" / "config.json").is_file():
         base = str(folder / "base")  # An export that brings its base, and may have been moved since.
@@ -179,19 +190,73 @@ def _base_of(settings: Any, folder: Path) -> str:
     return base
 
 
-def _refuse_other_settings(config: Config, settings: Any, folder: Path) -> None:
-    asked = {name: flag for name, flag in SETTING_FLAGS.items() if flag in config.given}
-    others = [name for name, flag in asked.items() if getattr(config, flag) != getattr(settings, name)]
-    if others:
-        own = ", ".join(f"--{SETTING_FLAGS[name]} {getattr(settings, name)}" for name in others)
+def _differing_settings(config: Config, settings: Any, flags: Collection[str]) -> str:
+    """Return the adapter's own values, as "--flag value", for those of `flags` that differ in `config`."""
+    own = {flag: getattr(settings, name) for name, flag in _SETTING_FLAGS.items() if flag in flags}
+    return ", ".join(f"--{flag} {value}" for flag, value in own.items() if getattr(config, flag) != value)
+
+
+def checkpoint_with_embedding(config: Config, world: World) -> Path | None:
+    """Return the checkpoint to take as --lora_weight_path, if a resumed LoRA run has a frozen embedding of its own.
+
+    A script that resizes the vocabulary and then adds LoRA trains on rows that the base lacks. peft saves the whole
+    embedding and head with such an adapter, and so do the checkpoints of a run that goes on from it.
+    """
+    if not config.lora or config.lora_weight_path:
+        return None
+    at_hand = world.on_rank_zero(lambda: list(filter(brings_frozen_embedding, _checkpoints_at_hand(config))))
+    if not at_hand:
+        return None
+    state = world.on_rank_zero(lambda: candidates.continued_state(config))
+    folder = world.on_rank_zero(lambda: _imported_by(state, at_hand))
+    if folder is None:
+        folder, _ = candidates.choose(config, world)
+        # A run that imported a checkpoint without taking its embedding goes on without it.
+        if folder not in at_hand or (state and not store.is_ours(folder)):
+            return None
+    with world.together():
+        # The adapter's own settings will apply, so a flag that differs would be ignored, even at its default.
+        flags = [flag for flag in _SETTING_FLAGS.values() if flag != "lora_r" or config.lora_r]
+        if own := _differing_settings(config, read_settings(folder), flags):
+            raise UserError(f"The adapter in {folder} has {own}. Give the same to resume it.")
+        if state is None:
+            _refuse_fewer_tokens(config, folder)
+    return folder
+
+
+def _checkpoints_at_hand(config: Config) -> list[Path]:
+    """Return the checkpoints in the output folder, and those at or in --resume_from_checkpoint."""
+    folders = store.checkpoints(Path(config.output_dir)) if config.output_dir else []
+    if config.resume_from_checkpoint:
+        named = Path(config.resume_from_checkpoint)
+        folders += [named, *store.checkpoints(named)]
+    return folders
+
+
+def _imported_by(state: RunState | None, folders: list[Path]) -> Path | None:
+    """Return the one of `folders` whose adapter the run began from. A finished run may have none of its own."""
+    adapter = state.identity.adapter if state else None
+    for folder in folders:
+        if adapter and (path := weights_file(folder)) and hash_file(path) == adapter.first_weights:
+            return folder
+    return None
+
+
+def _refuse_fewer_tokens(config: Config, folder: Path) -> None:
+    """Raise if the checkpoint has a tokenizer with more tokens than this run's. Its rows alone would not show that."""
+    if not (folder / "tokenizer_config.json").is_file():
+        return
+    theirs = len(load_tokenizer(replace(config, tokenizer_name=str(folder))))
+    ours = len(load_tokenizer(config))
+    if theirs > ours:
         raise UserError(
-            f"The adapter in {folder} has {own}, which cannot change. Give the same, or leave it out. For an adapter "
-            "with other settings, start from the merged model."
+            f"The tokenizer in {folder} has {theirs:,} tokens, and this run's has only {ours:,}. "
+            f"Give --tokenizer_name {folder}."
         )
 
 
 def check_given_adapter(config: Config, base: ModelIdentity) -> None:
-    """Apply `check_adapter_base` to the adapter that the flags name, if they name one."""
+    """Raise if --lora_weight_path names an adapter whose base has changed since it was trained."""
     if folder := config.lora_weight_path:
         how = f"as the model, with --lora_weight_path {folder}"
         check_adapter_base(Path(folder), base, config.model_revision, how)
@@ -204,11 +269,11 @@ def check_adapter_base(folder: Path, base: ModelIdentity, revision: str | None, 
     a base ..." for the command at hand. Nothing is known of the base of another trainer's adapter.
     """
     state = RunState.read(folder)
-    if state is None or not _other_weights(state.identity.model, base):
+    if state is None or not _has_other_weights(state.identity.model, base):
         return
     settings, trained_on = read_json(folder / ADAPTER_CONFIG), state.identity.model.name
-    name, stated = _absolute(base.name), _absolute(str(settings.get("base_model_name_or_path")))
-    if (folder / "base").is_dir() and name in (stated, _absolute(str(folder / "base"))):
+    name, stated = _absolute_if_local(base.name), _absolute_if_local(str(settings.get("base_model_name_or_path")))
+    if (folder / "base").is_dir() and name in (stated, _absolute_if_local(str(folder / "base"))):
         return  # The export brings a base of its own, which the run has converted or resized.
     same_revision = settings.get("revision") in (None, revision)
     if name in (trained_on, stated) and same_revision:
@@ -221,13 +286,13 @@ def check_adapter_base(folder: Path, base: ModelIdentity, revision: str | None, 
     logger.warning("The adapter in %s was trained on %s, and %s has other weights.", folder, trained_on, base.name)
 
 
-def _other_weights(saved: ModelIdentity, current: ModelIdentity) -> bool:
-    """The hashes of an image-text model cannot be compared with those of its language part."""
-    if holds_language_part(saved.settings, current.settings) or holds_language_part(current.settings, saved.settings):
+def _has_other_weights(saved: ModelIdentity, current: ModelIdentity) -> bool:
+    """Return whether two bases' weights differ. An image-text model and its language part count as the same."""
+    if is_language_part_of(saved.settings, current.settings) or is_language_part_of(current.settings, saved.settings):
         return False
     return weights_differ(saved, current)
 
 
-def _absolute(name: str) -> str:
-    """A folder as an absolute path, and a name on the Hub as it is."""
+def _absolute_if_local(name: str) -> str:
+    """Return a folder as an absolute path, and a name on the Hub as it is."""
     return str(Path(name).resolve()) if Path(name).exists() else name

@@ -21,7 +21,7 @@ class KeptCheckpoints:
 
     @classmethod
     def find(cls, out: Path, state: RunState, inherited: bool, resumed: Path | None = None) -> "KeptCheckpoints":
-        """With `inherited`, checkpoints from before runs had an id count too."""
+        """Collect the run's checkpoints, in `out` and where it branched from. `inherited` adds those with no id."""
         own, timed = {}, set()
         for step, folder in store.saved_by_steadytune(out).items():
             saved = RunState.read(folder)
@@ -46,19 +46,21 @@ class KeptCheckpoints:
         return cls(own, elsewhere, timed)
 
     def folder(self, step: int) -> Path | None:
+        """Return the checkpoint of `step`, if the run still has one."""
         return self.own.get(step) or self.elsewhere.get(step)
 
     def best_first(self, state: RunState) -> list[Evaluation]:
-        """The evaluations whose weights can still be had."""
+        """Return the evaluations that still have a checkpoint, lowest loss first."""
         return sorted(each for each in state.evaluations() if self.folder(each.step))
 
     def path_of_best(self, state: RunState) -> str | None:
+        """Return the absolute path of the best evaluation's checkpoint, if it has one."""
         best = state.best()
         folder = self.folder(best.step) if best else None
         return str(folder.resolve()) if folder else None
 
     def prune(self, state: RunState, limit: int | None) -> None:
-        """`limit` is --save_total_limit."""
+        """Delete outdated timed checkpoints, and the oldest others beyond `limit`, which is --save_total_limit."""
         steps = sorted((step for step, folder in self.own.items() if not folder.is_symlink()), reverse=True)
         for step in [*self._outdated_timed(state, steps), *self._past_limit(state, steps, limit)]:
             with suppress(Damaged, UserError):  # One that was damaged, or that a newer release wrote, is left alone.
@@ -67,12 +69,12 @@ class KeptCheckpoints:
             del self.own[step]
 
     def _outdated_timed(self, state: RunState, newest_first: list[int]) -> list[int]:
-        """A timed checkpoint goes once there is a newer one of any kind, unless it is the best."""
+        """Return the steps of the timed checkpoints that are neither the newest checkpoint nor the best."""
         best = state.best()
         return [step for step in newest_first[1:] if step in self.timed and not (best and best.step == step)]
 
     def _past_limit(self, state: RunState, newest_first: list[int], limit: int | None) -> list[int]:
-        """As in transformers, the best checkpoint counts toward the limit, and both it and the newest always stay."""
+        """Return the steps of the checkpoints beyond `limit`. The best and the newest count toward it, and stay."""
         if not limit:
             return []
         counted = [step for step in newest_first if step not in self.timed]
@@ -83,7 +85,7 @@ class KeptCheckpoints:
 
 
 def best_checkpoint(config: Config, state: RunState, kept: KeptCheckpoints, world: World) -> Path | None:
-    """The checkpoint with the weights that --load_best_model_at_end exports, or None for those of `state` itself."""
+    """Return the checkpoint that --load_best_model_at_end exports, or None if the current weights are the best."""
     for evaluation in sorted(state.evaluations()):
         if evaluation.step == state.step:
             return None

@@ -9,15 +9,14 @@ from pathlib import Path
 
 from ..checkpoint import files, store
 from ..checkpoint.destination import Destination, OutputRecord
-from ..checkpoint.foreign.detect import recorded_step
 from ..checkpoint.model_files import holds_model, holds_whole_model, weight_files
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..errors import UserError
 from ..export.prechecks import brings_its_base
 from ..file_names import OUTPUT_RECORD, TRAINER_STATE, is_companion
+from ..identity import identity_differences
 from ..model.architecture import Architecture
-from ..model.model_identity import differences
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +24,28 @@ _FOLDER_INPUTS = ("model_name_or_path", "tokenizer_name", "config_name", "lora_w
 _FILE_INPUTS = ("deepspeed", "template", "data_path", "eval_data_path", "sample_prompts")
 
 
+def check_inputs_are_safe(config: Config, architecture: Architecture) -> None:
+    """Raise if the output folder is not writable, or if the run would write over one of its own inputs."""
+    out = Path(config.output_dir).resolve()
+    existing = next(folder for folder in (out, *out.parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise UserError(f"Cannot write to --output_dir {config.output_dir}: {existing} is no folder that allows it.")
+    targets = [folder.resolve() for folder in _model_folders(config, architecture)]
+    for flag, path in _input_paths(config, _FOLDER_INPUTS):
+        if path in targets:
+            raise UserError(
+                f"--{flag} is read from {path}, where this run would write its model. Give another --output_dir."
+            )
+    for flag, path in _input_paths(config, _FILE_INPUTS):
+        if path.parent in targets and (is_companion(path.name) or path.name in (TRAINER_STATE, OUTPUT_RECORD)):
+            raise UserError(
+                f"--{flag} names {path}, and this run would write a file of its own there. Move that file out of "
+                "--output_dir, or rename it."
+            )
+
+
 def _model_folders(config: Config, architecture: Architecture) -> list[Path]:
-    """Where this run will write a model."""
+    """Return the folders into which this run will write a model: OUT, and perhaps OUT/merged and OUT/base."""
     out = Path(config.output_dir)
     folders = [out]
     if config.merge_lora:
@@ -36,27 +55,8 @@ def _model_folders(config: Config, architecture: Architecture) -> list[Path]:
     return folders
 
 
-def check_inputs_are_safe(config: Config, architecture: Architecture) -> None:
-    """A rerun needs its inputs where they are, so they can be neither replaced nor moved aside."""
-    out = Path(config.output_dir).resolve()
-    existing = next(folder for folder in (out, *out.parents) if folder.exists())
-    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
-        raise UserError(f"Cannot write to --output_dir {config.output_dir}: {existing} is no folder that allows it.")
-    targets = [folder.resolve() for folder in _model_folders(config, architecture)]
-    for flag, path in _inputs(config, _FOLDER_INPUTS):
-        if path in targets:
-            raise UserError(
-                f"--{flag} is read from {path}, where this run would write its model. Give another --output_dir."
-            )
-    for flag, path in _inputs(config, _FILE_INPUTS):
-        if path.parent in targets and (is_companion(path.name) or path.name in (TRAINER_STATE, OUTPUT_RECORD)):
-            raise UserError(
-                f"--{flag} names {path}, and this run would write a file of its own there. Move that file out of "
-                "--output_dir, or rename it."
-            )
-
-
-def _inputs(config: Config, flags: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
+def _input_paths(config: Config, flags: tuple[str, ...]) -> Iterator[tuple[str, Path]]:
+    """Yield (flag, absolute path) for each existing file or folder that one of `flags` names."""
     for flag in flags:
         value = getattr(config, flag)
         for text in value if isinstance(value, tuple) else [value]:
@@ -66,16 +66,16 @@ def _inputs(config: Config, flags: tuple[str, ...]) -> Iterator[tuple[str, Path]
                 yield flag, path.parent.resolve() / path.name  # A link is replaced too.
 
 
-def judge(config: Config, architecture: Architecture, state: RunState, checkpoint: Path | None) -> OutputRecord:
-    """The record that the output folder has under this run, with the run's id. Raises where a model is at stake.
+def decide_record(config: Config, architecture: Architecture, state: RunState, checkpoint: Path | None) -> OutputRecord:
+    """Return the record of what the run may replace in its output folder. Raise if it would harm a model there.
 
-    `state` is the run as it begins, and `checkpoint` is what it resumes from.
+    `state` is the run as it begins, and `checkpoint` is what it resumes from. Nothing is written.
     """
     out = Path(config.output_dir)
-    if checkpoint is not None and (_is_in(checkpoint, out) or holds_model(out) or store.checkpoints(out)):
-        record = _record_to_go_on(out, state, checkpoint)
+    if checkpoint and (_is_inside(checkpoint, out) or holds_model(out) or store.checkpoints(out)):
+        record = _record_for_used_folder(out, state, checkpoint)
     else:
-        record = _record_to_begin(out, state)
+        record = _record_for_fresh_start(out, state)
     last_step = max(state.step, state.plan.total_steps)
     if holds_whole_model(out) and last_step < record.model_step:
         raise UserError(
@@ -83,24 +83,24 @@ def judge(config: Config, architecture: Architecture, state: RunState, checkpoin
             f"step {last_step}. Give another --output_dir."
         )
     for folder in _model_folders(config, architecture):
-        _check_model_is_ours(folder, record if folder == out else OutputRecord.read(folder), record)
-    if holds_model(out) and state.step < record.model_step:
-        record.superseded = True
-    record.superseded &= holds_model(out)
+        _check_run_wrote_model(folder, record if folder == out else OutputRecord.read(folder), record)
+    goes_back = state.step < record.model_step
+    record.superseded = holds_model(out) and (record.superseded or goes_back)
     return record
 
 
-def _is_in(checkpoint: Path, out: Path) -> bool:
+def _is_inside(checkpoint: Path, out: Path) -> bool:
+    """Return whether `checkpoint`, or the target of its link, lies directly in `out`."""
     return out.resolve() in (checkpoint.resolve().parent, checkpoint.parent.resolve())
 
 
-def _record_to_begin(out: Path, state: RunState) -> OutputRecord:
-    """For a new run, or a branch of one in a folder of its own."""
-    found, present = OutputRecord.read(out), RunState.read(out)
-    if present and (present.finished or differences(present.identity, state.identity)):
-        found = None  # The record is not that of an earlier try at this run.
-    if found and found.exporting:  # That try was killed between its first exported file and its last.
-        return replace(found, superseded=True, model_step=0)
+def _record_for_fresh_start(out: Path, state: RunState) -> OutputRecord:
+    """Return the record for a new run, or for one that branches into a new folder. Raise if a model is there."""
+    saved_state = RunState.read(out)
+    is_other_run = saved_state and (saved_state.finished or identity_differences(saved_state.identity, state.identity))
+    earlier_try = None if is_other_run else OutputRecord.read(out)
+    if earlier_try and earlier_try.exporting:  # It was killed between its first exported file and its last.
+        return replace(earlier_try, superseded=True, model_step=0)
     if holds_model(out):
         kind = "a model" if holds_whole_model(out) else "a damaged model"
         raise UserError(
@@ -108,40 +108,51 @@ def _record_to_begin(out: Path, state: RunState) -> OutputRecord:
             "To train a model further, name it as --model_name_or_path."
         )
     record = OutputRecord(run_id=secrets.token_hex(8))
-    if found and not found.model_step:
-        record.files = found.files  # The log and flags of a try that ended before it saved anything.
+    if earlier_try and not earlier_try.model_step:
+        record.files = earlier_try.files  # The log and flags of a try that ended before it saved anything.
     return record
 
 
-def _record_to_go_on(out: Path, state: RunState, checkpoint: Path) -> OutputRecord:
-    found, present, inside = OutputRecord.read(out), RunState.read(out), _is_in(checkpoint, out)
-    same_run = _owns_its_folder(state, found, present) if inside else _is_same_branch(state, present)
-    others = [] if inside else store.checkpoints(out)
-    if (holds_model(out) and not same_run) or (others and not _is_same_branch(state, RunState.read(others[0]))):
+def _record_for_used_folder(out: Path, state: RunState, checkpoint: Path) -> OutputRecord:
+    """Return the record for a run that resumes where a model or checkpoints are. Raise if they are another run's."""
+    output_record = OutputRecord.read(out)
+    saved_state = RunState.read(out)
+    if _is_inside(checkpoint, out):
+        owns_folder = _owns_folder(state, output_record, saved_state)
+        has_other_checkpoints = False
+    else:
+        owns_folder = _is_same_branch(state, saved_state)
+        checkpoints = store.checkpoints(out)
+        has_other_checkpoints = bool(checkpoints) and not _is_same_branch(state, RunState.read(checkpoints[0]))
+    if has_other_checkpoints or (holds_model(out) and not owns_folder):
         raise UserError(f"{out} holds the work of another run than {checkpoint}. Give another --output_dir.")
 
-    if found and (found.run_id == state.run_id or (same_run and state.run_id is None)):
-        # A copy of a folder has the same run id, so a checkpoint from there may be of another branch than the model.
-        return replace(found, superseded=True) if present and not _is_same_branch(state, present) else found
-    if found:  # Another run's, which left no model here.
-        return OutputRecord(state.run_id or secrets.token_hex(8))
-    model_step = (recorded_step(out) or 0) if holds_model(out) else 0
-    return OutputRecord(state.run_id or secrets.token_hex(8), model_step=model_step, inherited=True)
+    run_id = state.run_id or secrets.token_hex(8)
+    if output_record is None:
+        model_step = store.recorded_step(out) if holds_model(out) else None
+        return OutputRecord(run_id, model_step=model_step or 0, inherited=True)
+    is_own_record = output_record.run_id == state.run_id or (owns_folder and state.run_id is None)
+    if not is_own_record:  # The other run has left no model here.
+        return OutputRecord(run_id)
+    # A copy of a folder has the same run id, so a checkpoint from there may be of another branch than the model.
+    if saved_state and not _is_same_branch(state, saved_state):
+        output_record.superseded = True
+    return output_record
 
 
-def _owns_its_folder(state: RunState, found: OutputRecord | None, present: RunState | None) -> bool:
-    """Whether the run of a checkpoint is the one whose folder it is in."""
+def _owns_folder(state: RunState, output_record: OutputRecord | None, saved_state: RunState | None) -> bool:
+    """Return whether the run of `state` is the one that wrote the output folder in which its checkpoint lies."""
     if state.run_id:
-        owner = found or present  # The record may have been lost.
+        owner = output_record or saved_state  # The record may have been lost.
         return owner is not None and owner.run_id == state.run_id
-    # Release 0.1 and other trainers gave a run no id, so the folder counts as its own unless that is known to be wrong.
-    if found:
-        return found.inherited
-    return present is None or not differences(present.identity, state.identity)
+    # Without an id, as from another trainer, the folder counts as the run's own unless that is known to be wrong.
+    if output_record:
+        return output_record.inherited
+    return saved_state is None or not identity_differences(saved_state.identity, state.identity)
 
 
 def _is_same_branch(state: RunState, other: RunState | None) -> bool:
-    """Whether the two are states of one run, of which one leads to the other."""
+    """Return whether the two are states of one run, of which one was trained on into the other."""
     if other is None:
         return False
     if state.run_id is None:  # Only a log can show it.
@@ -149,14 +160,15 @@ def _is_same_branch(state: RunState, other: RunState | None) -> bool:
     return state.run_id == other.run_id and (state.leads_to(other) or other.leads_to(state))
 
 
-def _check_model_is_ours(folder: Path, own_record: OutputRecord | None, run: OutputRecord) -> None:
+def _check_run_wrote_model(folder: Path, folder_record: OutputRecord | None, run_record: OutputRecord) -> None:
+    """Raise if `folder` has a whole model that this run did not write, or that was changed since."""
     if not holds_whole_model(folder):
         return  # What is left of a damaged one is moved aside.
+    record = folder_record or OutputRecord(None)
     names = [path.name for path in weight_files(folder)]
-    recorded = own_record and any(name in own_record.files for name in names)
-    if own_record and own_record.run_id == run.run_id and all(own_record.has(folder, name) for name in names):
+    if record.run_id == run_record.run_id and all(record.is_unchanged(folder, name) for name in names):
         return
-    if run.inherited and not recorded:
+    if run_record.inherited and not any(name in record.files for name in names):
         return  # Nothing shows who wrote it, so it is moved aside.
     raise UserError(
         f"{folder} holds a model that this run did not write, or that was changed since. Move it away, or give "
@@ -165,7 +177,7 @@ def _check_model_is_ours(folder: Path, own_record: OutputRecord | None, run: Out
 
 
 def take_over(out: Path, record: OutputRecord, step: int, damaged: Mapping[Path, str]) -> None:
-    """Carry out what was decided, once nothing else can refuse the run. It begins after `step`."""
+    """Write the folder's record, and rename damaged checkpoints and those past `step`, where the run begins."""
     with files.writing(out):
         record.write(out)
         if record.superseded:
@@ -180,10 +192,10 @@ def take_over(out: Path, record: OutputRecord, step: int, damaged: Mapping[Path,
 
 
 def begin_export(config: Config, out: Destination) -> None:
-    """A merge of an earlier adapter must not pass for one of the new adapter, so it is moved aside first."""
+    """Record that an export has begun, and move aside an old OUT/merged that this export will not renew."""
     out.note(exporting=True)
     merged = out.path / "merged"
-    is_input = any(path == merged.resolve() for _, path in _inputs(config, _FOLDER_INPUTS))
+    is_input = any(path == merged.resolve() for _, path in _input_paths(config, _FOLDER_INPUTS))
     if config.lora and not config.merge_lora and holds_model(merged) and not is_input:
         with files.writing(out.path):
             out.move_aside([merged.name])

@@ -1,4 +1,4 @@
-"""Decides where a run starts. It only reads, so the real run, the dry run and a finished rerun all ask it."""
+"""Where a run starts. Nothing here writes, so the real run, the dry run and a finished rerun get the same answer."""
 
 import logging
 from collections.abc import Mapping
@@ -8,26 +8,25 @@ from typing import Any
 
 from ..checkpoint import files, store
 from ..checkpoint.destination import OutputRecord
-from ..checkpoint.foreign.reader import Foreign, open_foreign
+from ..checkpoint.foreign.reader import ForeignCheckpoint, open_foreign
 from ..checkpoint.manifest import read_manifest
 from ..checkpoint.run_state import RunState
-from ..checkpoint.slices import SavedState
+from ..checkpoint.slices import SavedState, shape_mismatches
 from ..config import Config
-from ..data.data_identity import data_identity
 from ..distributed.world import World
 from ..engines.layout import Layout
 from ..engines.zero import config as zero_config
 from ..errors import UserError
-from ..identity import Continued, RunIdentity
-from ..model.build import Inputs, outline_identity, outline_model
+from ..identity import Continued, RunIdentity, adapter_differences, identity_differences, weights_differ
+from ..model.build import Inputs, identity_before_loading, outline_model
 from ..model.loading.vocabulary import untrained_in_checkpoint, without_spare_rows
-from ..model.model_identity import adapter_differences, differences, misfits, weights_differ
+from ..model.model_identity import data_identity
 from ..schedule import Plan, new_plan, refuse_ignored_arguments
 from ..state import KINDS, Counters, Kind, StateReader
 from . import candidates, output_folder
 from .candidates import absolute
 from .corrected import is_from_another_version, may_be_corrected, with_corrected_labels
-from .finished import Settings, changed_settings, finished_state
+from .finished import Settings, finished_state, plan_differences
 from .given_adapter import check_given_adapter
 from .kept import KeptCheckpoints, best_checkpoint
 
@@ -42,8 +41,7 @@ class Start:
     finished: bool = False  # The output folder already holds all that this command would make.
     checkpoint: Path | None = None  # The one that is resumed.
     continued: Continued | None = None  # The run whose weights are taken up.
-    must_match: RunIdentity | None = None  # As it was saved, where this very run has begun before.
-    saved: RunState | None = None  # As one of our own checkpoints has it.
+    must_match: RunIdentity | None = None  # The saved identity, if this very run has begun before.
     reader: StateReader | None = None
     kinds: tuple[Kind, ...] = KINDS  # What to load from `reader`.
     counters: Counters = field(default_factory=lambda: Counters(adam_step=0))
@@ -55,110 +53,101 @@ class Start:
 
     @property
     def corrected(self) -> bool:
-        """Whether the examples differ from the checkpoint's, and the run goes on with today's."""
+        """Return whether the examples differ from the checkpoint's, and the run goes on with today's labels."""
         return bool(self.continued and self.continued.corrected)
 
 
 def decide_start(config: Config, settings: Settings, layout: Layout, inputs: Inputs, world: World) -> Start:
-    """Raises for all that can be refused without the model's weights. `confirm_start` checks those.
+    """Decide whether the run has finished, resumes a checkpoint or begins anew. No file is changed.
 
-    `settings` are the command's `result_settings`.
+    Raises for all that can be refused without the model's weights, which `confirm_start` checks. `settings` are the
+    command's `result_settings`.
     """
     if config.output_dir:
         world.on_rank_zero(lambda: output_folder.check_inputs_are_safe(config, inputs.architecture))
-        if finished := world.on_rank_zero(lambda: finished_state(config, settings, layout.ranks, inputs)):
-            return Start(
-                finished, finished=True, continued=Continued.of(finished.identity), must_match=finished.identity
-            )
+        if state := world.on_rank_zero(lambda: finished_state(config, settings, layout.ranks, inputs)):
+            return Start(state, finished=True, continued=Continued.of(state.identity), must_match=state.identity)
 
     checkpoint, damaged = candidates.choose(config, world)
     weights = None
     if checkpoint is None and config.init_from_checkpoint:
-        weights = candidates.verified(Path(config.init_from_checkpoint), world)
+        weights = candidates.verified_checkpoint(Path(config.init_from_checkpoint), world)
     with world.together():
         if checkpoint is None:
-            start = _anew(config, layout, inputs, weights)
+            start = _start_new_run(config, layout, inputs, weights)
         elif store.is_ours(checkpoint):
-            start = _from_ours(config, layout, inputs, checkpoint)
+            start = _resume_own(config, layout, inputs, checkpoint)
         else:
-            start = _from_foreign(config, layout, inputs, checkpoint)
-        _check_length(start)
-        _check_schedule(start)
-    held_out = inputs.data.eval
-    if start.saved and _only_exports_older_run(start, config):
-        # Its evaluations still choose the best weights, and its record still says which version labelled the data.
-        start.state.identity = replace(start.state.identity, data=start.saved.identity.data)
-    elif held_out is not None and start.state.evaluates_on(held_out.fingerprint):
-        logger.warning("The evaluation data has changed, so earlier evaluations no longer count toward the best.")
+            start = _import_foreign(config, layout, inputs, checkpoint)
+        _check_plan(start)
+    _update_evaluation_data(start, config, inputs)
     if not config.output_dir:
         return start
-    # The folder knows a run by the data that it has trained on so far.
-    known = replace(start.state, identity=start.saved.identity) if start.saved and start.corrected else start.state
-    record = world.on_rank_zero(lambda: output_folder.judge(config, inputs.architecture, known, checkpoint))
-    if start.corrected:
-        record.accepted_data = start.state.identity.data.fingerprint
-    trains = start.state.step < start.state.plan.total_steps
-    state = replace(start.state, run_id=record.run_id, settings=dict(settings) if trains else start.state.settings)
-    kept = world.on_rank_zero(
-        lambda: KeptCheckpoints.find(Path(config.output_dir), state, record.inherited, checkpoint)
-    )
-    if config.load_best_model_at_end:
-        best_checkpoint(config, state, kept, world)
-    return replace(start, state=state, damaged=damaged, record=record, kept=kept)
+    return _with_output_folder(replace(start, damaged=damaged), config, settings, inputs, world)
 
 
-def _only_exports_older_run(start: Start, config: Config) -> bool:
-    """Whether the run has made its updates and evaluations under another version, whose labels may have differed."""
-    state = start.state
-    has_ended = state.step >= state.plan.total_steps or state.out_of_patience(config.early_stopping_patience)
-    return has_ended and state.evaluated and start.saved is not None and is_from_another_version(start.saved)
-
-
-def _check_length(start: Start) -> None:
-    step, total = start.state.step, start.state.plan.total_steps
-    if step > total:
+def _check_plan(start: Start) -> None:
+    """Raise if the checkpoint is past the plan's last step, or if a new schedule has arguments that it would ignore."""
+    step, plan = start.state.step, start.state.plan
+    if step > plan.total_steps:
         raise UserError(
-            f"{start.checkpoint} is at step {step}, past the {total} that the flags ask for. Give --max_steps {step} "
-            "to export it as it is, or name an earlier checkpoint with --resume_from_checkpoint."
+            f"{start.checkpoint} is at step {step}, past the {plan.total_steps} that the flags ask for. Give "
+            f"--max_steps {step} to export it as it is, or name an earlier checkpoint with --resume_from_checkpoint."
         )
+    if any(start.before.get(name) != getattr(plan, name) for name in ("lr_scheduler_type", "lr_scheduler_kwargs")):
+        refuse_ignored_arguments(plan)
 
 
-def _check_schedule(start: Start) -> None:
-    """A run that resumes may keep the schedule that it has had."""
-    plan = asdict(start.state.plan)
-    if any(start.before.get(name) != plan[name] for name in ("lr_scheduler_type", "lr_scheduler_kwargs")):
-        refuse_ignored_arguments(start.state.plan)
+def _update_evaluation_data(start: Start, config: Config, inputs: Inputs) -> None:
+    """Record this command's evaluation data in the run's state, unless it only exports another version's run."""
+    state, saved = start.state, start.must_match
+    has_ended = state.step >= state.plan.total_steps or state.out_of_patience(config.early_stopping_patience)
+    if has_ended and state.evaluated and saved and is_from_another_version(saved.data):
+        # Its evaluations still choose the best weights, and its record still says which version labelled the data.
+        state.identity = replace(state.identity, data=saved.data)
+    elif inputs.data.eval is not None and state.set_eval_data(inputs.data.eval.fingerprint):
+        logger.warning("The evaluation data has changed, so earlier evaluations no longer count toward the best.")
 
 
-def confirm_start(start: Start, config: Config, identity: RunIdentity) -> None:
-    """`identity` is that of the loaded model."""
-    if start.must_match:
-        folder = start.checkpoint or Path(config.output_dir)
-        _refuse_differences(folder, replace(start.must_match, data=identity.data), identity)  # The data is decided.
-    else:
-        check_given_adapter(config, identity.model)
+def _with_output_folder(start: Start, config: Config, settings: Settings, inputs: Inputs, world: World) -> Start:
+    """Return `start` with the run's id, the output folder's record and the checkpoints that the run still has."""
+    out, state, checkpoint = Path(config.output_dir), start.state, start.checkpoint
+    # The folder knows a run by the data that it has trained on so far.
+    so_far = replace(state, identity=start.must_match) if start.must_match and start.corrected else state
+    record = world.on_rank_zero(lambda: output_folder.decide_record(config, inputs.architecture, so_far, checkpoint))
+    if start.corrected:
+        record.accepted_data = state.identity.data.fingerprint
+    state.run_id = record.run_id
+    if state.step < state.plan.total_steps:
+        state.settings = dict(settings)
+    kept = world.on_rank_zero(lambda: KeptCheckpoints.find(out, state, record.inherited, checkpoint))
+    if config.load_best_model_at_end:
+        best_checkpoint(config, state, kept, world)  # Raises now, and not after training, if it is lost.
+    return replace(start, record=record, kept=kept)
 
 
-def _outline(config: Config, inputs: Inputs, continued: Continued | None) -> RunIdentity:
-    return outline_identity(config, inputs.architecture, inputs.tokenizer, data_identity(inputs.data), continued)
+def _run_identity(config: Config, inputs: Inputs, continued: Continued | None) -> RunIdentity:
+    """Return the identity of this command's data, model and adapter, without the hashes of the weights."""
+    return identity_before_loading(config, inputs.architecture, inputs.tokenizer, data_identity(inputs.data), continued)
 
 
-def _anew(config: Config, layout: Layout, inputs: Inputs, weights: Path | None) -> Start:
-    """`weights` is the checkpoint that --init_from_checkpoint names."""
+def _start_new_run(config: Config, layout: Layout, inputs: Inputs, weights: Path | None) -> Start:
+    """Return the start of a new run at step 0, from the base or from the checkpoint `weights`."""
     plan = new_plan(config, len(inputs.data.train), layout.ranks, {})
     zero_config.check_totals(layout.zero_settings, config, layout.ranks, plan.total_steps)
     origin = absolute(config.init_from_checkpoint) or ""
     if weights is None:
-        return Start(RunState(plan, _outline(config, inputs, None), initial_weights=origin))
+        return Start(RunState(plan, _run_identity(config, inputs, None), initial_weights=origin))
 
     manifest = read_manifest(weights) if store.is_ours(weights) else None
-    continued = Continued.of(manifest.identity) if manifest else _foreign_run(weights)
-    identity = _outline(config, inputs, continued)
+    continued = Continued.of(manifest.identity) if manifest else _continued_foreign_run(weights)
+    identity = _run_identity(config, inputs, continued)
     model = outline_model(config, inputs.architecture, inputs.tokenizer, continued)
     if manifest:
         reader: StateReader = SavedState(weights, manifest)
-        if found := adapter_differences(manifest.identity.adapter, identity.adapter) or misfits(reader, model):
-            raise UserError(f"The weights in {weights} do not fit this run: {'; '.join(found[:3])}.")
+        problems = adapter_differences(manifest.identity.adapter, identity.adapter) or shape_mismatches(reader, model)
+        if problems:
+            raise UserError(f"The weights in {weights} do not fit this run: {'; '.join(problems[:3])}.")
     else:
         reader = open_foreign(weights, model)
     reader = without_spare_rows(reader, weights, config, model, inputs.tokenizer)
@@ -169,18 +158,18 @@ def _anew(config: Config, layout: Layout, inputs: Inputs, weights: Path | None) 
             "--model_name_or_path in place of --init_from_checkpoint: a model's rows get new values."
         )
     logger.info("Starting a new run from the weights in %s.", weights)
-    return Start(
-        RunState(plan, identity, initial_weights=origin), continued=continued, reader=reader, kinds=("weight",)
-    )
+    state = RunState(plan, identity, initial_weights=origin)
+    return Start(state, continued=continued, reader=reader, kinds=("weight",))
 
 
-def _from_ours(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path) -> Start:
+def _resume_own(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path) -> Start:
+    """Return the start that resumes a steadytune checkpoint. Raise if this command is not that checkpoint's run."""
     manifest, saved = read_manifest(checkpoint), RunState.read(checkpoint)
     if saved is None:
         raise UserError(f"Cannot resume from {checkpoint}: its trainer_state.json is not one that steadytune wrote.")
     continued = Continued.of(saved.identity)
-    identity = _outline(config, inputs, continued)
-    corrected = may_be_corrected(saved, identity.data, config)
+    identity = _run_identity(config, inputs, continued)
+    corrected = may_be_corrected(saved.identity.data, identity.data, config)
     expected = replace(saved.identity, data=identity.data) if corrected else saved.identity
     _refuse_differences(checkpoint, expected, identity)
     candidates.check_initial_weights(config, saved, checkpoint)
@@ -196,8 +185,12 @@ def _from_ours(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path)
         plan = new_plan(config, identity.data.examples, layout.ranks, saved.plan.fixed_on_resume())
         state = replace(saved, plan=plan)
     state = replace(state, identity=identity, named_start=absolute(config.resume_from_checkpoint) or saved.named_start)
-    if saved.step == saved.plan.total_steps == state.plan.total_steps:
-        _refuse_another_plan(checkpoint, saved, state.plan)
+    only_exports = saved.step == saved.plan.total_steps == state.plan.total_steps
+    if only_exports and (changes := plan_differences(saved.plan, state.plan)):
+        raise UserError(
+            f"{checkpoint} is of its run's last step, and this command asks for another run: {'; '.join(changes)}. "
+            "Give the settings that the run had, or start anew in another --output_dir."
+        )
     if config.init_from_checkpoint and saved.initial_weights:
         state.initial_weights = absolute(config.init_from_checkpoint)
     return Start(
@@ -205,7 +198,6 @@ def _from_ours(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path)
         checkpoint=checkpoint,
         continued=continued,
         must_match=saved.identity,
-        saved=saved,
         reader=reader,
         counters=Counters(manifest.adam_step, manifest.loss_scale),
         hardware=manifest.hardware,
@@ -213,36 +205,28 @@ def _from_ours(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path)
     )
 
 
-def _refuse_another_plan(checkpoint: Path, saved: RunState, plan: Plan) -> None:
-    """Refuse a plan that the last step's checkpoint was not trained by. Any hardware and precision may export it."""
-    if found := changed_settings(replace(saved, settings={}), {}, plan, plan):
-        raise UserError(
-            f"{checkpoint} is of its run's last step, and this command asks for another run: {'; '.join(found)}. "
-            "Give the settings that the run had, or start anew in another --output_dir."
-        )
-
-
-def _from_foreign(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path) -> Start:
+def _import_foreign(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path) -> Start:
+    """Return the start that resumes another trainer's checkpoint. An inexact one needs --resume_from_checkpoint."""
     if config.init_from_checkpoint:
-        raise candidates.began_otherwise(config, checkpoint, "is another trainer's checkpoint")
-    continued = _foreign_run(checkpoint)
+        raise candidates.init_flag_error(config, checkpoint, "is another trainer's checkpoint")
+    continued = _continued_foreign_run(checkpoint)
     foreign = open_foreign(checkpoint, outline_model(config, inputs.architecture, inputs.tokenizer, continued))
     fixed = {"global_batch": foreign.global_batch} if foreign.global_batch else {}
     if foreign.moments_lost:
         fixed |= {"rewarm_from": foreign.step, "rewarm_steps": _REWARM_STEPS}
     plan = new_plan(config, len(inputs.data.train), layout.ranks, fixed)
-    losses = " ".join(_lost_by_import(foreign, plan))
-    if losses and not config.resume_from_checkpoint:
+    drawbacks = " ".join(_import_drawbacks(foreign, plan))
+    if drawbacks and not config.resume_from_checkpoint:
         raise UserError(
-            f"{checkpoint} is another trainer's checkpoint, and cannot be resumed exactly. {losses} To accept that, "
+            f"{checkpoint} is another trainer's checkpoint, and cannot be resumed exactly. {drawbacks} To accept that, "
             f"give --resume_from_checkpoint {checkpoint}; to start over, give a new --output_dir."
         )
-    logger.info("Importing %s (%s). From here on the data order is steadytune's.", checkpoint, foreign.origin)
-    if losses:
-        logger.warning(losses)
+    logger.info("Importing %s, of another trainer. From here on the data order is steadytune's.", checkpoint)
+    if drawbacks:
+        logger.warning(drawbacks)
     state = RunState(
         plan=plan,
-        identity=_outline(config, inputs, continued),
+        identity=_run_identity(config, inputs, continued),
         step=foreign.step,
         log_history=list(foreign.log_history),
         comparable_from=len(foreign.log_history),  # Another trainer weighs the tokens of an evaluation in its own way.
@@ -260,38 +244,51 @@ def _from_foreign(config: Config, layout: Layout, inputs: Inputs, checkpoint: Pa
     )
 
 
-def _lost_by_import(foreign: Foreign, plan: Plan) -> list[str]:
+def _import_drawbacks(foreign: ForeignCheckpoint, plan: Plan) -> list[str]:
+    """Return a sentence for each way in which the import of `foreign` is not an exact resume."""
     if foreign.step >= plan.total_steps:  # Nothing is left to train.
         return []
-    losses = []
+    drawbacks = []
     epochs, steps_into_epoch = divmod(foreign.step, plan.steps_per_epoch)
     # Trainers differ in how many updates make an epoch, so both counts must show that one has just ended.
     if plan.steps_per_epoch > 1 and (steps_into_epoch or foreign.epoch not in (None, epochs)):
-        losses.append("The data order changes within an epoch, so some examples come twice and others not at all.")
+        drawbacks.append("The data order changes within an epoch, so some examples come twice and others not at all.")
     if foreign.moments_lost:
-        losses.append(f"{foreign.moments_lost} A new optimizer warms up for {_REWARM_STEPS} updates.")
-    return losses
+        drawbacks.append(f"{foreign.moments_lost} A new optimizer warms up for {_REWARM_STEPS} updates.")
+    return drawbacks
 
 
-def _foreign_run(checkpoint: Path) -> Continued:
+def _continued_foreign_run(checkpoint: Path) -> Continued:
+    """Return what a run inherits from another trainer's checkpoint: only the settings in its config.json."""
     return Continued(files.read_json(checkpoint / "config.json"), by_another_trainer=True)
 
 
+def confirm_start(start: Start, config: Config, identity: RunIdentity) -> None:
+    """Raise if the loaded model, which has `identity`, is not the one that the checkpoint or given adapter is for."""
+    if start.must_match:
+        folder = start.checkpoint or Path(config.output_dir)
+        _refuse_differences(folder, replace(start.must_match, data=identity.data), identity)  # The data is decided.
+    else:
+        check_given_adapter(config, identity.model)
+
+
 def _refuse_differences(folder: Path, saved: RunIdentity, current: RunIdentity) -> None:
-    found = differences(saved, current)
-    if found and saved.adapter and weights_differ(saved.model, current.model):
+    """Raise if the data, model or adapter differs from that of the run that was saved in `folder`."""
+    changes = identity_differences(saved, current)
+    if changes and saved.adapter and weights_differ(saved.model, current.model):
         raise UserError(
-            f"The adapter in {folder} was trained on another base: {'; '.join(found)}. Give a copy of the model that "
+            f"The adapter in {folder} was trained on another base: {'; '.join(changes)}. Give a copy of the model that "
             "the run began from as --model_name_or_path; to train an adapter on this one, give a new --output_dir."
         )
-    if found:
+    if changes:
         raise UserError(
-            f"Cannot resume from {folder}: {'; '.join(found)}. To start a new run from its weights, give "
+            f"Cannot resume from {folder}: {'; '.join(changes)}. To start a new run from its weights, give "
             f"--init_from_checkpoint {folder} and a new --output_dir; to start over, just a new --output_dir."
         )
 
 
 def announce(start: Start, config: Config) -> None:
+    """Log the damaged checkpoints that are skipped, and that the run has finished or where it resumes."""
     state, plan = start.state, start.state.plan
     for folder, problem in start.damaged.items():
         logger.warning("%s is damaged: %s. It is skipped.", folder, problem)
@@ -300,11 +297,8 @@ def announce(start: Start, config: Config) -> None:
         if state.out_of_patience(config.early_stopping_patience):
             limit = "--early_stopping_patience, which ended it"
         logger.info(
-            "The run in %s already finished, at step %d, and is left as it is. To extend it, raise %s; to train anew, "
-            "give another --output_dir.",
-            config.output_dir,
-            state.step,
-            limit,
+            f"The run in {config.output_dir} already finished, at step {state.step}, and is left as it is. To extend "
+            f"it, raise {limit}; to train anew, give another --output_dir."
         )
     elif start.checkpoint:
         wording = "%s would be resumed at step %d of %d." if config.dry_run else "Resuming from %s at step %d of %d."
@@ -315,6 +309,7 @@ def announce(start: Start, config: Config) -> None:
 
 
 def announce_changes(start: Start, settings: Mapping[str, Any]) -> None:
+    """Log each of `settings` whose value differs from the checkpoint's."""
     for name, value in settings.items():
         if name != "auto_fit" and start.before.get(name, value) != value:  # Fitting tells of its own changes.
             logger.info("  Changed: %s, from %s to %s.", name.replace("_", " "), start.before[name], value)

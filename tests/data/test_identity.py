@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from steadytune.checkpoint.manifest import read_manifest
-from steadytune.data.data_identity import data_differences, data_identity
-from steadytune.identity import DataIdentity
+from steadytune.identity import DataIdentity, data_differences
+from steadytune.model.model_identity import data_identity
 from tests.support.rows import chat, load, prepare_files
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"

@@ -18,8 +18,8 @@ from steadytune.checkpoint.manifest import read_manifest
 from steadytune.checkpoint.run_state import RunState
 from steadytune.cli import main
 from steadytune.cli.flags import parse_flags
-from steadytune.data import data_identity
 from steadytune.data.batching.plan import step_examples
+from steadytune.model.model_identity import data_identity
 from steadytune.training.step import Stepper
 from tests.support import oracle
 from tests.support.checkpoints import SAVING, on, stopped_at
@@ -265,7 +265,7 @@ def under_other_rules(llama, tmp_path_factory):
     steadytune.train(first)
     config = replace(first, output_dir=folder / "out", init_from_checkpoint=first.output_dir, max_steps=3)
 
-    def as_that_version(data, of=data_identity.data_identity):
+    def as_that_version(data, of=data_identity):
         return replace(of(data), labelled_by="another version", fingerprint="other labels")
 
     with pytest.MonkeyPatch.context() as patch:

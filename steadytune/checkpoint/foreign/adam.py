@@ -10,8 +10,8 @@ from torch import nn
 
 from ...standalone.reshard import Unreadable, ZeroFiles, load_dict
 from ...state import MOMENTS
-from .names import Names
-from .tensors import AdamState, Saved, from_shards, from_tensor, zeros
+from .names import NameTranslator
+from .tensors import AdamState, LazyTensor, as_lazy, from_shards, zeros
 
 # The file numbers its parameters group by group and records no names. Each rule is one way in which trainers have
 # chosen the second group, the one without weight decay: a pattern for the parameter's name, and one for its module's
@@ -28,8 +28,11 @@ _NO_DECAY_RULES = (
 )
 
 
-def read_adam(folder: Path, model: nn.Module, names: Names, weights: Mapping[str, Saved]) -> AdamState:
-    """`weights` are the model's parameters, frozen ones too, in the order in which the saving model listed them."""
+def read_adam(folder: Path, model: nn.Module, names: NameTranslator, weights: Mapping[str, LazyTensor]) -> AdamState:
+    """Read Adam's moments and step from the one optimizer file in `folder`.
+
+    `weights` are the model's parameters, frozen ones too, in the order in which the saving model listed them.
+    """
     path = folder / ("optimizer.bin" if (folder / "optimizer.bin").exists() else "optimizer.pt")
     if not path.exists():
         if (folder / "optimizer_0").is_dir():
@@ -48,11 +51,12 @@ def read_adam(folder: Path, model: nn.Module, names: Names, weights: Mapping[str
         labels = [name for group in groups for name in group["param_names"]]
     else:
         shapes = [[states[key]["exp_avg"].shape if key in states else None for key in g["params"]] for g in groups]
-        labels = _name_by_position(shapes, model, weights, trained, path)
+        labels = _infer_parameter_order(shapes, model, weights, trained, path)
 
     # A parameter that never had a gradient has no state yet, and Adam would start it from zeros.
-    def moment(kind: str, key: int | str, label: str) -> Saved:
-        return from_tensor(states[key][kind]) if key in states else zeros(weights[label].shape)
+    def moment(kind: str, key: int | str, label: str) -> LazyTensor:
+        """Return a parameter's saved moment, or zeros if it has none."""
+        return as_lazy(states[key][kind]) if key in states else zeros(weights[label].shape)
 
     pairs = [(key, label) for key, label in zip(keys, labels, strict=True) if key in states or label in trained]
     return AdamState(
@@ -60,14 +64,15 @@ def read_adam(folder: Path, model: nn.Module, names: Names, weights: Mapping[str
     )
 
 
-def read_zero_adam(zero: ZeroFiles, names: Names) -> AdamState:
+def read_zero_adam(zero: ZeroFiles, names: NameTranslator) -> AdamState:
+    """Read Adam's moments and step from ZeRO's shards."""
     states = [state for rank in range(zero.layout.ranks) for state in zero.adam(rank).states]
     step = _adam_step(states, zero.adam(0).groups)
     return AdamState({kind: names.translate(from_shards(zero.moments(kind))) for kind in MOMENTS}, step)
 
 
 def _adam_step(states: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str, Any]]) -> int:
-    """Adam's count of updates, once `states` are seen to be Adam's."""
+    """Return Adam's count of updates. Raise if `states` are not those of a plain Adam."""
     if not states:
         raise Unreadable("its optimizer has no state")
     for state in states:
@@ -81,14 +86,16 @@ def _adam_step(states: Sequence[Mapping[str, Any]], groups: Sequence[Mapping[str
     return max(int(step) for step in steps)
 
 
-def _name_by_position(
+def _infer_parameter_order(
     shapes: list[list[torch.Size | None]],
     model: nn.Module,
-    weights: Mapping[str, Saved],
+    weights: Mapping[str, LazyTensor],
     trained: list[str],
     path: Path,
 ) -> list[str]:
-    def fits(names: list[str], group: list[torch.Size | None]) -> bool:
+    """Return the names of an optimizer file's numbered parameters. Raise unless just one order fits `shapes`."""
+
+    def shapes_match(names: list[str], group: list[torch.Size | None]) -> bool:
         return len(names) == len(group) and all(
             shape is None or shape == weights[name].shape for name, shape in zip(names, group, strict=True)
         )
@@ -97,8 +104,8 @@ def _name_by_position(
         tuple(name for group in groups for name in group)
         # Trainer gives the optimizer the parameters that train; Self-RAG's loop gives it the frozen ones too.
         for members in (trained, list(weights))
-        for groups in _groupings(model, members)
-        if len(groups) == len(shapes) and all(map(fits, groups, shapes))
+        for groups in _weight_decay_groupings(model, members)
+        if len(groups) == len(shapes) and all(map(shapes_match, groups, shapes))
     }
     if len(orders) == 1:
         return list(orders.pop())
@@ -106,13 +113,15 @@ def _name_by_position(
     raise Unreadable(f"{path.name} names no parameters, and {how} of grouping this model's matches its shapes")
 
 
-def _groupings(model: nn.Module, names: list[str]) -> Iterator[list[list[str]]]:
-    def exempt(name: str, name_pattern: str, class_pattern: str | None) -> bool:
+def _weight_decay_groupings(model: nn.Module, names: list[str]) -> Iterator[list[list[str]]]:
+    """Yield each known way to split `names` into groups with and without weight decay."""
+
+    def has_no_decay(name: str, name_pattern: str, class_pattern: str | None) -> bool:
         classes = type(model.get_submodule(name.rpartition(".")[0])).__mro__
         by_class = class_pattern is not None and any(re.fullmatch(class_pattern, each.__name__) for each in classes)
         return by_class or re.search(name_pattern, name) is not None
 
     for rule in _NO_DECAY_RULES:
-        decayed = [name for name in names if not exempt(name, *rule)]
-        not_decayed = [name for name in names if exempt(name, *rule)]
+        decayed = [name for name in names if not has_no_decay(name, *rule)]
+        not_decayed = [name for name in names if has_no_decay(name, *rule)]
         yield [group for group in (decayed, not_decayed) if group]

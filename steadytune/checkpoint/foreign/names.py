@@ -13,7 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from ...model.parameters import tied_names
 from ...standalone.reshard import Unreadable
-from .tensors import Saved
+from .tensors import LazyTensor
 
 _WRAPPERS = re.compile(r"^module\.|_orig_mod\.|_fsdp_wrapped_module\.|_checkpoint_wrapped_module\.")
 # What peft's files leave out of a parameter's name, and what a layer's name lacks where no token rows train.
@@ -26,7 +26,7 @@ _LEFT_OUT = (
 _SAMPLE = 4096
 
 
-class Names:
+class NameTranslator:
     """transformers 5 renames and fuses some tensors as it loads them, and undoes that in `save_pretrained`.
 
     Model files, and everything that transformers 4 wrote, have the one kind of name; today's optimizer files have the
@@ -34,43 +34,45 @@ class Names:
     """
 
     def __init__(self, model: Any) -> None:
-        self._known = {name: name for name, _ in model.named_parameters()} | tied_names(model)
+        """Collect the names that the model's parameters may have in a file, and transformers' conversions for them."""
+        self._aliases = {name: name for name, _ in model.named_parameters()} | tied_names(model)
         self._model = model
         transforms = []
         if hasattr(model, "peft_config"):
-            self._known |= {part.sub("", name): first for part in _LEFT_OUT for name, first in self._known.items()}
+            self._aliases |= {part.sub("", name): first for part in _LEFT_OUT for name, first in self._aliases.items()}
         else:
             transforms = get_model_conversion_mapping(model)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         # Slices of one tensor are read one after another, so keeping the last fused tensor is enough.
-        self._whole = functools.lru_cache(maxsize=1)(lambda fusion: fusion.run(_load))
+        self._fuse_cached = functools.lru_cache(maxsize=1)(lambda fusion: fusion.run(_read_whole))
 
-    def translate(self, tensors: Mapping[str, Saved]) -> dict[str, Saved]:
-        """`tensors` in their order, tied ones once. A name that the model does not know is left as it is."""
-        translated: dict[str, Saved] = {}
+    def translate(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """Return `tensors` under the model's parameter names, fused as it holds them. Unknown names are kept."""
+        translated: dict[str, LazyTensor] = {}
         fusions: dict[str, _Fusion] = {}
         for key, saved in tensors.items():
             key = name = _WRAPPERS.sub("", key)
             pattern = None
-            if key not in self._known:
+            if key not in self._aliases:
                 name, pattern = rename_source_key(key, self._renamings, self._converters)
-            if name not in self._known:
+            if name not in self._aliases:
                 translated[key] = saved
             elif pattern is not None:
                 if name not in fusions:
                     converter = next(each for each in self._converters if pattern in each.source_patterns)
                     fusions[name] = _Fusion(self._model, converter, name)
                 fusions[name].sources[key] = (pattern, saved)
-            elif (first := translated.setdefault(self._known[name], saved)) is not saved and _differ(first, saved):
-                raise Unreadable(f"it has its own {name}, which this model ties to {self._known[name]}")
+            elif (first := translated.setdefault(self._aliases[name], saved)) is not saved and _differ(first, saved):
+                raise Unreadable(f"it has its own {name}, which this model ties to {self._aliases[name]}")
         for fusion in fusions.values():
-            for name, blank in fusion.run(_blank).items():
-                translated[name] = Saved(tuple(blank.shape), functools.partial(self._read_fused, fusion, name))
+            for name, fused in fusion.run(_meta_tensor).items():
+                translated[name] = LazyTensor(tuple(fused.shape), functools.partial(self._read_fused, fusion, name))
         return translated
 
     def _read_fused(self, fusion: "_Fusion", name: str, start: int, stop: int) -> torch.Tensor:
-        return self._whole(fusion)[name].reshape(-1)[start:stop]
+        """Return elements `start` to `stop` of the flattened parameter `name`, which `fusion` makes."""
+        return self._fuse_cached(fusion)[name].reshape(-1)[start:stop]
 
 
 class _Fusion:
@@ -78,9 +80,10 @@ class _Fusion:
 
     def __init__(self, model: Any, converter: Any, name: str) -> None:
         self._model, self._converter, self._name = model, converter, name
-        self.sources: dict[str, tuple[str, Saved]] = {}
+        self.sources: dict[str, tuple[str, LazyTensor]] = {}
 
-    def run(self, get: Callable[[Saved], torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run(self, get: Callable[[LazyTensor], torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Fuse the source tensors, each obtained with `get`, and return the results by parameter name."""
         converter = copy.deepcopy(self._converter)  # It collects its inputs in itself.
         for key in sorted(self.sources, key=dot_natural_key):
             pattern, saved = self.sources[key]
@@ -92,14 +95,15 @@ class _Fusion:
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-def _load(saved: Saved) -> torch.Tensor:
+def _read_whole(saved: LazyTensor) -> torch.Tensor:
     return saved.read(0, math.prod(saved.shape)).view(saved.shape)
 
 
-def _blank(saved: Saved) -> torch.Tensor:
+def _meta_tensor(saved: LazyTensor) -> torch.Tensor:
     return torch.empty(saved.shape, device="meta")
 
 
-def _differ(one: Saved, other: Saved) -> bool:
+def _differ(one: LazyTensor, other: LazyTensor) -> bool:
+    """Return whether two tensors differ in shape or in their first elements."""
     stop = min(math.prod(one.shape), _SAMPLE)
     return one.shape != other.shape or not torch.equal(one.read(0, stop), other.read(0, stop))

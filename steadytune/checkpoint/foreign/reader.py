@@ -1,7 +1,4 @@
-"""Put a checkpoint's parts together: the best weights that it has, and the moments if they can be trusted.
-
-Check that a checkpoint belongs to the model that is about to be trained.
-"""
+"""Another trainer's checkpoint, checked against the model: its most precise weights, and Adam's state if usable."""
 
 import math
 import re
@@ -18,69 +15,74 @@ from torch import nn
 from ...errors import UserError
 from ...file_names import ADAPTER_CONFIG, TRAINER_STATE
 from ...model.parameters import tied_names
-from ...standalone.reshard import Unreadable, ZeroFiles, find_zero, load_dict, saved_global_batch, saved_ranks
+from ...standalone.reshard import Unreadable, ZeroFiles, find_zero, load_dict, saved_global_batch
 from ...state import MOMENTS, Kind
 from ..files import read_json
+from ..store import recorded_step
 from .adam import read_adam, read_zero_adam
-from .detect import recorded_step, written_by_trainer
-from .names import Names
-from .tensors import AdamState, Saved, Weights, from_shards, from_tensor, read_weights, working_weights, zeros
+from .names import NameTranslator
+from .tensors import AdamState, LazyTensor, Weights, as_lazy, from_shards, read_weights, working_weights, zeros
+
+# Constants that transformers 4 saved beside the weights and today's models compute, and the scales that bitsandbytes
+# saves beside a 4-bit weight.
+_CONSTANTS = re.compile(
+    r"\.(inv_freq|masked_bias|position_ids|attn\.bias|attention\.bias|weight\.(nested_)?(absmax|quant_[\w.]+))$"
+)
+# These scale the adapter, or choose which of the base model's weights train with it.
+_ADAPTER_SETTINGS = ("r", "lora_alpha", "use_rslora", "use_dora", "alpha_pattern", "bias", "modules_to_save")
 
 
 @dataclass(frozen=True)
-class Foreign:
+class ForeignCheckpoint:
     """Another trainer's checkpoint, as a `StateReader`."""
 
-    origin: str
     step: int
     epoch: float | None
-    adam_step: int
-    """0 when the moments are lost. It trails `step` where fp16 overflows skipped updates."""
-    moments_lost: str | None
-    """Why the moments cannot be recovered, as a sentence. They then read as zeros, where a new Adam starts."""
+    adam_step: int  # 0 when the moments are lost. It trails `step` where fp16 overflows skipped updates.
+    moments_lost: str | None  # Why the moments cannot be recovered, as a sentence. They then read as zeros.
     log_history: list[dict[str, Any]]
     global_batch: int | None
     total_steps: int | None
     loss_scale: float | None
-    _tensors: Mapping[Kind, Mapping[str, Saved]] = field(repr=False)
+    _tensors: Mapping[Kind, Mapping[str, LazyTensor]] = field(repr=False)
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
         return {name: saved.shape for name, saved in self._tensors["weight"].items()}
 
     def read(self, kind: Kind, name: str, start: int, stop: int) -> torch.Tensor:
-        """Elements `start` to `stop` of the flattened tensor, in fp32."""
+        """Return elements `start` to `stop` of the flattened tensor, in fp32."""
         saved = self._tensors[kind][name]
         if not 0 <= start <= stop <= math.prod(saved.shape):
             raise IndexError(f"{start}:{stop} is outside {name}, whose saved shape is {saved.shape}")
         return saved.read(start, stop).float() if start < stop else torch.empty(0)
 
 
-def open_foreign(folder: Path, model: nn.Module) -> Foreign:
-    """Open `folder` for the parameters that `model` trains. The model is unsharded, and may be on the meta device."""
+def open_foreign(folder: Path, model: nn.Module) -> ForeignCheckpoint:
+    """Open another trainer's checkpoint for the parameters that `model` trains. It may be on the meta device."""
     if not folder.is_dir():
         raise UserError(f"The checkpoint {folder} is not a folder.")
-    names, zero = Names(model), find_zero(folder)
+    names, zero = NameTranslator(model), find_zero(folder)
     copies = _copies_of_weights(folder, zero)
     adam, moments_lost = AdamState({}, step=0), None
-    with _must_fit(folder):
-        check_config(folder, model)
+    with _unreadable_as_user_error(folder):
+        _check_config(folder, model)
         # ZeRO's masters leave out what was frozen, so the other copies fill the gaps.
         translated = {name: saved for copy in copies for name, saved in names.translate(copy.tensors).items()}
-        new_rows = frozen_token_rows(model, translated)
-        weights = trained_weights(model, translated | new_rows)
+        new_rows = _frozen_token_rows(model, translated)
+        weights = _trained_weights(model, translated | new_rows)
         trained_there = {name: saved for name, saved in weights.items() if name not in new_rows}
         if copies[-1].all_trained:
-            check_none_frozen(names.translate(copies[-1].tensors), weights)
+            _check_none_frozen(names.translate(copies[-1].tensors), weights)
 
     try:
         if zero is not None:
             state = read_zero_adam(zero, names)
         else:
-            listed = _as_listed(model, translated, copies[0].in_model_order)
+            listed = _in_saved_order(model, translated, copies[0].in_model_order)
             state = read_adam(folder, model, names, {name: listed[name] for name in listed if name not in new_rows})
-            with _must_fit(folder):
-                check_none_frozen([name for name in state.moments["exp_avg"] if name in translated], weights)
+            with _unreadable_as_user_error(folder):
+                _check_none_frozen([name for name in state.moments["exp_avg"] if name in translated], weights)
         _check_moments(state, trained_there)
         adam = state
     except Unreadable as problem:
@@ -88,30 +90,29 @@ def open_foreign(folder: Path, model: nn.Module) -> Foreign:
 
     fresh = {name: zeros(saved.shape) for name, saved in weights.items()}
     trainer_state = read_json(folder / TRAINER_STATE)
-    return Foreign(
-        origin=_origin(folder, zero),
-        step=_step(folder, zero, adam),
+    return ForeignCheckpoint(
+        step=_read_step(folder, zero, adam),
         epoch=trainer_state.get("epoch"),
         adam_step=adam.step,
         moments_lost=moments_lost,
         log_history=trainer_state.get("log_history") or [],
         global_batch=saved_global_batch(folder, zero),
         total_steps=trainer_state.get("max_steps") or None,
-        loss_scale=_loss_scale(folder, zero),
+        loss_scale=_read_loss_scale(folder, zero),
         _tensors={"weight": weights, **{kind: fresh | adam.moments.get(kind, {}) for kind in MOMENTS}},
     )
 
 
 @contextmanager
-def _must_fit(folder: Path) -> Iterator[None]:
+def _unreadable_as_user_error(folder: Path) -> Iterator[None]:
     try:
         yield
     except Unreadable as problem:
         raise UserError(f"The checkpoint {folder} does not fit this model: {problem}.") from problem
 
 
-def _as_listed(model: nn.Module, tensors: Mapping[str, Saved], in_model_order: bool) -> dict[str, Saved]:
-    """Every parameter, in the order of the model that was saved. One that was not saved has only its shape."""
+def _in_saved_order(model: nn.Module, tensors: Mapping[str, LazyTensor], in_model_order: bool) -> dict[str, LazyTensor]:
+    """Return every parameter, in the order of the model that was saved. One that was not saved reads as zeros."""
     listed = {name: tensors.get(name) or zeros(parameter.shape) for name, parameter in model.named_parameters()}
     # Releases have listed some models' parameters in another order, so the file's own is better where it has one.
     if in_model_order and listed.keys() <= tensors.keys():
@@ -120,7 +121,7 @@ def _as_listed(model: nn.Module, tensors: Mapping[str, Saved], in_model_order: b
 
 
 def _copies_of_weights(folder: Path, zero: ZeroFiles | None) -> list[Weights]:
-    """Each copy that can be read, the most precise last."""
+    """Return each copy of the weights in the checkpoint that can be read, the most precise last."""
     sources: list[Callable[[], Weights]] = [lambda: read_weights(folder)]
     if zero is not None:
         sources += [lambda: working_weights(zero), lambda: Weights(from_shards(zero.masters()), all_trained=True)]
@@ -136,15 +137,17 @@ def _copies_of_weights(folder: Path, zero: ZeroFiles | None) -> list[Weights]:
     return copies
 
 
-def _check_moments(adam: AdamState, weights: Mapping[str, Saved]) -> None:
+def _check_moments(adam: AdamState, weights: Mapping[str, LazyTensor]) -> None:
+    """Raise unless Adam's moments have the names and shapes of `weights`."""
     for moments in adam.moments.values():
         if different := sorted(weights.keys() ^ moments.keys()):
-            raise Unreadable(f"its run and this one do not train the same parameters ({some(different)})")
+            raise Unreadable(f"its run and this one do not train the same parameters ({_first_and_count(different)})")
         if misshapen := [name for name, saved in weights.items() if moments[name].shape != saved.shape]:
-            raise Unreadable(f"they do not have the shape of the weights ({some(misshapen)})")
+            raise Unreadable(f"they do not have the shape of the weights ({_first_and_count(misshapen)})")
 
 
-def _step(folder: Path, zero: ZeroFiles | None, adam: AdamState) -> int:
+def _read_step(folder: Path, zero: ZeroFiles | None, adam: AdamState) -> int:
+    """Return the number of updates made, from Trainer's state, the folder's name, DeepSpeed's files or Adam."""
     step = recorded_step(folder)
     if step is None and zero is not None:
         with suppress(Unreadable):
@@ -156,25 +159,8 @@ def _step(folder: Path, zero: ZeroFiles | None, adam: AdamState) -> int:
     return step
 
 
-def _origin(folder: Path, zero: ZeroFiles | None) -> str:
-    """Such as "Trainer under ZeRO-3 on 2 ranks". A resume does not need it, so damage only loses a part of it."""
-    words = ["Trainer" if written_by_trainer(folder) else "accelerate"]
-    ranks = saved_ranks(folder, zero=None)
-    if zero is not None:
-        engine = "DeepSpeed"
-        with suppress(Unreadable):
-            ranks = zero.layout.ranks
-            if zero.layout.stage:
-                engine = f"ZeRO-{zero.layout.stage}"
-        words.append(f"under {engine}")
-    elif any(folder.glob("pytorch_model_fsdp*")):
-        words.append("under FSDP")
-    if ranks is not None and ranks > 1:
-        words.append(f"on {ranks} ranks")
-    return " ".join(words)
-
-
-def _loss_scale(folder: Path, zero: ZeroFiles | None) -> float | None:
+def _read_loss_scale(folder: Path, zero: ZeroFiles | None) -> float | None:
+    """Return the fp16 loss scale that was saved, if any."""
     scale = None
     with suppress(Unreadable):
         if zero is None:
@@ -184,17 +170,8 @@ def _loss_scale(folder: Path, zero: ZeroFiles | None) -> float | None:
     return float(scale) if scale else None
 
 
-# Constants that transformers 4 saved beside the weights and today's models compute, and the scales that bitsandbytes
-# saves beside a 4-bit weight.
-_CONSTANTS = re.compile(
-    r"\.(inv_freq|masked_bias|position_ids|attn\.bias|attention\.bias|weight\.(nested_)?(absmax|quant_[\w.]+))$"
-)
-# These scale the adapter, or choose which of the base model's weights train with it.
-_ADAPTER_SETTINGS = ("r", "lora_alpha", "use_rslora", "use_dora", "alpha_pattern", "bias", "modules_to_save")
-
-
-def check_config(folder: Path, model: Any) -> None:
-    """Refuse the differences that names and shapes would not show."""
+def _check_config(folder: Path, model: Any) -> None:
+    """Raise if the saved model type or LoRA settings differ from `model`'s, which shapes would not show."""
     model_type = read_json(folder / "config.json").get("model_type", model.config.model_type)
     if model_type != model.config.model_type:
         raise Unreadable(f"it is a {model_type} model, and this is a {model.config.model_type} model")
@@ -207,9 +184,9 @@ def check_config(folder: Path, model: Any) -> None:
             raise Unreadable(f"its adapter has {setting} {theirs}, and this run's has {ours}")
 
 
-def frozen_token_rows(model: Any, tensors: Mapping[str, Saved]) -> dict[str, Saved]:
-    """The token rows that `model` trains beside its adapter and the checkpoint kept frozen, from its whole tables."""
-    found, tied = {}, tied_names(model)
+def _frozen_token_rows(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Return the token rows that `model` trains and the checkpoint kept frozen, cut from its whole embeddings."""
+    token_rows, tied = {}, tied_names(model)
     for prefix, module in model.named_modules():
         name, table_name = f"{prefix}.trainable_tokens_delta.default", f"{prefix}.base_layer.weight"
         table = tensors.get(tied.get(table_name, table_name))
@@ -218,12 +195,12 @@ def frozen_token_rows(model: Any, tensors: Mapping[str, Saved]) -> dict[str, Sav
         count, width = table.shape
         saved_tokens = takewhile(count.__gt__, module.token_indices["default"])  # Later ones keep their first values.
         if rows := [table.read(token * width, (token + 1) * width) for token in saved_tokens]:
-            found[name] = from_tensor(torch.stack(rows))
-    return found
+            token_rows[name] = as_lazy(torch.stack(rows))
+    return token_rows
 
 
-def trained_weights(model: Any, tensors: Mapping[str, Saved]) -> dict[str, Saved]:
-    """Those of `tensors` that `model` trains, in its order. Only the vocabulary may be smaller than the model's."""
+def _trained_weights(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Return those of `tensors` that `model` trains. Raise if names or shapes differ, but for a smaller vocabulary."""
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     lora_there, lora_here = (any(".lora_" in name for name in names) for names in (tensors, trained))
     if lora_there != lora_here:
@@ -231,10 +208,10 @@ def trained_weights(model: Any, tensors: Mapping[str, Saved]) -> dict[str, Saved
             raise Unreadable("it holds a LoRA adapter, and this run trains a whole model")
         raise Unreadable("it holds a whole model, and this run trains a LoRA adapter")
     if missing := [name for name in trained if name not in tensors]:
-        raise Unreadable(f"it lacks {some(missing)}")
+        raise Unreadable(f"it lacks {_first_and_count(missing)}")
     known = {name for name, _ in (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))}
     if extra := [name for name in tensors if name not in known and not _CONSTANTS.search(name)]:
-        raise Unreadable(f"it has {some(extra)}, which this model lacks")
+        raise Unreadable(f"it has {_first_and_count(extra)}, which this model lacks")
 
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     per_token = {id(parameter) for module in ends if module is not None for parameter in module.parameters()}
@@ -252,12 +229,13 @@ def trained_weights(model: Any, tensors: Mapping[str, Saved]) -> dict[str, Saved
     return {name: tensors[name] for name in trained}
 
 
-def check_none_frozen(trained_there: Collection[str], trained_here: Collection[str]) -> None:
-    """A frozen parameter is loaded from the base model, which would undo its training without a word."""
+def _check_none_frozen(trained_there: Collection[str], trained_here: Collection[str]) -> None:
+    """Raise if this run freezes a parameter that the checkpoint trained. It would silently load from the base."""
     if frozen := [name for name in trained_there if name not in trained_here]:
-        raise Unreadable(f"it trained {some(frozen)}, which this run keeps frozen")
+        raise Unreadable(f"it trained {_first_and_count(frozen)}, which this run keeps frozen")
 
 
-def some(names: Collection[str]) -> str:
+def _first_and_count(names: Collection[str]) -> str:
+    """Return the first name and a count of the rest, such as "lm_head.weight and 3 more"."""
     first = next(iter(names))
     return first if len(names) == 1 else f"{first} and {len(names) - 1} more"

@@ -1,7 +1,4 @@
-"""Tensors that stay on disk until a slice is asked for, and the optimizer state that is made of them.
-
-The weights of a checkpoint: safetensors or `.bin` files, whole or in shards, or DeepSpeed's own files.
-"""
+"""Another trainer's weights (safetensors, `.bin` or DeepSpeed's files), as tensors that stay on disk until read."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,62 +14,60 @@ from ...standalone.reshard import Sharded, Unreadable, ZeroFiles, cut, load_dict
 from ...state import Kind
 from ..model_files import shards_of
 
-
-@dataclass(frozen=True)
-class Saved:
-    shape: tuple[int, ...]
-    read: Callable[[int, int], torch.Tensor]
-    """Elements `start` to `stop` of the flattened tensor."""
-
-
-@dataclass(frozen=True)
-class AdamState:
-    moments: dict[Kind, dict[str, Saved]]
-    step: int
-
-
-def from_tensor(tensor: torch.Tensor) -> Saved:
-    return from_pieces(tensor.shape, [tensor])
-
-
-def from_pieces(shape: Sequence[int], pieces: Sequence[torch.Tensor]) -> Saved:
-    """The tensor whose elements are those of `pieces`, laid end to end."""
-
-    def read(start: int, stop: int) -> torch.Tensor:
-        parts = cut(pieces, start, stop)
-        return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
-
-    return Saved(tuple(shape), read)
-
-
-def from_shards(tensors: Mapping[str, Sharded]) -> dict[str, Saved]:
-    """DeepSpeed's, whose layout `standalone/reshard.py` knows."""
-    return {name: from_pieces(tensor.shape, tensor.pieces) for name, tensor in tensors.items()}
-
-
-def zeros(shape: Sequence[int]) -> Saved:
-    return Saved(tuple(shape), lambda start, stop: torch.zeros(stop - start))
-
-
 # FSDP's own file is first because it has the fp32 weights under the names that its optimizer file uses.
 _FILES = ("pytorch_model_fsdp.bin", *MODEL_FORMATS, *ADAPTER_FORMATS)
 
 
 @dataclass(frozen=True)
+class LazyTensor:
+    shape: tuple[int, ...]
+    read: Callable[[int, int], torch.Tensor]  # Gives elements `start` to `stop` of the flattened tensor.
+
+
+@dataclass(frozen=True)
 class Weights:
-    tensors: dict[str, Saved]
-    in_model_order: bool = False
-    """A pickled state dict keeps the order of the model that wrote it; safetensors sorts by name."""
-    all_trained: bool = False
-    """ZeRO's master weights leave out what was frozen."""
+    tensors: dict[str, LazyTensor]
+    in_model_order: bool = False  # A pickled state dict keeps its model's order; safetensors sorts by name.
+    all_trained: bool = False  # ZeRO's master weights leave out what was frozen.
+
+
+@dataclass(frozen=True)
+class AdamState:
+    moments: dict[Kind, dict[str, LazyTensor]]
+    step: int
+
+
+def as_lazy(tensor: torch.Tensor) -> LazyTensor:
+    return _from_pieces(tensor.shape, [tensor])
+
+
+def _from_pieces(shape: Sequence[int], pieces: Sequence[torch.Tensor]) -> LazyTensor:
+    """Return a lazy tensor whose elements are those of `pieces`, laid end to end."""
+
+    def read(start: int, stop: int) -> torch.Tensor:
+        """Return elements `start` to `stop`, joined from the pieces that hold them."""
+        parts = cut(pieces, start, stop)
+        return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
+
+    return LazyTensor(tuple(shape), read)
+
+
+def from_shards(tensors: Mapping[str, Sharded]) -> dict[str, LazyTensor]:
+    """Return a lazy tensor for each of DeepSpeed's sharded tensors."""
+    return {name: _from_pieces(tensor.shape, tensor.pieces) for name, tensor in tensors.items()}
+
+
+def zeros(shape: Sequence[int]) -> LazyTensor:
+    """Return a lazy tensor that reads as zeros."""
+    return LazyTensor(tuple(shape), lambda start, stop: torch.zeros(stop - start))
 
 
 def read_weights(folder: Path) -> Weights:
-    """The first set of model files in `folder` that is whole."""
+    """Return the weights of the first complete set of model or adapter files in `folder`."""
     problems = []
     for name in _FILES:
         try:
-            if files := _shards(folder, name):
+            if files := _shard_paths(folder, name):
                 pickled = name.endswith(".bin")
                 parts = [_from_state_dict(load_dict(file) if pickled else _load_safetensors(file)) for file in files]
                 return Weights({key: saved for part in parts for key, saved in part.items()}, pickled)
@@ -84,7 +79,7 @@ def read_weights(folder: Path) -> Weights:
 
 
 def working_weights(zero: ZeroFiles) -> Weights:
-    """The copy, often in 16 bits, that the forward pass used. ZeRO-3 saves it for frozen parameters only."""
+    """Return DeepSpeed's copy of the weights for the forward pass. ZeRO-3 saves only the frozen ones."""
     if zero.layout.stage != 3:
         return Weights(_from_state_dict(zero.engine["module"]))
     frozen = zero.frozen_shares()
@@ -93,11 +88,13 @@ def working_weights(zero: ZeroFiles) -> Weights:
     return Weights(from_shards(frozen))
 
 
-def _from_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Saved]:
-    return {name: from_tensor(value) for name, value in state_dict.items() if isinstance(value, torch.Tensor)}
+def _from_state_dict(state_dict: Mapping[str, Any]) -> dict[str, LazyTensor]:
+    """Return a lazy tensor for each tensor in `state_dict`."""
+    return {name: as_lazy(value) for name, value in state_dict.items() if isinstance(value, torch.Tensor)}
 
 
-def _shards(folder: Path, name: str) -> list[Path]:
+def _shard_paths(folder: Path, name: str) -> list[Path]:
+    """Return the weights file `name`, or else the shards that its index lists. Empty if there is neither."""
     if (folder / name).is_file():
         return [folder / name]
     index = folder / index_of(name)
@@ -110,7 +107,7 @@ def _shards(folder: Path, name: str) -> list[Path]:
 
 
 def _load_safetensors(path: Path) -> dict[str, torch.Tensor]:
-    """Mapped from the file, and not read."""
+    """Return the file's tensors, memory-mapped. Raise if it is missing or damaged."""
     if not path.is_file():
         raise Unreadable(f"{path.name} is missing")
     try:

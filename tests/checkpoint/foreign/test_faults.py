@@ -8,8 +8,8 @@ import transformers
 from accelerate.utils import merge_fsdp_weights
 from safetensors.torch import load_file
 
-from steadytune.checkpoint.foreign.detect import foreign_step
 from steadytune.checkpoint.foreign.reader import open_foreign
+from steadytune.checkpoint.store import foreign_step
 from steadytune.errors import UserError
 from tests.support.foreign.cases import FROZEN, LORA
 from tests.support.foreign.stock_models import assert_reads, blank_model, snapshot

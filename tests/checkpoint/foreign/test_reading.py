@@ -5,8 +5,8 @@ import json
 import pytest
 import transformers
 
-from steadytune.checkpoint.foreign.detect import foreign_step
 from steadytune.checkpoint.foreign.reader import open_foreign
+from steadytune.checkpoint.store import foreign_step
 from tests.support.foreign.cases import FROZEN, WITH_MOMENTS
 from tests.support.foreign.stock_models import assert_reads, snapshot
 from tests.support.foreign.writers import ACCUMULATION, BATCH
@@ -24,21 +24,21 @@ def test_weights_and_moments_are_read_exactly_and_the_files_stay_untouched(writt
 
 
 @pytest.mark.parametrize(
-    ("name", "origin", "global_batch", "total_steps"),
+    ("name", "global_batch", "total_steps"),
     [
-        ("single", "Trainer", BATCH * ACCUMULATION, 6),
-        ("ddp", "Trainer on 2 ranks", 2 * BATCH * ACCUMULATION, 6),
-        ("fsdp", "Trainer under FSDP", None, 6),
-        ("zero1", "Trainer under ZeRO-1 on 2 ranks", 2 * BATCH * ACCUMULATION, 6),
-        ("zero3", "Trainer under ZeRO-3 on 2 ranks", 2 * BATCH * ACCUMULATION, 6),
-        ("accelerate", "accelerate on 2 ranks", None, None),
-        ("accelerate-zero2", "accelerate under ZeRO-2 on 2 ranks", 2 * BATCH * ACCUMULATION, None),
+        ("single", BATCH * ACCUMULATION, 6),
+        ("ddp", 2 * BATCH * ACCUMULATION, 6),
+        ("fsdp", None, 6),
+        ("zero1", 2 * BATCH * ACCUMULATION, 6),
+        ("zero3", 2 * BATCH * ACCUMULATION, 6),
+        ("accelerate", None, None),
+        ("accelerate-zero2", 2 * BATCH * ACCUMULATION, None),
     ],
 )
-def test_the_settings_of_the_run_are_read(written, name, origin, global_batch, total_steps):
+def test_the_settings_of_the_run_are_read(written, name, global_batch, total_steps):
     run = written(name)
     found = open_foreign(run.folder, run.model())
-    assert (found.origin, found.global_batch, found.total_steps) == (origin, global_batch, total_steps)
+    assert (found.global_batch, found.total_steps) == (global_batch, total_steps)
     assert found.loss_scale is None
 
 
