@@ -1,7 +1,7 @@
 """trainer_state.json: all that a run knows of itself, whole across resumes. Nothing else reads or writes that file."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
@@ -214,13 +214,8 @@ class RunState:
             state = _SCHEMA.validate_python(values)
         except (AttributeError, KeyError, TypeError, ValueError):  # pydantic's ValidationError is a ValueError.
             return None
-        return state if _is_consistent(state) else None
+        column_lengths = {len(column) for column in vars(state.figures).values()}
+        return state if len(column_lengths) == 1 and min(state.plan.examples, state.plan.global_batch) > 0 else None
 
 
 _SCHEMA = TypeAdapter(RunState)
-
-
-def _is_consistent(state: RunState) -> bool:
-    """Return whether the columns of figures have one length, and the plan has examples and a batch."""
-    lengths = {len(getattr(state.figures, column.name)) for column in fields(StepFigures)}
-    return len(lengths) == 1 and min(state.plan.examples, state.plan.global_batch) > 0

@@ -81,12 +81,6 @@ def saved_by_steadytune(out: Path) -> dict[int, Path]:
     return {int(folder.name.removeprefix("checkpoint-")): folder for folder in ours}
 
 
-def later_than(out: Path, step: int) -> list[Path]:
-    """Return the checkpoints in `out`, of any trainer, that are past `step`."""
-    later = [folder for saved, folder in saved_by_steadytune(out).items() if saved > step]
-    return later + [folder for folder in checkpoints(out) if (foreign_step(folder) or 0) > step]
-
-
 def locate(path: Path) -> Path:
     """Return `path` if it is a checkpoint, or else the newest one in it. Raise if there is none."""
     if is_ours(path) or (not (inside := checkpoints(path)) and foreign_step(path) is not None):

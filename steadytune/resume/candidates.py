@@ -95,14 +95,6 @@ def _candidate_checkpoints(config: Config) -> list[Path]:
     return [store.locate(Path(config.resume_from_checkpoint))]
 
 
-def verified_checkpoint(path: Path, world: World) -> Path:
-    """Return the checkpoint at or in `path`. Raise on every rank if it is damaged."""
-    folder = world.on_rank_zero(lambda: store.locate(path))
-    if store.is_ours(folder) and (problem := find_damage(folder, world)):
-        raise UserError(f"{folder} is damaged: {problem}.", on_every_rank=True)
-    return folder
-
-
 def continued_state(config: Config) -> RunState | None:
     """Return the saved state of the run that this command continues, or None for a new run."""
     folders = []

@@ -186,7 +186,7 @@ def _other_run_error(out: Path, changes: list[str]) -> UserError:
 
 
 def _needs_another_export(config: Config, finished: RunState) -> bool:
-    """Return whether the command asks for an export that the finished run lacks, or that is damaged."""
+    """Return whether the export is missing or damaged, or the command asks for another form or better weights."""
     out = Path(config.output_dir)
     if not is_whole_export(out) or export_dtype(config.export_dtype) != export_dtype(finished.export_dtype):
         return True
@@ -194,16 +194,13 @@ def _needs_another_export(config: Config, finished: RunState) -> bool:
         return True
     if config.lora and OutputRecord.read(out / "base") and not is_whole_export(out / "base"):
         return True
-    return config.load_best_model_at_end and _has_a_better_evaluation(config, finished)
-
-
-def _has_a_better_evaluation(config: Config, state: RunState) -> bool:
-    """Return whether --load_best_model_at_end would choose better weights than those that the run exported."""
-    exportable = sorted(state.evaluations())
+    if not config.load_best_model_at_end:
+        return False
+    exportable = finished.evaluations()
     if config.allow_lost_best:
-        exportable = KeptCheckpoints.find(Path(config.output_dir), state, inherited=True).best_first(state)
-    exported = [each for each in state.evaluations() if each.step == (state.exported_step or state.step)]
-    return bool(exportable) and (not exported or exportable[0] < min(exported))
+        exportable = KeptCheckpoints.find(out, finished, inherited=True).best_first(finished)
+    exported = [each for each in finished.evaluations() if each.step == (finished.exported_step or finished.step)]
+    return bool(exportable) and (not exported or min(exportable) < min(exported))
 
 
 def _changed_settings(finished: RunState, settings: Settings, resumed_plan: Plan, fresh_plan: Plan) -> list[str]:

@@ -269,9 +269,11 @@ def check_adapter_base(folder: Path, base: ModelIdentity, revision: str | None, 
     a base ..." for the command at hand. Nothing is known of the base of another trainer's adapter.
     """
     state = RunState.read(folder)
-    if state is None or not _has_other_weights(state.identity.model, base):
+    if state is None or not weights_differ(saved := state.identity.model, base):
         return
-    settings, trained_on = read_json(folder / ADAPTER_CONFIG), state.identity.model.name
+    if is_language_part_of(saved.settings, base.settings) or is_language_part_of(base.settings, saved.settings):
+        return  # The hashes of an image-text model cannot be compared with those of its language part.
+    settings, trained_on = read_json(folder / ADAPTER_CONFIG), saved.name
     name, stated = _absolute_if_local(base.name), _absolute_if_local(str(settings.get("base_model_name_or_path")))
     if (folder / "base").is_dir() and name in (stated, _absolute_if_local(str(folder / "base"))):
         return  # The export brings a base of its own, which the run has converted or resized.
@@ -284,13 +286,6 @@ def check_adapter_base(folder: Path, base: ModelIdentity, revision: str | None, 
             "new weights, copy those to another folder, and name that in the same way."
         )
     logger.warning("The adapter in %s was trained on %s, and %s has other weights.", folder, trained_on, base.name)
-
-
-def _has_other_weights(saved: ModelIdentity, current: ModelIdentity) -> bool:
-    """Return whether two bases' weights differ. An image-text model and its language part count as the same."""
-    if is_language_part_of(saved.settings, current.settings) or is_language_part_of(current.settings, saved.settings):
-        return False
-    return weights_differ(saved, current)
 
 
 def _absolute_if_local(name: str) -> str:

@@ -62,16 +62,14 @@ class KeptCheckpoints:
     def prune(self, state: RunState, limit: int | None) -> None:
         """Delete outdated timed checkpoints, and the oldest others beyond `limit`, which is --save_total_limit."""
         steps = sorted((step for step, folder in self.own.items() if not folder.is_symlink()), reverse=True)
-        for step in [*self._outdated_timed(state, steps), *self._past_limit(state, steps, limit)]:
+        best = state.best()
+        # A timed checkpoint goes once there is a newer one of any kind, unless it is the best.
+        outdated = [step for step in steps[1:] if step in self.timed and not (best and best.step == step)]
+        for step in [*outdated, *self._past_limit(state, steps, limit)]:
             with suppress(Damaged, UserError):  # One that was damaged, or that a newer release wrote, is left alone.
                 read_manifest(self.own[step])
                 store.remove(self.own[step])
             del self.own[step]
-
-    def _outdated_timed(self, state: RunState, newest_first: list[int]) -> list[int]:
-        """Return the steps of the timed checkpoints that are neither the newest checkpoint nor the best."""
-        best = state.best()
-        return [step for step in newest_first[1:] if step in self.timed and not (best and best.step == step)]
 
     def _past_limit(self, state: RunState, newest_first: list[int], limit: int | None) -> list[int]:
         """Return the steps of the checkpoints beyond `limit`. The best and the newest count toward it, and stay."""

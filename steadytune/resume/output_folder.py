@@ -187,7 +187,9 @@ def take_over(out: Path, record: OutputRecord, step: int, damaged: Mapping[Path,
         for folder in damaged:
             logger.warning("%s is kept as %s.", folder.name, store.set_aside(folder, "damaged").name)
         # Left in place, these would be taken for the run's newest when it is next resumed.
-        for folder in store.later_than(out, step):
+        later = [folder for saved, folder in store.saved_by_steadytune(out).items() if saved > step]
+        later += [folder for folder in store.checkpoints(out) if (store.foreign_step(folder) or 0) > step]
+        for folder in later:
             store.supersede(folder)
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,9 @@ def decide_start(config: Config, settings: Settings, layout: Layout, inputs: Inp
     checkpoint, damaged = candidates.choose(config, world)
     weights = None
     if checkpoint is None and config.init_from_checkpoint:
-        weights = candidates.verified_checkpoint(Path(config.init_from_checkpoint), world)
+        weights = world.on_rank_zero(partial(store.locate, Path(config.init_from_checkpoint)))
+        if store.is_ours(weights) and (problem := store.find_damage(weights, world)):
+            raise UserError(f"{weights} is damaged: {problem}.", on_every_rank=True)
     with world.together():
         if checkpoint is None:
             start = _start_new_run(config, layout, inputs, weights)

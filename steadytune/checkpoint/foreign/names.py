@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ class NameTranslator:
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         # Slices of one tensor are read one after another, so keeping the last fused tensor is enough.
-        self._fuse_cached = functools.lru_cache(maxsize=1)(lambda fusion: fusion.run(_read_whole))
+        self._fuse_cached = functools.lru_cache(maxsize=1)(_Fusion.run)
 
     def translate(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """Return `tensors` under the model's parameter names, fused as it holds them. Unknown names are kept."""
@@ -66,7 +66,7 @@ class NameTranslator:
             elif (first := translated.setdefault(self._aliases[name], saved)) is not saved and _differ(first, saved):
                 raise Unreadable(f"it has its own {name}, which this model ties to {self._aliases[name]}")
         for fusion in fusions.values():
-            for name, fused in fusion.run(_meta_tensor).items():
+            for name, fused in fusion.run(shapes_only=True).items():
                 translated[name] = LazyTensor(tuple(fused.shape), functools.partial(self._read_fused, fusion, name))
         return translated
 
@@ -82,25 +82,18 @@ class _Fusion:
         self._model, self._converter, self._name = model, converter, name
         self.sources: dict[str, tuple[str, LazyTensor]] = {}
 
-    def run(self, get: Callable[[LazyTensor], torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Fuse the source tensors, each obtained with `get`, and return the results by parameter name."""
+    def run(self, shapes_only: bool = False) -> dict[str, torch.Tensor]:
+        """Fuse the source tensors, and return the results by name. `shapes_only` does it on the meta device."""
         converter = copy.deepcopy(self._converter)  # It collects its inputs in itself.
         for key in sorted(self.sources, key=dot_natural_key):
             pattern, saved = self.sources[key]
-            converter.add_tensor(self._name, key, pattern, get(saved))
+            tensor = torch.empty(saved.shape, device="meta") if shapes_only else saved.read(0, math.prod(saved.shape))
+            converter.add_tensor(self._name, key, pattern, tensor.view(saved.shape))
         try:
             results = converter.convert(self._name, model=self._model, config=self._model.config)
         except (RuntimeError, ValueError) as error:
             raise Unreadable(f"its tensors do not add up to {self._name} ({error})") from error
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
-
-
-def _read_whole(saved: LazyTensor) -> torch.Tensor:
-    return saved.read(0, math.prod(saved.shape)).view(saved.shape)
-
-
-def _meta_tensor(saved: LazyTensor) -> torch.Tensor:
-    return torch.empty(saved.shape, device="meta")
 
 
 def _differ(one: LazyTensor, other: LazyTensor) -> bool:

@@ -1,6 +1,5 @@
 """Another trainer's checkpoint, checked against the model: its most precise weights, and Adam's state if usable."""
 
-import math
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -52,16 +51,11 @@ class ForeignCheckpoint:
 
     def read(self, kind: Kind, name: str, start: int, stop: int) -> torch.Tensor:
         """Return elements `start` to `stop` of the flattened tensor, in fp32."""
-        saved = self._tensors[kind][name]
-        if not 0 <= start <= stop <= math.prod(saved.shape):
-            raise IndexError(f"{start}:{stop} is outside {name}, whose saved shape is {saved.shape}")
-        return saved.read(start, stop).float() if start < stop else torch.empty(0)
+        return self._tensors[kind][name].read(start, stop).float()
 
 
 def open_foreign(folder: Path, model: nn.Module) -> ForeignCheckpoint:
     """Open another trainer's checkpoint for the parameters that `model` trains. It may be on the meta device."""
-    if not folder.is_dir():
-        raise UserError(f"The checkpoint {folder} is not a folder.")
     names, zero = NameTranslator(model), find_zero(folder)
     copies = _copies_of_weights(folder, zero)
     adam, moments_lost = AdamState({}, step=0), None

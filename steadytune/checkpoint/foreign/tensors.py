@@ -108,9 +108,7 @@ def _shard_paths(folder: Path, name: str) -> list[Path]:
 
 def _load_safetensors(path: Path) -> dict[str, torch.Tensor]:
     """Return the file's tensors, memory-mapped. Raise if it is missing or damaged."""
-    if not path.is_file():
-        raise Unreadable(f"{path.name} is missing")
     try:
         return load_file(path)
     except (SafetensorError, OSError) as error:
-        raise Unreadable(f"{path.name} is damaged ({error})") from error
+        raise Unreadable(f"{path.name} is missing or damaged ({error})") from error

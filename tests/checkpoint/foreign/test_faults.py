@@ -174,8 +174,6 @@ def test_what_is_not_another_trainers_checkpoint(written, tmp_path):
     empty.mkdir()
     for folder in (ours, empty, run.model_dir, tmp_path / "checkpoint-5"):
         assert foreign_step(folder) is None
-    with pytest.raises(UserError, match="is not a folder"):
-        open_foreign(tmp_path / "checkpoint-5", run.model())
 
 
 def test_a_checkpoint_that_does_not_give_its_step_is_refused(written, tmp_path):

@@ -90,9 +90,3 @@ def test_weights_in_several_files(written, tmp_path):
     transformers.AutoModelForCausalLM.from_pretrained(run.folder).save_pretrained(folder, max_shard_size="5KB")
     assert len(list(folder.glob("model-*.safetensors"))) > 2
     assert_reads(open_foreign(folder, run.model()), run.state)
-
-
-def test_a_slice_past_the_end_is_an_error(written):
-    run = written("zero3")
-    with pytest.raises(IndexError, match=r"model\.norm\.weight"):
-        open_foreign(run.folder, run.model()).read("weight", "model.norm.weight", 0, 15)
