@@ -77,6 +77,7 @@ class Continued:
 
     @classmethod
     def of(cls, identity: RunIdentity) -> "Continued":
+        """Return what a run inherits from the run that has `identity`."""
         return cls(identity.model.settings, identity.model.digest, identity.adapter)
 
 

@@ -170,6 +170,7 @@ class Destination:
         files.sync(self.path)
 
     def _write_record(self, record: OutputRecord) -> None:
+        """Write steadytune_files.json, unless there is no run id to write it for."""
         if self.run_id:
             record.write(self.path)
 

@@ -59,7 +59,7 @@ def resolve_adapter(config: Config) -> Config:
 
     settings = read_settings(folder)
     changes: dict[str, Any] = {flag: getattr(settings, name) for name, flag in _SETTING_FLAGS.items()}
-    # Earlier releases ignored flags that contradict the adapter, so a run that has continued goes on as it is.
+    # Earlier releases ignored flags that contradict the adapter, so a run that has begun goes on as it is.
     saved_state = RunState.read(Path(config.output_dir)) if config.output_dir else None
     if continued and not (saved_state and saved_state.finished and saved_state.settings):
         changes |= dict.fromkeys(_LAYER_FLAGS, ())

@@ -203,8 +203,8 @@ def _trained_weights(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[str,
         raise Unreadable("it holds a whole model, and this run trains a LoRA adapter")
     if missing := [name for name in trained if name not in tensors]:
         raise Unreadable(f"it lacks {_first_and_count(missing)}")
-    known = {name for name, _ in (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))}
-    if extra := [name for name in tensors if name not in known and not _CONSTANTS.search(name)]:
+    model_names = {name for name, _ in (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))}
+    if extra := [name for name in tensors if name not in model_names and not _CONSTANTS.search(name)]:
         raise Unreadable(f"it has {_first_and_count(extra)}, which this model lacks")
 
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
