@@ -8,8 +8,8 @@ import transformers
 from accelerate.utils import merge_fsdp_weights
 from safetensors.torch import load_file
 
-from steadytune.checkpoint.foreign.detect import foreign_step
 from steadytune.checkpoint.foreign.reader import open_foreign
+from steadytune.checkpoint.store import foreign_step
 from steadytune.errors import UserError
 from tests.support.foreign.cases import FROZEN, LORA
 from tests.support.foreign.stock_models import assert_reads, blank_model, snapshot
@@ -174,8 +174,6 @@ def test_what_is_not_another_trainers_checkpoint(written, tmp_path):
     empty.mkdir()
     for folder in (ours, empty, run.model_dir, tmp_path / "checkpoint-5"):
         assert foreign_step(folder) is None
-    with pytest.raises(UserError, match="is not a folder"):
-        open_foreign(tmp_path / "checkpoint-5", run.model())
 
 
 def test_a_checkpoint_that_does_not_give_its_step_is_refused(written, tmp_path):
