@@ -4,7 +4,6 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -46,12 +45,11 @@ def format_stem(path: Path) -> str:
     return Path(_COMPRESSED.sub("", path.name)).stem
 
 
-@contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
+def open_bytes(path: Path) -> Any:
     """Open a file to read, and decompress it if it is compressed."""
-    with path.open("rb") as file:
-        codec = next((codec for magic, codec in _CODECS.items() if file.peek(4).startswith(magic)), None)
-        yield io.BufferedReader(pa.CompressedInputStream(file, codec)) if codec else file
+    file = path.open("rb")
+    codec = next((codec for magic, codec in _CODECS.items() if file.peek(4).startswith(magic)), None)
+    return io.BufferedReader(pa.CompressedInputStream(file, codec)) if codec else file
 
 
 def stamp(path: Path) -> object:
@@ -117,11 +115,9 @@ class File:
             return True
         return bool(_JSON_ROWS.match(content)) if self._may_be_prose else content.startswith(("[", "{"))
 
-    @contextmanager
-    def _open_text(self, encoding: str, newline: str | None) -> Iterator[TextIO]:
-        with open_bytes(self.path) as file:
-            # Bytes that are not UTF-8 become surrogates, which fail later as bad rows, each with its line.
-            yield io.TextIOWrapper(file, encoding=encoding, errors="surrogateescape", newline=newline)
+    def _open_text(self, encoding: str, newline: str | None) -> TextIO:
+        # Bytes that are not UTF-8 become surrogates, which fail later as bad rows, each with its line.
+        return io.TextIOWrapper(open_bytes(self.path), encoding=encoding, errors="surrogateescape", newline=newline)
 
 
 def _parquet_batches(file: Any) -> Iterator[pa.RecordBatch]:

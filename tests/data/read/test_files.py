@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+from functools import partial
 
 import datasets
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pytest
 
 from steadytune import UserError
 from steadytune.data.read import json_rows
+from steadytune.data.read.names import ReadOptions
 from tests.support.rows import ADD, chat, dump, learned, prepare_files, turn, write_rows
 from tests.support.tokenizers import SAMPLES, trl_template
 
@@ -122,12 +124,16 @@ def test_a_json_number_keeps_its_spelling(read, number):
     assert read(f'{{"prompt": "q", "completion": {number}}}') == read(lines([{"prompt": "q", "completion": number}]))
 
 
-@pytest.mark.parametrize("block", [1, 7, 64])
-def test_an_array_is_read_across_any_block_edge(read, monkeypatch, block):
+def test_brackets_and_commas_in_a_string_end_no_row(read):
     rows = [{"id": -1.5e10, "ok": True, "prompt": 'q "\\ 🙂 ]},', "completion": 12345}] * 3
-    expected = read(lines(rows))
-    monkeypatch.setattr(json_rows, "_BLOCK", block)
-    assert read(json.dumps(rows, indent=1), overwrite_cache=True) == expected
+    assert read(json.dumps(rows, indent=1)) == read(json.dumps({"data": rows})) == read(lines(rows))
+
+
+def test_rows_under_a_key_may_together_be_longer_than_a_row(monkeypatch):
+    for limit in range(2000, 2040):  # The file's start, which tells it from JSON Lines, then ends in any token.
+        monkeypatch.setattr(json_rows, "MAX_ROW_CHARS", limit)
+        text = json.dumps({"ok": [True, None, -1.5e10, "é"] * 200, "data": TASKS})
+        assert len(list(json_rows.read_json(partial(io.StringIO, text), "file", text, ReadOptions()))) == len(TASKS)
 
 
 def calling(**arguments):
