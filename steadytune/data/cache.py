@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
 from ..errors import RunError, UserError
-from ..hashing import hash_file, hash_json, new_hash
+from ..hashing import hash_file, hash_json
 from .read.files import stamp
 from .summary import Summary
 
@@ -25,14 +25,6 @@ def cache_root(cache_dir: str | None) -> Path:
 
     parent = cache_dir or os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")
     return Path(os.path.expanduser(parent)) / "steadytune"
-
-
-def cache_key(*parts: object) -> str:
-    """Covers this package's source too, so that no version reads labels made by another."""
-    digest = new_hash(json.dumps(parts, default=repr).encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()
 
 
 def cached(folder: Path, make: Callable[[Path], Summary], overwrite: bool) -> tuple[Path, Summary]:

@@ -19,7 +19,7 @@ from .examples import Examples, SourceText
 from .labels.chat_format import ChatFormat
 from .labels.encode import Labelling
 from .labels.reasoning import ReasoningFormat
-from .labels.templates import Template, choose_templates
+from .labels.templates import choose_templates
 from .read.names import ReadOptions
 from .read.sources import evaluation_groups, training_groups
 from .result_file import LABEL_FIELDS, ResultFile
@@ -123,12 +123,14 @@ def prepare(
     groups = training_groups(config, train_rows, trains=purpose == "training")
     eval_groups = evaluation_groups(config, eval_rows, groups)
 
-    data = loader.load(groups, f"{purpose} data")
-    template = _template_to_export(labelling, data.summary)
+    data = loader.load(groups, purpose)
+    summary = data.summary
+    for_chats, for_instructions = labelling.templates
+    template = for_instructions if summary.counts["instruction"] and not summary.chats else for_chats
     loader = loader.with_template(template)
     chosen, evaluation, eval_summary = data.everything, None, None
     if eval_groups:
-        eval_data = loader.load(eval_groups, "evaluation data")
+        eval_data = loader.load(eval_groups, "evaluation")
         evaluation = eval_data.select(first_examples(eval_data.everything, config.max_eval_samples))
         eval_summary = eval_data.summary
     elif fraction := config.eval_fraction or config.validation_split_percentage / 100:
@@ -148,7 +150,6 @@ def prepare(
         for group, weight, indices in zip(groups, config.data_weights or [1.0] * len(groups), chosen, strict=True)
     ]
 
-    summary = data.summary
     _tell_of_idle_flags(config, loader.options, summary, eval_summary, evaluates=evaluation is not None)
     chat = ChatFormat(template, tokenizer)
     for name in config.chat_template_kwargs or ():
@@ -267,12 +268,6 @@ def _spelled(value: Any) -> str:
     if isinstance(value, str) and len(value) > _LONGEST_SPELLED:
         return f"(text {hash_json(value)[:8]})"
     return " ".join(map(str, value if isinstance(value, tuple) else [value])) if value else "not given"
-
-
-def _template_to_export(labelling: Labelling, summary: Summary) -> Template:
-    for_chats, for_instructions = labelling.templates
-    chats, instructions = summary.chats, summary.counts["instruction"]
-    return for_instructions if instructions and not chats else for_chats
 
 
 def label_file(path: str | PathLike[str]) -> ResultFile:

@@ -31,12 +31,6 @@ class _Hashes(NamedTuple):
     answers: list[int]  # For each run of tokens with loss, of all the tokens up to its end.
 
 
-def by_source(rows: np.ndarray, row_counts: Sequence[int]) -> Selection:
-    """Every example once. `rows` is each example's row, and `row_counts` how many rows each source has."""
-    bounds = np.searchsorted(rows, np.cumsum(row_counts)[:-1])
-    return np.split(np.arange(len(rows)), bounds)
-
-
 def hold_out(selection: Selection, examples: Examples, fraction: float, seed: int) -> tuple[Selection, Selection]:
     """Split the examples into those to train on and those to evaluate on, so that no content is on both sides.
 
@@ -114,10 +108,6 @@ def first_examples(selection: Selection, most: int | None) -> Selection:
         return selection
     counts = np.diff(np.rint(ends * (most / ends[-1])).astype(np.int64), prepend=0)
     return [indices[:count] for indices, count in zip(selection, counts, strict=True)]
-
-
-def in_file_order(selection: Selection) -> np.ndarray:
-    return np.sort(np.concatenate(selection))
 
 
 def _draw_with_copies(contents: np.ndarray, fraction: float, seed: int) -> np.ndarray:

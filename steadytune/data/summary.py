@@ -35,24 +35,19 @@ class Summary:
         return self.chats + self.counts["instruction"] + self.counts["rendered"] > 0
 
     @property
-    def lost_share(self) -> float:
-        return self.counts["tokens_lost"] / max(self.counts["tokens_lost"] + self.counts["tokens_kept"], 1)
-
-    @property
     def lost_tokens(self) -> str:
-        """Text far past the max length is not tokenized, so its tokens are estimated from its characters."""
-        about = "about " if self.counts["estimated"] else ""
-        return f"{about}{self.counts['tokens_lost']:,} tokens ({self.lost_share:.1%})"
+        """Describe how many tokens truncation lost, as in "120 tokens (3.5%)"."""
+        lost, kept = self.counts["tokens_lost"], self.counts["tokens_kept"]
+        about = "about " if self.counts["estimated"] else ""  # Text far past the max length is not tokenized.
+        return f"{about}{lost:,} tokens ({lost / max(lost + kept, 1):.1%})"
 
     def note_row(self, notes: RowNotes) -> None:
         self.counts.update(notes.events)
         self.renamed.update(notes.renamed)
-        if notes.passed_on or notes.in_functions:
-            names = [*sorted(notes.passed_on), *(f"{name} (in tools or calls)" for name in sorted(notes.in_functions))]
-            tally(self.passed_on, ((name[:60], 1) for name in names))
-        if notes.unused or notes.unused_in_turns:
-            names = [*sorted(notes.unused), *(f"{name} (in turns)" for name in sorted(notes.unused_in_turns))]
-            tally(self.unused, ((name[:60] or "(no name)", 1) for name in names))
+        passed_on = [*sorted(notes.passed_on), *(f"{name} (in tools or calls)" for name in sorted(notes.in_functions))]
+        tally(self.passed_on, ((name[:60], 1) for name in passed_on))
+        unused = [*sorted(notes.unused), *(f"{name} (in turns)" for name in sorted(notes.unused_in_turns))]
+        tally(self.unused, ((name[:60] or "(no name)", 1) for name in unused))
 
     def note_bad_row(self, source: int, place: str, error: BadRow) -> None:
         self.counts["bad"] += 1

@@ -9,9 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..config import Config
 from ..errors import RefusedData, UserError
-from .cache import cache_key, cache_root, cached
+from ..hashing import hash_json, hash_of_package
+from .cache import cache_root, cached
 from .encode_files import build, source_texts
 from .examples import Examples, SourceText
 from .labels.encode import Encoder, Labelling
@@ -19,8 +22,10 @@ from .labels.templates import Template
 from .read.files import File, stamp
 from .read.names import ReadOptions
 from .read.sources import Group, Source
-from .selection import Selection, by_source, in_file_order
+from .selection import Selection
 from .summary import Summary
+
+logger = logging.getLogger(__name__)
 
 
 class Tokenized(NamedTuple):
@@ -31,9 +36,7 @@ class Tokenized(NamedTuple):
     source_digests: list[str]
 
     def select(self, selection: Selection) -> Examples:
-        if selection is self.everything:
-            return self.examples
-        return Examples(self.path, in_file_order(selection))
+        return Examples(self.path, np.sort(np.concatenate(selection)))
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Loader:
     options: ReadOptions
     labelling: Labelling
 
-    def load(self, groups: Sequence[Group], what: str) -> Tokenized:
+    def load(self, groups: Sequence[Group], purpose: str) -> Tokenized:
         sources = [source for group in groups for source in group.sources]
         versions = list(map(_version, sources))
         digests = [digest for _, digest in versions]
@@ -51,16 +54,15 @@ class Loader:
             path, summary = self._tokenize(sources, versions)
             for_chats, for_instructions = self.labelling.templates
             if summary.chats and summary.counts["instruction"] and for_chats != for_instructions:
-                return self.with_template(for_chats).load(groups, what)
+                return self.with_template(for_chats).load(groups, purpose)
             # Bad rows are cached too, so that neither the other ranks nor a rerun with --skip_bad_rows tokenize again.
-            check(summary, sources, what, self.labelling, self.config.skip_bad_rows)
+            _check_usable(summary, sources, f"{purpose} data", self.labelling, self.config.skip_bad_rows)
         except UserError as error:
             refusal = RefusedData(str(error))
-            refusal.training_sources = digests if what == "training data" else None
+            refusal.training_sources = digests if purpose == "training" else None
             raise refusal from None
         examples = Examples(path)
-        everything = by_source(examples.rows, _row_counts(groups, summary))
-        return Tokenized(path, summary, examples, everything, digests)
+        return Tokenized(path, summary, examples, _indices_by_group(examples, groups, summary), digests)
 
     def source_texts(self, groups: Sequence[Group]) -> Iterator[tuple[int, SourceText]]:
         """Each row's number, and the text behind its last example. Rows that came as token ids have none."""
@@ -80,16 +82,15 @@ class Loader:
             # Otherwise the tokens of the new content would be stored under the key of the old.
             for source, version in zip(sources, versions, strict=True):
                 if _version(source) != version:
-                    raise UserError(f"{source} changed while it was read. Run the command again once it is complete.")
+                    raise UserError(
+                        f"{source.name} changed while it was read. Run the command again once it is complete."
+                    )
             return summary
 
-        key = cache_key(
-            tokenizer.backend_tokenizer.to_str(),
-            tokenizer.special_tokens_map,
-            self.labelling,
-            self.options,
-            [digest for _, digest in versions],
-        )
+        digests = [digest for _, digest in versions]
+        settings = repr([tokenizer.special_tokens_map, self.labelling, self.options])
+        # The package's hash keeps any version from reading labels that another made.
+        key = hash_json([hash_of_package(), tokenizer.backend_tokenizer.to_str(), settings, digests])
         return cached(cache_root(config.cache_dir) / key, make, config.overwrite_cache)
 
 
@@ -97,31 +98,30 @@ def _version(source: Source) -> tuple[object, str]:
     return stamp(source.path) if isinstance(source, File) else None, source.digest()
 
 
-def _row_counts(groups: Sequence[Group], summary: Summary) -> list[int]:
-    counts, first = [], 0
-    for group in groups:
-        numbers = range(first, first + len(group.sources))
-        counts.append(sum(summary.rows_by_source[str(number)] for number in numbers))
-        first = numbers.stop
-    return counts
+def _indices_by_group(examples: Examples, groups: Sequence[Group], summary: Summary) -> Selection:
+    """Return the indices of each group's examples."""
+    first_sources = np.cumsum([len(group.sources) for group in groups])  # Of the group after each.
+    first_rows = np.cumsum([0, *(summary.rows_by_source[str(number)] for number in range(first_sources[-1]))])
+    return np.split(np.arange(len(examples)), np.searchsorted(examples.rows, first_rows[first_sources[:-1]]))
 
 
-logger = logging.getLogger(__name__)
-
-
-def check(summary: Summary, sources: Sequence[Source], what: str, labelling: Labelling, skip_bad_rows: bool) -> None:
+def _check_usable(
+    summary: Summary, sources: Sequence[Source], what: str, labelling: Labelling, skip_bad_rows: bool
+) -> None:
     """Stops the run if the data has bad rows that were not waived, or nothing to learn."""
     counts = summary.counts
     if not counts["rows"]:
         more = ", ..." if len(sources) > 3 else ""
-        raise UserError(f"The {what} ({', '.join(map(str, sources[:3]))}{more}) has no rows.")
+        raise UserError(f"The {what} ({', '.join(source.name for source in sources[:3])}{more}) has no rows.")
     if summary.unclear:
-        doubts = (f"\n  {sources[source]}, {place}: {cause}" for cause, (source, place) in summary.unclear.items())
+        doubts = (f"\n  {sources[source].name}, {place}: {cause}" for cause, (source, place) in summary.unclear.items())
         rows = f"{counted(counts['unclear'], 'row')} out of {counts['rows']:,}"
         raise UserError(f"The {what} has {rows} whose meaning is not clear. The first of each kind:{''.join(doubts)}")
     if bad := counts["bad"]:
-        title = f"The {what} has {counted(bad, 'bad row')} out of {counts['rows']:,}:"
-        report = _listing(title, summary.problems, bad, sources)
+        report = f"The {what} has {counted(bad, 'bad row')} out of {counts['rows']:,}:"
+        report += "".join(f"\n  {sources[source].name}, {text}" for source, text in summary.problems)
+        if bad > len(summary.problems):
+            report += f"\n  ... and {bad - len(summary.problems):,} more"
         if counts["too_long"]:
             report += (
                 f"\nThe model's context of {labelling.context:,} tokens is too short for "
@@ -142,33 +142,18 @@ def check(summary: Summary, sources: Sequence[Source], what: str, labelling: Lab
             f"No row of the {what} has an answer within its first {labelling.max_length:,} tokens, so there is nothing "
             "to learn. Raise --model_max_length (--max_seq_length)."
         )
-    _warn_of_losses(summary, what, labelling)
+    if counts["tokens_lost"]:
+        _warn_of_truncation(summary, what, labelling)
 
 
 def counted(number: int, noun: str) -> str:
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def _listing(title: str, first: list[tuple[int, str]], total: int, sources: Sequence[Source]) -> str:
-    lines = [title, *(f"  {sources[source]}, {text}" for source, text in first)]
-    if total > len(first):
-        lines.append(f"  ... and {total - len(first):,} more")
-    return "\n".join(lines)
-
-
-def _warn_of_losses(summary: Summary, what: str, labelling: Labelling) -> None:
-    counts = summary.counts
-    if counts["tokens_lost"]:
-        remedy = "An answer that is cut has no end token. A new run cuts only if given --model_max_length."
-        if counts["text"] and not labelling.block_size:
-            remedy = (
-                f"Cut plain text into pieces with --block_size {labelling.max_length}, or raise --model_max_length."
-            )
-        logger.warning(
-            "The %s loses %s, in %s, to the max length of %s. %s",
-            what,
-            summary.lost_tokens,
-            counted(counts["truncated"] + counts["nothing_to_learn"], "row"),
-            f"{labelling.max_length:,}",
-            remedy,
-        )
+def _warn_of_truncation(summary: Summary, what: str, labelling: Labelling) -> None:
+    counts, limit = summary.counts, labelling.max_length
+    remedy = "An answer that is cut has no end token. A new run cuts only if given --model_max_length."
+    if counts["text"] and not labelling.block_size:
+        remedy = f"Cut plain text into pieces with --block_size {limit}, or raise --model_max_length."
+    rows = counted(counts["truncated"] + counts["nothing_to_learn"], "row")
+    logger.warning(f"The {what} loses {summary.lost_tokens}, in {rows}, to the max length of {limit:,}. {remedy}")

@@ -37,13 +37,11 @@ def kind_of(value: Any) -> str:
 
 def as_text(value: Any, what: str) -> str:
     """Text as it is, a number as it was written, or a list of text parts joined."""
-    if isinstance(value, str):
-        return str(value)
     if value is None:
         raise BadRow(f"{what} is missing or null")
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, int | float | Decimal):
+    if isinstance(value, str | int | float | Decimal):
         return str(value)
     if isinstance(value, list) and all(isinstance(part, dict) for part in value):
         return "".join(_text_part(fold_keys(part, what), what) for part in value)
@@ -106,8 +104,8 @@ def take(fields: Fields, *names: str) -> Any:
     What is left in `fields` once a row has been read is what the report lists as unused.
     """
     found = {name: fields.pop(name) for name in names if name in fields}
-    if len(found) < 2:
-        return next(iter(found.values()), None)
+    if not found:
+        return None
     first, *others = [name for name in found if is_filled(found[name])] or found
     for other in others:
         if is_filled(found[other]) and found[other] != found[first]:

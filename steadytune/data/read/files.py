@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,13 +13,13 @@ import pyarrow as pa
 
 from ...errors import UserError
 from ...hashing import hash_file
-from .in_memory import BATCH_ROWS, read_batches
 from .json_rows import read_json
 from .names import ReadOptions
-from .records import Document, Record
+from .records import MAX_ROW_CHARS, TOO_LONG, BadRow, Document, Record, row_place
 from .tables import is_table, read_csv
 
-_HEAD = 1 << 18
+BATCH_ROWS = 256
+_HEAD_BYTES = 1 << 18
 _SECTION_CHARS = 4_000_000
 _MARGIN_CHARS = 2_000
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -40,8 +40,12 @@ def format_suffix(path: Path) -> str:
     return Path(_COMPRESSED.sub("", path.name)).suffix.lower()
 
 
+def is_txt(path: Path) -> bool:
+    return format_suffix(path) == ".txt"
+
+
 def format_stem(path: Path) -> str:
-    """The name without the suffixes of its format and its compression."""
+    """Return the file's name without the suffixes of its format and its compression."""
     return Path(_COMPRESSED.sub("", path.name)).stem
 
 
@@ -65,13 +69,14 @@ def stamp(path: Path) -> object:
 class File:
     path: Path
 
-    def __str__(self) -> str:
+    @property
+    def name(self) -> str:
         return str(self.path)
 
     def digest(self) -> str:
         """A .txt file may be read in another way than the same bytes under another name."""
         try:
-            return hash_file(self.path) + (".txt" if self._may_be_prose else "")
+            return hash_file(self.path) + (".txt" if is_txt(self.path) else "")
         except OSError as error:
             raise UserError(f"Cannot read {self.path}: {error.strerror}.") from None
 
@@ -81,67 +86,78 @@ class File:
         except (OSError, EOFError, UnicodeError, pa.ArrowException) as error:
             raise UserError(f"Cannot read {self.path}, which looks damaged or cut short: {error}") from None
 
-    @property
-    def _may_be_prose(self) -> bool:
-        return format_suffix(self.path) == ".txt"
-
     def _read(self, options: ReadOptions) -> Iterator[Record]:
         with open_bytes(self.path) as file:
-            start = file.read(_HEAD)
+            start = file.read(_HEAD_BYTES)
         for magic, kind in _OTHER_FORMATS.items():
             if start.startswith(magic):
-                raise UserError(f"{self} is {kind}. Save it as JSON, JSON Lines, CSV or Parquet: plain, .gz or .zst.")
+                raise UserError(
+                    f"{self.path} is {kind}. Save it as JSON, JSON Lines, CSV or Parquet: plain, .gz or .zst."
+                )
         if start.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM)):
             with open_bytes(self.path) as file:
-                yield from read_batches(_parquet_batches(file) if start.startswith(_PARQUET) else _arrow_batches(file))
+                yield from read_batches(_record_batches(file, start))
             return
         encoding = json.detect_encoding(start)
         head = start.decode(encoding, errors="ignore")
         content = head.lstrip("\ufeff").lstrip()
         if content.startswith("version https://git-lfs"):
-            raise UserError(f"{self} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
+            raise UserError(f"{self.path} is a Git LFS pointer, not the data. Fetch it with `git lfs pull`.")
         if self._is_json(content):
-            yield from read_json(partial(self._open_text, encoding, newline=""), str(self), content, options)
-        elif self._may_be_prose and not is_table(head, options):
+            yield from read_json(partial(self._open_text, encoding, newline=""), self.name, content, options)
+        elif is_txt(self.path) and not is_table(head, options):
             with self._open_text(encoding, newline=None) as text:
                 yield from _read_document(text)
         else:
             with self._open_text(encoding, newline="") as text:
-                yield from read_csv(text, str(self), head, options)
+                yield from read_csv(text, self.name, head, options)
 
     def _is_json(self, content: str) -> bool:
         # A second line that opens a row shows JSON Lines whose first line is damaged.
         if not content or content.partition("\n")[2].startswith(('{"', '[{"')):
             return True
-        return bool(_JSON_ROWS.match(content)) if self._may_be_prose else content.startswith(("[", "{"))
+        return bool(_JSON_ROWS.match(content)) if is_txt(self.path) else content.startswith(("[", "{"))
 
     def _open_text(self, encoding: str, newline: str | None) -> TextIO:
         # Bytes that are not UTF-8 become surrogates, which fail later as bad rows, each with its line.
         return io.TextIOWrapper(open_bytes(self.path), encoding=encoding, errors="surrogateescape", newline=newline)
 
 
-def _parquet_batches(file: Any) -> Iterator[pa.RecordBatch]:
+def _record_batches(file: Any, start: bytes) -> Iterator[pa.RecordBatch]:
+    """Yield the batches of a Parquet file, an Arrow stream or an Arrow (Feather) file that begins with `start`."""
     from pyarrow.parquet import ParquetFile
 
-    return ParquetFile(_seekable(file)).iter_batches(batch_size=BATCH_ROWS)
-
-
-def _arrow_batches(file: Any) -> Iterator[pa.RecordBatch]:
-    """Read Arrow's stream format, which `datasets` writes, or its file format, which is also called Feather."""
-    if file.peek(len(_ARROW_STREAM)).startswith(_ARROW_STREAM):
+    if not (start.startswith(_ARROW_STREAM) or file.seekable()):
+        file = pa.BufferReader(file.read())  # The index is at the end, and a compressed stream cannot go back.
+    if start.startswith(_PARQUET):
+        yield from ParquetFile(file).iter_batches(batch_size=BATCH_ROWS)
+        return
+    if start.startswith(_ARROW_STREAM):
         batches = pa.ipc.open_stream(file)
     else:
-        reader = pa.ipc.open_file(_seekable(file))
+        reader = pa.ipc.open_file(file)
         batches = map(reader.get_batch, range(reader.num_record_batches))
     for batch in batches:
         batch.validate(full=True)  # Arrow trusts a file's offsets, and would crash the process on damaged ones.
-        for start in range(0, len(batch), BATCH_ROWS):
-            yield batch.slice(start, BATCH_ROWS)
+        for offset in range(0, len(batch), BATCH_ROWS):
+            yield batch.slice(offset, BATCH_ROWS)
 
 
-def _seekable(file: Any) -> Any:
-    """For a format whose index is at its end, since a compressed stream cannot go back."""
-    return file if file.seekable() else pa.BufferReader(file.read())
+def read_batches(batches: Iterable[Any]) -> Iterator[Record]:
+    number = 0
+    for batch in batches:
+        for row in batch.to_pylist():
+            size = len(str(row)) if batch.nbytes > MAX_ROW_CHARS else batch.nbytes // len(batch)
+            fields = {column: _without_nulls(value) for column, value in row.items()}
+            yield Record(row_place(number), fields if size <= MAX_ROW_CHARS else BadRow(TOO_LONG), size)
+            number += 1
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every struct the fields of all the others, as nulls: one tool's arguments in another's call."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _read_document(file: TextIO) -> Iterator[Record]:

@@ -11,13 +11,14 @@ Such names are ambiguous, and the user is asked.
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import filterfalse
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from ...config import Config
 from ...errors import RefusedData, UserError
+from ..cache import cache_root
 from ..result_file import LABEL_FIELDS, PREDICTION_FIELDS, is_result_file
-from .files import format_stem, format_suffix
+from .files import format_stem, format_suffix, is_txt
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,16 @@ _OUTPUT_NAMES = re.compile(
 )
 _OUTPUT = "a run's output, a model or a cache"
 _DOWNLOADS = ("models--", "datasets--")
-_SHOWN = 10
+_MAX_LISTED = 10
+HELD_OUT_SPLITS = ("test", "validation")
+_AMBIGUOUS = "ambiguous"
+_SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]{4,}$)?|([-_. ](part|shard)?[-_]?\d+)+$")
+_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_WORD = re.compile(r"[^\W\d_]+")
+# A keyword alone or in a compound: "testset" and "minival", but not "latest" or "device".
+_COMPOUND = r"\b(my|mini|train|dev|val|test)?({})(data|split|file|case|sample|example)?(set)?s?\b"
+_SUGGESTS_HELD_OUT = re.compile(_COMPOUND.format("test(ing)?|eval(uation)?|val(id(ation|ate)?)?|dev|h[eo]ld ?out"))
+_SUGGESTS_TRAINING = re.compile(_COMPOUND.format("train(ing|val|dev)?"))
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -52,75 +62,121 @@ def has_splits(folder: Path) -> bool:
     return (folder / "dataset_dict.json").is_file()
 
 
-def data_in(
-    folder: Path,
-    written_to: Iterable[Path],
-    choose: Callable[[list[Path]], list[Path]],
-    is_named: Callable[[Path], bool],
-) -> list[Path]:
-    """The data files and saved datasets below `folder`, by path.
+class DataFolder:
+    """The data files and saved datasets below a folder, and the reason for skipping everything else."""
 
-    `written_to` are this run's output and caches. `choose` keeps those that are of the wanted split. It may keep none
-    if the flag that gave the folder reads some of its files anyway, which `is_named` tells.
-    """
-    walk = _Walk(folder, {path.resolve() for path in written_to})
-    found = list(walk.entries(folder))
-    # Beside other data, these are more often a copy of it or notes on it than part of it.
-    for kind, is_of_kind in (("--dump_labels output", _is_label_dump), ("text", _is_text)):
-        doubtful = set(filter(is_of_kind, found))
-        if len(doubtful) < len(found):
-            walk.skipped[f"{kind} beside other data, read only if you name the file"] = sorted(doubtful)
-            found = [path for path in found if path not in doubtful]
-    copies = _arrow_copies(found)
-    walk.skipped["Arrow beside a file of the same name, read only if you name it"] = sorted(copies)
-    found = [path for path in found if path not in copies]
-    chosen = choose(found)
-    left = set(found) - set(chosen)
-    walk.skipped["named by itself"] = sorted(filter(is_named, left))
-    walk.skipped["of another split, read only if you name it"] = sorted(filterfalse(is_named, left))
-    skipped = "".join(
-        f" Skipped ({reason}): {listing(paths, folder)}." for reason, paths in walk.skipped.items() if paths
-    )
-    if not chosen and not any(map(is_named, left)):
-        kinds = ", ".join([*_ROW_SUFFIXES, ".txt"])
-        raise UserError(f"The folder {folder} holds no data files to read ({kinds}; plain, .gz or .zst).{skipped}")
-    logger.info("The data in %s is %s.%s", folder, listing(chosen, folder) or "all named by itself", skipped)
-    return chosen
-
-
-def _is_text(path: Path) -> bool:
-    return path.is_file() and format_suffix(path) == ".txt"
-
-
-def _is_label_dump(path: Path) -> bool:
-    return is_result_file(path, LABEL_FIELDS)
-
-
-def _arrow_copies(paths: list[Path]) -> set[Path]:
-    """The Arrow files that were most likely converted from another of `paths`, as a.arrow from a.jsonl."""
-    arrow = {path for path in paths if format_suffix(path) in _ARROW_SUFFIXES}
-    others = {(path.parent, format_stem(path)) for path in paths if path not in arrow}
-    return {path for path in arrow if (path.parent, format_stem(path)) in others}
-
-
-class _Walk:
-    def __init__(self, root: Path, written_to: set[Path]) -> None:
-        self._written_to = written_to
+    def __init__(self, root: Path, config: Config) -> None:
+        self._root, self._config = root, config
+        own_folders = (config.output_dir, config.cache_dir, config.logging_dir, cache_root(config.cache_dir))
+        self._written_to = {Path(folder).resolve() for folder in own_folders if folder}
         self._seen = {root.resolve()}
-        self._root = root
-        self.skipped: dict[str, list[Path]] = defaultdict(list)
+        self._skipped: dict[str, list[Path]] = defaultdict(list)
+        self._paths = list(self._walk(root))
+        # Beside other data, these are more often a copy of it or notes on it than part of it.
+        advice = "beside other data, read only if you name the file"
+        label_dumps = {path for path in self._paths if is_result_file(path, LABEL_FIELDS)}
+        self._skip_unless_all(label_dumps, f"--dump_labels output {advice}")
+        self._skip_unless_all({path for path in self._paths if path.is_file() and is_txt(path)}, f"text {advice}")
+        self._skip_unless_all(
+            _arrow_copies(self._paths), "Arrow beside a file of the same name, read only if you name it"
+        )
 
-    def entries(self, folder: Path) -> Iterator[Path]:
+    def choose_for_training(self) -> list[Path]:
+        """Return the paths that are neither held out by their name nor given to --eval_data_path, and log the choice."""
+        trained, evaluated = self._named_by(self._config.data_path), self._named_by(self._config.eval_data_path)
+        splits = _splits(self._root, self._paths)
+        self._refuse_ambiguous(
+            {path for path in splits if splits[path] == _AMBIGUOUS} - trained - evaluated,
+            "Add each to --data_path to train on it, or to --eval_data_path to evaluate on it, or move it out of the "
+            "folder.",
+        )
+        chosen = [path for path in splits if splits[path] is None and path not in evaluated]
+        self._report(chosen, trained)
+        return chosen
+
+    def choose_for_evaluation(self, trained: set[Path] | None) -> list[Path]:
+        """Return the held-out split's paths if the folder has training data too, or else all paths, and log the choice.
+
+        `trained` are the resolved paths that this run trains on. None stands for an earlier run, which may have
+        trained on any file that is not held out.
+        """
+        flag = "data_path" if trained is None else "eval_data_path"
+        named = self._named_by(getattr(self._config, flag))
+        splits = _splits(self._root, self._paths)
+        untrained = {path: split for path, split in splits.items() if path.resolve() not in (trained or ())}
+        like_training = [
+            path for path in splits if splits[path] not in HELD_OUT_SPLITS and _suggests_training(path, self._root)
+        ]
+        # A dataset with a single split calls it "train", whatever it is for.
+        has_training_data = untrained != splits or 0 < len(like_training) < len(splits)
+        may_have_been_trained_on = trained is None and len(set(splits.values())) > 1
+        chosen = self._paths
+        if has_training_data or may_have_been_trained_on:
+            chosen = self._held_out(
+                untrained, named, f"Give --{flag} the files to evaluate on, in place of the folder."
+            )
+        self._report(chosen, named)
+        return chosen
+
+    def _held_out(self, splits: dict[Path, str | None], named: set[Path], advice: str) -> list[Path]:
+        """Return the paths of the test split, or else of the validation split. Raise if nothing is to be evaluated."""
+        self._refuse_ambiguous({path for path in splits if splits[path] == _AMBIGUOUS} - named, advice)
+        for split in HELD_OUT_SPLITS:
+            if chosen := [path for path in splits if splits[path] == split]:
+                return chosen
+        # Of a saved dataset, only the held-out split is read.
+        saved = [path for path in self._paths if any((path / split).is_dir() for split in HELD_OUT_SPLITS)]
+        if not (saved or named):
+            raise RefusedData(
+                f"{self._root} holds training data, and no test or validation split beside it: "
+                f"{_listing(self._paths, self._root)}. {advice}"
+            )
+        return saved
+
+    def _named_by(self, given: Iterable[str]) -> set[Path]:
+        """Return the folder's data paths that `given` names by themselves or by a subfolder."""
+        root = self._root.resolve()
+        named = {Path(path).resolve() for path in given} - {root, *root.parents}
+        return {path for path in self._paths if not named.isdisjoint([path.resolve(), *path.resolve().parents])}
+
+    def _refuse_ambiguous(self, paths: set[Path], advice: str) -> None:
+        """Raise `RefusedData` if there are `paths`, whose names may or may not mean a held-out split."""
+        if paths:
+            raise RefusedData(
+                f"In {self._root}, the name does not tell whether these are held out from training: "
+                f"{_listing(paths)}. {advice}"
+            )
+
+    def _report(self, chosen: list[Path], named: set[Path]) -> None:
+        """Log which paths are read and which are skipped. Raise if none is chosen, and none is `named` by itself."""
+        root, others = self._root, set(self._paths) - set(chosen)
+        self._skipped["named by itself"] += others & named
+        self._skipped["of another split, read only if you name it"] += others - named
+        skipped = "".join(
+            f" Skipped ({why}): {_listing(paths, root)}." for why, paths in self._skipped.items() if paths
+        )
+        if not (chosen or named):
+            kinds = ", ".join([*_ROW_SUFFIXES, ".txt"])
+            raise UserError(f"The folder {root} holds no data files to read ({kinds}; plain, .gz or .zst).{skipped}")
+        logger.info("The data in %s is %s.%s", root, _listing(chosen, root) or "all named by itself", skipped)
+
+    def _skip_unless_all(self, paths: set[Path], reason: str) -> None:
+        """Move `paths` from the data to the skipped files, unless they are all the data that there is."""
+        if len(paths) < len(self._paths):
+            self._skipped[reason] += paths
+            self._paths = [path for path in self._paths if path not in paths]
+
+    def _walk(self, folder: Path) -> Iterator[Path]:
         # The folder that the user named is read even if it is an output folder, all but what runs leave there.
         beside_output = folder == self._root and self._is_output(folder)
         for path in _children(folder):
             if beside_output and _OUTPUT_NAMES.fullmatch(path.name):
-                self.skipped[_OUTPUT].append(path)
+                self._skipped[_OUTPUT].append(path)
             elif reason := self._reason_to_skip(path):
-                self.skipped[reason].append(path)
+                self._skipped[reason].append(path)
             elif path.is_dir() and not is_saved_dataset(path):
                 self._seen.add(path.resolve())
-                yield from self.entries(path)
+                yield from self._walk(path)
             else:
                 yield path
 
@@ -165,6 +221,13 @@ class _Walk:
         return any(_SIGNS_OF_OUTPUT.fullmatch(path.name) for path in _children(folder))
 
 
+def _arrow_copies(paths: list[Path]) -> set[Path]:
+    """The Arrow files that were most likely converted from another of `paths`, as a.arrow from a.jsonl."""
+    arrow = {path for path in paths if format_suffix(path) in _ARROW_SUFFIXES}
+    others = {(path.parent, format_stem(path)) for path in paths if path not in arrow}
+    return {path for path in arrow if (path.parent, format_stem(path)) in others}
+
+
 def _children(folder: Path) -> list[Path]:
     try:
         return sorted(folder.iterdir())
@@ -172,74 +235,10 @@ def _children(folder: Path) -> list[Path]:
         raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from None
 
 
-def listing(paths: list[Path], folder: Path | None = None) -> str:
-    """The first few paths for a message, relative to `folder` if there is one."""
-    names = ", ".join(str(path.relative_to(folder) if folder else path) for path in paths[:_SHOWN])
-    return names if len(paths) <= _SHOWN else f"{names} and {len(paths) - _SHOWN:,} more"
-
-
-HELD_OUT_SPLITS = ("test", "validation")
-_AMBIGUOUS = "ambiguous"
-_SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]{4,}$)?|([-_. ](part|shard)?[-_]?\d+)+$")
-_CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
-_WORD = re.compile(r"[^\W\d_]+")
-# A keyword alone or in a compound: "testset" and "minival", but not "latest" or "device".
-_COMPOUND = r"\b(my|mini|train|dev|val|test)?({})(data|split|file|case|sample|example)?(set)?s?\b"
-_SUGGESTS_HELD_OUT = re.compile(_COMPOUND.format("test(ing)?|eval(uation)?|val(id(ation|ate)?)?|dev|h[eo]ld ?out"))
-_SUGGESTS_TRAINING = re.compile(_COMPOUND.format("train(ing|val|dev)?"))
-
-
-def to_train_on(folder: Path, paths: list[Path], named: Collection[Path]) -> list[Path]:
-    """Choose the training data among `paths`, which are in `folder`: all that is not held out.
-
-    `named` are those that a flag names by themselves, which settles what they are.
-    """
-    splits = _splits(folder, paths)
-    _refuse_ambiguous(
-        folder,
-        [path for path in paths if splits[path] == _AMBIGUOUS and path not in named],
-        "Add each to --data_path to train on it, or to --eval_data_path to evaluate on it, or move it out of the "
-        "folder.",
-    )
-    return [path for path in paths if splits[path] is None]
-
-
-def to_evaluate_on(
-    folder: Path, paths: list[Path], named: Collection[Path], trained: Collection[Path] | None, flag: str
-) -> list[Path]:
-    """Choose the test split, or else the validation split, if `folder` holds training data too. Otherwise all of it.
-
-    `trained` are the paths that this run trains on. None stands for an earlier run, which may have trained on any
-    file that is not held out. `named` is as for `to_train_on`, and `flag` is the one that gave the folder.
-    """
-    splits = _splits(folder, paths)
-    training = [path for path in paths if splits[path] not in HELD_OUT_SPLITS and _suggests_training(path, folder)]
-    # A dataset with a single split calls it "train", whatever it is for.
-    has_training_data = bool(trained) or 0 < len(training) < len(paths)
-    may_have_been_trained_on = trained is None and len({splits[path] for path in paths}) > 1
-    if not (has_training_data or may_have_been_trained_on):
-        return paths
-    left = [path for path in paths if path not in (trained or ())]
-    advice = f"Give {flag} the files to evaluate on, in place of the folder."
-    _refuse_ambiguous(folder, [path for path in left if splits[path] == _AMBIGUOUS and path not in named], advice)
-    for split in HELD_OUT_SPLITS:
-        if chosen := [path for path in left if splits[path] == split]:
-            return chosen
-    if saved := [path for path in paths if any((path / split).is_dir() for split in HELD_OUT_SPLITS)]:
-        return saved  # Each is a saved dataset, of which only the held-out split is read.
-    if not named:
-        raise RefusedData(
-            f"{folder} holds training data, and no test or validation split beside it: {listing(paths, folder)}. "
-            f"{advice}"
-        )
-    return []
-
-
-def _refuse_ambiguous(folder: Path, paths: list[Path], advice: str) -> None:
-    if paths:
-        raise RefusedData(
-            f"In {folder}, the name does not tell whether these are held out from training: {listing(paths)}. {advice}"
-        )
+def _listing(paths: Collection[Path], folder: Path | None = None) -> str:
+    """Return the first few paths as text for a message, relative to `folder` if it is given."""
+    names = ", ".join(str(path.relative_to(folder) if folder else path) for path in sorted(paths)[:_MAX_LISTED])
+    return names if len(paths) <= _MAX_LISTED else f"{names} and {len(paths) - _MAX_LISTED:,} more"
 
 
 def _splits(folder: Path, paths: list[Path]) -> dict[Path, str | None]:

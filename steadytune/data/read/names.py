@@ -85,8 +85,6 @@ class ReadOptions:
 
     def apply_to_row(self, fields: Fields, keys: Iterable[str], notes: "RowNotes") -> None:
         """`keys` include those of null fields, so that a null "solution" does not let an "answer" stand in for it."""
-        if not (self.pairs or self.text_field):
-            return
         pairs = [(ours, theirs) for ours, theirs in self.pairs if ours not in _INNER_SYNONYMS]
         if self.text_field and not _has_a_shape_for_trl(fields):
             pairs.append(("text", self.text_field))
@@ -121,7 +119,7 @@ class ReadOptions:
 
 
 class RowNotes:
-    """What reading one row brought to light."""
+    """What reading one row found out about its fields, for the report."""
 
     def __init__(self) -> None:
         self.unused: set[str] = set()

@@ -85,15 +85,13 @@ def describe_json_error(error: json.JSONDecodeError) -> str:
 
 
 def _check_depth(value: Any) -> None:
-    if not isinstance(value, dict | list):
-        return
+    """Raise `BadRow` if lists and objects are nested more than `MAX_DEPTH` levels deep."""
     level = [value]
-    for _ in range(MAX_DEPTH):
-        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        level = [item for item in inner if isinstance(item, dict | list)]
-        if not level:
-            return
-    raise BadRow(TOO_DEEP)
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [item for outer in containers for item in (outer.values() if isinstance(outer, dict) else outer)]
+    if containers:
+        raise BadRow(TOO_DEEP)
 
 
 def quoted(text: str, most: int = 40) -> str:

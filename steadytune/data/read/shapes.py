@@ -1,5 +1,6 @@
 """Turns a row of any known shape into conversations, plain text or tokens. `_SHAPES` lists the shapes."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -23,23 +24,27 @@ from .names import (
 from .records import MAX_MESSAGES, BadRow, Cell, Document, UnclearRow, parse_json, quoted
 from .thoughts import split_thought
 from .tokens import LOSS_MASKS, Tokens, read_tokens
-from .tools import Message, ToolReader
+from .tools import Message
 from .turns import (
     LOSS_MARKS,
+    OTHER_FIELDS,
+    ROLE_NAMES,
     TOO_MANY,
     TurnReader,
     exchange,
     is_answer,
     refuse_media,
     role_of,
-    spells_messages,
-    without_other_fields,
     yes_or_no,
 )
 
 _ZEROS = (0, "0", "0.0")
 _LONG_QUERY = 20  # Characters.
 _PLACES = ("0", "1", "2", "A", "B")  # How rows that have a field for each candidate say which one won.
+# Messages as text, in JSON or as Python prints them. Other JSON can have keys such as "from" or "value" too.
+_OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+_SPELLED_ROLE = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
+_SPELLED_CONTENT = re.compile(r"""["'](content|value|text|parts|tool_calls)["']\s*:""", re.IGNORECASE)
 
 
 @dataclass
@@ -80,22 +85,11 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
     turns = TurnReader(options, notes)
     contents = shape.read(fields, turns)
     conversations = [content for content in contents if isinstance(content, Conversation)]
-    if conversations and fields:
-        _add_system_and_tools(conversations, fields, turns.tools)
-        if TEMPLATE_KWARGS in fields:
-            _add_template_kwargs(conversations, fields.pop(TEMPLATE_KWARGS))
-    if any(len(conversation.messages) > MAX_MESSAGES for conversation in conversations):
-        raise BadRow(TOO_MANY)
-    if not conversations:
-        notes.unused.update(ratings)  # Beside plain text, a label is the text's class.
+    if conversations:
+        _add_row_fields(conversations, fields, turns)
     else:
-        _refuse_marks(fields)
-    others = {key: value for key, value in fields.items() if is_filled(value)}
-    notes.unused.update(others)
-    for conversation in conversations:
-        conversation.other_fields, conversation.notes = others, notes
-        if others:
-            conversation.other_prompts = _other_prompts(conversation, others)
+        notes.unused.update(ratings)  # Beside plain text, a label is the text's class.
+    notes.unused.update(key for key, value in fields.items() if is_filled(value))
     return [] if conversations and not all(ratings.values()) else contents
 
 
@@ -173,26 +167,35 @@ def _repeats(query: str, instruction: str) -> bool:
     return query == instruction or (len(query) >= _LONG_QUERY and query in instruction)
 
 
-def _add_system_and_tools(conversations: list[Conversation], fields: Fields, reader: ToolReader) -> None:
-    system, tools = take(fields, *SYSTEMS), reader.tools(take(fields, *TOOLS))
+def _add_row_fields(conversations: list[Conversation], fields: Fields, turns: TurnReader) -> None:
+    """Give each conversation its row's system prompt, tools, template arguments and fields of unknown name."""
+    system, tools = take(fields, *SYSTEMS), turns.tools.tools(take(fields, *TOOLS))
     if isinstance(system, dict):  # Vertex AI's has the form of a turn.
         system = fold_keys(system, '"system"').get("parts", system)
     system = "" if system is None else as_text(system, '"system"')
+    template_kwargs = _template_kwargs(fields.pop(TEMPLATE_KWARGS, {}))
+    others = {key: value for key, value in fields.items() if is_filled(value)}
     for conversation in conversations:
-        conversation.tools, messages = tools, conversation.messages
+        messages = conversation.messages
         if system and (not messages or messages[0]["role"] != "system"):
             messages.insert(0, {"role": "system", "content": system})
         elif system and messages[0]["content"] != system:
             raise BadRow('the row has both a "system" field and a different system turn; remove one')
+        if len(messages) > MAX_MESSAGES:
+            raise BadRow(TOO_MANY)
+        conversation.tools, conversation.template_kwargs = tools, template_kwargs
+        conversation.other_fields, conversation.notes = others, turns.notes
+        conversation.other_prompts = _other_prompts(conversation, others)
+    _refuse_marks(fields)
 
 
-def _add_template_kwargs(conversations: list[Conversation], given: Any) -> None:
+def _template_kwargs(given: Any) -> dict[str, Any]:
+    """Return a row's chat_template_kwargs, which may be JSON text, as a dict without nulls."""
     if isinstance(given, str):
         given = parse_json(given.strip() or "{}", f'"{TEMPLATE_KWARGS}"')
     if not isinstance(given, dict):
         raise BadRow(f'"{TEMPLATE_KWARGS}" is {kind_of(given)}, not an object')
-    for conversation in conversations:
-        conversation.template_kwargs = {key: value for key, value in given.items() if value is not None}
+    return {key: value for key, value in given.items() if value is not None}
 
 
 def _why_no_shape(fields: Fields, filled: set[str], keys: Iterable[str]) -> str:
@@ -224,9 +227,18 @@ def _holds_messages(value: Any) -> bool:
     return bool(fold_keys(value[0], "turn 1").keys() & ROLES)
 
 
+def _is_messages_text(value: Any, first_role: str | None = None) -> bool:
+    """Whether `value` is text that spells out a message or a list of them, as a table's cell must."""
+    if not (isinstance(value, str) and _OPENS_A_MESSAGE.match(value) and _SPELLED_CONTENT.search(value)):
+        return False
+    found = _SPELLED_ROLE.search(value)
+    role = ROLE_NAMES.get(found[1].lower()) if found else None
+    return role is not None and first_role in (None, role)
+
+
 def _decoded(value: Any, key: str) -> Any:
     """The messages that `value` spells out as text, or else `value` as it is."""
-    return parse_json(value, f'"{key}"') if spells_messages(value) else value
+    return parse_json(value, f'"{key}"') if _is_messages_text(value) else value
 
 
 def _tokens(fields: Fields, turns: TurnReader) -> Sequence[Content]:
@@ -268,7 +280,8 @@ def _reply(value: Any, prompt: list[Message], turns: TurnReader, key: str) -> li
     if not _holds_messages(value):
         return [{"role": "assistant", "content": as_text(value, f'"{key}"')}]
     reply = turns.read(value, key)
-    repeats = without_other_fields(reply[: len(prompt)]) == without_other_fields(prompt)
+    ignored = {OTHER_FIELDS: None}
+    repeats = [turn | ignored for turn in reply[: len(prompt)]] == [turn | ignored for turn in prompt]
     return reply[len(prompt) :] if repeats else reply
 
 
@@ -336,23 +349,23 @@ def _add_reasoning(answer: Message, fields: Fields) -> None:
 
 def _prompt_as_messages(prompt: Any, answer: Any) -> list[Any] | None:
     """None for a prompt that is text, which may be a question about a conversation or a transcript to be judged."""
-    if not spells_messages(prompt):
+    if not _is_messages_text(prompt):
         return None
     try:
         messages = parse_json(prompt, "the list of messages in the prompt")
     except BadRow:
-        if spells_messages(answer):
+        if _is_messages_text(answer):
             raise
         return None
     if not _holds_messages(messages):
         return None
     awaits_an_answer = role_of(fold_keys(messages[-1], "the prompt's last turn")) != "assistant"
-    return messages if awaits_an_answer or spells_messages(answer) else None
+    return messages if awaits_an_answer or _is_messages_text(answer) else None
 
 
 def _is_cell_of_answers(answer: Any) -> bool:
     """A list that starts with a user's turn may well be the answer to "Write a dialogue in JSON"."""
-    return isinstance(answer, Cell) and spells_messages(answer, first_role="assistant")
+    return isinstance(answer, Cell) and _is_messages_text(answer, first_role="assistant")
 
 
 def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnReader, answer_key: str) -> Conversation:

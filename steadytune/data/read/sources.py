@@ -1,29 +1,70 @@
 """Where a run's rows come from: files, folders, datasets by name, or Python objects."""
 
+import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from ...config import Config
 from ...errors import UserError, one_line
-from ..cache import cache_root
-from .files import File
-from .folders import HELD_OUT_SPLITS, data_in, has_splits, is_saved_dataset, to_evaluate_on, to_train_on
-from .in_memory import DatasetRows, given_rows
+from ...hashing import new_hash
+from .files import BATCH_ROWS, File, read_batches
+from .folders import HELD_OUT_SPLITS, DataFolder, has_splits, is_saved_dataset
 from .names import ReadOptions
-from .records import Record
+from .records import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, BadRow, Record, row_place
 
 logger = logging.getLogger(__name__)
 
 
-class Source(Protocol):
-    """Its `str` is the name that messages give it."""
+@dataclass(frozen=True)
+class DatasetRows:
+    name: str
+    dataset: Any
 
     def digest(self) -> str:
-        """Changes when the content does."""
+        """Of the rows themselves. A selection shares its parent's files, and its fingerprint may be random."""
+        digest = new_hash()
+        for table in self._tables():
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, table.schema) as writer:
+                writer.write_table(table.combine_chunks())
+            digest.update(sink.getvalue())
+        return digest.hexdigest()
 
-    def records(self, options: ReadOptions) -> Iterator[Record]: ...
+    def records(self, options: ReadOptions) -> Iterator[Record]:
+        return read_batches(self._tables())
+
+    def _tables(self) -> Iterator[pa.Table]:
+        shown = self.dataset.format
+        columns = None if shown["output_all_columns"] else shown["columns"]
+        return self.dataset.with_format("arrow", columns=columns).iter(BATCH_ROWS)
+
+
+@dataclass(frozen=True)
+class ListedRows:
+    """Each row is read as its JSON text, so it means what it would mean in a file and is never changed."""
+
+    name: str
+    rows: Sequence[Any]
+
+    def digest(self) -> str:
+        digest = new_hash()
+        for row in self.rows:
+            digest.update(f"{_as_json(row)}\n".encode(errors="surrogatepass"))
+        return digest.hexdigest()
+
+    def records(self, options: ReadOptions) -> Iterator[Record]:
+        for number, row in enumerate(self.rows):
+            value = _as_json(row)
+            yield Record(row_place(number), value, len(str(value)))
+
+
+# Each has a `name` for messages, a `digest` of its content, and `records`.
+Source = File | DatasetRows | ListedRows
 
 
 class Group(NamedTuple):
@@ -39,12 +80,14 @@ def training_groups(config: Config, rows: Any, trains: bool) -> list[Group]:
     if rows is not None:
         if config.data_path or config.dataset_name:
             raise UserError("Give the training data as rows, or with --data_path or --dataset_name, not both.")
-        return [_alone(given_rows(rows, "the training rows"))]
+        return [_alone(_in_memory_source(rows, "the training rows"))]
     if config.dataset_name:
         return [_alone(_split(config.dataset_name, [config.dataset_train_split], config))]
     if not config.data_path:
         raise UserError("Name the training data with --data_path or --dataset_name.")
-    groups = [_to_train_on(path, config) if trains else _to_measure(path, config) for path in config.data_path]
+    groups = [
+        _training_group(path, config) if trains else _evaluation_group(path, None, config) for path in config.data_path
+    ]
     if config.dataset_train_split != "train" and not _sets_with_splits(config):
         raise UserError("--dataset_train_split needs --dataset_name, or a --data_path that has splits.")
     return groups
@@ -57,10 +100,10 @@ def evaluation_groups(config: Config, rows: Any, training: Sequence[Group]) -> l
                 "Give the evaluation data as rows, or with --eval_data_path, --eval_fraction or --dataset_test_split, "
                 "not both."
             )
-        return [_alone(given_rows(rows, "the evaluation rows"))]
+        return [_alone(_in_memory_source(rows, "the evaluation rows"))]
     if config.eval_data_path:
         trained = {path.resolve() for group in training for path in group.paths}
-        return [_to_evaluate_on(path, trained, config) for path in config.eval_data_path]
+        return [_evaluation_group(path, trained, config) for path in config.eval_data_path]
     names = _sets_with_splits(config)
     if config.dataset_test_split:
         if not names:
@@ -72,7 +115,7 @@ def evaluation_groups(config: Config, rows: Any, training: Sequence[Group]) -> l
 
 
 def _alone(source: Source) -> Group:
-    return Group(str(source), [source])
+    return Group(source.name, [source])
 
 
 def _sets_with_splits(config: Config) -> list[str]:
@@ -92,74 +135,39 @@ def _usual_evaluation_split(name: str, config: Config) -> list[Group]:
     return []
 
 
-def _to_train_on(given: str, config: Config) -> Group:
-    """What one --data_path gives to a training run."""
-    folder = Path(given)
-    is_trained, is_evaluated = _names_within(folder, config.data_path), _names_within(folder, config.eval_data_path)
-
-    def choose(paths: list[Path]) -> list[Path]:
-        named = {path for path in paths if is_trained(path) or is_evaluated(path)}
-        return [path for path in to_train_on(folder, paths, named) if not is_evaluated(path)]
-
-    paths = _paths_at(folder, choose, is_trained, config)
+def _training_group(given: str, config: Config) -> Group:
+    """Return the sources to train on that one --data_path stands for."""
+    paths = DataFolder(Path(given), config).choose_for_training() if _is_data_folder(given) else [Path(given)]
     split = config.dataset_train_split
     return Group(given, [_split(str(path), [split], config) if path.is_dir() else File(path) for path in paths], paths)
 
 
-def _to_evaluate_on(given: str, trained: set[Path], config: Config) -> Group:
-    """What one --eval_data_path gives to a run that trains on the resolved paths `trained`."""
-    folder = Path(given)
-    is_named = _names_within(folder, config.eval_data_path)
+def _evaluation_group(given: str, trained: set[Path] | None, config: Config) -> Group:
+    """Return the sources to evaluate on that one path stands for.
 
-    def choose(paths: list[Path]) -> list[Path]:
-        trained_here = {path for path in paths if path.resolve() in trained}
-        return to_evaluate_on(folder, paths, set(filter(is_named, paths)), trained_here, "--eval_data_path")
-
-    def source(path: Path) -> Source:
+    `trained` are the resolved paths that this run trains on, or None under `steadytune eval`.
+    """
+    paths = DataFolder(Path(given), config).choose_for_evaluation(trained) if _is_data_folder(given) else [Path(given)]
+    sources: list[Source] = []
+    for path in paths:
         if not path.is_dir():
-            return File(path)
-        taken = config.dataset_train_split if path.resolve() in trained else None
-        return _split(str(path), [split for split in HELD_OUT_SPLITS if split != taken], config, or_the_only=True)
-
-    return Group(given, list(map(source, _paths_at(folder, choose, is_named, config))))
-
-
-def _to_measure(given: str, config: Config) -> Group:
-    """What one --data_path gives to `steadytune eval`."""
-    folder = Path(given)
-    is_named = _names_within(folder, config.data_path)
-
-    def choose(paths: list[Path]) -> list[Path]:
-        return to_evaluate_on(folder, paths, set(filter(is_named, paths)), None, "--data_path")
-
-    def source(path: Path) -> Source:
-        if not path.is_dir():
-            return File(path)
-        if "dataset_train_split" in config.given:
-            return _split(str(path), [config.dataset_train_split], config)
-        return _split(str(path), HELD_OUT_SPLITS, config, or_the_only=True)
-
-    return Group(given, list(map(source, _paths_at(folder, choose, is_named, config))))
+            sources.append(File(path))
+        elif trained is None and "dataset_train_split" in config.given:
+            sources.append(_split(str(path), [config.dataset_train_split], config))
+        else:
+            trained_split = config.dataset_train_split if path.resolve() in (trained or ()) else None
+            held_out = [split for split in HELD_OUT_SPLITS if split != trained_split]
+            sources.append(_split(str(path), held_out, config, or_the_only=True))
+    return Group(given, sources)
 
 
-def _names_within(folder: Path, given: Iterable[str]) -> Callable[[Path], bool]:
-    """A test of whether `given` names a path in `folder` more closely than by the folder: itself, or a subfolder."""
-    whole = folder.resolve()
-    named = {Path(path).resolve() for path in given} - {whole, *whole.parents}
-    return lambda path: not named.isdisjoint([path.resolve(), *path.resolve().parents])
-
-
-def _paths_at(
-    path: Path, choose: Callable[[list[Path]], list[Path]], is_named: Callable[[Path], bool], config: Config
-) -> list[Path]:
-    """A file or a saved dataset itself, and of any other folder what `data_in` finds."""
-    if path.is_dir() and not is_saved_dataset(path):
-        own = [Path(folder) for folder in (config.output_dir, config.cache_dir, config.logging_dir) if folder]
-        return data_in(path, [*own, cache_root(config.cache_dir)], choose, is_named)
+def _is_data_folder(given: str) -> bool:
+    """Return whether the path is a folder to search, and not a file or a saved dataset. Raise if it is none of them."""
+    path = Path(given)
     if not (path.is_dir() or path.is_file()):
         cause = "is not a regular file" if path.exists() else "does not exist"
         raise UserError(f"The data file {path} {cause}.")
-    return [path]
+    return path.is_dir() and not is_saved_dataset(path)
 
 
 def _split(name: str, wanted: Sequence[str], config: Config, or_the_only: bool = False) -> Source:
@@ -193,3 +201,38 @@ def _load(name: str, split: str | None, config: Config) -> Any:
     except Exception as error:  # The library's failures share no base class.
         what = f"the {split} split" if split else "the splits"
         raise UserError(f"Cannot load {what} of the dataset {name}: {one_line(error)}") from None
+
+
+def _in_memory_source(rows: Any, name: str) -> DatasetRows | ListedRows:
+    if isinstance(rows, list | tuple):
+        return ListedRows(name, rows)
+    import datasets
+
+    if not isinstance(rows, datasets.Dataset):
+        hint = (
+            f" Pass one of its splits: {', '.join(map(str, rows))}." if isinstance(rows, datasets.DatasetDict) else ""
+        )
+        raise UserError(f"Give {name} as a datasets.Dataset or a list of dicts, not as {type(rows).__name__}.{hint}")
+    if rows.format["type"] == "custom":
+        # A transform may be random, so it runs once, for both the cache's key and the tokens.
+        return ListedRows(name, list(rows))
+    return DatasetRows(name, rows)
+
+
+def _as_json(row: Any) -> str | BadRow:
+    try:
+        text = json.dumps(row, ensure_ascii=False, default=_as_json_value)
+    except RecursionError:
+        return BadRow(TOO_DEEP)
+    except (TypeError, ValueError) as error:
+        return BadRow(f"the row cannot be written as JSON: {one_line(error)}")
+    return text if len(text) <= MAX_ROW_CHARS else BadRow(TOO_LONG)
+
+
+def _as_json_value(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers.
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    # A date or an image does no harm in a field that is not used, and as an object it cannot pass for text.
+    return {"python_type": type(value).__name__}

@@ -101,7 +101,8 @@ def _find_header(head: str, options: ReadOptions) -> _Header | None:
 def _checked_header(head: str, name: str, options: ReadOptions) -> _Header:
     header = _find_header(head, options)
     if header is None:
-        first_row = max((_first_row(head, delimiter) for delimiter in _DELIMITERS), key=len)
+        first_rows = [next(filter(_width, _split(head, delimiter)), []) for delimiter in _DELIMITERS]
+        first_row = max(first_rows, key=len)
         raise UserError(
             f"{name} is not JSON, JSON Lines, Parquet or Arrow, nor a table with a known header. If it has no header, "
             f"add one, such as instruction,output. If its first row is one, {advice(first_row)}. "
@@ -113,10 +114,6 @@ def _checked_header(head: str, name: str, options: ReadOptions) -> _Header:
             "like rows. Add a header, such as instruction,output. If that line is one, leave a blank line above it."
         )
     return header
-
-
-def _first_row(head: str, delimiter: str) -> list[str]:
-    return next((cells for cells in _split(head, delimiter) if _width(cells)), [])
 
 
 def _is_among_rows(header: _Header, options: ReadOptions) -> bool:

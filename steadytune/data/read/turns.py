@@ -4,7 +4,6 @@ import json
 import re
 from typing import Any
 
-from . import harmony
 from .fields import Fields, as_list, as_object, as_text, fold_keys, is_filled, take
 from .names import CONTENTS, LOSS, NO_LOSS, REASONINGS, ROLES, ReadOptions, RowNotes
 from .records import MAX_MESSAGES, BadRow, UnclearRow, quoted
@@ -18,7 +17,7 @@ ROLE_NAMES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
 # A turn with no role may hold a prompt and its answer under one of these pairs of keys.
-EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("query", "response"))
+_EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("query", "response"))
 LOSS_MARKS = ("weight", LOSS, "loss_weight", "loss_mask", "loss_scale", "train", "trainable")
 _YES_OR_NO = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
 _COUNTER = re.compile(r"(.*[_ -])?(id|idx|index|number|turn|round|step)")  # 0 for one answer, and 1 for the next.
@@ -30,14 +29,9 @@ _MEDIA = {
     **dict.fromkeys(("audio", "audios"), "audio"),
 }
 TOO_MANY = f"the row has more than the limit of {MAX_MESSAGES:,} messages"
-# Messages as text, in JSON or as Python prints them. Other JSON can have keys such as "from" or "value" too.
-_OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
-_SPELLED_ROLE = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
-_SPELLED_CONTENT = re.compile(r"""["'](content|value|text|parts|tool_calls)["']\s*:""", re.IGNORECASE)
-
-
-def without_other_fields(messages: list[Message]) -> list[Message]:
-    return [{key: value for key, value in message.items() if key != OTHER_FIELDS} for message in messages]
+# In OpenAI's harmony format one answer is several messages, each on a channel.
+_HARMONY_CHANNELS = ("analysis", "commentary", "final")
+_HARMONY_TOOLS = "functions."  # The namespace of the tools that a row declares.
 
 
 def is_answer(message: Message) -> bool:
@@ -49,15 +43,6 @@ def role_of(fields: Fields) -> str | None:
     """Our name for the role that these fields give, if it is a known one."""
     names = (fields[key].strip().lower() for key in ROLES if isinstance(fields.get(key), str))
     return next((ROLE_NAMES[name] for name in names if name in ROLE_NAMES), None)
-
-
-def spells_messages(value: Any, first_role: str | None = None) -> bool:
-    """Whether `value` is text that spells out a message or a list of them, as a table's cell must."""
-    if not (isinstance(value, str) and _OPENS_A_MESSAGE.match(value) and _SPELLED_CONTENT.search(value)):
-        return False
-    found = _SPELLED_ROLE.search(value)
-    role = ROLE_NAMES.get(found[1].lower()) if found else None
-    return role is not None and first_role in (None, role)
 
 
 def refuse_media(fields: Fields, what: str) -> None:
@@ -95,21 +80,16 @@ class TurnReader:
             return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(items)]
         turns = [self._fields(item, f"turn {number}") for number, item in enumerate(items, 1)]
         first = turns[0] if turns else {}
-        keys = next((keys for keys in _exchange_keys(first) if keys[1] in first), None)
-        if keys:
+        if keys := _exchange_keys(first):
             self.style = "exchanges"
-            messages = self._exchanges(turns, *keys)
-        else:
-            self.style = "sharegpt" if "from" in first else "chat"
-            messages = self._messages(turns)
-        return messages
+            return self._exchanges(turns, *keys)
+        self.style = "sharegpt" if "from" in first else "chat"
+        return self._messages(turns)
 
     def _fields(self, item: Any, what: str) -> Fields:
         turn = as_object(item, what)
-        if self._options.pairs:
-            self._options.apply_to_turn(turn, self.notes)
-        if len(turn) > 2:
-            refuse_media(turn, what)
+        self._options.apply_to_turn(turn, self.notes)
+        refuse_media(turn, what)
         return turn
 
     def _exchanges(self, turns: list[Fields], prompt_key: str, answer_key: str) -> list[Message]:
@@ -132,23 +112,22 @@ class TurnReader:
         goes_on = False  # Whether the last message is the start of an answer in harmony's form.
         for number, turn in enumerate(turns, 1):
             what = f"turn {number}"
-            continues, goes_on = goes_on, harmony.respell(turn, what)
+            continues, goes_on = goes_on, _convert_harmony(turn, what)
             role = _role(turn, what)
             if continues and role != "assistant":
-                harmony.check_complete(messages[-1], f"turn {number - 1}")
+                _check_answer_complete(messages[-1], f"turn {number - 1}")
             if results := _function_responses(turn, what):
                 messages += results
                 self._read_rest(turn, messages[-1], what)
                 continue
             message = self._answer(role, turn, what) if role in ("assistant", "call") else _prompt(role, turn, what)
-            if turn or role not in ROLE_NAMES.values():
-                self._read_rest(turn, message, what)
+            self._read_rest(turn, message, what)
             if message["content"] is None and not message.get(OTHER_FIELDS):
                 raise BadRow(f"the text of {what} is missing or null")
             if message["role"] == "assistant":
                 answers.append(turn)
             if continues and role == "assistant":
-                harmony.join(messages[-1], message, what)
+                _extend_answer(messages[-1], message, what)
             elif role == "call" and messages and messages[-1]["role"] == "assistant":
                 # ShareGPT spreads a remark and its calls over several turns, which a model writes as one.
                 messages[-1].setdefault("tool_calls", []).extend(message.get("tool_calls", []))
@@ -160,15 +139,13 @@ class TurnReader:
             if OTHER_FIELDS in message:
                 messages[-1].setdefault(OTHER_FIELDS, {}).update(message[OTHER_FIELDS])
         if goes_on:
-            harmony.check_complete(messages[-1], f"turn {len(turns)}")
+            _check_answer_complete(messages[-1], f"turn {len(turns)}")
         self._note_possible_marks(answers, turns)
         return messages
 
     def _answer(self, role: str, turn: Fields, what: str) -> Message:
         """An assistant's message. Its content is None if the turn has neither text nor calls."""
         content = _content(turn)
-        if role == "assistant" and not turn and isinstance(content, str):  # Most answers are no more than this.
-            return {"role": "assistant", "content": content}
         given, reasoning = [take(turn, "tool_calls", "function_call")], ""
         if role == "call":
             given, content = [content] if content else given, ""
@@ -236,11 +213,12 @@ def _is_plain_message(item: Any) -> bool:
     return item.get("role") in ("user", "assistant", "system") and isinstance(item.get("content"), str)
 
 
-def _exchange_keys(turn: Fields) -> list[tuple[str, str]]:
-    """The pairs that the turn may be in, those whose prompt it has first."""
+def _exchange_keys(turn: Fields) -> tuple[str, str] | None:
+    """Return the keys of the prompt and the answer if the turn holds both, or an "output" alone, and has no role."""
     if turn.keys() & ROLES:
-        return []
-    return [*(keys for keys in EXCHANGE_KEYS if keys[0] in turn), EXCHANGE_KEYS[0]]
+        return None
+    complete = (keys for keys in _EXCHANGE_KEYS if keys[0] in turn and keys[1] in turn)
+    return next(complete, ("input", "output") if "output" in turn else None)
 
 
 def _role(turn: Fields, what: str) -> str:
@@ -248,8 +226,7 @@ def _role(turn: Fields, what: str) -> str:
     if name is None:
         found = ", ".join(map(quoted, sorted(turn)[:8]))
         raise BadRow(f"{what} has no role, but the fields {found}; name them with --columns role=FIELD content=FIELD")
-    name = as_text(name, f"the role of {what}")
-    name = name.strip().lower()
+    name = as_text(name, f"the role of {what}").strip().lower()
     return ROLE_NAMES.get(name, name)  # A template may have roles of its own.
 
 
@@ -313,3 +290,43 @@ def _is_structured(result: Any) -> bool:
     if isinstance(result, list):
         return not (result and all(isinstance(part, dict) and part.get("type") == "text" for part in result))
     return isinstance(result, dict)
+
+
+def _convert_harmony(turn: Fields, what: str) -> bool:
+    """Gives a harmony message the usual fields, and returns whether its answer goes on in the next message."""
+    if str(turn.get("role")).startswith(_HARMONY_TOOLS):
+        turn["role"], turn["name"] = "tool", turn["role"]
+    channel = str(turn.get("channel")).strip().lower()
+    if channel not in _HARMONY_CHANNELS:  # Other data has channels such as "email".
+        return False
+    del turn["channel"]
+    turn.pop("content_type", None)
+    recipient = as_text(take(turn, "recipient", "to") or "all", f"the recipient of {what}").strip()
+    if str(turn.get("role")).strip().lower() != "assistant":
+        if isinstance(turn.get("name"), str):
+            turn["name"] = turn["name"].removeprefix(_HARMONY_TOOLS)
+        return False
+    if recipient not in ("all", "user"):
+        arguments = take(turn, *CONTENTS)
+        if not isinstance(arguments, dict):
+            arguments = as_text(arguments, f"the text of {what}")
+        turn["tool_calls"] = [{"name": recipient.removeprefix(_HARMONY_TOOLS), "arguments": arguments}]
+    elif channel == "analysis":
+        turn["content"], turn["reasoning_content"] = "", take(turn, *CONTENTS)
+    return channel != "final"
+
+
+def _extend_answer(answer: Message, rest: Message, what: str) -> None:
+    """Adds the next message of an answer to it."""
+    if answer.get("weight") != rest.get("weight"):
+        raise BadRow(f"{what} is marked for loss in another way than the start of its answer")
+    for key in ("reasoning_content", "content"):
+        if rest.get(key):
+            answer[key] = f"{answer[key]}\n\n{rest[key]}" if answer.get(key) else rest[key]
+    if "tool_calls" in rest:
+        answer.setdefault("tool_calls", []).extend(rest["tool_calls"])
+
+
+def _check_answer_complete(answer: Message, what: str) -> None:
+    if not (answer["content"] or "tool_calls" in answer):
+        raise BadRow(f'{what} is on the "analysis" channel, and no final answer or tool call follows it')
