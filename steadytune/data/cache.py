@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from ..errors import RunError, UserError
 from ..hashing import hash_file, hash_json
-from .read.files import stamp
+from .read.files import file_stamp
 from .summary import Summary
 
 logger = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ _EXAMPLES, _SUMMARY = "examples.arrow", "summary.json"
 
 
 def cache_root(cache_dir: str | None) -> Path:
+    """Return the folder of the token cache: steadytune/ under --cache_dir, or else under the `datasets` cache."""
     from huggingface_hub.constants import HF_HOME
 
     parent = cache_dir or os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")
@@ -28,12 +29,12 @@ def cache_root(cache_dir: str | None) -> Path:
 
 
 def cached(folder: Path, make: Callable[[Path], Summary], overwrite: bool) -> tuple[Path, Summary]:
-    """The examples' file in `folder` and its summary. `make` writes the file if it is not there whole."""
-    before = stamp(folder / _SUMMARY)
+    """Return the examples' file in `folder` and its summary. If they are missing or damaged, `make` writes them."""
+    before = file_stamp(folder / _SUMMARY)
     summary = None if overwrite else _load(folder)
     if summary is None:
         with _lock(folder):
-            if stamp(folder / _SUMMARY) != before:
+            if file_stamp(folder / _SUMMARY) != before:
                 # What another rank wrote while this one waited is fresh, so it serves --overwrite_cache too.
                 summary = _load(folder)
             elif before and not overwrite:
@@ -43,6 +44,7 @@ def cached(folder: Path, make: Callable[[Path], Summary], overwrite: bool) -> tu
 
 
 def _lock(folder: Path) -> FileLock:
+    """Return the entry's file lock, not yet acquired, and log if another process holds it."""
     lock = FileLock(folder.with_suffix(".lock"))
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +62,7 @@ def _checksum(key: str, examples: Path, summary: object) -> str:
 
 
 def _load(folder: Path) -> Summary | None:
-    """None unless every byte is as it was written."""
+    """Return the entry's summary, or None if the entry is missing or fails its checksum."""
     try:
         saved = json.loads((folder / _SUMMARY).read_text())
         if saved["checksum"] != _checksum(folder.name, folder / _EXAMPLES, saved["summary"]):
@@ -71,6 +73,7 @@ def _load(folder: Path) -> Summary | None:
 
 
 def _store(folder: Path, make: Callable[[Path], Summary]) -> Summary:
+    """Have `make` write the examples in a temporary folder, then move them into `folder`. Return their summary."""
     draft = folder.with_suffix(".partial")
     try:
         draft.mkdir(exist_ok=True)

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 # Examples up to this long always count towards the size of a micro-batch, however rare they are.
 _ORDINARY_LENGTH = 2048
-_LONGEST_SPELLED = 1024
+_MAX_FLAG_CHARS = 1024
 # Besides the files and the tokenizer, these decide the training examples.
 _DECIDING_FLAGS = (
     *("model_max_length", "drop_reasoning", "chat_template_kwargs", "tags_in_text"),
@@ -41,7 +41,7 @@ _DECIDING_FLAGS = (
 )
 
 
-class Share(NamedTuple):
+class SourceShare(NamedTuple):
     """What one --data_path adds to the training examples."""
 
     name: str
@@ -74,7 +74,7 @@ class Prepared:
     day: str
     summary: Summary  # Of the training files, rows that are held out or not sampled included.
     eval_summary: Summary | None  # Of evaluation data that is not held out.
-    shares: list[Share]
+    shares: list[SourceShare]
     flags: dict[str, str]  # As a checkpoint records them, to tell what changed.
     source_digests: list[str]  # Of the training files or datasets, for the same purpose.
     # Reads the rows of `train` again, as in `Loader.source_texts`.
@@ -82,18 +82,18 @@ class Prepared:
 
     @property
     def chat_template_kwargs(self) -> dict[str, Any]:
-        """Those that most answers are trained under."""
+        """Return the template arguments that most answers are trained under."""
         commonest = self.summary.template_kwargs.most_common(1)
         return json.loads(commonest[0][0]) if commonest else {}
 
     @property
     def system_prompt(self) -> str | None:
-        """The one that every conversation has."""
+        """Return the system prompt that every conversation has, or None if there is no such prompt."""
         prompts = list(self.summary.system_prompts)
         return prompts[0] if len(prompts) == 1 and prompts[0] else None
 
     def micro_batch_tokens(self, per_device: int) -> int:
-        """Room for `per_device` examples of the max length, unless only a few outliers come near it."""
+        """Return a micro-batch's token budget: `per_device` times the max length, with rare outliers left out."""
         if self.truncates:
             return per_device * self.max_length
         usual = max(int(np.percentile(self.train.lengths, 90, method="lower")), _ORDINARY_LENGTH)
@@ -109,9 +109,9 @@ def prepare(
     eval_rows: Any = None,
     purpose: str = "training",
 ) -> Prepared:
-    """Tokenizes the data, or finds it in the cache. Any number of processes may call this at once.
+    """Read and tokenize the data, through the cache, and choose the training and evaluation examples.
 
-    `context` is the most tokens that the model takes, if it has a limit.
+    Any number of processes may call this at once. `context` is the model's context length, if it has one.
     `purpose` is what the rows of --data_path are for: "training" or "evaluation".
     `day` is an ISO date to stand for today, so that a template which writes the date gives the tokens it gave then.
     `train_rows` and `eval_rows` take the place of the data flags, each as a `datasets.Dataset` or a list of dicts.
@@ -119,7 +119,7 @@ def prepare(
     _check_tokenizer(tokenizer)
     day = day or date.today().isoformat()
     labelling = _labelling(config, tokenizer, context, day)
-    loader = Loader(config, tokenizer, ReadOptions.of(config), labelling)
+    loader = Loader(config, tokenizer, ReadOptions.from_config(config), labelling)
     groups = training_groups(config, train_rows, trains=purpose == "training")
     eval_groups = evaluation_groups(config, eval_rows, groups)
 
@@ -146,11 +146,11 @@ def prepare(
             raise UserError("--data_weights leaves nothing to train on: the sources above 0 have no usable rows.")
     chosen = first_examples(chosen, config.max_train_samples)
     shares = [
-        Share(group.name, weight, len(indices), int(data.examples.supervised[indices].sum()))
+        SourceShare(group.name, weight, len(indices), int(data.examples.supervised[indices].sum()))
         for group, weight, indices in zip(groups, config.data_weights or [1.0] * len(groups), chosen, strict=True)
     ]
 
-    _tell_of_idle_flags(config, loader.options, summary, eval_summary, evaluates=evaluation is not None)
+    _report_unused_flags(config, loader.options, summary, eval_summary, evaluates=evaluation is not None)
     chat = ChatFormat(template, tokenizer)
     for name in config.chat_template_kwargs or ():
         if name not in template.source:
@@ -170,7 +170,7 @@ def prepare(
         plain_text=not templated,
         stop_token_ids=_stop_token_ids(config, tokenizer, chat, summary),
         template_token_ids=sorted(tokenizer.convert_tokens_to_ids(template_tokens)),
-        thinking=_thinking(chat, summary),
+        thinking=_thinking_settings(chat, summary),
         max_length=config.model_max_length or longest,
         truncates=bool(config.model_max_length),
         day=day,
@@ -184,6 +184,7 @@ def prepare(
 
 
 def _check_tokenizer(tokenizer: Any) -> None:
+    """Raise `UserError` if the tokenizer gives no token offsets or has no EOS token."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise UserError(
             f"{type(tokenizer).__name__} gives no token offsets, which labels need. "
@@ -194,6 +195,7 @@ def _check_tokenizer(tokenizer: Any) -> None:
 
 
 def _labelling(config: Config, tokenizer: Any, context: int | None, day: str) -> Labelling:
+    """Choose the templates, and gather the flags that decide tokens and labels. `day` is the templates' date."""
     for_chats, for_instructions = (
         replace(template, day=day) if "strftime_now" in template.source else template
         for template in choose_templates(config, tokenizer)
@@ -214,9 +216,10 @@ def _labelling(config: Config, tokenizer: Any, context: int | None, day: str) ->
     )
 
 
-def _tell_of_idle_flags(
+def _report_unused_flags(
     config: Config, options: ReadOptions, summary: Summary, eval_summary: Summary | None, evaluates: bool
 ) -> None:
+    """Log the data flags that have no effect. Raise `UserError` for one that names a field which no row has."""
     both = summary.joined(eval_summary)
     named = [(f"--columns {ours}={theirs}", theirs) for ours, theirs in options.pairs]
     if options.text_field not in (None, "text") and both.counts["text"]:
@@ -235,13 +238,15 @@ def _tell_of_idle_flags(
 
 
 def _stop_token_ids(config: Config, tokenizer: Any, chat: ChatFormat, summary: Summary) -> list[int]:
+    """Return the ids at which generation should stop: the template's end tags, and EOS where rows end in it."""
     stops = [tag for tag in chat.end_tags if chat.added.fullmatch(tag)]
     if not stops or config.eos_token or summary.counts["text"] or summary.counts["tokens"]:
         stops.append(tokenizer.eos_token)
     return tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops)))
 
 
-def _thinking(chat: ChatFormat, summary: Summary) -> list[Thinking]:
+def _thinking_settings(chat: ChatFormat, summary: Summary) -> list[Thinking]:
+    """Return the settings of the template's thinking switch that answers are trained under, with their counts."""
     if not (switch := ReasoningFormat(chat).switch):
         return []
     counts = summary.counts
@@ -250,7 +255,7 @@ def _thinking(chat: ChatFormat, summary: Summary) -> list[Thinking]:
 
 
 def describe_thinking(settings: Iterable[Thinking]) -> str:
-    """For the report and the model card."""
+    """Describe the thinking switch's settings in one line, for the report and the model card."""
     parts = [
         f"{json.dumps(kwargs)} for {counted(answers, 'answer')} {'with' if reasoned else 'without'} reasoning"
         for reasoned, kwargs, answers in settings
@@ -259,20 +264,22 @@ def describe_thinking(settings: Iterable[Thinking]) -> str:
 
 
 def deciding_flags(config: Config) -> dict[str, str]:
-    """The flags that decide the training examples, as a checkpoint records them."""
-    return {name: _spelled(getattr(config, name)) for name in _DECIDING_FLAGS}
+    """Return the values of the flags that decide the training examples, as the text that a checkpoint stores."""
+    return {name: _flag_text(getattr(config, name)) for name in _DECIDING_FLAGS}
 
 
-def _spelled(value: Any) -> str:
-    """A flag's value for a message. Its hash stands for a long text, such as a template."""
-    if isinstance(value, str) and len(value) > _LONGEST_SPELLED:
+def _flag_text(value: Any) -> str:
+    """Return a flag's value as text for a message. A hash stands for a long text, such as a template."""
+    if isinstance(value, str) and len(value) > _MAX_FLAG_CHARS:
         return f"(text {hash_json(value)[:8]})"
     return " ".join(map(str, value if isinstance(value, tuple) else [value])) if value else "not given"
 
 
 def label_file(path: str | PathLike[str]) -> ResultFile:
+    """Return the `ResultFile` for --dump_labels at this path."""
     return ResultFile("--dump_labels", Path(path), LABEL_FIELDS)
 
 
 def dump_labels(examples: Examples, path: str | PathLike[str]) -> None:
+    """Write each example's row number, input ids and labels to `path` as JSON Lines."""
     label_file(path).write((row, input_ids.tolist(), labels.tolist()) for row, input_ids, labels in examples)

@@ -19,7 +19,7 @@ _LONGEST_LINE = 1 << 26  # Bytes. A file of weights may have no line break at al
 
 @dataclass(frozen=True)
 class ResultFile:
-    """It replaces nothing but an earlier output of the same flag, which it knows by the fields of its first line.
+    """An output file that may replace only an earlier output of the same flag, known by its first line's fields.
 
     Going by content protects every model, run and data set, whichever link leads there and whoever wrote it.
     """
@@ -29,7 +29,7 @@ class ResultFile:
     fields: tuple[str, ...]
 
     def check(self, config: Config) -> None:
-        """Refuse a path that is unsafe or cannot be written. Call it before any slow work; it changes nothing."""
+        """Raise `UserError` if the path is unsafe or cannot be written. It changes nothing, so call it early."""
         target = Path(os.path.realpath(self.path))
         data = filter(None, (*config.data_path, *config.eval_data_path, config.dataset_name))
         if any(_is_at_or_in(target, Path(source)) for source in data):
@@ -52,6 +52,7 @@ class ResultFile:
             raise UserError(f"Cannot write {self.flag} {self.path}: {error.strerror}.") from None
 
     def _refuse_other_content(self) -> None:
+        """Raise `UserError` if the file holds anything but an earlier output of this flag."""
         has_content = os.path.isfile(self.path) and os.path.getsize(self.path) > 0
         if has_content and _first_fields(self.path) != set(self.fields):
             raise UserError(
@@ -61,18 +62,19 @@ class ResultFile:
 
 
 def is_result_file(path: Path, fields: tuple[str, ...]) -> bool:
-    """Whether the file's first line has these fields. It may have others too, such as a score that the user added."""
+    """Return whether the file's first line has these fields. It may have others, such as a score that was added."""
     return _first_fields(path).issuperset(fields)
 
 
 def _is_at_or_in(target: Path, source: Path) -> bool:
-    """Whether `target`, a resolved path, is `source`, a hard link to it, or inside it."""
+    """Return whether `target`, a resolved path, is `source`, a hard link to it, or inside it."""
     if Path(os.path.realpath(source)) in (target, *target.parents):
         return True
     return os.path.exists(target) and os.path.exists(source) and target.samefile(source)
 
 
 def _is_writable(path: Path) -> bool:
+    """Return whether a file can be written at `path`, once any missing folders are made."""
     nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
     if nearest == path:
         return not path.is_dir() and os.access(path, os.W_OK)
@@ -80,7 +82,7 @@ def _is_writable(path: Path) -> bool:
 
 
 def _first_fields(path: Path) -> set[str]:
-    """The keys of the JSON object on the file's first line, if it has one."""
+    """Return the keys of the JSON object on the file's first line, or an empty set if it has none."""
     try:
         with open_bytes(path) as file:
             if file.peek(1).startswith(b"["):  # A whole data set may stand on that one line.

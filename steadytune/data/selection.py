@@ -1,6 +1,6 @@
 """Chooses which examples a run uses, and how often. The choice depends on the data and the seed alone.
 
-A selection is one array of example indices for each source. `units` are those of `Examples.units`.
+A selection is one array of example indices for each --data_path. `units` are those of `Examples.units`.
 """
 
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Overlap(NamedTuple):
 
 
 class _Hashes(NamedTuple):
-    """What an example is known by. Text that was seen under other labels is not new."""
+    """The hashes of an example's tokens. Labels are left out: text that was seen under other labels is not new."""
 
     tokens: int
     answers: list[int]  # For each run of tokens with loss, of all the tokens up to its end.
@@ -50,6 +50,7 @@ def hold_out(selection: Selection, examples: Examples, fraction: float, seed: in
 
 
 def _hashes(example: Example) -> _Hashes:
+    """Hash all of an example's tokens, and the tokens up to the end of each of its answers."""
     ends = np.flatnonzero(np.diff(example.labels == IGNORED, append=True) & (example.labels != IGNORED)) + 1
     digest, start, answers = new_short_hash(b""), 0, []
     for end in ends.tolist():
@@ -61,7 +62,7 @@ def _hashes(example: Example) -> _Hashes:
 
 
 def _origins(units: list[int], hashes: list[_Hashes]) -> np.ndarray:
-    """For each unit, a hash of the shortest unit that it begins with, which is most often itself.
+    """Return, for each unit, the hash of the shortest unit that it begins with, which is most often itself.
 
     Logs often have a row for each turn, with all the turns before it: q1 a1, then q1 a1 q2 a2, and so on.
     """
@@ -88,7 +89,7 @@ def count_overlap(train: Examples, evaluation: Examples) -> Overlap:
 
 
 def weighted(selection: Selection, units: np.ndarray, weights: Sequence[float], seed: int) -> Selection:
-    """A weight of 2.5 gives a source twice, and then half of it."""
+    """Repeat or sample each source's examples by its weight: 2.5 gives all of them twice, and then half of them."""
     result = []
     for number, (indices, weight) in enumerate(zip(selection, weights, strict=True), 1):
         distinct = np.unique(units[indices])
@@ -102,7 +103,7 @@ def weighted(selection: Selection, units: np.ndarray, weights: Sequence[float], 
 
 
 def first_examples(selection: Selection, most: int | None) -> Selection:
-    """`most` examples in all, from the start of each source, so that the sources keep their shares."""
+    """Keep at most `most` examples in all, from the start of each source, so that the sources keep their shares."""
     ends = np.cumsum([len(indices) for indices in selection])
     if most is None or most >= ends[-1]:
         return selection
@@ -111,12 +112,12 @@ def first_examples(selection: Selection, most: int | None) -> Selection:
 
 
 def _draw_with_copies(contents: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A mask of about `fraction` of the items, but neither none nor all, that takes equal items together."""
+    """Return a random mask of about `fraction` of the items, never none or all, that keeps equal items together."""
     _, firsts, group_of, sizes = np.unique(contents, return_index=True, return_inverse=True, return_counts=True)
     if len(sizes) < 2:
-        found = "1" if len(contents) == 1 else f"{len(contents):,} that all copy or continue one row"
+        described = "1" if len(contents) == 1 else f"{len(contents):,} that all copy or continue one row"
         raise RefusedData(
-            f"Holding out rows for evaluation needs at least 2 different usable rows, and the data has {found}. "
+            f"Holding out rows for evaluation needs at least 2 different usable rows, and the data has {described}. "
             "Add rows, or hold out none."
         )
     room = min(max(round(fraction * len(contents)), 1), len(contents) - 1)
@@ -133,6 +134,7 @@ def _draw_with_copies(contents: np.ndarray, fraction: float, seed: int) -> np.nd
 
 
 def _draw(items: np.ndarray, count: int, seed: int | list[int]) -> np.ndarray:
+    """Return `count` of the items, drawn at random without replacement."""
     # PCG64's raw stream is fixed across NumPy versions, which its shuffles are not.
     order = np.argsort(np.random.PCG64(seed).random_raw(len(items)), kind="stable")
     return items[order[:count]]

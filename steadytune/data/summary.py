@@ -24,14 +24,16 @@ class Summary:
     template_kwargs: Counter[str] = field(default_factory=Counter)  # Answers by their template's arguments, as JSON.
     # The first bad rows: the source's number, as a cached file may have moved, and "place: cause".
     problems: list[tuple[int, str]] = field(default_factory=list)
-    unclear: dict[str, tuple[int, str]] = field(default_factory=dict)  # For each doubt, its first source and place.
+    unclear: dict[str, tuple[int, str]] = field(default_factory=dict)  # For each cause, its first source and place.
 
     @property
     def chats(self) -> int:
+        """Return the number of conversations that came as lists of turns."""
         return self.counts["chat"] + self.counts["sharegpt"]
 
     @property
     def templated(self) -> bool:
+        """Return whether any row follows the chat template, unlike plain text and token ids."""
         return self.chats + self.counts["instruction"] + self.counts["rendered"] > 0
 
     @property
@@ -42,6 +44,7 @@ class Summary:
         return f"{about}{lost:,} tokens ({lost / max(lost + kept, 1):.1%})"
 
     def note_row(self, notes: RowNotes) -> None:
+        """Count one row's events, and its renamed, passed-on and unused fields."""
         self.counts.update(notes.events)
         self.renamed.update(notes.renamed)
         passed_on = [*sorted(notes.passed_on), *(f"{name} (in tools or calls)" for name in sorted(notes.in_functions))]
@@ -50,20 +53,23 @@ class Summary:
         tally(self.unused, ((name[:60] or "(no name)", 1) for name in unused))
 
     def note_bad_row(self, source: int, place: str, error: BadRow) -> None:
+        """Count a bad row, and keep its place and cause if it is among the first."""
         self.counts["bad"] += 1
         cause = str(error).encode(errors="backslashreplace").decode()
         if isinstance(error, UnclearRow):
             self.counts["unclear"] += 1
-            self._note_doubt(cause, source, place)
+            self._note_unclear(cause, source, place)
         elif len(self.problems) < _SHOWN_ROWS:
             self.problems.append((source, f"{place}: {cause}"))
 
     def joined(self, other: "Summary | None") -> "Summary":
+        """Return a new summary that adds up this one and `other`."""
         both = deepcopy(self)
         both.add(other or Summary())
         return both
 
     def add(self, later: "Summary") -> None:
+        """Add the summary of later rows to this one, in place."""
         self.counts.update(later.counts)
         self.literals.update(later.literals)
         self.renamed.update(later.renamed)
@@ -74,15 +80,16 @@ class Summary:
         tally(self.template_kwargs, later.template_kwargs.items())
         self.problems = (self.problems + later.problems)[:_SHOWN_ROWS]
         for cause, (source, place) in later.unclear.items():
-            self._note_doubt(cause, source, place)
+            self._note_unclear(cause, source, place)
 
-    def _note_doubt(self, cause: str, source: int, place: str) -> None:
+    def _note_unclear(self, cause: str, source: int, place: str) -> None:
+        """Keep the first place of each kind of unclear row, up to a limit."""
         if len(self.unclear) < _SHOWN_ROWS:
             self.unclear.setdefault(cause, (source, place))
 
 
 def tally(counter: Counter[str], counts: Iterable[tuple[str, int]]) -> None:
-    """Adds to a counter that stops taking new keys once it has many."""
+    """Add `counts` to a counter that stops taking new keys once it has many."""
     for key, count in counts:
         if key in counter or len(counter) < _MOST_KEYS:
             counter[key] += count

@@ -1,7 +1,4 @@
-"""Gives the examples of a list of sources, from the cache if it has them.
-
-Decides from a summary whether the run can go on with its data, and says what was lost.
-"""
+"""Loads the tokenized examples of a list of sources through the cache, and stops the run if they are unusable."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,7 +16,7 @@ from .encode_files import build, source_texts
 from .examples import Examples, SourceText
 from .labels.encode import Encoder, Labelling
 from .labels.templates import Template
-from .read.files import File, stamp
+from .read.files import File, file_stamp
 from .read.names import ReadOptions
 from .read.sources import Group, Source
 from .selection import Selection
@@ -36,6 +33,7 @@ class Tokenized(NamedTuple):
     source_digests: list[str]
 
     def select(self, selection: Selection) -> Examples:
+        """Return the selected examples, in file order."""
         return Examples(self.path, np.sort(np.concatenate(selection)))
 
 
@@ -47,6 +45,7 @@ class Loader:
     labelling: Labelling
 
     def load(self, groups: Sequence[Group], purpose: str) -> Tokenized:
+        """Tokenize the groups, or find them in the cache. Raise `RefusedData` if their rows cannot be used."""
         sources = [source for group in groups for source in group.sources]
         versions = list(map(_version, sources))
         digests = [digest for _, digest in versions]
@@ -56,7 +55,7 @@ class Loader:
             if summary.chats and summary.counts["instruction"] and for_chats != for_instructions:
                 return self.with_template(for_chats).load(groups, purpose)
             # Bad rows are cached too, so that neither the other ranks nor a rerun with --skip_bad_rows tokenize again.
-            _check_usable(summary, sources, f"{purpose} data", self.labelling, self.config.skip_bad_rows)
+            _check_rows(summary, sources, f"{purpose} data", self.labelling, self.config.skip_bad_rows)
         except UserError as error:
             refusal = RefusedData(str(error))
             refusal.training_sources = digests if purpose == "training" else None
@@ -65,37 +64,37 @@ class Loader:
         return Tokenized(path, summary, examples, _indices_by_group(examples, groups, summary), digests)
 
     def source_texts(self, groups: Sequence[Group]) -> Iterator[tuple[int, SourceText]]:
-        """Each row's number, and the text behind its last example. Rows that came as token ids have none."""
+        """Tokenize the rows again, and yield each one's number and the text of its last example, if it has a text."""
         sources = [source for group in groups for source in group.sources]
         return source_texts(sources, self.options, Encoder(self.tokenizer, self.labelling, keeps_text=True))
 
     def with_template(self, template: Template) -> "Loader":
-        """One that gives this template to every kind of row."""
+        """Return a loader that uses this template for every kind of row."""
         return replace(self, labelling=replace(self.labelling, templates=(template, template)))
 
     def _tokenize(self, sources: Sequence[Source], versions: Sequence[tuple[object, str]]) -> tuple[Path, Summary]:
+        """Return the cache's file of examples for these sources and its summary, tokenizing them on a cache miss."""
         config, tokenizer = self.config, self.tokenizer
 
-        def make(path: Path) -> Summary:
+        def tokenize_into(path: Path) -> Summary:
             encoder = Encoder(tokenizer, self.labelling)
             summary = build(sources, self.options, encoder, path, config.preprocessing_num_workers)
             # Otherwise the tokens of the new content would be stored under the key of the old.
             for source, version in zip(sources, versions, strict=True):
                 if _version(source) != version:
-                    raise UserError(
-                        f"{source.name} changed while it was read. Run the command again once it is complete."
-                    )
+                    raise UserError(f"{source.name} changed while it was read. Run again once it is complete.")
             return summary
 
         digests = [digest for _, digest in versions]
         settings = repr([tokenizer.special_tokens_map, self.labelling, self.options])
         # The package's hash keeps any version from reading labels that another made.
         key = hash_json([hash_of_package(), tokenizer.backend_tokenizer.to_str(), settings, digests])
-        return cached(cache_root(config.cache_dir) / key, make, config.overwrite_cache)
+        return cached(cache_root(config.cache_dir) / key, tokenize_into, config.overwrite_cache)
 
 
 def _version(source: Source) -> tuple[object, str]:
-    return stamp(source.path) if isinstance(source, File) else None, source.digest()
+    """Return the source's file stamp, if it is a file, and its digest. They change if it is written to."""
+    return file_stamp(source.path) if isinstance(source, File) else None, source.digest()
 
 
 def _indices_by_group(examples: Examples, groups: Sequence[Group], summary: Summary) -> Selection:
@@ -105,18 +104,16 @@ def _indices_by_group(examples: Examples, groups: Sequence[Group], summary: Summ
     return np.split(np.arange(len(examples)), np.searchsorted(examples.rows, first_rows[first_sources[:-1]]))
 
 
-def _check_usable(
-    summary: Summary, sources: Sequence[Source], what: str, labelling: Labelling, skip_bad_rows: bool
-) -> None:
-    """Stops the run if the data has bad rows that were not waived, or nothing to learn."""
+def _check_rows(summary: Summary, sources: Sequence[Source], what: str, labelling: Labelling, skip_bad: bool) -> None:
+    """Raise `UserError` for unclear rows, bad rows that are not skipped, or nothing to learn. Warn of what is lost."""
     counts = summary.counts
     if not counts["rows"]:
         more = ", ..." if len(sources) > 3 else ""
         raise UserError(f"The {what} ({', '.join(source.name for source in sources[:3])}{more}) has no rows.")
     if summary.unclear:
-        doubts = (f"\n  {sources[source].name}, {place}: {cause}" for cause, (source, place) in summary.unclear.items())
+        causes = (f"\n  {sources[source].name}, {place}: {cause}" for cause, (source, place) in summary.unclear.items())
         rows = f"{counted(counts['unclear'], 'row')} out of {counts['rows']:,}"
-        raise UserError(f"The {what} has {rows} whose meaning is not clear. The first of each kind:{''.join(doubts)}")
+        raise UserError(f"The {what} has {rows} whose meaning is not clear. The first of each kind:{''.join(causes)}")
     if bad := counts["bad"]:
         report = f"The {what} has {counted(bad, 'bad row')} out of {counts['rows']:,}:"
         report += "".join(f"\n  {sources[source].name}, {text}" for source, text in summary.problems)
@@ -126,13 +123,13 @@ def _check_usable(
             report += (
                 f"\nThe model's context of {labelling.context:,} tokens is too short for "
                 f"{counted(counts['too_long'], 'row')}. --model_max_length {labelling.context} cuts rows to it, and a "
-                "larger value stretches the context."
+                "larger value turns on RoPE scaling."
             )
         if bad == counts["rows"] and not counts["too_long"]:
             raise UserError(report)
         if bad == counts["rows"]:
             raise UserError(f"{report}\n--skip_bad_rows would drop them and leave no row.")
-        if not skip_bad_rows:
+        if not skip_bad:
             raise UserError(f"{report}\nFix them, or drop them with --skip_bad_rows.")
         logger.warning("%s\nThey are skipped.", report)
     if not counts["examples"] and not counts["nothing_to_learn"]:
@@ -147,6 +144,7 @@ def _check_usable(
 
 
 def counted(number: int, noun: str) -> str:
+    """Return the number with its noun, as in "1 row" and "2,000 rows"."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 

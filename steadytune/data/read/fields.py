@@ -12,13 +12,13 @@ _UNTYPED_PART_KEYS = {"text", "thought", "thoughtsignature", "thought_signature"
 
 
 class _Conflict:
-    """Stands for keys that differ only in case and disagree, which matters only if the field is used."""
+    """The value of keys that differ only in case and disagree. It is an error only if the field is used."""
 
 
 def fold_keys(value: Any, what: str) -> dict[str, Any]:
-    """An object's fields under lower-case keys. Nulls are left out, and NaN, which is how pandas writes them."""
+    """Return an object's fields under lower-case keys, without nulls or pandas' NaN. `what` names it in errors."""
     if not isinstance(value, dict):
-        raise BadRow(f"{what} is {kind_of(value)}, not an object")
+        raise BadRow(f"{what} is {describe_type(value)}, not an object")
     fields: dict[str, Any] = {}
     for key, item in value.items():
         if item is None or (isinstance(item, float) and isnan(item)):
@@ -28,7 +28,8 @@ def fold_keys(value: Any, what: str) -> dict[str, Any]:
     return fields
 
 
-def kind_of(value: Any) -> str:
+def describe_type(value: Any) -> str:
+    """Describe the value's JSON type for an error message, as in "a list"."""
     if isinstance(value, _Conflict):
         return "given twice, in different letter cases"
     kinds = {dict: "an object", list: "a list", str: "text", bool: "true or false", int | float: "a number"}
@@ -36,7 +37,7 @@ def kind_of(value: Any) -> str:
 
 
 def as_text(value: Any, what: str) -> str:
-    """Text as it is, a number as it was written, or a list of text parts joined."""
+    """Return text as it is, a number as it was written, or a list of text parts joined. Raise `BadRow` otherwise."""
     if value is None:
         raise BadRow(f"{what} is missing or null")
     if isinstance(value, bool):
@@ -45,10 +46,11 @@ def as_text(value: Any, what: str) -> str:
         return str(value)
     if isinstance(value, list) and all(isinstance(part, dict) for part in value):
         return "".join(_text_part(fold_keys(part, what), what) for part in value)
-    raise BadRow(f"{what} is {kind_of(value)}, not text")
+    raise BadRow(f"{what} is {describe_type(value)}, not text")
 
 
 def _text_part(part: dict[str, Any], what: str) -> str:
+    """Return the text of one content part. Raise `BadRow` for a part of another type, such as an image."""
     kind = str(part.get("type", "text")).lower()
     if kind not in ("text", "input_text", "output_text"):
         raise BadRow(f"{what} has a part of type {quoted(kind)}, and only text can be trained on")
@@ -59,21 +61,21 @@ def _text_part(part: dict[str, Any], what: str) -> str:
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    """A list, which a table's cell holds as JSON."""
+    """Return a list as it is, or parsed from a table cell's JSON. Null and blank text give an empty list."""
     if isinstance(value, str):
         value = parse_json(value, what) if value.strip() else None
     if value is not None and not isinstance(value, list):
-        raise BadRow(f"{what} is {kind_of(value)}, not a list")
+        raise BadRow(f"{what} is {describe_type(value)}, not a list")
     return value or []
 
 
 def as_object(value: Any, what: str) -> dict[str, Any]:
-    """An object's folded fields. `datasets` stores objects whose fields vary from row to row as JSON text."""
+    """Return `fold_keys` of an object that may be JSON text, as `datasets` stores those whose fields vary."""
     return fold_keys(parse_json(value, what) if isinstance(value, str) and value.startswith("{") else value, what)
 
 
-def nested(value: Any, path: list[str]) -> Any:
-    """What these keys and list indices lead to, or None."""
+def value_at_path(value: Any, path: list[str]) -> Any:
+    """Return the value that a path of keys and list indices leads to, or None."""
     for key in path:
         if isinstance(value, str):  # A table's cell holds an object as JSON.
             with suppress(BadRow):
@@ -87,29 +89,29 @@ def nested(value: Any, path: list[str]) -> Any:
 
 
 def is_filled(value: Any) -> bool:
-    """A table's cell holds an empty list as JSON."""
+    """Return whether the value is not null, empty text or an empty list, which a table's cell spells "[]"."""
     return value not in (None, "", [], "[]")
 
 
 def as_truth(value: Any) -> bool | None:
-    """True or false as JSON or a spreadsheet spells it, and None for anything else."""
+    """Return a bool, or the text "true" or "false" in any case, as a bool. Return None for anything else."""
     if isinstance(value, str):
         return {"true": True, "false": False}.get(value.strip().lower())
     return value if isinstance(value, bool) else None
 
 
 def take(fields: Fields, *names: str) -> Any:
-    """Removes these synonyms from `fields`, and returns the value of whichever is filled, or None.
+    """Remove these synonyms from `fields`, and return the value of whichever is filled, or None.
 
     What is left in `fields` once a row has been read is what the report lists as unused.
     """
-    found = {name: fields.pop(name) for name in names if name in fields}
-    if not found:
+    values = {name: fields.pop(name) for name in names if name in fields}
+    if not values:
         return None
-    first, *others = [name for name in found if is_filled(found[name])] or found
+    first, *others = [name for name in values if is_filled(values[name])] or values
     for other in others:
-        if is_filled(found[other]) and found[other] != found[first]:
+        if is_filled(values[other]) and values[other] != values[first]:
             raise BadRow(
                 f'"{first}" and "{other}" are both filled, and differ; leave one out, as with --columns unused={other}'
             )
-    return found[first]
+    return values[first]

@@ -1,4 +1,4 @@
-"""A data file, whose content tells its format."""
+"""Reads the rows of a data file, whose content tells its format."""
 
 import io
 import json
@@ -24,7 +24,7 @@ _SECTION_CHARS = 4_000_000
 _MARGIN_CHARS = 2_000
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _COMPRESSED = re.compile(r"\.(gz|zst)$", re.IGNORECASE)
-_OTHER_FORMATS = {
+_UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\xfd7zXZ": "compressed with xz",
@@ -36,7 +36,7 @@ _JSON_ROWS = re.compile(r'[\[\s]*\{\s*"')
 
 
 def format_suffix(path: Path) -> str:
-    """The suffix under that of the compression."""
+    """Return the suffix of the file's format in lower case: ".csv" for a.CSV.gz."""
     return Path(_COMPRESSED.sub("", path.name)).suffix.lower()
 
 
@@ -56,8 +56,8 @@ def open_bytes(path: Path) -> Any:
     return io.BufferedReader(pa.CompressedInputStream(file, codec)) if codec else file
 
 
-def stamp(path: Path) -> object:
-    """Changes with any write, even one that a later write undoes. None if there is no such file."""
+def file_stamp(path: Path) -> object:
+    """Return the file's inode, size and times, which change with any write, or None if there is no such file."""
     try:
         status = path.stat()
     except OSError:
@@ -74,26 +74,25 @@ class File:
         return str(self.path)
 
     def digest(self) -> str:
-        """A .txt file may be read in another way than the same bytes under another name."""
+        """Return a hash of the content. That of a .txt file differs, since its bytes may be read as prose."""
         try:
             return hash_file(self.path) + (".txt" if is_txt(self.path) else "")
         except OSError as error:
             raise UserError(f"Cannot read {self.path}: {error.strerror}.") from None
 
     def records(self, options: ReadOptions) -> Iterator[Record]:
+        """Yield the file's rows. Raise `UserError` if it is damaged."""
         try:
-            yield from self._read(options)
+            yield from self._read_by_format(options)
         except (OSError, EOFError, UnicodeError, pa.ArrowException) as error:
             raise UserError(f"Cannot read {self.path}, which looks damaged or cut short: {error}") from None
 
-    def _read(self, options: ReadOptions) -> Iterator[Record]:
+    def _read_by_format(self, options: ReadOptions) -> Iterator[Record]:
+        """Detect the file's format and encoding from its first bytes, and yield its rows."""
         with open_bytes(self.path) as file:
             start = file.read(_HEAD_BYTES)
-        for magic, kind in _OTHER_FORMATS.items():
-            if start.startswith(magic):
-                raise UserError(
-                    f"{self.path} is {kind}. Save it as JSON, JSON Lines, CSV or Parquet: plain, .gz or .zst."
-                )
+        if kind := next((kind for magic, kind in _UNSUPPORTED.items() if start.startswith(magic)), None):
+            raise UserError(f"{self.path} is {kind}. Save it as JSON, JSON Lines, CSV or Parquet: plain, .gz or .zst.")
         if start.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM)):
             with open_bytes(self.path) as file:
                 yield from read_batches(_record_batches(file, start))
@@ -113,6 +112,7 @@ class File:
                 yield from read_csv(text, self.name, head, options)
 
     def _is_json(self, content: str) -> bool:
+        """Return whether the file is JSON or JSON Lines, given the start of its text."""
         # A second line that opens a row shows JSON Lines whose first line is damaged.
         if not content or content.partition("\n")[2].startswith(('{"', '[{"')):
             return True
@@ -144,6 +144,7 @@ def _record_batches(file: Any, start: bytes) -> Iterator[pa.RecordBatch]:
 
 
 def read_batches(batches: Iterable[Any]) -> Iterator[Record]:
+    """Yield each row of these Arrow batches or tables as a record."""
     number = 0
     for batch in batches:
         for row in batch.to_pylist():
@@ -154,14 +155,14 @@ def read_batches(batches: Iterable[Any]) -> Iterator[Record]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct the fields of all the others, as nulls: one tool's arguments in another's call."""
+    """Drop the null fields of nested dicts. Arrow gives every struct the fields of all the others, as nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _read_document(file: TextIO) -> Iterator[Record]:
-    """One document, in sections that each carry the text around them, so that memory does not grow with the file."""
+    """Yield a text file in sections, each with a margin of the text around it, so that memory stays bounded."""
     line, before, section = 1, "", file.read(_SECTION_CHARS)
     while section:
         following = file.read(_SECTION_CHARS)

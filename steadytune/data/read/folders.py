@@ -1,6 +1,4 @@
-"""Finds the data in a folder, and names everything else in it.
-
-Tells from their names which of a folder's files to train on, and which to evaluate on.
+"""Finds the data files in a folder, and tells from their names which to train on and which to evaluate on.
 
 A name is plainly a split if it is one of the Hub's keywords, as in `test.jsonl`, `dev/` and
 `test-00000-of-00002.parquet`, or if it differs from a training file's name only in such a keyword, as `chats_val.jsonl`
@@ -52,13 +50,13 @@ _SUGGESTS_TRAINING = re.compile(_COMPOUND.format("train(ing|val|dev)?"))
 
 
 def is_saved_dataset(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote it."""
+    """Return whether `datasets`' `save_to_disk` wrote this folder."""
     is_one_split = (folder / "state.json").is_file() and (folder / _DATASET_INFO).is_file()
     return is_one_split or has_splits(folder)
 
 
 def has_splits(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote it for a `DatasetDict`."""
+    """Return whether `save_to_disk` wrote this folder for a `DatasetDict`."""
     return (folder / "dataset_dict.json").is_file()
 
 
@@ -77,21 +75,20 @@ class DataFolder:
         label_dumps = {path for path in self._paths if is_result_file(path, LABEL_FIELDS)}
         self._skip_unless_all(label_dumps, f"--dump_labels output {advice}")
         self._skip_unless_all({path for path in self._paths if path.is_file() and is_txt(path)}, f"text {advice}")
-        self._skip_unless_all(
-            _arrow_copies(self._paths), "Arrow beside a file of the same name, read only if you name it"
-        )
+        copies = _arrow_copies(self._paths)
+        self._skip_unless_all(copies, "Arrow beside a file of the same name, read only if you name it")
 
     def choose_for_training(self) -> list[Path]:
-        """Return the paths that are neither held out by their name nor given to --eval_data_path, and log the choice."""
+        """Return the paths that are neither held out by name nor given to --eval_data_path, and log the choice."""
         trained, evaluated = self._named_by(self._config.data_path), self._named_by(self._config.eval_data_path)
-        splits = _splits(self._root, self._paths)
+        splits = _splits_by_path(self._root, self._paths)
         self._refuse_ambiguous(
             {path for path in splits if splits[path] == _AMBIGUOUS} - trained - evaluated,
             "Add each to --data_path to train on it, or to --eval_data_path to evaluate on it, or move it out of the "
             "folder.",
         )
         chosen = [path for path in splits if splits[path] is None and path not in evaluated]
-        self._report(chosen, trained)
+        self._report_choice(chosen, trained)
         return chosen
 
     def choose_for_evaluation(self, trained: set[Path] | None) -> list[Path]:
@@ -102,24 +99,25 @@ class DataFolder:
         """
         flag = "data_path" if trained is None else "eval_data_path"
         named = self._named_by(getattr(self._config, flag))
-        splits = _splits(self._root, self._paths)
+        splits = _splits_by_path(self._root, self._paths)
         untrained = {path: split for path, split in splits.items() if path.resolve() not in (trained or ())}
         like_training = [
-            path for path in splits if splits[path] not in HELD_OUT_SPLITS and _suggests_training(path, self._root)
+            path
+            for path in splits
+            if splits[path] not in HELD_OUT_SPLITS and _is_named_like_training_data(path, self._root)
         ]
         # A dataset with a single split calls it "train", whatever it is for.
         has_training_data = untrained != splits or 0 < len(like_training) < len(splits)
         may_have_been_trained_on = trained is None and len(set(splits.values())) > 1
         chosen = self._paths
         if has_training_data or may_have_been_trained_on:
-            chosen = self._held_out(
-                untrained, named, f"Give --{flag} the files to evaluate on, in place of the folder."
-            )
-        self._report(chosen, named)
+            advice = f"Give --{flag} the files to evaluate on, in place of the folder."
+            chosen = self._held_out_paths(untrained, named, advice)
+        self._report_choice(chosen, named)
         return chosen
 
-    def _held_out(self, splits: dict[Path, str | None], named: set[Path], advice: str) -> list[Path]:
-        """Return the paths of the test split, or else of the validation split. Raise if nothing is to be evaluated."""
+    def _held_out_paths(self, splits: dict[Path, str | None], named: set[Path], advice: str) -> list[Path]:
+        """Return the paths of the test split, or else of the validation split. Raise if there is none to evaluate."""
         self._refuse_ambiguous({path for path in splits if splits[path] == _AMBIGUOUS} - named, advice)
         for split in HELD_OUT_SPLITS:
             if chosen := [path for path in splits if splits[path] == split]:
@@ -147,14 +145,13 @@ class DataFolder:
                 f"{_listing(paths)}. {advice}"
             )
 
-    def _report(self, chosen: list[Path], named: set[Path]) -> None:
+    def _report_choice(self, chosen: list[Path], named: set[Path]) -> None:
         """Log which paths are read and which are skipped. Raise if none is chosen, and none is `named` by itself."""
         root, others = self._root, set(self._paths) - set(chosen)
         self._skipped["named by itself"] += others & named
         self._skipped["of another split, read only if you name it"] += others - named
-        skipped = "".join(
-            f" Skipped ({why}): {_listing(paths, root)}." for why, paths in self._skipped.items() if paths
-        )
+        listings = {reason: _listing(paths, root) for reason, paths in self._skipped.items() if paths}
+        skipped = "".join(f" Skipped ({reason}): {listing}." for reason, listing in listings.items())
         if not (chosen or named):
             kinds = ", ".join([*_ROW_SUFFIXES, ".txt"])
             raise UserError(f"The folder {root} holds no data files to read ({kinds}; plain, .gz or .zst).{skipped}")
@@ -167,9 +164,10 @@ class DataFolder:
             self._paths = [path for path in self._paths if path not in paths]
 
     def _walk(self, folder: Path) -> Iterator[Path]:
+        """Yield the data files and saved datasets below `folder` in sorted order, and record what is skipped."""
         # The folder that the user named is read even if it is an output folder, all but what runs leave there.
         beside_output = folder == self._root and self._is_output(folder)
-        for path in _children(folder):
+        for path in _sorted_entries(folder):
             if beside_output and _OUTPUT_NAMES.fullmatch(path.name):
                 self._skipped[_OUTPUT].append(path)
             elif reason := self._reason_to_skip(path):
@@ -181,6 +179,7 @@ class DataFolder:
                 yield path
 
     def _reason_to_skip(self, path: Path) -> str | None:
+        """Return why a file or subfolder is not read as data, or None if it is read."""
         if path.name.startswith(".") or path.name == "__MACOSX":
             return "hidden"
         if not path.exists():
@@ -202,7 +201,7 @@ class DataFolder:
         return None
 
     def _is_datasets_cache(self, file: Path) -> bool:
-        """Whether `datasets` wrote this Arrow file for `map`, or for `load_dataset` in a folder that was not named."""
+        """Return whether `datasets` cached this Arrow file for `map`, or for `load_dataset` in a subfolder."""
         return file.name.startswith("cache-") or (file.parent != self._root and (file.parent / _DATASET_INFO).exists())
 
     def _reason_to_skip_folder(self, folder: Path) -> str | None:
@@ -216,19 +215,20 @@ class DataFolder:
         return None
 
     def _is_output(self, folder: Path) -> bool:
+        """Return whether the folder holds a run's output, a model or a cache."""
         if folder.resolve() in self._written_to:
             return True
-        return any(_SIGNS_OF_OUTPUT.fullmatch(path.name) for path in _children(folder))
+        return any(_SIGNS_OF_OUTPUT.fullmatch(path.name) for path in _sorted_entries(folder))
 
 
 def _arrow_copies(paths: list[Path]) -> set[Path]:
-    """The Arrow files that were most likely converted from another of `paths`, as a.arrow from a.jsonl."""
+    """Return the Arrow files that were most likely converted from another of `paths`, as a.arrow from a.jsonl."""
     arrow = {path for path in paths if format_suffix(path) in _ARROW_SUFFIXES}
     others = {(path.parent, format_stem(path)) for path in paths if path not in arrow}
     return {path for path in arrow if (path.parent, format_stem(path)) in others}
 
 
-def _children(folder: Path) -> list[Path]:
+def _sorted_entries(folder: Path) -> list[Path]:
     try:
         return sorted(folder.iterdir())
     except OSError as error:
@@ -241,26 +241,27 @@ def _listing(paths: Collection[Path], folder: Path | None = None) -> str:
     return names if len(paths) <= _MAX_LISTED else f"{names} and {len(paths) - _MAX_LISTED:,} more"
 
 
-def _splits(folder: Path, paths: list[Path]) -> dict[Path, str | None]:
-    """For each path, the held-out split that its name or a folder's name plainly gives, or `_AMBIGUOUS`, or None."""
-    names = {path: _names(path, folder) for path in paths}
+def _splits_by_path(folder: Path, paths: list[Path]) -> dict[Path, str | None]:
+    """Map each path to the held-out split that its name or a folder's name gives, to `_AMBIGUOUS`, or to None."""
+    names = {path: _name_parts(path, folder) for path in paths}
     all_names = {name for own in names.values() for name in own}
     in_lower_case = {name.lower() for name in all_names}
-    split_of = {name: _split_of(name, in_lower_case) for name in all_names}
+    split_of = {name: _split_from_name(name, in_lower_case) for name in all_names}
     splits = {}
     for path in paths:
-        found = {split_of[name] for name in names[path]}
-        splits[path] = next((split for split in (*HELD_OUT_SPLITS, _AMBIGUOUS) if split in found), None)
+        on_the_way = {split_of[name] for name in names[path]}
+        splits[path] = next((split for split in (*HELD_OUT_SPLITS, _AMBIGUOUS) if split in on_the_way), None)
     return splits
 
 
-def _names(path: Path, folder: Path) -> list[str]:
-    """The names on the way from `folder` to `path`, without the file's suffixes and the numbers of shards."""
+def _name_parts(path: Path, folder: Path) -> list[str]:
+    """Return the names on the way from `folder` to `path`, without the file's suffixes and shard numbers."""
     parents = path.relative_to(folder).parts[:-1]
     return [_SHARD.sub("", name) for name in (*parents, path.name if path.is_dir() else format_stem(path))]
 
 
-def _split_of(name: str, others: set[str]) -> str | None:
+def _split_from_name(name: str, others: set[str]) -> str | None:
+    """Return "test", "validation", `_AMBIGUOUS` or None for a name. `others` may hold its twin with "train"."""
     from datasets.data_files import SPLIT_KEYWORDS
 
     held_out = {keyword: split for split in HELD_OUT_SPLITS for keyword in SPLIT_KEYWORDS[split]}
@@ -268,17 +269,17 @@ def _split_of(name: str, others: set[str]) -> str | None:
     if lower in held_out:
         return held_out[lower]
     for keyword, split in held_out.items():
-        for found in re.finditer(keyword, lower):
-            twins = {lower[: found.start()] + train + lower[found.end() :] for train in SPLIT_KEYWORDS["train"]}
+        for match in re.finditer(keyword, lower):
+            twins = {lower[: match.start()] + train + lower[match.end() :] for train in SPLIT_KEYWORDS["train"]}
             if twins & others:
                 return split if keyword in _WORD.findall(lower) else _AMBIGUOUS
     return _AMBIGUOUS if _SUGGESTS_HELD_OUT.search(_words(name)) else None
 
 
-def _suggests_training(path: Path, folder: Path) -> bool:
-    return any(_SUGGESTS_TRAINING.search(_words(name)) for name in _names(path, folder))
+def _is_named_like_training_data(path: Path, folder: Path) -> bool:
+    return any(_SUGGESTS_TRAINING.search(_words(name)) for name in _name_parts(path, folder))
 
 
 def _words(name: str) -> str:
-    """The words of a name, in lower case and between spaces: "myTest_v2" gives "my test v"."""
+    """Return the words of a name, in lower case and between spaces: "myTest_v2" gives "my test v"."""
     return " ".join(_WORD.findall(_CAMEL_CASE.sub(" ", name))).lower()

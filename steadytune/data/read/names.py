@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...config import Config
 from ...errors import UserError
-from .fields import Fields, is_filled, nested
+from .fields import Fields, is_filled, value_at_path
 from .records import quoted
 
 CHATS = ("messages", "conversations", "conversation")
@@ -38,8 +38,8 @@ _INNER_SYNONYMS = {
     "parameters": (),
 }
 ROW_FIELDS = {name for names in _ROW_SYNONYMS for name in names} | {"contents", "instances", "query"}
-# A field that the user names settles the row's shape. These are the fields of the shapes that it would lose to.
-_RIVALS = {
+# A field that the user names decides the row's shape. These are the fields of the shapes that it would lose to.
+_DISPLACED_BY = {
     CHATS: ("input_ids",),
     PROMPTS: ("input_ids", "query", *CHATS),
     INPUTS: ("query",),
@@ -54,7 +54,7 @@ _KEEP = "keep"  # A field whose 0 or false drops the row, as LLaMA-Factory's "kt
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How rows are read."""
+    """The flags that decide how rows are read."""
 
     pairs: tuple[tuple[str, str], ...] = ()  # Our name, and the row's, which may be a path such as "info.answer".
     text_field: str | None = None
@@ -62,40 +62,45 @@ class ReadOptions:
     trains_prompts: bool = False  # --train_on all
 
     @classmethod
-    def of(cls, config: Config) -> "ReadOptions":
+    def from_config(cls, config: Config) -> "ReadOptions":
+        """Build the options from the flags. Raise `UserError` for a --columns pair that is malformed."""
         pairs = []
         for column in config.columns:
             ours, _, theirs = (part.strip().lower() for part in column.partition("="))
             if not (theirs and (_synonyms(ours) or ours in _INNER_SYNONYMS or ours in (_KEEP, _UNUSED))):
-                known = ", ".join([*(names[0] for names in _ROW_SYNONYMS), *_INNER_SYNONYMS, _KEEP, _UNUSED])
-                raise UserError(f"--columns {column} is not OURS=YOURS, as in output=solution. Ours are: {known}.")
+                our_names = ", ".join([*(names[0] for names in _ROW_SYNONYMS), *_INNER_SYNONYMS, _KEEP, _UNUSED])
+                raise UserError(f"--columns {column} is not OURS=YOURS, as in output=solution. Ours are: {our_names}.")
             pairs.append((ours, theirs))
         text_field = (config.dataset_text_field or "").strip().lower() or None
         return cls(tuple(pairs), text_field, config.csv_quotes, config.train_on == "all")
 
     def names_in_row(self, keys: Iterable[str]) -> set[str]:
-        """What these keys are called once they are renamed."""
+        """Return the lower-case names that a row's keys have once --columns is applied."""
         pairs = [(ours, theirs) for ours, theirs in self.pairs if ours not in _INNER_SYNONYMS]
         if self.text_field:
             pairs.append(("text", self.text_field))
         names = set()
-        for key in _folded(keys):
-            names |= {ours for ours, theirs in pairs if key in (theirs, _root(theirs))} or {key}
+        for key in _lower_case_keys(keys):
+            names |= {ours for ours, theirs in pairs if key in (theirs, _path_root(theirs))} or {key}
         return names
 
     def apply_to_row(self, fields: Fields, keys: Iterable[str], notes: "RowNotes") -> None:
-        """`keys` include those of null fields, so that a null "solution" does not let an "answer" stand in for it."""
+        """Rename a row's `fields` in place as --columns says, and drop those that the renamed ones displace.
+
+        `keys` include those of null fields, so that a null "solution" does not let an "answer" stand in for it.
+        """
         pairs = [(ours, theirs) for ours, theirs in self.pairs if ours not in _INNER_SYNONYMS]
-        if self.text_field and not _has_a_shape_for_trl(fields):
+        if self.text_field and not _trl_ignores_text_field(fields):
             pairs.append(("text", self.text_field))
-        present = _folded(keys) | _lift_nested(fields, pairs)
+        present = _lower_case_keys(keys) | _lift_nested(fields, pairs)
         notes.absent = [theirs for ours, theirs in pairs if theirs not in present and ours != _UNUSED]
         notes.renamed.update(theirs for _, theirs in pairs if theirs in present)
-        pairs = [(ours, theirs) for ours, theirs in pairs if present & {theirs, _root(theirs)}]
-        displaced = [name for ours, _ in pairs for name in (*_synonyms(ours), *_RIVALS.get(_synonyms(ours), ()))]
+        pairs = [(ours, theirs) for ours, theirs in pairs if present & {theirs, _path_root(theirs)}]
+        displaced = [name for ours, _ in pairs for name in (*_synonyms(ours), *_DISPLACED_BY.get(_synonyms(ours), ()))]
         _rename(fields, pairs, displaced, notes.unused)
 
     def apply_to_turn(self, fields: Fields, notes: "RowNotes") -> None:
+        """Rename a turn's `fields` in place as --columns says."""
         pairs = [(ours, theirs) for ours, theirs in self.pairs if ours in ("role", "content", LOSS, NO_LOSS, _UNUSED)]
         _lift_nested(fields, pairs)
         pairs = [(ours, theirs) for ours, theirs in pairs if theirs in fields]
@@ -104,7 +109,7 @@ class ReadOptions:
         _rename(fields, pairs, displaced, notes.unused_in_turns)
 
     def apply_to_function(self, fields: Fields, own_name: str, known: Collection[str], notes: "RowNotes") -> None:
-        """Rename the fields of a call, whose `own_name` is "arguments", or of a tool, whose is "parameters".
+        """Rename a tool call's or a tool's `fields` in place. `own_name` is "arguments" or "parameters".
 
         Its `known` fields are never left out: --columns unused=name means a row's or a turn's.
         """
@@ -114,7 +119,7 @@ class ReadOptions:
         _rename(fields, pairs, [], notes.unused_in_turns)
 
     def names_loss_marks(self) -> bool:
-        """Whether --columns says which field marks the answers to learn."""
+        """Return whether --columns says which field marks the answers to learn."""
         return any(ours in (LOSS, NO_LOSS) for ours, _ in self.pairs)
 
 
@@ -132,55 +137,58 @@ class RowNotes:
         self.passed_on: set[str] = set()  # Fields that the template reads.
 
     def note_passed_on(self, name: str, in_turns: bool) -> None:
+        """Record that the template reads this field, so that it no longer counts as unused."""
         (self.unused_in_turns if in_turns else self.unused).discard(name)
         self.passed_on.add(f"{name} (in turns)" if in_turns else name)
 
 
 def columns_flag(ours: str, theirs: str) -> str:
-    """The flag that renames a row's field, as a shell takes it."""
+    """Return the --columns flag that renames a field, quoted for a shell."""
     return "--columns " + shlex.quote(f"{ours}={quoted(theirs, 200)[1:-1]}")
 
 
-def advice(keys: Iterable[str]) -> str:
-    """For a row or a header that fits no shape."""
+def columns_advice(keys: Iterable[str]) -> str:
+    """Return the end of an error message, which lists these field names and suggests --columns."""
     names = sorted(keys)
-    found = ", ".join(map(quoted, names[:12]))
+    listed = ", ".join(map(quoted, names[:12]))
     if len(names) > 12:
-        found += f" and {len(names) - 12:,} more"
+        listed += f" and {len(names) - 12:,} more"
     return (
-        f"the fields are {found}. Say which is which, as with --columns instruction=FIELD output=FIELD, "
+        f"the fields are {listed}. Say which is which, as with --columns instruction=FIELD output=FIELD, "
         "--columns messages=FIELD or --columns text=FIELD"
     )
 
 
 def _synonyms(name: str) -> tuple[str, ...]:
+    """Return all the names of the row field that goes by `name`, or none if it is unknown."""
     return next((names for names in _ROW_SYNONYMS if name in names), ())
 
 
-def _folded(keys: Iterable[str]) -> set[str]:
+def _lower_case_keys(keys: Iterable[str]) -> set[str]:
     return {key.strip().lower() for key in keys}
 
 
-def _has_a_shape_for_trl(fields: Fields) -> bool:
-    """TRL's --dataset_text_field does not apply to these rows."""
+def _trl_ignores_text_field(fields: Fields) -> bool:
+    """Return whether TRL would ignore --dataset_text_field: for a chat, tokens, or a prompt and completion."""
     return {"prompt", "completion"} <= fields.keys() or any(is_filled(fields.get(key)) for key in (*CHATS, "input_ids"))
 
 
-def _root(path: str) -> str:
+def _path_root(path: str) -> str:
     return path.partition(".")[0]
 
 
 def _lift_nested(fields: Fields, pairs: list[tuple[str, str]]) -> set[str]:
-    """Makes a field of each path such as "info.answer" that leads somewhere, and returns those paths."""
+    """Add a field for each path such as "info.answer" that leads to a value, and return those paths."""
     paths = {theirs for _, theirs in pairs if "." in theirs and theirs not in fields}
-    found = {path: value for path in paths if (value := nested(fields, path.split("."))) is not None}
-    for root in set(map(_root, found)) - ROW_FIELDS - {theirs for _, theirs in pairs}:
+    values = {path: value for path in paths if (value := value_at_path(fields, path.split("."))) is not None}
+    for root in set(map(_path_root, values)) - ROW_FIELDS - {theirs for _, theirs in pairs}:
         del fields[root]  # It is used, at least in part.
-    fields.update(found)
-    return set(found)
+    fields.update(values)
+    return set(values)
 
 
 def _rename(fields: Fields, pairs: list[tuple[str, str]], displaced: list[str], unused: set[str]) -> None:
+    """Give `fields` our names by `pairs`, and remove the `displaced` ones. Add what is dropped to `unused`."""
     values = {theirs: fields.pop(theirs) for _, theirs in pairs if theirs in fields}
     unused.update(name for name in displaced if is_filled(fields.pop(name, None)))
     for ours, theirs in pairs:

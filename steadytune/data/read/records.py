@@ -1,4 +1,4 @@
-"""What every reader yields, and the limits that every row is held to."""
+"""The records that every reader yields, the errors and limits of a row, and strict JSON parsing."""
 
 import json
 from typing import Any, NamedTuple
@@ -40,11 +40,11 @@ class Record(NamedTuple):
 
 
 def row_place(index: int) -> str:
-    """Name a row by its index in its source. Rows count from 0 wherever a user sees them, and a file's lines from 1."""
+    """Return how a message names the row with this index. Rows count from 0, and a file's lines from 1."""
     return f"row {index} (from 0)"
 
 
-class Decimal(float):
+class _SpelledFloat(float):
     """A JSON number that prints as it was written, so that the answer 1.50 does not become 1.5."""
 
     def __init__(self, text: str) -> None:
@@ -55,6 +55,7 @@ class Decimal(float):
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object's dict. Raise `BadRow` if a key appears twice with different values."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         for key, value in pairs:
@@ -63,10 +64,11 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_unique_keys)
+_DECODER = json.JSONDecoder(parse_float=_SpelledFloat, object_pairs_hook=_unique_keys)
 
 
 def parse_json(text: str, what: str = "the line") -> Any:
+    """Parse JSON text, keeping each float's spelling. Raise `BadRow` if it is invalid or nested too deeply."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
@@ -81,6 +83,7 @@ def parse_json(text: str, what: str = "the line") -> Any:
 
 
 def describe_json_error(error: json.JSONDecodeError) -> str:
+    """Return the decoder's message without its position, to stand inside a sentence."""
     return error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
 
 
@@ -95,5 +98,5 @@ def _check_depth(value: Any) -> None:
 
 
 def quoted(text: str, most: int = 40) -> str:
-    """A row's own text for a message: on one line, and with nothing in it that a terminal would obey."""
+    """Return the first `most` characters in double quotes, with control characters escaped, for a message."""
     return '"' + "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:most]) + '"'

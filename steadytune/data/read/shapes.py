@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from .fields import Fields, as_list, as_object, as_text, as_truth, fold_keys, is_filled, kind_of, take
+from .fields import Fields, as_list, as_object, as_text, as_truth, describe_type, fold_keys, is_filled, take
 from .names import (
     ANSWERS,
     CHATS,
@@ -19,7 +19,7 @@ from .names import (
     TOOLS,
     ReadOptions,
     RowNotes,
-    advice,
+    columns_advice,
 )
 from .records import MAX_MESSAGES, BadRow, Cell, Document, UnclearRow, parse_json, quoted
 from .thoughts import split_thought
@@ -29,7 +29,7 @@ from .turns import (
     LOSS_MARKS,
     OTHER_FIELDS,
     ROLE_NAMES,
-    TOO_MANY,
+    TOO_MANY_MESSAGES,
     TurnReader,
     exchange,
     is_answer,
@@ -38,9 +38,10 @@ from .turns import (
     yes_or_no,
 )
 
+_ANY_PROMPT = (*PROMPTS, *INPUTS, "query")
 _ZEROS = (0, "0", "0.0")
 _LONG_QUERY = 20  # Characters.
-_PLACES = ("0", "1", "2", "A", "B")  # How rows that have a field for each candidate say which one won.
+_CANDIDATE_IDS = ("0", "1", "2", "A", "B")  # How rows that have a field for each candidate say which one won.
 # Messages as text, in JSON or as Python prints them. Other JSON can have keys such as "from" or "value" too.
 _OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 _SPELLED_ROLE = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
@@ -65,7 +66,7 @@ Content = Conversation | Document | Tokens
 
 
 def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Content] | None:
-    """None for a row with nothing in it, and no content for one that is marked as rejected."""
+    """Return a row's conversations, plain text or tokens: None for a blank row, and [] for one marked as rejected."""
     if isinstance(row, list) and row and all(isinstance(turn, dict) for turn in row):
         row = {"messages": row}
     fields = {} if row is None else fold_keys(row, "the row")
@@ -80,7 +81,9 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
         if not filled and options.names_in_row(row) & {"text"}:
             return None
         if notes.absent:
-            raise BadRow(f"the row has no field {quoted(notes.absent[0], 80)}, which --columns names: {advice(row)}")
+            raise BadRow(
+                f"the row has no field {quoted(notes.absent[0], 80)}, which --columns names: {columns_advice(row)}"
+            )
         raise BadRow(_why_no_shape(fields, filled, row))
     turns = TurnReader(options, notes)
     contents = shape.read(fields, turns)
@@ -94,12 +97,13 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
 
 
 def names_a_shape(columns: Iterable[str], options: ReadOptions) -> bool:
+    """Return whether a table with these column names fits a known row shape."""
     names = options.names_in_row(columns)
     return any(shape.fits(names) for shape in _SHAPES if shape.can_be_a_header)
 
 
 def _take_ratings(fields: Fields) -> dict[str, bool]:
-    """For each field that says whether the row is a good example, what it says."""
+    """Pop the yes-or-no fields that rate the row, such as "label", and return whether each calls it good."""
     ratings = {}
     for key in fields.keys() & {"label", "kto_tag", "chosen", "rejected"}:
         value = fields[key]
@@ -115,7 +119,7 @@ def _take_ratings(fields: Fields) -> dict[str, bool]:
 
 
 def _refuse_marks(fields: Fields) -> None:
-    """Stop at a field beside a conversation that may say that it, or a part of it, is not to be learned."""
+    """Raise `UnclearRow` for a field beside a conversation that may say that some or all of it is not to be learned."""
     if fields.get("label") in _ZEROS:
         raise UnclearRow(
             'it has a "label" of 0, which may mark a bad answer or a class. To drop such rows, give --columns '
@@ -136,19 +140,21 @@ def _refuse_marks(fields: Fields) -> None:
 
 
 def _other_prompts(conversation: Conversation, others: Fields) -> list[str]:
-    """The fields that are named as a part of a prompt, and whose text the conversation lacks.
+    """Return the names of the fields that are named like a prompt, and whose text the conversation lacks.
 
     TRL's data sets repeat a chat's first message as "prompt", and not always to the letter.
     """
     names = [name for name in _ANY_PROMPT if name in others and name != "prompt"]
     if not names:
         return []
-    said = _letters(" ".join([*(message["content"] or "" for message in conversation.messages), conversation.input]))
-    return [name for name in names if any(_letters(text) not in said for text in _texts_in(others[name]))]
+    all_text = _normalized(
+        " ".join([*(message["content"] or "" for message in conversation.messages), conversation.input])
+    )
+    return [name for name in names if any(_normalized(text) not in all_text for text in _texts_in(others[name]))]
 
 
 def _texts_in(value: Any) -> list[str]:
-    """The texts and numbers in a field, without the roles of any messages."""
+    """Return all texts and numbers nested in a value, as text, without the roles and types of any messages."""
     if isinstance(value, dict):
         value = [item for key, item in value.items() if key not in (*ROLES, "type")]
     if isinstance(value, list):
@@ -156,20 +162,20 @@ def _texts_in(value: Any) -> list[str]:
     return [] if value is None else [str(value)]
 
 
-def _letters(text: str) -> str:
-    """The text in a form in which case and white space do not count."""
+def _normalized(text: str) -> str:
+    """Return the text case-folded and without white space, for comparisons."""
     return "".join(text.casefold().split())
 
 
 def _repeats(query: str, instruction: str) -> bool:
-    """Whether the instruction holds the query already. A short one may stand in it by chance."""
-    query, instruction = _letters(query), _letters(instruction)
+    """Return whether the instruction holds the query already. A short query must equal it, or it may be chance."""
+    query, instruction = _normalized(query), _normalized(instruction)
     return query == instruction or (len(query) >= _LONG_QUERY and query in instruction)
 
 
 def _add_row_fields(conversations: list[Conversation], fields: Fields, turns: TurnReader) -> None:
     """Give each conversation its row's system prompt, tools, template arguments and fields of unknown name."""
-    system, tools = take(fields, *SYSTEMS), turns.tools.tools(take(fields, *TOOLS))
+    system, tools = take(fields, *SYSTEMS), turns.tools.read_tools(take(fields, *TOOLS))
     if isinstance(system, dict):  # Vertex AI's has the form of a turn.
         system = fold_keys(system, '"system"').get("parts", system)
     system = "" if system is None else as_text(system, '"system"')
@@ -182,7 +188,7 @@ def _add_row_fields(conversations: list[Conversation], fields: Fields, turns: Tu
         elif system and messages[0]["content"] != system:
             raise BadRow('the row has both a "system" field and a different system turn; remove one')
         if len(messages) > MAX_MESSAGES:
-            raise BadRow(TOO_MANY)
+            raise BadRow(TOO_MANY_MESSAGES)
         conversation.tools, conversation.template_kwargs = tools, template_kwargs
         conversation.other_fields, conversation.notes = others, turns.notes
         conversation.other_prompts = _other_prompts(conversation, others)
@@ -194,11 +200,12 @@ def _template_kwargs(given: Any) -> dict[str, Any]:
     if isinstance(given, str):
         given = parse_json(given.strip() or "{}", f'"{TEMPLATE_KWARGS}"')
     if not isinstance(given, dict):
-        raise BadRow(f'"{TEMPLATE_KWARGS}" is {kind_of(given)}, not an object')
+        raise BadRow(f'"{TEMPLATE_KWARGS}" is {describe_type(given)}, not an object')
     return {key: value for key, value in given.items() if value is not None}
 
 
 def _why_no_shape(fields: Fields, filled: set[str], keys: Iterable[str]) -> str:
+    """Return the error message for a row that fits no shape, naming what it lacks."""
     if _is_one_message(fields):
         return 'the row is one message, not a conversation; gather each conversation\'s messages under "messages"'
     if fields.keys() & CHATS:
@@ -206,15 +213,15 @@ def _why_no_shape(fields: Fields, filled: set[str], keys: Iterable[str]) -> str:
     if filled & {*PROMPTS} and fields.keys() & ANSWERS:
         return "the answer is empty"
     if filled & {*PROMPTS}:
-        return _lacks('the answer ("output" or "completion") is missing or null', ANSWERS, keys)
+        return _with_advice('the answer ("output" or "completion") is missing or null', ANSWERS, keys)
     if filled & {*ANSWERS}:
-        return _lacks('the prompt ("instruction" or "prompt") is missing or empty', PROMPTS, keys)
-    return f"no known shape fits: {advice(keys)}"
+        return _with_advice('the prompt ("instruction" or "prompt") is missing or empty', PROMPTS, keys)
+    return f"no known shape fits: {columns_advice(keys)}"
 
 
-def _lacks(cause: str, names: tuple[str, ...], keys: Iterable[str]) -> str:
-    """Renaming is no remedy where the field is there, with nothing in it."""
-    return cause if ReadOptions().names_in_row(keys) & {*names} else f"{cause}: {advice(keys)}"
+def _with_advice(cause: str, names: tuple[str, ...], keys: Iterable[str]) -> str:
+    """Return `cause`, with advice on --columns unless the row has one of `names`, though empty."""
+    return cause if ReadOptions().names_in_row(keys) & {*names} else f"{cause}: {columns_advice(keys)}"
 
 
 def _is_one_message(fields: Fields) -> bool:
@@ -222,30 +229,32 @@ def _is_one_message(fields: Fields) -> bool:
 
 
 def _holds_messages(value: Any) -> bool:
+    """Return whether the value is a list whose first item has a role."""
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
     return bool(fold_keys(value[0], "turn 1").keys() & ROLES)
 
 
 def _is_messages_text(value: Any, first_role: str | None = None) -> bool:
-    """Whether `value` is text that spells out a message or a list of them, as a table's cell must."""
+    """Return whether `value` is text that looks like one or more messages, opening with `first_role` if given."""
     if not (isinstance(value, str) and _OPENS_A_MESSAGE.match(value) and _SPELLED_CONTENT.search(value)):
         return False
-    found = _SPELLED_ROLE.search(value)
-    role = ROLE_NAMES.get(found[1].lower()) if found else None
+    match = _SPELLED_ROLE.search(value)
+    role = ROLE_NAMES.get(match[1].lower()) if match else None
     return role is not None and first_role in (None, role)
 
 
-def _decoded(value: Any, key: str) -> Any:
-    """The messages that `value` spells out as text, or else `value` as it is."""
+def _parse_if_messages(value: Any, key: str) -> Any:
+    """Parse `value` if it is messages as JSON text, and otherwise return it as it is."""
     return parse_json(value, f'"{key}"') if _is_messages_text(value) else value
 
 
-def _tokens(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+def _read_tokenized_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     return read_tokens(fields, turns.notes)
 
 
-def _text(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+def _read_text_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    """Read a row's "text" as a document. Raise `BadRow` if the row is one message or half an instruction row."""
     # A "text" beside half of an instruction row is that row already formatted, and would put loss on its prompt.
     filled = {key for key, value in fields.items() if value != ""}
     half_a_row = filled & {"instruction", *ANSWERS} or (filled & {*PROMPTS} and fields.keys() & ANSWERS)
@@ -255,7 +264,8 @@ def _text(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     return [Document(text, 0, len(text))]
 
 
-def _chat(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+def _read_chat_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    """Read a row's list of turns as a conversation, and append its "chosen" if it ends without an answer."""
     key = next((key for key in CHATS if is_filled(fields.get(key))), "messages")
     messages = turns.read(take(fields, *CHATS), key)
     if turns.style == "exchanges" and len(messages) == 2 and not messages[0]["content"]:
@@ -263,18 +273,19 @@ def _chat(fields: Fields, turns: TurnReader) -> Sequence[Content]:
         return [Document(text, 0, len(text))]
     conversation = Conversation("sharegpt" if turns.style == "sharegpt" else "chat", messages)
     if messages and messages[-1]["role"] != "assistant" and is_filled(fields.get("chosen")):
-        messages += _reply(_decoded(fields.pop("chosen"), "chosen"), messages, turns, "chosen")
+        messages += _reply(_parse_if_messages(fields.pop("chosen"), "chosen"), messages, turns, "chosen")
     return [conversation]
 
 
-def _vertex_chat(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+def _read_vertex_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    """Read a Vertex AI row's "contents" as a conversation."""
     if isinstance(fields["contents"], str) and not fields["contents"].lstrip().startswith("["):
-        raise BadRow(f"no known shape fits: {advice(fields)}")
+        raise BadRow(f"no known shape fits: {columns_advice(fields)}")
     return [Conversation("chat", turns.read(fields.pop("contents"), "contents"))]
 
 
 def _reply(value: Any, prompt: list[Message], turns: TurnReader, key: str) -> list[Message]:
-    """What follows `prompt`: text, one message, or a list of messages, which may repeat the prompt."""
+    """Return the messages that follow `prompt`, from text, one message, or a list, which may repeat the prompt."""
     if isinstance(value, dict):
         value = [value]
     if not _holds_messages(value):
@@ -285,17 +296,18 @@ def _reply(value: Any, prompt: list[Message], turns: TurnReader, key: str) -> li
     return reply[len(prompt) :] if repeats else reply
 
 
-def _instruction(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+def _read_instruction_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     return [_prompt_and_answer(fields, take(fields, *ANSWERS), turns, "completion")]
 
 
-def _preference(fields: Fields, turns: TurnReader) -> Sequence[Content]:
-    chosen = _decoded(fields["chosen"], "chosen")
-    has_prompt = any(is_filled(fields.get(key)) for key in (*PROMPTS, *INPUTS, "query"))
+def _read_preference_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    """Read a preference row as a conversation that ends in its "chosen" answer."""
+    chosen = _parse_if_messages(fields["chosen"], "chosen")
+    has_prompt = any(is_filled(fields.get(key)) for key in _ANY_PROMPT)
     if not (has_prompt or _holds_messages(chosen)):
         raise BadRow(_why_no_shape(fields, set(), fields))
-    if str(chosen) in _PLACES and "rejected" not in fields:
-        raise BadRow(f'"chosen" seems to point to an answer, and not to be one: {advice(fields)}')
+    if str(chosen) in _CANDIDATE_IDS and "rejected" not in fields:
+        raise BadRow(f'"chosen" seems to point to an answer, and not to be one: {columns_advice(fields)}')
     del fields["chosen"]
     if _holds_messages(chosen) and not any(_holds_messages(fields.get(key)) for key in PROMPTS):
         messages = turns.read(chosen, "chosen")
@@ -304,8 +316,8 @@ def _preference(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     return [_prompt_and_answer(fields, [chosen] if isinstance(chosen, dict) else chosen, turns, "chosen")]
 
 
-def _instances(fields: Fields, turns: TurnReader) -> Sequence[Content]:
-    """Self-Instruct's: one instruction, and a list of inputs with their outputs."""
+def _read_self_instruct_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    """Read a Self-Instruct row as one conversation for each of its "instances", which share the instruction."""
     instruction, conversations = take(fields, *PROMPTS), []
     for number, item in enumerate(as_list(fields.pop("instances"), '"instances"'), 1):
         instance = as_object(item, f"instance {number}") | {"instruction": instruction}
@@ -316,18 +328,19 @@ def _instances(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     return conversations
 
 
-def _human_and_assistant(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+def _read_user_assistant_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     return [Conversation("chat", exchange(take(fields, "human", "user"), fields.pop("assistant"), "the row"))]
 
 
 def _prompt_and_answer(fields: Fields, answer: Any, turns: TurnReader, answer_key: str) -> Conversation:
+    """Build a conversation from the row's prompt and `answer`, each of which is text or messages."""
     prompt = take(fields, *PROMPTS)
     if not is_filled(prompt) and "query" in fields:
         prompt = fields.pop("query")
     if spelled := _prompt_as_messages(prompt, answer):
-        prompt, answer = spelled, _decoded(answer, answer_key)
+        prompt, answer = spelled, _parse_if_messages(answer, answer_key)
     elif _is_cell_of_answers(answer):
-        answer = _decoded(answer, answer_key)
+        answer = _parse_if_messages(answer, answer_key)
     if _holds_messages(prompt):
         context = turns.read(prompt, "prompt")
         reply = _reply(answer, context, turns, answer_key)
@@ -340,7 +353,7 @@ def _prompt_and_answer(fields: Fields, answer: Any, turns: TurnReader, answer_ke
 
 
 def _add_reasoning(answer: Message, fields: Fields) -> None:
-    """Some data sets repeat in a field of its own the reasoning that the answer holds already."""
+    """Move the row's reasoning field onto the answer, unless the answer holds reasoning already."""
     if answer["role"] != "assistant" or "reasoning_content" in answer or split_thought(answer["content"] or ""):
         return
     if names := [name for name in REASONINGS if isinstance(fields.get(name), str) and fields[name].strip()]:
@@ -348,7 +361,7 @@ def _add_reasoning(answer: Message, fields: Fields) -> None:
 
 
 def _prompt_as_messages(prompt: Any, answer: Any) -> list[Any] | None:
-    """None for a prompt that is text, which may be a question about a conversation or a transcript to be judged."""
+    """Parse a prompt that is messages as JSON text. Return None if it is meant as text, as a transcript is."""
     if not _is_messages_text(prompt):
         return None
     try:
@@ -364,11 +377,12 @@ def _prompt_as_messages(prompt: Any, answer: Any) -> list[Any] | None:
 
 
 def _is_cell_of_answers(answer: Any) -> bool:
-    """A list that starts with a user's turn may well be the answer to "Write a dialogue in JSON"."""
+    """Return whether the answer is a table's cell of messages that an assistant opens. Others may be meant as text."""
     return isinstance(answer, Cell) and _is_messages_text(answer, first_role="assistant")
 
 
 def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnReader, answer_key: str) -> Conversation:
+    """Build a conversation from a prompt that is text, the row's input and history, and `answer`."""
     instruction = as_text("" if prompt is None else prompt, "the instruction")
     extra = take(fields, *INPUTS)
     extra = as_text("" if extra is None else extra, '"input"')
@@ -389,26 +403,26 @@ def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnRe
     return Conversation("instruction", messages, input=extra if instruction else "")
 
 
-class Shape(NamedTuple):
+class _Shape(NamedTuple):
     needs: tuple[tuple[str, ...], ...]  # One field of each group is filled.
     read: Callable[[Fields, TurnReader], Sequence[Content]]  # Removes the fields that it uses.
     can_be_a_header: bool = True  # False if its one field is a word that a title or a cell could well be.
 
     def fits(self, filled: set[str]) -> bool:
+        """Return whether a row with these filled fields has this shape."""
         return all(not filled.isdisjoint(group) for group in self.needs)
 
 
-_ANY_PROMPT = (*PROMPTS, *INPUTS, "query")
 # The first that fits is taken.
 _SHAPES = (
-    Shape((("input_ids",), ("labels", *LOSS_MASKS)), _tokens),
-    Shape((CHATS,), _chat),
-    Shape((_ANY_PROMPT, ANSWERS), _instruction),
-    Shape((PROMPTS, ("instances",)), _instances),
-    Shape((_ANY_PROMPT, ("chosen",)), _preference),
-    Shape((("input_ids",),), _tokens),  # Tokens with no labels do not tell a prompt from its answer, as those above do.
-    Shape((("text",),), _text),
-    Shape((("chosen",),), _preference, can_be_a_header=False),
-    Shape((("contents",),), _vertex_chat, can_be_a_header=False),
-    Shape((("human", "user"), ("assistant",)), _human_and_assistant),
+    _Shape((("input_ids",), ("labels", *LOSS_MASKS)), _read_tokenized_row),
+    _Shape((CHATS,), _read_chat_row),
+    _Shape((_ANY_PROMPT, ANSWERS), _read_instruction_row),
+    _Shape((PROMPTS, ("instances",)), _read_self_instruct_row),
+    _Shape((_ANY_PROMPT, ("chosen",)), _read_preference_row),
+    _Shape((("input_ids",),), _read_tokenized_row),  # Unlike those above, it does not tell a prompt from its answer.
+    _Shape((("text",),), _read_text_row),
+    _Shape((("chosen",),), _read_preference_row, can_be_a_header=False),
+    _Shape((("contents",),), _read_vertex_row, can_be_a_header=False),
+    _Shape((("human", "user"), ("assistant",)), _read_user_assistant_row),
 )

@@ -26,9 +26,9 @@ class DatasetRows:
     dataset: Any
 
     def digest(self) -> str:
-        """Of the rows themselves. A selection shares its parent's files, and its fingerprint may be random."""
+        """Return a hash of the rows themselves. A view shares its parent's files, and may have a random fingerprint."""
         digest = new_hash()
-        for table in self._tables():
+        for table in self._arrow_batches():
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, table.schema) as writer:
                 writer.write_table(table.combine_chunks())
@@ -36,17 +36,17 @@ class DatasetRows:
         return digest.hexdigest()
 
     def records(self, options: ReadOptions) -> Iterator[Record]:
-        return read_batches(self._tables())
+        return read_batches(self._arrow_batches())
 
-    def _tables(self) -> Iterator[pa.Table]:
-        shown = self.dataset.format
-        columns = None if shown["output_all_columns"] else shown["columns"]
+    def _arrow_batches(self) -> Iterator[pa.Table]:
+        view = self.dataset.format
+        columns = None if view["output_all_columns"] else view["columns"]
         return self.dataset.with_format("arrow", columns=columns).iter(BATCH_ROWS)
 
 
 @dataclass(frozen=True)
 class ListedRows:
-    """Each row is read as its JSON text, so it means what it would mean in a file and is never changed."""
+    """A list of dicts. Each is read as its JSON text, so it means what it would in a file and is never changed."""
 
     name: str
     rows: Sequence[Any]
@@ -68,7 +68,7 @@ Source = File | DatasetRows | ListedRows
 
 
 class Group(NamedTuple):
-    """What one --data_path stands for, and what one of --data_weights applies to."""
+    """The sources of one --data_path, to which one of --data_weights applies."""
 
     name: str
     sources: Sequence[Source]
@@ -76,62 +76,65 @@ class Group(NamedTuple):
 
 
 def training_groups(config: Config, rows: Any, trains: bool) -> list[Group]:
-    """The rows of --data_path or --dataset_name. Without `trains`, they are only measured."""
+    """Return the sources of `rows`, --dataset_name or --data_path. `trains` is false under `steadytune eval`."""
     if rows is not None:
         if config.data_path or config.dataset_name:
             raise UserError("Give the training data as rows, or with --data_path or --dataset_name, not both.")
-        return [_alone(_in_memory_source(rows, "the training rows"))]
+        return [_group_of_one(_in_memory_source(rows, "the training rows"))]
     if config.dataset_name:
-        return [_alone(_split(config.dataset_name, [config.dataset_train_split], config))]
+        return [_group_of_one(_load_split(config.dataset_name, [config.dataset_train_split], config))]
     if not config.data_path:
         raise UserError("Name the training data with --data_path or --dataset_name.")
-    groups = [
-        _training_group(path, config) if trains else _evaluation_group(path, None, config) for path in config.data_path
-    ]
-    if config.dataset_train_split != "train" and not _sets_with_splits(config):
+    if trains:
+        groups = [_training_group(path, config) for path in config.data_path]
+    else:
+        groups = [_evaluation_group(path, None, config) for path in config.data_path]
+    if config.dataset_train_split != "train" and not _datasets_with_splits(config):
         raise UserError("--dataset_train_split needs --dataset_name, or a --data_path that has splits.")
     return groups
 
 
 def evaluation_groups(config: Config, rows: Any, training: Sequence[Group]) -> list[Group]:
+    """Return the sources to evaluate on, from `rows` or the flags. `training` tells which files are trained on."""
     if rows is not None:
         if config.eval_data_path or config.eval_fraction or config.dataset_test_split:
             raise UserError(
                 "Give the evaluation data as rows, or with --eval_data_path, --eval_fraction or --dataset_test_split, "
                 "not both."
             )
-        return [_alone(_in_memory_source(rows, "the evaluation rows"))]
+        return [_group_of_one(_in_memory_source(rows, "the evaluation rows"))]
     if config.eval_data_path:
         trained = {path.resolve() for group in training for path in group.paths}
         return [_evaluation_group(path, trained, config) for path in config.eval_data_path]
-    names = _sets_with_splits(config)
+    names = _datasets_with_splits(config)
     if config.dataset_test_split:
         if not names:
             raise UserError("--dataset_test_split needs --dataset_name, or a --data_path that has splits.")
-        return [_alone(_split(name, [config.dataset_test_split], config)) for name in names]
+        return [_group_of_one(_load_split(name, [config.dataset_test_split], config)) for name in names]
     if config.eval_strategy in (None, "no") or config.eval_fraction or config.validation_split_percentage:
         return []
-    return [group for name in names for group in _usual_evaluation_split(name, config)]
+    return [group for name in names for group in _default_evaluation_split(name, config)]
 
 
-def _alone(source: Source) -> Group:
+def _group_of_one(source: Source) -> Group:
     return Group(source.name, [source])
 
 
-def _sets_with_splits(config: Config) -> list[str]:
+def _datasets_with_splits(config: Config) -> list[str]:
+    """Return --dataset_name, or else those of --data_path that are saved datasets with splits."""
     if config.dataset_name:
         return [config.dataset_name]
     return [path for path in config.data_path if has_splits(Path(path))]
 
 
-def _usual_evaluation_split(name: str, config: Config) -> list[Group]:
-    """TRL evaluates on the test split as soon as --eval_strategy is given."""
-    splits = _load(name, None, config)
+def _default_evaluation_split(name: str, config: Config) -> list[Group]:
+    """Return the dataset's test or else validation split, if it has one, as TRL takes under --eval_strategy."""
+    splits = _load_dataset(name, None, config)
     trained_on = config.dataset_train_split.partition("[")[0]
     for split in HELD_OUT_SPLITS:
         if isinstance(splits, dict) and split in splits and split != trained_on:
             logger.info("The evaluation data is the %s split of %s.", split, name)
-            return [_alone(DatasetRows(f"{name} ({split})", splits[split]))]
+            return [_group_of_one(DatasetRows(f"{name} ({split})", splits[split]))]
     return []
 
 
@@ -139,7 +142,9 @@ def _training_group(given: str, config: Config) -> Group:
     """Return the sources to train on that one --data_path stands for."""
     paths = DataFolder(Path(given), config).choose_for_training() if _is_data_folder(given) else [Path(given)]
     split = config.dataset_train_split
-    return Group(given, [_split(str(path), [split], config) if path.is_dir() else File(path) for path in paths], paths)
+    return Group(
+        given, [_load_split(str(path), [split], config) if path.is_dir() else File(path) for path in paths], paths
+    )
 
 
 def _evaluation_group(given: str, trained: set[Path] | None, config: Config) -> Group:
@@ -153,11 +158,11 @@ def _evaluation_group(given: str, trained: set[Path] | None, config: Config) -> 
         if not path.is_dir():
             sources.append(File(path))
         elif trained is None and "dataset_train_split" in config.given:
-            sources.append(_split(str(path), [config.dataset_train_split], config))
+            sources.append(_load_split(str(path), [config.dataset_train_split], config))
         else:
             trained_split = config.dataset_train_split if path.resolve() in (trained or ()) else None
             held_out = [split for split in HELD_OUT_SPLITS if split != trained_split]
-            sources.append(_split(str(path), held_out, config, or_the_only=True))
+            sources.append(_load_split(str(path), held_out, config, or_the_only=True))
     return Group(given, sources)
 
 
@@ -170,12 +175,12 @@ def _is_data_folder(given: str) -> bool:
     return path.is_dir() and not is_saved_dataset(path)
 
 
-def _split(name: str, wanted: Sequence[str], config: Config, or_the_only: bool = False) -> Source:
-    """The first of the `wanted` splits that a dataset has. One that was saved without splits counts as train.
+def _load_split(name: str, wanted: Sequence[str], config: Config, or_the_only: bool = False) -> Source:
+    """Load the first of the `wanted` splits that a dataset has. One that was saved without splits counts as train.
 
     With `or_the_only`, a saved dataset that has a single split gives that one, whatever its name.
     """
-    loaded = _load(name, wanted[0], config)
+    loaded = _load_dataset(name, wanted[0], config)
     if not is_saved_dataset(Path(name)):
         return DatasetRows(f"{name} ({wanted[0]})", loaded)
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
@@ -190,8 +195,8 @@ def _split(name: str, wanted: Sequence[str], config: Config, or_the_only: bool =
     return DatasetRows(f"{name} ({split})", splits[split])
 
 
-def _load(name: str, split: str | None, config: Config) -> Any:
-    """A saved dataset is loaded with all its splits."""
+def _load_dataset(name: str, split: str | None, config: Config) -> Any:
+    """Load a dataset by name or path with `datasets`. A saved one comes with all its splits, whatever `split` is."""
     import datasets
 
     try:
@@ -204,14 +209,14 @@ def _load(name: str, split: str | None, config: Config) -> Any:
 
 
 def _in_memory_source(rows: Any, name: str) -> DatasetRows | ListedRows:
+    """Wrap a list of dicts or a `datasets.Dataset` as a source. Raise `UserError` for any other type."""
     if isinstance(rows, list | tuple):
         return ListedRows(name, rows)
     import datasets
 
     if not isinstance(rows, datasets.Dataset):
-        hint = (
-            f" Pass one of its splits: {', '.join(map(str, rows))}." if isinstance(rows, datasets.DatasetDict) else ""
-        )
+        is_dict = isinstance(rows, datasets.DatasetDict)
+        hint = f" Pass one of its splits: {', '.join(map(str, rows))}." if is_dict else ""
         raise UserError(f"Give {name} as a datasets.Dataset or a list of dicts, not as {type(rows).__name__}.{hint}")
     if rows.format["type"] == "custom":
         # A transform may be random, so it runs once, for both the cache's key and the tokens.
@@ -220,6 +225,7 @@ def _in_memory_source(rows: Any, name: str) -> DatasetRows | ListedRows:
 
 
 def _as_json(row: Any) -> str | BadRow:
+    """Return the row as JSON text, or a `BadRow` that says why it cannot be written or is too long."""
     try:
         text = json.dumps(row, ensure_ascii=False, default=_as_json_value)
     except RecursionError:
@@ -230,6 +236,7 @@ def _as_json(row: Any) -> str | BadRow:
 
 
 def _as_json_value(value: Any) -> Any:
+    """Convert a value that `json` cannot write, such as an array, into one that it can."""
     if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers.
         return value.tolist()
     if isinstance(value, Mapping):

@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from typing import Any, NamedTuple, TextIO
 
 from ...errors import UserError
-from .names import ROW_FIELDS, ReadOptions, advice
+from .names import ROW_FIELDS, ReadOptions, columns_advice
 from .records import MAX_ROW_CHARS, TOO_LONG, BadRow, Cell, Record, quoted
 from .shapes import names_a_shape
 
@@ -31,24 +31,25 @@ class _Header(NamedTuple):
 
 
 def read_csv(file: TextIO, name: str, head: str, options: ReadOptions) -> Iterator[Record]:
-    found = _checked_header(head, name, options)
+    """Yield the rows below a table's header. `head`, the start of the text, gives the header and the delimiter."""
+    header = _checked_header(head, name, options)
     # Spreadsheets end rows with CRLF and break cells with LF. With no bare LF, the whole file was converted.
-    converted = head.count("\n") == head.count("\r\n")
-    lines = _lines(file, name, converted)
+    all_crlf = head.count("\n") == head.count("\r\n")
+    lines = _lines(file, name, all_crlf)
     quoting: Any = csv.QUOTE_NONE if options.csv_quotes == "text" else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines, strict=True, delimiter=found.delimiter, skipinitialspace=found.padded, quoting=quoting)
+    reader = csv.reader(lines, strict=True, delimiter=header.delimiter, skipinitialspace=header.padded, quoting=quoting)
     line = 1
     try:
-        header = next(islice(reader, len(found.above), None))
+        columns = next(islice(reader, len(header.above), None))
         line = reader.line_num + 1
         for cells in reader:
-            if any(cell.strip() for cell in cells) and cells != header:
-                if reader.line_num > line and not options.csv_quotes and _looks_like_rows(cells, found):
+            if any(cell.strip() for cell in cells) and cells != columns:
+                if reader.line_num > line and not options.csv_quotes and _looks_like_rows(cells, header):
                     raise UserError(
                         f"{name}, line {line}: a quoted cell runs on to line {reader.line_num}, over what look like "
                         f"rows of their own. If that is one cell, give --csv_quotes cells. {_QUOTES_AS_TEXT}"
                     )
-                yield Record(f"line {line}", _fields(header, cells), sum(map(len, cells)))
+                yield Record(f"line {line}", _row_fields(columns, cells), sum(map(len, cells)))
             line = reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
@@ -59,53 +60,56 @@ def read_csv(file: TextIO, name: str, head: str, options: ReadOptions) -> Iterat
 
 
 def is_table(head: str, options: ReadOptions) -> bool:
-    """For a .txt file, which is how Excel saves tabs. Prose can have "text" between two commas, or alone on a line."""
+    """Return whether a .txt file is a table, as Excel saves them, and not prose that has a column's name in it."""
     header = _find_header(head, options)
     if header is None:
         return False
     if len(header.cells) == 1:
-        return not any(map(_width, header.above)) and header.cells[0].strip().lower() != "conversation"
-    rows = [cells for cells in header.below if _width(cells)]
+        return not any(map(_count_filled, header.above)) and header.cells[0].strip().lower() != "conversation"
+    rows = [cells for cells in header.below if _count_filled(cells)]
     return bool(rows) and all(len(cells) == len(header.cells) for cells in rows[:3])
 
 
-def _lines(file: TextIO, name: str, converted: bool) -> Iterator[str]:
+def _lines(file: TextIO, name: str, all_crlf: bool) -> Iterator[str]:
+    """Yield the file's lines, with LF endings if `all_crlf`. Raise `UserError` at one that is too long."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARS:
             raise UserError(f"{name}, line {number}: {TOO_LONG}.")
-        yield line.rstrip("\r\n") + "\n" if converted else line
+        yield line.rstrip("\r\n") + "\n" if all_crlf else line
 
 
-def _split(head: str, delimiter: str) -> Any:
+def _csv_reader(head: str, delimiter: str) -> Any:
+    """Return a lenient `csv.reader` over `head`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     return csv.reader(io.StringIO(head, newline=""), delimiter=delimiter, skipinitialspace=True)
 
 
 def _find_header(head: str, options: ReadOptions) -> _Header | None:
-    """The first row that names known columns gives the delimiter; csv.Sniffer is misled by commas in prose."""
-    found = []
+    """Return the first row that names known columns, at any delimiter. csv.Sniffer is misled by commas in prose."""
+    candidates = []
     for delimiter in _DELIMITERS:
-        rows = _split(head, delimiter)
+        rows = _csv_reader(head, delimiter)
         above: list[list[str]] = []
         for cells in islice(rows, _MAX_TITLE_ROWS):
             if names_a_shape(cells, options):
                 number = rows.line_num
                 line = io.StringIO(head, newline="").readlines()[number - 1]
                 padded = len(cells) > 1 and line.count(delimiter + " ") >= len(cells) - 1
-                found.append(_Header(cells, number, delimiter, padded, above, list(islice(rows, 10))))
+                candidates.append(_Header(cells, number, delimiter, padded, above, list(islice(rows, 10))))
                 break
             above.append(cells)
-    return min(found, key=lambda header: (len(header.above), -len(header.cells)), default=None)
+    return min(candidates, key=lambda header: (len(header.above), -len(header.cells)), default=None)
 
 
 def _checked_header(head: str, name: str, options: ReadOptions) -> _Header:
+    """Return the table's header. Raise `UserError` if it has none."""
     header = _find_header(head, options)
     if header is None:
-        first_rows = [next(filter(_width, _split(head, delimiter)), []) for delimiter in _DELIMITERS]
+        first_rows = [next(filter(_count_filled, _csv_reader(head, delimiter)), []) for delimiter in _DELIMITERS]
         first_row = max(first_rows, key=len)
         raise UserError(
             f"{name} is not JSON, JSON Lines, Parquet or Arrow, nor a table with a known header. If it has no header, "
-            f"add one, such as instruction,output. If its first row is one, {advice(first_row)}. "
+            f"add one, such as instruction,output. If its first row is one, {columns_advice(first_row)}. "
             "Plain text needs a name that ends in .txt."
         )
     if _is_among_rows(header, options):
@@ -117,19 +121,19 @@ def _checked_header(head: str, name: str, options: ReadOptions) -> _Header:
 
 
 def _is_among_rows(header: _Header, options: ReadOptions) -> bool:
-    """A title fills fewer cells than the header under it, or at least is a single line."""
-    width = _width(header.cells)
-    full_rows = len(list(takewhile(lambda cells: _width(cells) >= width, reversed(header.above))))
+    """Return whether the lines above the header look like data rows. A title has fewer cells, or is one line."""
+    width = _count_filled(header.cells)
+    full_rows = len(list(takewhile(lambda cells: _count_filled(cells) >= width, reversed(header.above))))
     known = len(options.names_in_row(header.cells) & ROW_FIELDS)
     return full_rows > 1 or (full_rows == 1 and known == 1 and width > 1)
 
 
-def _width(cells: list[str]) -> int:
+def _count_filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
 def _looks_like_rows(cells: list[str], header: _Header) -> bool:
-    """Whether each line of a row that spans several would be a whole row by itself."""
+    """Return whether each line of a multi-line row would be a whole row by itself."""
     text = header.delimiter.join(cells)
     if header.delimiter in ",;" and not header.padded:
         text = text.replace(header.delimiter + " ", " ")  # That is punctuation.
@@ -138,8 +142,8 @@ def _looks_like_rows(cells: list[str], header: _Header) -> bool:
     return delimiters > 0 and len(lines) > 1 and all(line.count(header.delimiter) == delimiters for line in lines)
 
 
-def _fields(header: list[str], cells: list[str]) -> dict[str, Any] | BadRow:
-    """An empty cell is a null."""
+def _row_fields(header: list[str], cells: list[str]) -> dict[str, Any] | BadRow:
+    """Return a row's cells by column name, with None for an empty one, or a `BadRow` if they do not fit the header."""
     if any(cells[len(header) :]) or any(header[len(cells) :]):
         return BadRow(f"the header has {len(header)} cells and the row {len(cells)}; quote cells that hold a delimiter")
     fields: dict[str, Any] = {column: None for column in header if column}

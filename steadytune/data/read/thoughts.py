@@ -4,6 +4,8 @@ import re
 import unicodedata
 from typing import NamedTuple
 
+REASONING_TAGS = ("<think>", "</think>")
+_OPENING, _CLOSING = REASONING_TAGS
 _FENCES = ("(?m:^ *|(?<=think>))```", "(?m:^ *|(?<=think>))~~~", '"""')  # Markdown's begin a line or a thought.
 # Inline code and quotations, each on one line. An apostrophe opens none, and nor do the inches in 5".
 _QUOTED = re.compile(r"""`[^`\n]+`|(?<!\d)"[^"\n]*"|“[^“”\n]*”|(?<!\w)[bfr]?'[^'\n]*'(?!\w)""")
@@ -18,7 +20,7 @@ class InlineThought(NamedTuple):
     closed_at: int  # Where the closing tag stands in the content.
 
 
-def split_thought(content: str, opening: str = "<think>", closing: str = "</think>") -> InlineThought | None:
+def split_thought(content: str, opening: str = _OPENING, closing: str = _CLOSING) -> InlineThought | None:
     """Split the reasoning from the start of an answer, or return None if it has none.
 
     A closing tag counts where a model would write it: between two texts, and not in code, in quotes or in a sentence.
@@ -36,6 +38,7 @@ def split_thought(content: str, opening: str = "<think>", closing: str = "</thin
 
 
 def _end_of_thought(content: str, opening: str, closing: str) -> int | None:
+    """Return the index of the closing tag that ends the leading reasoning, or None if each such tag is only text."""
     opened, first = content.lstrip().startswith(opening), content.index(closing)
     if opened and content.count(closing) == 1:  # Most thoughts are like this, and need no search for code.
         return first
@@ -48,19 +51,19 @@ def _end_of_thought(content: str, opening: str, closing: str) -> int | None:
 
 
 def _without_code(text: str) -> str:
-    """The text with spaces in place of its fenced blocks, inline code and quotations."""
+    """Return the text with spaces in place of its fenced blocks, inline code and quotations."""
 
-    def blank(match: re.Match[str]) -> str:
+    def as_spaces(match: re.Match[str]) -> str:
         return " " * len(match[0])
 
     for fence in _FENCES:
         if len(re.findall(fence, text)) % 2 == 0:  # With one left open, there is no telling which of them are pairs.
-            text = re.sub(f"{fence}.*?{fence}", blank, text, flags=re.DOTALL)
-    return _QUOTED.sub(blank, text)
+            text = re.sub(f"{fence}.*?{fence}", as_spaces, text, flags=re.DOTALL)
+    return _QUOTED.sub(as_spaces, text)
 
 
 def _stands_between_texts(text: str, start: int, end: int) -> bool:
-    """Whether the tag at text[start:end] follows a finished text, and is no word of a sentence or part of a formula."""
+    """Return whether the tag at text[start:end] follows a finished text, and is not inside a sentence or formula."""
     before, after = text[start - 1 : start] or "\n", text[end : end + 1]
     ends_line = bool(_LINE_END.match(text, end))
     follows_sentence = bool(_SENTENCE_END.search(text, max(start - 8, 0), start))

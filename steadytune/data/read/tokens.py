@@ -16,17 +16,19 @@ _SAY_NOTHING_OF_LOSS = ("special_tokens_mask", "word_ids")  # Tokenizers return 
 
 
 class Tokens(NamedTuple):
+    """One pre-tokenized example, with whether each token has loss."""
+
     ids: list[int]
     supervised: list[bool]
 
 
 def read_tokens(fields: Fields, notes: RowNotes) -> list[Tokens]:
-    """The row's examples, without padding. Of a packed row, only those that have loss, unless none has."""
-    ids = _numbers(fields, "input_ids")
-    supervised = _supervised(fields, ids)
+    """Return a tokenized row's examples, without padding. Of a packed row, keep those with loss, or else the first."""
+    ids = _pop_integers(fields, "input_ids")
+    supervised = _loss_mask(fields, ids)
     attention = _attention_mask(fields, len(ids))
     starts = _example_starts(fields, attention)
-    ids, supervised = _unpadded(ids, attention), _unpadded(supervised, attention)
+    ids, supervised = _without_padding(ids, attention), _without_padding(supervised, attention)
     _refuse_unknown_lists(fields, ids, supervised, attention)
     examples = [Tokens(ids[start:end], supervised[start:end]) for start, end in pairwise([0, *starts, len(ids)])]
     with_loss = [example for example in examples if any(example.supervised[1:])]
@@ -35,10 +37,11 @@ def read_tokens(fields: Fields, notes: RowNotes) -> list[Tokens]:
     return with_loss or examples[:1]
 
 
-def _supervised(fields: Fields, ids: list[int]) -> list[bool]:
+def _loss_mask(fields: Fields, ids: list[int]) -> list[bool]:
+    """Return whether each token has loss, from the "labels" and loss masks, which are removed from `fields`."""
     supervised = [True] * len(ids)
     if "labels" in fields:
-        labels = _numbers(fields, "labels", len(ids))
+        labels = _pop_integers(fields, "labels", len(ids))
         for index, (token, label) in enumerate(zip(ids, labels, strict=True)):
             if label not in (token, IGNORED):
                 raise BadRow(
@@ -56,7 +59,7 @@ def _supervised(fields: Fields, ids: list[int]) -> list[bool]:
 
 
 def _attention_mask(fields: Fields, length: int) -> list[int]:
-    """For each token, 0 if it is padding, and otherwise 1 or the number of its example."""
+    """Pop the attention mask, all ones by default: 0 for padding, and otherwise 1 or the number of the example."""
     if "attention_mask" not in fields:
         return [1] * length
     mask = as_list(fields.pop("attention_mask"), '"attention_mask"')
@@ -65,32 +68,32 @@ def _attention_mask(fields: Fields, length: int) -> list[int]:
     return mask
 
 
-def _unpadded(items: list[Any], attention: list[int]) -> list[Any]:
+def _without_padding(items: list[Any], attention: list[int]) -> list[Any]:
     return list(compress(items, attention))
 
 
 def _example_starts(fields: Fields, attention: list[int]) -> list[int]:
-    """Where each example but the first starts, once the padding is gone. All fields that tell it must agree."""
-    found = {}
+    """Return where each packed example but the first starts, without padding. Raise if the fields disagree."""
+    starts = {}
     if max(attention, default=0) > 1:
-        found["attention_mask"] = _starts_of_runs("attention_mask", _unpadded(attention, attention))
+        starts["attention_mask"] = _starts_of_runs("attention_mask", _without_padding(attention, attention))
     for key in (*_LENGTHS, *_CUMULATIVE_LENGTHS):
         if is_filled(fields.get(key)):
-            found[key] = _starts_from_lengths(key, _numbers(fields, key), attention)
+            starts[key] = _starts_from_lengths(key, _pop_integers(fields, key), attention)
     for key, find_starts in (("position_ids", _starts_from_positions), ("seq_idx", _starts_of_runs)):
         if is_filled(fields.get(key)):
-            found[key] = find_starts(key, _unpadded(_numbers(fields, key, len(attention)), attention))
-    for first, second in pairwise(found):
-        if found[first] != found[second]:
+            starts[key] = find_starts(key, _without_padding(_pop_integers(fields, key, len(attention)), attention))
+    for first, second in pairwise(starts):
+        if starts[first] != starts[second]:
             raise BadRow(
                 f'"{first}" and "{second}" disagree on where the row\'s examples start; leave out the wrong one, as '
                 f"with --columns unused={second}"
             )
-    return next(iter(found.values()), [])
+    return next(iter(starts.values()), [])
 
 
 def _starts_of_runs(key: str, numbers: list[int]) -> list[int]:
-    """Where the number changes: [1, 1, 2, 2, 2, 3] gives [2, 5]."""
+    """Return the indices at which the number changes: [1, 1, 2, 2, 2, 3] gives [2, 5]."""
     starts = [index for index in range(1, len(numbers)) if numbers[index] != numbers[index - 1]]
     if starts and len(starts) >= len(set(numbers)):
         raise BadRow(f'"{key}" numbers the row\'s examples, but the tokens of one do not stand together')
@@ -98,7 +101,7 @@ def _starts_of_runs(key: str, numbers: list[int]) -> list[int]:
 
 
 def _starts_from_positions(key: str, positions: list[int]) -> list[int]:
-    """Where the count begins again: [0, 1, 0, 1, 2] gives [2]."""
+    """Return the indices at which position ids restart: [0, 1, 0, 1, 2] gives [2]."""
     starts = [index for index in range(1, len(positions)) if positions[index] != positions[index - 1] + 1]
     lowest = min(positions, default=0)
     for start in starts:
@@ -111,7 +114,7 @@ def _starts_from_positions(key: str, positions: list[int]) -> list[int]:
 
 
 def _starts_from_lengths(key: str, numbers: list[int], attention: list[int]) -> list[int]:
-    """The lengths may count the padding or not. [2, 3] gives [2], and so does the cumulative [0, 2, 5]."""
+    """Return where examples start, from lengths with or without padding: [2, 3] and cumulative [0, 2, 5] give [2]."""
     ends = numbers if key in _CUMULATIVE_LENGTHS else list(accumulate(numbers))
     unpadded_before = list(accumulate(map(bool, attention), initial=0))
     total = unpadded_before[-1]
@@ -126,7 +129,7 @@ def _starts_from_lengths(key: str, numbers: list[int], attention: list[int]) -> 
 
 
 def _refuse_unknown_lists(fields: Fields, ids: list[int], supervised: list[bool], attention: list[int]) -> None:
-    """Refuse a field of unknown name that may say which tokens have loss, or where examples start.
+    """Raise `UnclearRow` for a field of unknown name that may say which tokens have loss, or where examples start.
 
     `ids` and `supervised` have no padding any more, but the fields do.
     """
@@ -135,7 +138,7 @@ def _refuse_unknown_lists(fields: Fields, ids: list[int], supervised: list[bool]
         if len(numbers) < 2 or key in _SAY_NOTHING_OF_LOSS:
             continue
         if len(numbers) == len(attention):
-            meanings = _meanings_per_token(_unpadded(numbers, attention), ids, supervised)
+            meanings = _meanings_per_token(_without_padding(numbers, attention), ids, supervised)
         else:
             meanings = _meanings_as_lengths(numbers, {len(attention), len(ids)})
         if meanings:
@@ -144,7 +147,7 @@ def _refuse_unknown_lists(fields: Fields, ids: list[int], supervised: list[bool]
 
 
 def _meanings_per_token(numbers: list[Any], ids: list[int], supervised: list[bool]) -> list[str]:
-    """The names that --columns could give a list with a number for each token, or none if it can change nothing."""
+    """Return the --columns names to suggest for a list with a number per token, or none if it can change nothing."""
     values = set(numbers)
     are_scores = any(value < 0 and value not in (-1, IGNORED) for value in values)  # Such as log-probabilities.
     if len(values) < 2 or are_scores or numbers in (ids, supervised):
@@ -158,7 +161,7 @@ def _meanings_per_token(numbers: list[Any], ids: list[int], supervised: list[boo
 
 
 def _meanings_as_lengths(numbers: list[Any], totals: set[int]) -> list[str]:
-    """The same for a list of another length. `totals` are the row's lengths with and without padding."""
+    """Return the --columns names to suggest for a list that may divide a row of one of the `totals` into examples."""
     if not all(type(number) is int and number >= 0 for number in numbers):
         return []
     if numbers[0] == 0 and numbers[-1] in totals and numbers == sorted(numbers):
@@ -167,14 +170,15 @@ def _meanings_as_lengths(numbers: list[Any], totals: set[int]) -> list[str]:
 
 
 def _as_numbers(value: Any) -> list[Any]:
-    """The value if it is a list of numbers or of true and false, and otherwise an empty list."""
+    """Return the value if it is a list of numbers or bools, even as JSON text, and otherwise an empty list."""
     if isinstance(value, str) and value.startswith("["):
         with suppress(BadRow):
             value = as_list(value, "the field")
     return value if isinstance(value, list) and all(isinstance(item, int | float) for item in value) else []
 
 
-def _numbers(fields: Fields, key: str, length: int | None = None) -> list[int]:
+def _pop_integers(fields: Fields, key: str, length: int | None = None) -> list[int]:
+    """Pop a field that must be a flat list of integers, of this `length` if given. Raise `BadRow` if it is not."""
     numbers = as_list(fields.pop(key), f'"{key}"')
     if not all(type(number) is int for number in numbers):
         raise BadRow(f'"{key}" is not a flat list of whole numbers')

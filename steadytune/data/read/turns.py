@@ -28,24 +28,25 @@ _MEDIA = {
     **dict.fromkeys(("video", "videos"), "video"),
     **dict.fromkeys(("audio", "audios"), "audio"),
 }
-TOO_MANY = f"the row has more than the limit of {MAX_MESSAGES:,} messages"
+TOO_MANY_MESSAGES = f"the row has more than the limit of {MAX_MESSAGES:,} messages"
 # In OpenAI's harmony format one answer is several messages, each on a channel.
 _HARMONY_CHANNELS = ("analysis", "commentary", "final")
 _HARMONY_TOOLS = "functions."  # The namespace of the tools that a row declares.
 
 
 def is_answer(message: Message) -> bool:
-    """An assistant message with "weight": 0 is context, and carries no loss."""
+    """Return whether the message is an assistant's that carries loss. One with "weight": 0 is only context."""
     return message["role"] == "assistant" and "weight" not in message
 
 
 def role_of(fields: Fields) -> str | None:
-    """Our name for the role that these fields give, if it is a known one."""
+    """Return our name for the role in a turn's fields, or None if it has no known one."""
     names = (fields[key].strip().lower() for key in ROLES if isinstance(fields.get(key), str))
     return next((ROLE_NAMES[name] for name in names if name in ROLE_NAMES), None)
 
 
 def refuse_media(fields: Fields, what: str) -> None:
+    """Raise `BadRow` if a row or a turn has images, video or audio."""
     for key in sorted(fields.keys() & _MEDIA):
         if fields[key] and is_filled(fields[key]):
             raise BadRow(
@@ -55,6 +56,7 @@ def refuse_media(fields: Fields, what: str) -> None:
 
 
 def exchange(prompt: Any, answer: Any, what: str) -> list[Message]:
+    """Return a user's message and an assistant's, with these texts."""
     return [
         {"role": "user", "content": as_text(prompt, f"the prompt of {what}")},
         {"role": "assistant", "content": as_text(answer, f"the answer of {what}")},
@@ -70,12 +72,13 @@ class TurnReader:
         self.style = "chat"
 
     def read(self, value: Any, key: str) -> list[Message]:
+        """Convert the turns in a row's field `key` into messages, and set `style` to their spelling."""
         items = as_list(value, f'"{key}"')
         if len(items) > 2 * MAX_MESSAGES:  # Calls join the turn before them, so there may be more turns than messages.
-            raise BadRow(TOO_MANY)
+            raise BadRow(TOO_MANY_MESSAGES)
         self.style = "chat"
         if not self._options.pairs and all(map(_is_plain_message, items)):
-            return list(items)  # Most data is like this, and needs none of the work below.
+            return list(items)  # They stay as they are, down to the order of their keys.
         if all(isinstance(item, str) for item in items) and not all(item.startswith("{") for item in items):
             return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(items)]
         turns = [self._fields(item, f"turn {number}") for number, item in enumerate(items, 1)]
@@ -87,12 +90,14 @@ class TurnReader:
         return self._messages(turns)
 
     def _fields(self, item: Any, what: str) -> Fields:
+        """Return one turn's fields, with lower-case keys and --columns applied. Raise `BadRow` for media."""
         turn = as_object(item, what)
         self._options.apply_to_turn(turn, self.notes)
         refuse_media(turn, what)
         return turn
 
     def _exchanges(self, turns: list[Fields], prompt_key: str, answer_key: str) -> list[Message]:
+        """Convert turns that each hold a prompt and its answer into messages."""
         messages: list[Message] = []
         system = ""
         for number, turn in enumerate(turns, 1):
@@ -102,26 +107,28 @@ class TurnReader:
                 system = given
                 messages.append({"role": "system", "content": system})
             messages += exchange(turn.pop(prompt_key, ""), turn.pop(answer_key, None), what)
-            self._read_rest(turn, messages[-1], what)
+            self._read_marks_and_others(turn, messages[-1], what)
         self._note_possible_marks(turns, turns)
         return messages
 
     def _messages(self, turns: list[Fields]) -> list[Message]:
+        """Convert turns that have roles into messages, joining those that are parts of one answer."""
         messages: list[Message] = []
         answers: list[Fields] = []
         goes_on = False  # Whether the last message is the start of an answer in harmony's form.
         for number, turn in enumerate(turns, 1):
             what = f"turn {number}"
             continues, goes_on = goes_on, _convert_harmony(turn, what)
-            role = _role(turn, what)
+            role = _pop_role(turn, what)
             if continues and role != "assistant":
                 _check_answer_complete(messages[-1], f"turn {number - 1}")
             if results := _function_responses(turn, what):
                 messages += results
-                self._read_rest(turn, messages[-1], what)
+                self._read_marks_and_others(turn, messages[-1], what)
                 continue
-            message = self._answer(role, turn, what) if role in ("assistant", "call") else _prompt(role, turn, what)
-            self._read_rest(turn, message, what)
+            build_message = self._answer_message if role in ("assistant", "call") else _input_message
+            message = build_message(role, turn, what)
+            self._read_marks_and_others(turn, message, what)
             if message["content"] is None and not message.get(OTHER_FIELDS):
                 raise BadRow(f"the text of {what} is missing or null")
             if message["role"] == "assistant":
@@ -143,16 +150,16 @@ class TurnReader:
         self._note_possible_marks(answers, turns)
         return messages
 
-    def _answer(self, role: str, turn: Fields, what: str) -> Message:
-        """An assistant's message. Its content is None if the turn has neither text nor calls."""
-        content = _content(turn)
+    def _answer_message(self, role: str, turn: Fields, what: str) -> Message:
+        """Build an assistant's message with its calls and reasoning. Its content is None without text or calls."""
+        content = _pop_content(turn)
         given, reasoning = [take(turn, "tool_calls", "function_call")], ""
         if role == "call":
             given, content = [content] if content else given, ""
         elif isinstance(content, list) and all(isinstance(part, dict) for part in content):
-            content, reasoning, call_parts = _sort_parts(content, what)
+            content, reasoning, call_parts = _split_parts(content, what)
             given = [*call_parts, *given]
-        calls = [call for each in given if each for call in self.tools.calls(each, f"the tool call in {what}")]
+        calls = [call for each in given if each for call in self.tools.read_calls(each, f"the tool call in {what}")]
         if content is None and calls:
             content = ""
         message: Message = {"role": "assistant", "content": _text_if_any(content, what)}
@@ -164,7 +171,7 @@ class TurnReader:
             message["reasoning_content"] = reasoning
         return message
 
-    def _read_rest(self, turn: Fields, message: Message, what: str) -> None:
+    def _read_marks_and_others(self, turn: Fields, message: Message, what: str) -> None:
         """Apply the turn's loss marks to the message, and keep its other fields there."""
         for key in (*LOSS_MARKS, NO_LOSS):
             if is_filled(value := turn.pop(key, None)):
@@ -175,6 +182,7 @@ class TurnReader:
             self.notes.unused_in_turns.update(others)
 
     def _apply_mark(self, key: str, value: Any, message: Message, what: str) -> None:
+        """Give an answer "weight": 0 if this loss mark masks it. Raise if the mark is invalid or ambiguous."""
         learned = yes_or_no(value)
         if learned is not None and key == NO_LOSS:
             learned = not learned
@@ -193,7 +201,7 @@ class TurnReader:
             self.notes.events.append("marked_out")
 
     def _note_possible_marks(self, answers: list[Fields], turns: list[Fields]) -> None:
-        """Note the yes-or-no fields that are named for the loss, or that differ between answers, if only by absence."""
+        """Record the yes-or-no fields that may be loss marks: those named for the loss, or differing by answer."""
         for name in {name for answer in answers for name in answer if is_filled(answer[name])}:
             is_flag = all(yes_or_no(turn[name]) is not None for turn in turns if is_filled(turn.get(name)))
             values = {yes_or_no(answer.get(name)) for answer in answers}
@@ -202,12 +210,14 @@ class TurnReader:
 
 
 def yes_or_no(value: Any) -> bool | None:
+    """Return 0, 1, true, false, "yes" or "no", also as text, as a bool. Return None for anything else."""
     if isinstance(value, str):
         return _YES_OR_NO.get(value.strip().lower())
     return bool(value) if value in (0, 1) else None
 
 
 def _is_plain_message(item: Any) -> bool:
+    """Return whether the item has just a standard "role" and a "content" of text."""
     if not (isinstance(item, dict) and len(item) == 2):
         return False
     return item.get("role") in ("user", "assistant", "system") and isinstance(item.get("content"), str)
@@ -221,28 +231,29 @@ def _exchange_keys(turn: Fields) -> tuple[str, str] | None:
     return next(complete, ("input", "output") if "output" in turn else None)
 
 
-def _role(turn: Fields, what: str) -> str:
+def _pop_role(turn: Fields, what: str) -> str:
+    """Pop the turn's role, and return our name for it, or its own if it is unknown. Raise `BadRow` if it has none."""
     name = take(turn, *ROLES)
     if name is None:
-        found = ", ".join(map(quoted, sorted(turn)[:8]))
-        raise BadRow(f"{what} has no role, but the fields {found}; name them with --columns role=FIELD content=FIELD")
+        listed = ", ".join(map(quoted, sorted(turn)[:8]))
+        raise BadRow(f"{what} has no role, but the fields {listed}; name them with --columns role=FIELD content=FIELD")
     name = as_text(name, f"the role of {what}").strip().lower()
     return ROLE_NAMES.get(name, name)  # A template may have roles of its own.
 
 
-def _content(turn: Fields) -> Any:
+def _pop_content(turn: Fields) -> Any:
     content = take(turn, *CONTENTS)
     return turn.pop("parts", None) if content is None else content
 
 
 def _text_if_any(content: Any, what: str) -> str | None:
-    """A turn may go without text if the template writes another of its fields."""
+    """Return the content as text, or None if it is None. The template may write another field of such a turn."""
     return None if content is None else as_text(content, f"the text of {what}")
 
 
-def _prompt(role: str, turn: Fields, what: str) -> Message:
-    """A message of any role but the assistant's."""
-    content = _content(turn)
+def _input_message(role: str, turn: Fields, what: str) -> Message:
+    """Build the message for a turn of any role but the assistant's. A tool's structured result becomes JSON text."""
+    content = _pop_content(turn)
     if role != "tool":
         return {"role": role, "content": _text_if_any(content, what)}
     if _is_structured(content):
@@ -254,8 +265,8 @@ def _prompt(role: str, turn: Fields, what: str) -> Message:
     return message
 
 
-def _sort_parts(parts: list[Fields], what: str) -> tuple[list[Fields], str, list[Any]]:
-    """An answer's text parts, its reasoning and its calls, as LLaMA-Factory and Vertex AI spell them."""
+def _split_parts(parts: list[Fields], what: str) -> tuple[list[Fields], str, list[Any]]:
+    """Split an answer's parts into text parts, reasoning and calls, as LLaMA-Factory and Vertex AI spell them."""
     texts, reasoning, calls = [], "", []
     for part in (fold_keys(part, what) for part in parts):
         kind = str(part.get("type", "")).lower()
@@ -271,7 +282,7 @@ def _sort_parts(parts: list[Fields], what: str) -> tuple[list[Fields], str, list
 
 
 def _function_responses(turn: Fields, what: str) -> list[Message]:
-    """Vertex AI gives tools' results as the parts of a user's turn."""
+    """Return a tool message for each of the turn's parts if all are Vertex AI function responses, or else none."""
     parts = turn.get("parts")
     if not isinstance(parts, list):
         return []
@@ -280,20 +291,21 @@ def _function_responses(turn: Fields, what: str) -> list[Message]:
         return []
     del turn["parts"]
     named = (as_object(result, f"a part of {what}") for result in results)
-    messages = [_prompt("tool", {"content": result.pop("response", None), **result}, what) for result in named]
+    messages = [_input_message("tool", {"content": result.pop("response", None), **result}, what) for result in named]
     if any(message["content"] is None for message in messages):
         raise BadRow(f"the text of {what} is missing or null")
     return messages
 
 
 def _is_structured(result: Any) -> bool:
+    """Return whether a tool's result is an object or a list, other than a list of text parts."""
     if isinstance(result, list):
         return not (result and all(isinstance(part, dict) and part.get("type") == "text" for part in result))
     return isinstance(result, dict)
 
 
 def _convert_harmony(turn: Fields, what: str) -> bool:
-    """Gives a harmony message the usual fields, and returns whether its answer goes on in the next message."""
+    """Give a turn in harmony's format the usual fields, in place. Return whether its answer goes on in the next."""
     if str(turn.get("role")).startswith(_HARMONY_TOOLS):
         turn["role"], turn["name"] = "tool", turn["role"]
     channel = str(turn.get("channel")).strip().lower()
@@ -317,7 +329,7 @@ def _convert_harmony(turn: Fields, what: str) -> bool:
 
 
 def _extend_answer(answer: Message, rest: Message, what: str) -> None:
-    """Adds the next message of an answer to it."""
+    """Append the text, reasoning and calls of the next harmony message to `answer`."""
     if answer.get("weight") != rest.get("weight"):
         raise BadRow(f"{what} is marked for loss in another way than the start of its answer")
     for key in ("reasoning_content", "content"):
@@ -328,5 +340,6 @@ def _extend_answer(answer: Message, rest: Message, what: str) -> None:
 
 
 def _check_answer_complete(answer: Message, what: str) -> None:
+    """Raise `BadRow` if a harmony answer has only reasoning, and neither final text nor a call."""
     if not (answer["content"] or "tool_calls" in answer):
         raise BadRow(f'{what} is on the "analysis" channel, and no final answer or tool call follows it')
