@@ -58,6 +58,7 @@ def _lock(folder: Path) -> FileLock:
 
 
 def _checksum(key: str, examples: Path, summary: object) -> str:
+    """Hash a cache entry's key, examples and summary together."""
     return hash_json([key, hash_file(examples), summary])
 
 
@@ -73,7 +74,7 @@ def _load(folder: Path) -> Summary | None:
 
 
 def _store(folder: Path, make: Callable[[Path], Summary]) -> Summary:
-    """Have `make` write the examples in a temporary folder, then move them into `folder`. Return their summary."""
+    """Write a cache entry with `make`, by way of a temporary folder, and return its summary."""
     draft = folder.with_suffix(".partial")
     try:
         draft.mkdir(exist_ok=True)

@@ -99,9 +99,10 @@ def _version(source: Source) -> tuple[object, str]:
 
 def _indices_by_group(examples: Examples, groups: Sequence[Group], summary: Summary) -> Selection:
     """Return the indices of each group's examples."""
-    first_sources = np.cumsum([len(group.sources) for group in groups])  # Of the group after each.
-    first_rows = np.cumsum([0, *(summary.rows_by_source[str(number)] for number in range(first_sources[-1]))])
-    return np.split(np.arange(len(examples)), np.searchsorted(examples.rows, first_rows[first_sources[:-1]]))
+    source_ends = np.cumsum([len(group.sources) for group in groups])
+    rows_before_source = np.cumsum([0, *(summary.rows_by_source[str(number)] for number in range(source_ends[-1]))])
+    example_ends = np.searchsorted(examples.rows, rows_before_source[source_ends])
+    return np.split(np.arange(len(examples)), example_ends[:-1])
 
 
 def _check_rows(summary: Summary, sources: Sequence[Source], what: str, labelling: Labelling, skip_bad: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from .records import BadRow, parse_json, quoted
 
 Fields = dict[str, Any]
+_YES_OR_NO = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
 _UNTYPED_PART_KEYS = {"text", "thought", "thoughtsignature", "thought_signature"}
 
 
@@ -98,6 +99,13 @@ def as_truth(value: Any) -> bool | None:
     if isinstance(value, str):
         return {"true": True, "false": False}.get(value.strip().lower())
     return value if isinstance(value, bool) else None
+
+
+def yes_or_no(value: Any) -> bool | None:
+    """Return 0, 1, true, false, "yes" or "no", also as text, as a bool. Return None for anything else."""
+    if isinstance(value, str):
+        return _YES_OR_NO.get(value.strip().lower())
+    return bool(value) if value in (0, 1) else None
 
 
 def take(fields: Fields, *names: str) -> Any:

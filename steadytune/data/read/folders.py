@@ -21,7 +21,7 @@ from .files import format_stem, format_suffix, is_txt
 logger = logging.getLogger(__name__)
 
 _ARROW_SUFFIXES = (".arrow", ".arrows", ".feather")
-_ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", *_ARROW_SUFFIXES)
+_DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", *_ARROW_SUFFIXES, ".txt")
 _DATASET_INFO = "dataset_info.json"
 _NOTES = re.compile(r"(readme|license|licence|notice|copying|changelog|requirements)\b", re.IGNORECASE)
 # A folder that holds one of these is a run's output, a model or a cache of tokens.
@@ -101,11 +101,8 @@ class DataFolder:
         named = self._named_by(getattr(self._config, flag))
         splits = _splits_by_path(self._root, self._paths)
         untrained = {path: split for path, split in splits.items() if path.resolve() not in (trained or ())}
-        like_training = [
-            path
-            for path in splits
-            if splits[path] not in HELD_OUT_SPLITS and _is_named_like_training_data(path, self._root)
-        ]
+        not_held_out = [path for path in splits if splits[path] not in HELD_OUT_SPLITS]
+        like_training = [path for path in not_held_out if _is_named_like_training_data(path, self._root)]
         # A dataset with a single split calls it "train", whatever it is for.
         has_training_data = untrained != splits or 0 < len(like_training) < len(splits)
         may_have_been_trained_on = trained is None and len(set(splits.values())) > 1
@@ -153,7 +150,7 @@ class DataFolder:
         listings = {reason: _listing(paths, root) for reason, paths in self._skipped.items() if paths}
         skipped = "".join(f" Skipped ({reason}): {listing}." for reason, listing in listings.items())
         if not (chosen or named):
-            kinds = ", ".join([*_ROW_SUFFIXES, ".txt"])
+            kinds = ", ".join(_DATA_SUFFIXES)
             raise UserError(f"The folder {root} holds no data files to read ({kinds}; plain, .gz or .zst).{skipped}")
         logger.info("The data in %s is %s.%s", root, _listing(chosen, root) or "all named by itself", skipped)
 
@@ -187,12 +184,8 @@ class DataFolder:
         if path.is_dir():
             return self._reason_to_skip_folder(path)
         suffix = format_suffix(path)
-        if (
-            not path.is_file()
-            or suffix not in (*_ROW_SUFFIXES, ".txt")
-            or (suffix == ".txt" and _NOTES.match(path.name))
-            or path.name == _DATASET_INFO
-        ):
+        describes_data = path.name == _DATASET_INFO or (suffix == ".txt" and _NOTES.match(path.name))
+        if describes_data or suffix not in _DATA_SUFFIXES or not path.is_file():
             return "not data"
         if suffix == ".arrow" and self._is_datasets_cache(path):
             return _OUTPUT
@@ -205,6 +198,7 @@ class DataFolder:
         return file.name.startswith("cache-") or (file.parent != self._root and (file.parent / _DATASET_INFO).exists())
 
     def _reason_to_skip_folder(self, folder: Path) -> str | None:
+        """Return why a subfolder is skipped, as a repeated link or as output, or None if it is searched."""
         target = folder.resolve()
         root = self._root.resolve()
         links_back = folder.is_symlink() and (target.is_relative_to(root) or root.is_relative_to(target))
@@ -244,12 +238,10 @@ def _listing(paths: Collection[Path], folder: Path | None = None) -> str:
 def _splits_by_path(folder: Path, paths: list[Path]) -> dict[Path, str | None]:
     """Map each path to the held-out split that its name or a folder's name gives, to `_AMBIGUOUS`, or to None."""
     names = {path: _name_parts(path, folder) for path in paths}
-    all_names = {name for own in names.values() for name in own}
-    in_lower_case = {name.lower() for name in all_names}
-    split_of = {name: _split_from_name(name, in_lower_case) for name in all_names}
+    all_names = {name.lower() for own in names.values() for name in own}
     splits = {}
     for path in paths:
-        on_the_way = {split_of[name] for name in names[path]}
+        on_the_way = {_split_from_name(name, all_names) for name in names[path]}
         splits[path] = next((split for split in (*HELD_OUT_SPLITS, _AMBIGUOUS) if split in on_the_way), None)
     return splits
 

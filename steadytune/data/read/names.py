@@ -174,6 +174,7 @@ def _trl_ignores_text_field(fields: Fields) -> bool:
 
 
 def _path_root(path: str) -> str:
+    """Return the first key of a dotted path: "info" for "info.answer"."""
     return path.partition(".")[0]
 
 
@@ -188,7 +189,7 @@ def _lift_nested(fields: Fields, pairs: list[tuple[str, str]]) -> set[str]:
 
 
 def _rename(fields: Fields, pairs: list[tuple[str, str]], displaced: list[str], unused: set[str]) -> None:
-    """Give `fields` our names by `pairs`, and remove the `displaced` ones. Add what is dropped to `unused`."""
+    """Rename `fields` in place by `pairs`, and remove the `displaced` ones. Add what is dropped to `unused`."""
     values = {theirs: fields.pop(theirs) for _, theirs in pairs if theirs in fields}
     unused.update(name for name in displaced if is_filled(fields.pop(name, None)))
     for ours, theirs in pairs:

@@ -7,6 +7,7 @@ MAX_ROW_CHARS = 16_000_000
 MAX_DEPTH = 64
 MAX_MESSAGES = 2_000
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
+TOO_MANY_MESSAGES = f"the row has more than the limit of {MAX_MESSAGES:,} messages"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from .fields import Fields, as_list, as_object, as_text, as_truth, describe_type, fold_keys, is_filled, take
+from .fields import Fields, as_list, as_object, as_text, as_truth, describe_type, fold_keys, is_filled, take, yes_or_no
 from .names import (
     ANSWERS,
     CHATS,
@@ -21,22 +21,11 @@ from .names import (
     RowNotes,
     columns_advice,
 )
-from .records import MAX_MESSAGES, BadRow, Cell, Document, UnclearRow, parse_json, quoted
+from .records import MAX_MESSAGES, TOO_MANY_MESSAGES, BadRow, Cell, Document, UnclearRow, parse_json, quoted
 from .thoughts import split_thought
 from .tokens import LOSS_MASKS, Tokens, read_tokens
 from .tools import Message
-from .turns import (
-    LOSS_MARKS,
-    OTHER_FIELDS,
-    ROLE_NAMES,
-    TOO_MANY_MESSAGES,
-    TurnReader,
-    exchange,
-    is_answer,
-    refuse_media,
-    role_of,
-    yes_or_no,
-)
+from .turns import LOSS_MARKS, OTHER_FIELDS, ROLE_NAMES, TurnReader, exchange, is_answer, refuse_media, role_of
 
 _ANY_PROMPT = (*PROMPTS, *INPUTS, "query")
 _ZEROS = (0, "0", "0.0")
@@ -44,8 +33,8 @@ _LONG_QUERY = 20  # Characters.
 _CANDIDATE_IDS = ("0", "1", "2", "A", "B")  # How rows that have a field for each candidate say which one won.
 # Messages as text, in JSON or as Python prints them. Other JSON can have keys such as "from" or "value" too.
 _OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
-_SPELLED_ROLE = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
-_SPELLED_CONTENT = re.compile(r"""["'](content|value|text|parts|tool_calls)["']\s*:""", re.IGNORECASE)
+_ROLE_IN_TEXT = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
+_CONTENT_IN_TEXT = re.compile(r"""["'](content|value|text|parts|tool_calls)["']\s*:""", re.IGNORECASE)
 
 
 @dataclass
@@ -81,9 +70,8 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
         if not filled and options.names_in_row(row) & {"text"}:
             return None
         if notes.absent:
-            raise BadRow(
-                f"the row has no field {quoted(notes.absent[0], 80)}, which --columns names: {columns_advice(row)}"
-            )
+            absent = quoted(notes.absent[0], 80)
+            raise BadRow(f"the row has no field {absent}, which --columns names: {columns_advice(row)}")
         raise BadRow(_why_no_shape(fields, filled, row))
     turns = TurnReader(options, notes)
     contents = shape.read(fields, turns)
@@ -96,7 +84,7 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
     return [] if conversations and not all(ratings.values()) else contents
 
 
-def names_a_shape(columns: Iterable[str], options: ReadOptions) -> bool:
+def is_known_header(columns: Iterable[str], options: ReadOptions) -> bool:
     """Return whether a table with these column names fits a known row shape."""
     names = options.names_in_row(columns)
     return any(shape.fits(names) for shape in _SHAPES if shape.can_be_a_header)
@@ -118,7 +106,7 @@ def _take_ratings(fields: Fields) -> dict[str, bool]:
     return ratings
 
 
-def _refuse_marks(fields: Fields) -> None:
+def _refuse_row_loss_marks(fields: Fields) -> None:
     """Raise `UnclearRow` for a field beside a conversation that may say that some or all of it is not to be learned."""
     if fields.get("label") in _ZEROS:
         raise UnclearRow(
@@ -147,9 +135,8 @@ def _other_prompts(conversation: Conversation, others: Fields) -> list[str]:
     names = [name for name in _ANY_PROMPT if name in others and name != "prompt"]
     if not names:
         return []
-    all_text = _normalized(
-        " ".join([*(message["content"] or "" for message in conversation.messages), conversation.input])
-    )
+    texts = [message["content"] or "" for message in conversation.messages]
+    all_text = _normalized("".join(texts) + conversation.input)
     return [name for name in names if any(_normalized(text) not in all_text for text in _texts_in(others[name]))]
 
 
@@ -192,7 +179,7 @@ def _add_row_fields(conversations: list[Conversation], fields: Fields, turns: Tu
         conversation.tools, conversation.template_kwargs = tools, template_kwargs
         conversation.other_fields, conversation.notes = others, turns.notes
         conversation.other_prompts = _other_prompts(conversation, others)
-    _refuse_marks(fields)
+    _refuse_row_loss_marks(fields)
 
 
 def _template_kwargs(given: Any) -> dict[str, Any]:
@@ -237,9 +224,9 @@ def _holds_messages(value: Any) -> bool:
 
 def _is_messages_text(value: Any, first_role: str | None = None) -> bool:
     """Return whether `value` is text that looks like one or more messages, opening with `first_role` if given."""
-    if not (isinstance(value, str) and _OPENS_A_MESSAGE.match(value) and _SPELLED_CONTENT.search(value)):
+    if not (isinstance(value, str) and _OPENS_A_MESSAGE.match(value) and _CONTENT_IN_TEXT.search(value)):
         return False
-    match = _SPELLED_ROLE.search(value)
+    match = _ROLE_IN_TEXT.search(value)
     role = ROLE_NAMES.get(match[1].lower()) if match else None
     return role is not None and first_role in (None, role)
 
@@ -291,7 +278,7 @@ def _reply(value: Any, prompt: list[Message], turns: TurnReader, key: str) -> li
     if not _holds_messages(value):
         return [{"role": "assistant", "content": as_text(value, f'"{key}"')}]
     reply = turns.read(value, key)
-    ignored = {OTHER_FIELDS: None}
+    ignored = {OTHER_FIELDS: None}  # A repeated turn may differ in its fields of unknown name.
     repeats = [turn | ignored for turn in reply[: len(prompt)]] == [turn | ignored for turn in prompt]
     return reply[len(prompt) :] if repeats else reply
 
@@ -337,8 +324,8 @@ def _prompt_and_answer(fields: Fields, answer: Any, turns: TurnReader, answer_ke
     prompt = take(fields, *PROMPTS)
     if not is_filled(prompt) and "query" in fields:
         prompt = fields.pop("query")
-    if spelled := _prompt_as_messages(prompt, answer):
-        prompt, answer = spelled, _parse_if_messages(answer, answer_key)
+    if messages := _prompt_as_messages(prompt, answer):
+        prompt, answer = messages, _parse_if_messages(answer, answer_key)
     elif _is_cell_of_answers(answer):
         answer = _parse_if_messages(answer, answer_key)
     if _holds_messages(prompt):
@@ -361,7 +348,7 @@ def _add_reasoning(answer: Message, fields: Fields) -> None:
 
 
 def _prompt_as_messages(prompt: Any, answer: Any) -> list[Any] | None:
-    """Parse a prompt that is messages as JSON text. Return None if it is meant as text, as a transcript is."""
+    """Parse a prompt that is messages as JSON text. Return None for other text, or a transcript to judge."""
     if not _is_messages_text(prompt):
         return None
     try:
@@ -384,12 +371,12 @@ def _is_cell_of_answers(answer: Any) -> bool:
 def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnReader, answer_key: str) -> Conversation:
     """Build a conversation from a prompt that is text, the row's input and history, and `answer`."""
     instruction = as_text("" if prompt is None else prompt, "the instruction")
-    extra = take(fields, *INPUTS)
-    extra = as_text("" if extra is None else extra, '"input"')
+    input_text = take(fields, *INPUTS)
+    input_text = as_text("" if input_text is None else input_text, '"input"')
     query = fields.get("query")
-    if not extra and isinstance(query, str | int | float) and not _repeats(str(query), instruction):
-        extra = as_text(fields.pop("query"), '"query"')
-    if not (instruction or extra):
+    if not input_text and isinstance(query, str | int | float) and not _repeats(str(query), instruction):
+        input_text = as_text(fields.pop("query"), '"query"')
+    if not (instruction or input_text):
         raise BadRow('the prompt ("instruction" or "prompt") is missing or empty')
     messages: list[Message] = []
     for pair in as_list(fields.pop("history", None), '"history"'):
@@ -397,10 +384,10 @@ def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnRe
             raise BadRow('"history" must be a list of [prompt, answer] pairs')
         messages += exchange(pair[0], pair[1], 'a pair in "history"')
     if _holds_messages(answer):
-        question = {"role": "user", "content": "\n\n".join(filter(None, [instruction, extra]))}
+        question = {"role": "user", "content": "\n\n".join(filter(None, [instruction, input_text]))}
         return Conversation("chat", [*messages, question, *_reply(answer, [question], turns, answer_key)])
-    messages += exchange(instruction or extra, answer, "the row")
-    return Conversation("instruction", messages, input=extra if instruction else "")
+    messages += exchange(instruction or input_text, answer, "the row")
+    return Conversation("instruction", messages, input=input_text if instruction else "")
 
 
 class _Shape(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TextIO
 from ...errors import UserError
 from .names import ROW_FIELDS, ReadOptions, columns_advice
 from .records import MAX_ROW_CHARS, TOO_LONG, BadRow, Cell, Record, quoted
-from .shapes import names_a_shape
+from .shapes import is_known_header
 
 _DELIMITERS = ",\t;|"
 _MAX_TITLE_ROWS = 50
@@ -91,7 +91,7 @@ def _find_header(head: str, options: ReadOptions) -> _Header | None:
         rows = _csv_reader(head, delimiter)
         above: list[list[str]] = []
         for cells in islice(rows, _MAX_TITLE_ROWS):
-            if names_a_shape(cells, options):
+            if is_known_header(cells, options):
                 number = rows.line_num
                 line = io.StringIO(head, newline="").readlines()[number - 1]
                 padded = len(cells) > 1 and line.count(delimiter + " ") >= len(cells) - 1
@@ -129,6 +129,7 @@ def _is_among_rows(header: _Header, options: ReadOptions) -> bool:
 
 
 def _count_filled(cells: list[str]) -> int:
+    """Return the number of cells that are not blank."""
     return sum(1 for cell in cells if cell.strip())
 
 

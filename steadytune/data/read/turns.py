@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
-from .fields import Fields, as_list, as_object, as_text, fold_keys, is_filled, take
+from .fields import Fields, as_list, as_object, as_text, fold_keys, is_filled, take, yes_or_no
 from .names import CONTENTS, LOSS, NO_LOSS, REASONINGS, ROLES, ReadOptions, RowNotes
-from .records import MAX_MESSAGES, BadRow, UnclearRow, quoted
+from .records import MAX_MESSAGES, TOO_MANY_MESSAGES, BadRow, UnclearRow, quoted
 from .tools import Message, ToolReader
 
 ROLE_NAMES = {
@@ -19,7 +19,6 @@ ROLE_NAMES = {
 # A turn with no role may hold a prompt and its answer under one of these pairs of keys.
 _EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("query", "response"))
 LOSS_MARKS = ("weight", LOSS, "loss_weight", "loss_mask", "loss_scale", "train", "trainable")
-_YES_OR_NO = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
 _COUNTER = re.compile(r"(.*[_ -])?(id|idx|index|number|turn|round|step)")  # 0 for one answer, and 1 for the next.
 _ABOUT_LOSS = re.compile("mask|loss|train|learn|skip|ignore")
 OTHER_FIELDS = "other_fields"  # The key under which a message keeps its turn's fields of unknown name.
@@ -28,7 +27,6 @@ _MEDIA = {
     **dict.fromkeys(("video", "videos"), "video"),
     **dict.fromkeys(("audio", "audios"), "audio"),
 }
-TOO_MANY_MESSAGES = f"the row has more than the limit of {MAX_MESSAGES:,} messages"
 # In OpenAI's harmony format one answer is several messages, each on a channel.
 _HARMONY_CHANNELS = ("analysis", "commentary", "final")
 _HARMONY_TOOLS = "functions."  # The namespace of the tools that a row declares.
@@ -172,7 +170,7 @@ class TurnReader:
         return message
 
     def _read_marks_and_others(self, turn: Fields, message: Message, what: str) -> None:
-        """Apply the turn's loss marks to the message, and keep its other fields there."""
+        """Apply the turn's loss marks to the message, and store its fields of unknown name there."""
         for key in (*LOSS_MARKS, NO_LOSS):
             if is_filled(value := turn.pop(key, None)):
                 self._apply_mark(key, value, message, what)
@@ -207,13 +205,6 @@ class TurnReader:
             values = {yes_or_no(answer.get(name)) for answer in answers}
             if is_flag and (_ABOUT_LOSS.search(name) or len(values) > 1) and not _COUNTER.fullmatch(name):
                 self.notes.possible_marks.add(name)
-
-
-def yes_or_no(value: Any) -> bool | None:
-    """Return 0, 1, true, false, "yes" or "no", also as text, as a bool. Return None for anything else."""
-    if isinstance(value, str):
-        return _YES_OR_NO.get(value.strip().lower())
-    return bool(value) if value in (0, 1) else None
 
 
 def _is_plain_message(item: Any) -> bool:
