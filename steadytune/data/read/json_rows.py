@@ -63,7 +63,11 @@ def _records(text: str, spans: Iterator[_Span], name: str) -> Iterator[Record]:
             value = text[start:end] if end - start <= MAX_ROW_CHARS else BadRow(TOO_LONG)
             yield Record(f"line {line}, {row_place(row)}", value, end - start)
     except json.JSONDecodeError as error:
-        cause = describe_json_error(error) if error.pos < len(text) else "the file ends before its closing bracket"
+        cause = describe_json_error(error)
+        if error.pos == len(text):
+            cause = "the file ends before its closing bracket"
+        elif cause == "expecting value" and text[error.pos] == "]":  # Python says so itself from 3.13 on.
+            cause = "illegal trailing comma before end of array"
         raise UserError(f"{name}, line {error.lineno}: not valid JSON: {cause}. Its rows cannot be read.") from None
 
 

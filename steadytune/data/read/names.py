@@ -89,6 +89,8 @@ class ReadOptions:
 
         `keys` include those of null fields, so that a null "solution" does not let an "answer" stand in for it.
         """
+        if not (self.pairs or self.text_field):
+            return
         pairs = [(ours, theirs) for ours, theirs in self.pairs if ours not in _INNER_SYNONYMS]
         if self.text_field and not _trl_ignores_text_field(fields):
             pairs.append(("text", self.text_field))

@@ -90,7 +90,8 @@ class TurnReader:
     def _fields(self, item: Any, what: str) -> Fields:
         """Return one turn's fields, with lower-case keys and --columns applied. Raise `BadRow` for media."""
         turn = as_object(item, what)
-        self._options.apply_to_turn(turn, self.notes)
+        if self._options.pairs:
+            self._options.apply_to_turn(turn, self.notes)
         refuse_media(turn, what)
         return turn
 

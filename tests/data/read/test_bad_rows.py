@@ -64,7 +64,7 @@ BAD_FILES = [
     (f'[\n{GOOD},\n{{"foo": 1}}\n]', "line 3, row 1 (from 0): no known shape"),
     (f"[\n{GOOD}\n{GOOD}]", "line 3: not valid JSON: expecting ',' delimiter"),
     (f"[\n{GOOD},\n{GOOD[:26]}", "line 3: not valid JSON: unterminated string"),
-    (f"[\n{GOOD},]", "line 2: not valid JSON: "),
+    (f"[\n{GOOD},]", "line 2: not valid JSON: illegal trailing comma"),
     (f"[\n{GOOD}", "the file ends before its closing bracket"),
     (DEEP, "nested deeper"),
     ('prompt,completion\n"two\nlines",a\nq,1,5\n', "line 4: the header has 2 cells and the row 3"),
