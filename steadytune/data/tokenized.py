@@ -123,8 +123,8 @@ def _check_rows(summary: Summary, sources: Sequence[Source], what: str, labellin
         if counts["too_long"]:
             report += (
                 f"\nThe model's context of {labelling.context:,} tokens is too short for "
-                f"{counted(counts['too_long'], 'row')}. --model_max_length {labelling.context} cuts rows to it, and a "
-                "larger value turns on RoPE scaling."
+                f"{counted(counts['too_long'], 'row')}. --model_max_length {labelling.context} cuts rows to it, "
+                "and a larger value turns on RoPE scaling."
             )
         if bad == counts["rows"] and not counts["too_long"]:
             raise UserError(report)

@@ -105,7 +105,9 @@ def _checked_header(head: str, name: str, options: ReadOptions) -> _Header:
     """Return the table's header. Raise `UserError` if it has none."""
     header = _find_header(head, options)
     if header is None:
-        first_rows = [next(filter(_count_filled, _csv_reader(head, delimiter)), []) for delimiter in _DELIMITERS]
+        first_rows: list[list[str]] = [
+            next(filter(_count_filled, _csv_reader(head, delimiter)), []) for delimiter in _DELIMITERS
+        ]
         first_row = max(first_rows, key=len)
         raise UserError(
             f"{name} is not JSON, JSON Lines, Parquet or Arrow, nor a table with a known header. If it has no header, "
