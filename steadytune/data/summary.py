@@ -24,51 +24,52 @@ class Summary:
     template_kwargs: Counter[str] = field(default_factory=Counter)  # Answers by their template's arguments, as JSON.
     # The first bad rows: the source's number, as a cached file may have moved, and "place: cause".
     problems: list[tuple[int, str]] = field(default_factory=list)
-    unclear: dict[str, tuple[int, str]] = field(default_factory=dict)  # For each doubt, its first source and place.
+    unclear: dict[str, tuple[int, str]] = field(default_factory=dict)  # For each cause, its first source and place.
 
     @property
     def chats(self) -> int:
+        """Return the number of conversations that came as lists of turns."""
         return self.counts["chat"] + self.counts["sharegpt"]
 
     @property
     def templated(self) -> bool:
+        """Return whether any row follows the chat template, unlike plain text and token ids."""
         return self.chats + self.counts["instruction"] + self.counts["rendered"] > 0
 
     @property
-    def lost_share(self) -> float:
-        return self.counts["tokens_lost"] / max(self.counts["tokens_lost"] + self.counts["tokens_kept"], 1)
-
-    @property
     def lost_tokens(self) -> str:
-        """Text far past the max length is not tokenized, so its tokens are estimated from its characters."""
-        about = "about " if self.counts["estimated"] else ""
-        return f"{about}{self.counts['tokens_lost']:,} tokens ({self.lost_share:.1%})"
+        """Describe how many tokens truncation lost, as in "120 tokens (3.5%)"."""
+        lost, kept = self.counts["tokens_lost"], self.counts["tokens_kept"]
+        about = "about " if self.counts["estimated"] else ""  # Text far past the max length is not tokenized.
+        return f"{about}{lost:,} tokens ({lost / max(lost + kept, 1):.1%})"
 
     def note_row(self, notes: RowNotes) -> None:
+        """Count one row's events, and its renamed, passed-on and unused fields."""
         self.counts.update(notes.events)
         self.renamed.update(notes.renamed)
-        if notes.passed_on or notes.in_functions:
-            names = [*sorted(notes.passed_on), *(f"{name} (in tools or calls)" for name in sorted(notes.in_functions))]
-            tally(self.passed_on, ((name[:60], 1) for name in names))
-        if notes.unused or notes.unused_in_turns:
-            names = [*sorted(notes.unused), *(f"{name} (in turns)" for name in sorted(notes.unused_in_turns))]
-            tally(self.unused, ((name[:60] or "(no name)", 1) for name in names))
+        passed_on = [*sorted(notes.passed_on), *(f"{name} (in tools or calls)" for name in sorted(notes.in_functions))]
+        tally(self.passed_on, ((name[:60], 1) for name in passed_on))
+        unused = [*sorted(notes.unused), *(f"{name} (in turns)" for name in sorted(notes.unused_in_turns))]
+        tally(self.unused, ((name[:60] or "(no name)", 1) for name in unused))
 
     def note_bad_row(self, source: int, place: str, error: BadRow) -> None:
+        """Count a bad row, and keep its place and cause if it is among the first."""
         self.counts["bad"] += 1
         cause = str(error).encode(errors="backslashreplace").decode()
         if isinstance(error, UnclearRow):
             self.counts["unclear"] += 1
-            self._note_doubt(cause, source, place)
+            self._note_unclear(cause, source, place)
         elif len(self.problems) < _SHOWN_ROWS:
             self.problems.append((source, f"{place}: {cause}"))
 
     def joined(self, other: "Summary | None") -> "Summary":
+        """Return a new summary that adds up this one and `other`."""
         both = deepcopy(self)
         both.add(other or Summary())
         return both
 
     def add(self, later: "Summary") -> None:
+        """Add the summary of later rows to this one, in place."""
         self.counts.update(later.counts)
         self.literals.update(later.literals)
         self.renamed.update(later.renamed)
@@ -79,15 +80,16 @@ class Summary:
         tally(self.template_kwargs, later.template_kwargs.items())
         self.problems = (self.problems + later.problems)[:_SHOWN_ROWS]
         for cause, (source, place) in later.unclear.items():
-            self._note_doubt(cause, source, place)
+            self._note_unclear(cause, source, place)
 
-    def _note_doubt(self, cause: str, source: int, place: str) -> None:
+    def _note_unclear(self, cause: str, source: int, place: str) -> None:
+        """Keep the first place of each kind of unclear row, up to a limit."""
         if len(self.unclear) < _SHOWN_ROWS:
             self.unclear.setdefault(cause, (source, place))
 
 
 def tally(counter: Counter[str], counts: Iterable[tuple[str, int]]) -> None:
-    """Adds to a counter that stops taking new keys once it has many."""
+    """Add `counts` to a counter that stops taking new keys once it has many."""
     for key, count in counts:
         if key in counter or len(counter) < _MOST_KEYS:
             counter[key] += count

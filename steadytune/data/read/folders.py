@@ -1,6 +1,4 @@
-"""Finds the data in a folder, and names everything else in it.
-
-Tells from their names which of a folder's files to train on, and which to evaluate on.
+"""Finds the data files in a folder, and tells from their names which to train on and which to evaluate on.
 
 A name is plainly a split if it is one of the Hub's keywords, as in `test.jsonl`, `dev/` and
 `test-00000-of-00002.parquet`, or if it differs from a training file's name only in such a keyword, as `chats_val.jsonl`
@@ -11,18 +9,19 @@ Such names are ambiguous, and the user is asked.
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import filterfalse
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
+from ...config import Config
 from ...errors import RefusedData, UserError
+from ..cache import cache_root
 from ..result_file import LABEL_FIELDS, PREDICTION_FIELDS, is_result_file
-from .files import format_stem, format_suffix
+from .files import format_stem, format_suffix, is_txt
 
 logger = logging.getLogger(__name__)
 
 _ARROW_SUFFIXES = (".arrow", ".arrows", ".feather")
-_ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", *_ARROW_SUFFIXES)
+_DATA_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", *_ARROW_SUFFIXES, ".txt")
 _DATASET_INFO = "dataset_info.json"
 _NOTES = re.compile(r"(readme|license|licence|notice|copying|changelog|requirements)\b", re.IGNORECASE)
 # A folder that holds one of these is a run's output, a model or a cache of tokens.
@@ -38,146 +37,7 @@ _OUTPUT_NAMES = re.compile(
 )
 _OUTPUT = "a run's output, a model or a cache"
 _DOWNLOADS = ("models--", "datasets--")
-_SHOWN = 10
-
-
-def is_saved_dataset(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote it."""
-    is_one_split = (folder / "state.json").is_file() and (folder / _DATASET_INFO).is_file()
-    return is_one_split or has_splits(folder)
-
-
-def has_splits(folder: Path) -> bool:
-    """Whether `save_to_disk` wrote it for a `DatasetDict`."""
-    return (folder / "dataset_dict.json").is_file()
-
-
-def data_in(
-    folder: Path,
-    written_to: Iterable[Path],
-    choose: Callable[[list[Path]], list[Path]],
-    is_named: Callable[[Path], bool],
-) -> list[Path]:
-    """The data files and saved datasets below `folder`, by path.
-
-    `written_to` are this run's output and caches. `choose` keeps those that are of the wanted split. It may keep none
-    if the flag that gave the folder reads some of its files anyway, which `is_named` tells.
-    """
-    walk = _Walk(folder, {path.resolve() for path in written_to})
-    found = list(walk.entries(folder))
-    # Beside other data, these are more often a copy of it or notes on it than part of it.
-    for kind, is_of_kind in (("--dump_labels output", _is_label_dump), ("text", _is_text)):
-        doubtful = set(filter(is_of_kind, found))
-        if len(doubtful) < len(found):
-            walk.skipped[f"{kind} beside other data, read only if you name the file"] = sorted(doubtful)
-            found = [path for path in found if path not in doubtful]
-    copies = _arrow_copies(found)
-    walk.skipped["Arrow beside a file of the same name, read only if you name it"] = sorted(copies)
-    found = [path for path in found if path not in copies]
-    chosen = choose(found)
-    left = set(found) - set(chosen)
-    walk.skipped["named by itself"] = sorted(filter(is_named, left))
-    walk.skipped["of another split, read only if you name it"] = sorted(filterfalse(is_named, left))
-    skipped = "".join(
-        f" Skipped ({reason}): {listing(paths, folder)}." for reason, paths in walk.skipped.items() if paths
-    )
-    if not chosen and not any(map(is_named, left)):
-        kinds = ", ".join([*_ROW_SUFFIXES, ".txt"])
-        raise UserError(f"The folder {folder} holds no data files to read ({kinds}; plain, .gz or .zst).{skipped}")
-    logger.info("The data in %s is %s.%s", folder, listing(chosen, folder) or "all named by itself", skipped)
-    return chosen
-
-
-def _is_text(path: Path) -> bool:
-    return path.is_file() and format_suffix(path) == ".txt"
-
-
-def _is_label_dump(path: Path) -> bool:
-    return is_result_file(path, LABEL_FIELDS)
-
-
-def _arrow_copies(paths: list[Path]) -> set[Path]:
-    """The Arrow files that were most likely converted from another of `paths`, as a.arrow from a.jsonl."""
-    arrow = {path for path in paths if format_suffix(path) in _ARROW_SUFFIXES}
-    others = {(path.parent, format_stem(path)) for path in paths if path not in arrow}
-    return {path for path in arrow if (path.parent, format_stem(path)) in others}
-
-
-class _Walk:
-    def __init__(self, root: Path, written_to: set[Path]) -> None:
-        self._written_to = written_to
-        self._seen = {root.resolve()}
-        self._root = root
-        self.skipped: dict[str, list[Path]] = defaultdict(list)
-
-    def entries(self, folder: Path) -> Iterator[Path]:
-        # The folder that the user named is read even if it is an output folder, all but what runs leave there.
-        beside_output = folder == self._root and self._is_output(folder)
-        for path in _children(folder):
-            if beside_output and _OUTPUT_NAMES.fullmatch(path.name):
-                self.skipped[_OUTPUT].append(path)
-            elif reason := self._reason_to_skip(path):
-                self.skipped[reason].append(path)
-            elif path.is_dir() and not is_saved_dataset(path):
-                self._seen.add(path.resolve())
-                yield from self.entries(path)
-            else:
-                yield path
-
-    def _reason_to_skip(self, path: Path) -> str | None:
-        if path.name.startswith(".") or path.name == "__MACOSX":
-            return "hidden"
-        if not path.exists():
-            return "a broken link"
-        if path.is_dir():
-            return self._reason_to_skip_folder(path)
-        suffix = format_suffix(path)
-        if (
-            not path.is_file()
-            or suffix not in (*_ROW_SUFFIXES, ".txt")
-            or (suffix == ".txt" and _NOTES.match(path.name))
-            or path.name == _DATASET_INFO
-        ):
-            return "not data"
-        if suffix == ".arrow" and self._is_datasets_cache(path):
-            return _OUTPUT
-        if is_result_file(path, PREDICTION_FIELDS):
-            return "--predictions output"
-        return None
-
-    def _is_datasets_cache(self, file: Path) -> bool:
-        """Whether `datasets` wrote this Arrow file for `map`, or for `load_dataset` in a folder that was not named."""
-        return file.name.startswith("cache-") or (file.parent != self._root and (file.parent / _DATASET_INFO).exists())
-
-    def _reason_to_skip_folder(self, folder: Path) -> str | None:
-        target = folder.resolve()
-        root = self._root.resolve()
-        links_back = folder.is_symlink() and (target.is_relative_to(root) or root.is_relative_to(target))
-        if links_back or target in self._seen:
-            return "a second way to the same folder"
-        if folder.name.startswith(_DOWNLOADS) or self._is_output(folder):
-            return _OUTPUT
-        return None
-
-    def _is_output(self, folder: Path) -> bool:
-        if folder.resolve() in self._written_to:
-            return True
-        return any(_SIGNS_OF_OUTPUT.fullmatch(path.name) for path in _children(folder))
-
-
-def _children(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.iterdir())
-    except OSError as error:
-        raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from None
-
-
-def listing(paths: list[Path], folder: Path | None = None) -> str:
-    """The first few paths for a message, relative to `folder` if there is one."""
-    names = ", ".join(str(path.relative_to(folder) if folder else path) for path in paths[:_SHOWN])
-    return names if len(paths) <= _SHOWN else f"{names} and {len(paths) - _SHOWN:,} more"
-
-
+_MAX_LISTED = 10
 HELD_OUT_SPLITS = ("test", "validation")
 _AMBIGUOUS = "ambiguous"
 _SHARD = re.compile(r"-\d+-of-\d+(-[0-9a-f]{4,}$)?|([-_. ](part|shard)?[-_]?\d+)+$")
@@ -189,79 +49,211 @@ _SUGGESTS_HELD_OUT = re.compile(_COMPOUND.format("test(ing)?|eval(uation)?|val(i
 _SUGGESTS_TRAINING = re.compile(_COMPOUND.format("train(ing|val|dev)?"))
 
 
-def to_train_on(folder: Path, paths: list[Path], named: Collection[Path]) -> list[Path]:
-    """Choose the training data among `paths`, which are in `folder`: all that is not held out.
-
-    `named` are those that a flag names by themselves, which settles what they are.
-    """
-    splits = _splits(folder, paths)
-    _refuse_ambiguous(
-        folder,
-        [path for path in paths if splits[path] == _AMBIGUOUS and path not in named],
-        "Add each to --data_path to train on it, or to --eval_data_path to evaluate on it, or move it out of the "
-        "folder.",
-    )
-    return [path for path in paths if splits[path] is None]
+def is_saved_dataset(folder: Path) -> bool:
+    """Return whether `datasets`' `save_to_disk` wrote this folder."""
+    is_one_split = (folder / "state.json").is_file() and (folder / _DATASET_INFO).is_file()
+    return is_one_split or has_splits(folder)
 
 
-def to_evaluate_on(
-    folder: Path, paths: list[Path], named: Collection[Path], trained: Collection[Path] | None, flag: str
-) -> list[Path]:
-    """Choose the test split, or else the validation split, if `folder` holds training data too. Otherwise all of it.
+def has_splits(folder: Path) -> bool:
+    """Return whether `save_to_disk` wrote this folder for a `DatasetDict`."""
+    return (folder / "dataset_dict.json").is_file()
 
-    `trained` are the paths that this run trains on. None stands for an earlier run, which may have trained on any
-    file that is not held out. `named` is as for `to_train_on`, and `flag` is the one that gave the folder.
-    """
-    splits = _splits(folder, paths)
-    training = [path for path in paths if splits[path] not in HELD_OUT_SPLITS and _suggests_training(path, folder)]
-    # A dataset with a single split calls it "train", whatever it is for.
-    has_training_data = bool(trained) or 0 < len(training) < len(paths)
-    may_have_been_trained_on = trained is None and len({splits[path] for path in paths}) > 1
-    if not (has_training_data or may_have_been_trained_on):
-        return paths
-    left = [path for path in paths if path not in (trained or ())]
-    advice = f"Give {flag} the files to evaluate on, in place of the folder."
-    _refuse_ambiguous(folder, [path for path in left if splits[path] == _AMBIGUOUS and path not in named], advice)
-    for split in HELD_OUT_SPLITS:
-        if chosen := [path for path in left if splits[path] == split]:
-            return chosen
-    if saved := [path for path in paths if any((path / split).is_dir() for split in HELD_OUT_SPLITS)]:
-        return saved  # Each is a saved dataset, of which only the held-out split is read.
-    if not named:
-        raise RefusedData(
-            f"{folder} holds training data, and no test or validation split beside it: {listing(paths, folder)}. "
-            f"{advice}"
+
+class DataFolder:
+    """The data files and saved datasets below a folder, and the reason for skipping everything else."""
+
+    def __init__(self, root: Path, config: Config) -> None:
+        self._root, self._config = root, config
+        own_folders = (config.output_dir, config.cache_dir, config.logging_dir, cache_root(config.cache_dir))
+        self._written_to = {Path(folder).resolve() for folder in own_folders if folder}
+        self._seen = {root.resolve()}
+        self._skipped: dict[str, list[Path]] = defaultdict(list)
+        self._paths = list(self._walk(root))
+        # Beside other data, these are more often a copy of it or notes on it than part of it.
+        advice = "beside other data, read only if you name the file"
+        label_dumps = {path for path in self._paths if is_result_file(path, LABEL_FIELDS)}
+        self._skip_unless_all(label_dumps, f"--dump_labels output {advice}")
+        self._skip_unless_all({path for path in self._paths if path.is_file() and is_txt(path)}, f"text {advice}")
+        copies = _arrow_copies(self._paths)
+        self._skip_unless_all(copies, "Arrow beside a file of the same name, read only if you name it")
+
+    def choose_for_training(self) -> list[Path]:
+        """Return the paths that are neither held out by name nor given to --eval_data_path, and log the choice."""
+        trained, evaluated = self._named_by(self._config.data_path), self._named_by(self._config.eval_data_path)
+        splits = _splits_by_path(self._root, self._paths)
+        self._refuse_ambiguous(
+            {path for path in splits if splits[path] == _AMBIGUOUS} - trained - evaluated,
+            "Add each to --data_path to train on it, or to --eval_data_path to evaluate on it, or move it out of the "
+            "folder.",
         )
-    return []
+        chosen = [path for path in splits if splits[path] is None and path not in evaluated]
+        self._report_choice(chosen, trained)
+        return chosen
+
+    def choose_for_evaluation(self, trained: set[Path] | None) -> list[Path]:
+        """Return the held-out split's paths if the folder has training data too, or else all paths, and log the choice.
+
+        `trained` are the resolved paths that this run trains on. None stands for an earlier run, which may have
+        trained on any file that is not held out.
+        """
+        flag = "data_path" if trained is None else "eval_data_path"
+        named = self._named_by(getattr(self._config, flag))
+        splits = _splits_by_path(self._root, self._paths)
+        untrained = {path: split for path, split in splits.items() if path.resolve() not in (trained or ())}
+        not_held_out = [path for path in splits if splits[path] not in HELD_OUT_SPLITS]
+        like_training = [path for path in not_held_out if _is_named_like_training_data(path, self._root)]
+        # A dataset with a single split calls it "train", whatever it is for.
+        has_training_data = untrained != splits or 0 < len(like_training) < len(splits)
+        may_have_been_trained_on = trained is None and len(set(splits.values())) > 1
+        chosen = self._paths
+        if has_training_data or may_have_been_trained_on:
+            advice = f"Give --{flag} the files to evaluate on, in place of the folder."
+            chosen = self._held_out_paths(untrained, named, advice)
+        self._report_choice(chosen, named)
+        return chosen
+
+    def _held_out_paths(self, splits: dict[Path, str | None], named: set[Path], advice: str) -> list[Path]:
+        """Return the paths of the test split, or else of the validation split. Raise if there is none to evaluate."""
+        self._refuse_ambiguous({path for path in splits if splits[path] == _AMBIGUOUS} - named, advice)
+        for split in HELD_OUT_SPLITS:
+            if chosen := [path for path in splits if splits[path] == split]:
+                return chosen
+        # Of a saved dataset, only the held-out split is read.
+        saved = [path for path in self._paths if any((path / split).is_dir() for split in HELD_OUT_SPLITS)]
+        if not (saved or named):
+            raise RefusedData(
+                f"{self._root} holds training data, and no test or validation split beside it: "
+                f"{_listing(self._paths, self._root)}. {advice}"
+            )
+        return saved
+
+    def _named_by(self, given: Iterable[str]) -> set[Path]:
+        """Return the folder's data paths that `given` names by themselves or by a subfolder."""
+        root = self._root.resolve()
+        named = {Path(path).resolve() for path in given} - {root, *root.parents}
+        return {path for path in self._paths if not named.isdisjoint([path.resolve(), *path.resolve().parents])}
+
+    def _refuse_ambiguous(self, paths: set[Path], advice: str) -> None:
+        """Raise `RefusedData` if there are `paths`, whose names may or may not mean a held-out split."""
+        if paths:
+            raise RefusedData(
+                f"In {self._root}, the name does not tell whether these are held out from training: "
+                f"{_listing(paths)}. {advice}"
+            )
+
+    def _report_choice(self, chosen: list[Path], named: set[Path]) -> None:
+        """Log which paths are read and which are skipped. Raise if none is chosen, and none is `named` by itself."""
+        root, others = self._root, set(self._paths) - set(chosen)
+        self._skipped["named by itself"] += others & named
+        self._skipped["of another split, read only if you name it"] += others - named
+        listings = {reason: _listing(paths, root) for reason, paths in self._skipped.items() if paths}
+        skipped = "".join(f" Skipped ({reason}): {listing}." for reason, listing in listings.items())
+        if not (chosen or named):
+            kinds = ", ".join(_DATA_SUFFIXES)
+            raise UserError(f"The folder {root} holds no data files to read ({kinds}; plain, .gz or .zst).{skipped}")
+        logger.info("The data in %s is %s.%s", root, _listing(chosen, root) or "all named by itself", skipped)
+
+    def _skip_unless_all(self, paths: set[Path], reason: str) -> None:
+        """Move `paths` from the data to the skipped files, unless they are all the data that there is."""
+        if len(paths) < len(self._paths):
+            self._skipped[reason] += paths
+            self._paths = [path for path in self._paths if path not in paths]
+
+    def _walk(self, folder: Path) -> Iterator[Path]:
+        """Yield the data files and saved datasets below `folder` in sorted order, and record what is skipped."""
+        # The folder that the user named is read even if it is an output folder, all but what runs leave there.
+        beside_output = folder == self._root and self._is_output(folder)
+        for path in _sorted_entries(folder):
+            if beside_output and _OUTPUT_NAMES.fullmatch(path.name):
+                self._skipped[_OUTPUT].append(path)
+            elif reason := self._reason_to_skip(path):
+                self._skipped[reason].append(path)
+            elif path.is_dir() and not is_saved_dataset(path):
+                self._seen.add(path.resolve())
+                yield from self._walk(path)
+            else:
+                yield path
+
+    def _reason_to_skip(self, path: Path) -> str | None:
+        """Return why a file or subfolder is not read as data, or None if it is read."""
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            return "hidden"
+        if not path.exists():
+            return "a broken link"
+        if path.is_dir():
+            return self._reason_to_skip_folder(path)
+        suffix = format_suffix(path)
+        describes_data = path.name == _DATASET_INFO or (suffix == ".txt" and _NOTES.match(path.name))
+        if describes_data or suffix not in _DATA_SUFFIXES or not path.is_file():
+            return "not data"
+        if suffix == ".arrow" and self._is_datasets_cache(path):
+            return _OUTPUT
+        if is_result_file(path, PREDICTION_FIELDS):
+            return "--predictions output"
+        return None
+
+    def _is_datasets_cache(self, file: Path) -> bool:
+        """Return whether `datasets` cached this Arrow file for `map`, or for `load_dataset` in a subfolder."""
+        return file.name.startswith("cache-") or (file.parent != self._root and (file.parent / _DATASET_INFO).exists())
+
+    def _reason_to_skip_folder(self, folder: Path) -> str | None:
+        """Return why a subfolder is skipped, as a repeated link or as output, or None if it is searched."""
+        target = folder.resolve()
+        root = self._root.resolve()
+        links_back = folder.is_symlink() and (target.is_relative_to(root) or root.is_relative_to(target))
+        if links_back or target in self._seen:
+            return "a second way to the same folder"
+        if folder.name.startswith(_DOWNLOADS) or self._is_output(folder):
+            return _OUTPUT
+        return None
+
+    def _is_output(self, folder: Path) -> bool:
+        """Return whether the folder holds a run's output, a model or a cache."""
+        if folder.resolve() in self._written_to:
+            return True
+        return any(_SIGNS_OF_OUTPUT.fullmatch(path.name) for path in _sorted_entries(folder))
 
 
-def _refuse_ambiguous(folder: Path, paths: list[Path], advice: str) -> None:
-    if paths:
-        raise RefusedData(
-            f"In {folder}, the name does not tell whether these are held out from training: {listing(paths)}. {advice}"
-        )
+def _arrow_copies(paths: list[Path]) -> set[Path]:
+    """Return the Arrow files that were most likely converted from another of `paths`, as a.arrow from a.jsonl."""
+    arrow = {path for path in paths if format_suffix(path) in _ARROW_SUFFIXES}
+    others = {(path.parent, format_stem(path)) for path in paths if path not in arrow}
+    return {path for path in arrow if (path.parent, format_stem(path)) in others}
 
 
-def _splits(folder: Path, paths: list[Path]) -> dict[Path, str | None]:
-    """For each path, the held-out split that its name or a folder's name plainly gives, or `_AMBIGUOUS`, or None."""
-    names = {path: _names(path, folder) for path in paths}
-    all_names = {name for own in names.values() for name in own}
-    in_lower_case = {name.lower() for name in all_names}
-    split_of = {name: _split_of(name, in_lower_case) for name in all_names}
+def _sorted_entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError as error:
+        raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+
+
+def _listing(paths: Collection[Path], folder: Path | None = None) -> str:
+    """Return the first few paths as text for a message, relative to `folder` if it is given."""
+    names = ", ".join(str(path.relative_to(folder) if folder else path) for path in sorted(paths)[:_MAX_LISTED])
+    return names if len(paths) <= _MAX_LISTED else f"{names} and {len(paths) - _MAX_LISTED:,} more"
+
+
+def _splits_by_path(folder: Path, paths: list[Path]) -> dict[Path, str | None]:
+    """Map each path to the held-out split that its name or a folder's name gives, to `_AMBIGUOUS`, or to None."""
+    names = {path: _name_parts(path, folder) for path in paths}
+    all_names = {name.lower() for own in names.values() for name in own}
     splits = {}
     for path in paths:
-        found = {split_of[name] for name in names[path]}
-        splits[path] = next((split for split in (*HELD_OUT_SPLITS, _AMBIGUOUS) if split in found), None)
+        on_the_way = {_split_from_name(name, all_names) for name in names[path]}
+        splits[path] = next((split for split in (*HELD_OUT_SPLITS, _AMBIGUOUS) if split in on_the_way), None)
     return splits
 
 
-def _names(path: Path, folder: Path) -> list[str]:
-    """The names on the way from `folder` to `path`, without the file's suffixes and the numbers of shards."""
+def _name_parts(path: Path, folder: Path) -> list[str]:
+    """Return the names on the way from `folder` to `path`, without the file's suffixes and shard numbers."""
     parents = path.relative_to(folder).parts[:-1]
     return [_SHARD.sub("", name) for name in (*parents, path.name if path.is_dir() else format_stem(path))]
 
 
-def _split_of(name: str, others: set[str]) -> str | None:
+def _split_from_name(name: str, others: set[str]) -> str | None:
+    """Return "test", "validation", `_AMBIGUOUS` or None for a name. `others` may hold its twin with "train"."""
     from datasets.data_files import SPLIT_KEYWORDS
 
     held_out = {keyword: split for split in HELD_OUT_SPLITS for keyword in SPLIT_KEYWORDS[split]}
@@ -269,17 +261,17 @@ def _split_of(name: str, others: set[str]) -> str | None:
     if lower in held_out:
         return held_out[lower]
     for keyword, split in held_out.items():
-        for found in re.finditer(keyword, lower):
-            twins = {lower[: found.start()] + train + lower[found.end() :] for train in SPLIT_KEYWORDS["train"]}
+        for match in re.finditer(keyword, lower):
+            twins = {lower[: match.start()] + train + lower[match.end() :] for train in SPLIT_KEYWORDS["train"]}
             if twins & others:
                 return split if keyword in _WORD.findall(lower) else _AMBIGUOUS
     return _AMBIGUOUS if _SUGGESTS_HELD_OUT.search(_words(name)) else None
 
 
-def _suggests_training(path: Path, folder: Path) -> bool:
-    return any(_SUGGESTS_TRAINING.search(_words(name)) for name in _names(path, folder))
+def _is_named_like_training_data(path: Path, folder: Path) -> bool:
+    return any(_SUGGESTS_TRAINING.search(_words(name)) for name in _name_parts(path, folder))
 
 
 def _words(name: str) -> str:
-    """The words of a name, in lower case and between spaces: "myTest_v2" gives "my test v"."""
+    """Return the words of a name, in lower case and between spaces: "myTest_v2" gives "my test v"."""
     return " ".join(_WORD.findall(_CAMEL_CASE.sub(" ", name))).lower()

@@ -1,4 +1,4 @@
-"""What every reader yields, and the limits that every row is held to."""
+"""The records that every reader yields, the errors and limits of a row, and strict JSON parsing."""
 
 import json
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ MAX_ROW_CHARS = 16_000_000
 MAX_DEPTH = 64
 MAX_MESSAGES = 2_000
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
+TOO_MANY_MESSAGES = f"the row has more than the limit of {MAX_MESSAGES:,} messages"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
@@ -40,11 +41,11 @@ class Record(NamedTuple):
 
 
 def row_place(index: int) -> str:
-    """Name a row by its index in its source. Rows count from 0 wherever a user sees them, and a file's lines from 1."""
+    """Return how a message names the row with this index. Rows count from 0, and a file's lines from 1."""
     return f"row {index} (from 0)"
 
 
-class Decimal(float):
+class _SpelledFloat(float):
     """A JSON number that prints as it was written, so that the answer 1.50 does not become 1.5."""
 
     def __init__(self, text: str) -> None:
@@ -55,6 +56,7 @@ class Decimal(float):
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object's dict. Raise `BadRow` if a key appears twice with different values."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         for key, value in pairs:
@@ -63,10 +65,11 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(parse_float=Decimal, object_pairs_hook=_unique_keys)
+_DECODER = json.JSONDecoder(parse_float=_SpelledFloat, object_pairs_hook=_unique_keys)
 
 
 def parse_json(text: str, what: str = "the line") -> Any:
+    """Parse JSON text, keeping each float's spelling. Raise `BadRow` if it is invalid or nested too deeply."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
@@ -81,21 +84,20 @@ def parse_json(text: str, what: str = "the line") -> Any:
 
 
 def describe_json_error(error: json.JSONDecodeError) -> str:
+    """Return the decoder's message without its position, to stand inside a sentence."""
     return error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
 
 
 def _check_depth(value: Any) -> None:
-    if not isinstance(value, dict | list):
-        return
+    """Raise `BadRow` if lists and objects are nested more than `MAX_DEPTH` levels deep."""
     level = [value]
-    for _ in range(MAX_DEPTH):
-        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        level = [item for item in inner if isinstance(item, dict | list)]
-        if not level:
-            return
-    raise BadRow(TOO_DEEP)
+    for _ in range(MAX_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [item for outer in containers for item in (outer.values() if isinstance(outer, dict) else outer)]
+    if containers:
+        raise BadRow(TOO_DEEP)
 
 
 def quoted(text: str, most: int = 40) -> str:
-    """A row's own text for a message: on one line, and with nothing in it that a terminal would obey."""
+    """Return the first `most` characters in double quotes, with control characters escaped, for a message."""
     return '"' + "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:most]) + '"'

@@ -1,10 +1,11 @@
 """Turns a row of any known shape into conversations, plain text or tokens. `_SHAPES` lists the shapes."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from .fields import Fields, as_list, as_object, as_text, as_truth, fold_keys, is_filled, kind_of, take
+from .fields import Fields, as_list, as_object, as_text, as_truth, describe_type, fold_keys, is_filled, take, yes_or_no
 from .names import (
     ANSWERS,
     CHATS,
@@ -18,28 +19,22 @@ from .names import (
     TOOLS,
     ReadOptions,
     RowNotes,
-    advice,
+    columns_advice,
 )
-from .records import MAX_MESSAGES, BadRow, Cell, Document, UnclearRow, parse_json, quoted
+from .records import MAX_MESSAGES, TOO_MANY_MESSAGES, BadRow, Cell, Document, UnclearRow, parse_json, quoted
 from .thoughts import split_thought
 from .tokens import LOSS_MASKS, Tokens, read_tokens
-from .tools import Message, ToolReader
-from .turns import (
-    LOSS_MARKS,
-    TOO_MANY,
-    TurnReader,
-    exchange,
-    is_answer,
-    refuse_media,
-    role_of,
-    spells_messages,
-    without_other_fields,
-    yes_or_no,
-)
+from .tools import Message
+from .turns import LOSS_MARKS, OTHER_FIELDS, ROLE_NAMES, TurnReader, exchange, is_answer, refuse_media, role_of
 
+_ANY_PROMPT = (*PROMPTS, *INPUTS, "query")
 _ZEROS = (0, "0", "0.0")
 _LONG_QUERY = 20  # Characters.
-_PLACES = ("0", "1", "2", "A", "B")  # How rows that have a field for each candidate say which one won.
+_CANDIDATE_IDS = ("0", "1", "2", "A", "B")  # How rows that have a field for each candidate say which one won.
+# Messages as text, in JSON or as Python prints them. Other JSON can have keys such as "from" or "value" too.
+_OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+_ROLE_IN_TEXT = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
+_CONTENT_IN_TEXT = re.compile(r"""["'](content|value|text|parts|tool_calls)["']\s*:""", re.IGNORECASE)
 
 
 @dataclass
@@ -60,7 +55,7 @@ Content = Conversation | Document | Tokens
 
 
 def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Content] | None:
-    """None for a row with nothing in it, and no content for one that is marked as rejected."""
+    """Return a row's conversations, plain text or tokens: None for a blank row, and [] for one marked as rejected."""
     if isinstance(row, list) and row and all(isinstance(turn, dict) for turn in row):
         row = {"messages": row}
     fields = {} if row is None else fold_keys(row, "the row")
@@ -75,37 +70,28 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
         if not filled and options.names_in_row(row) & {"text"}:
             return None
         if notes.absent:
-            raise BadRow(f"the row has no field {quoted(notes.absent[0], 80)}, which --columns names: {advice(row)}")
+            absent = quoted(notes.absent[0], 80)
+            raise BadRow(f"the row has no field {absent}, which --columns names: {columns_advice(row)}")
         raise BadRow(_why_no_shape(fields, filled, row))
     turns = TurnReader(options, notes)
     contents = shape.read(fields, turns)
     conversations = [content for content in contents if isinstance(content, Conversation)]
-    if conversations and fields:
-        _add_system_and_tools(conversations, fields, turns.tools)
-        if TEMPLATE_KWARGS in fields:
-            _add_template_kwargs(conversations, fields.pop(TEMPLATE_KWARGS))
-    if any(len(conversation.messages) > MAX_MESSAGES for conversation in conversations):
-        raise BadRow(TOO_MANY)
-    if not conversations:
-        notes.unused.update(ratings)  # Beside plain text, a label is the text's class.
+    if conversations:
+        _add_row_fields(conversations, fields, turns)
     else:
-        _refuse_marks(fields)
-    others = {key: value for key, value in fields.items() if is_filled(value)}
-    notes.unused.update(others)
-    for conversation in conversations:
-        conversation.other_fields, conversation.notes = others, notes
-        if others:
-            conversation.other_prompts = _other_prompts(conversation, others)
+        notes.unused.update(ratings)  # Beside plain text, a label is the text's class.
+    notes.unused.update(key for key, value in fields.items() if is_filled(value))
     return [] if conversations and not all(ratings.values()) else contents
 
 
-def names_a_shape(columns: Iterable[str], options: ReadOptions) -> bool:
+def is_known_header(columns: Iterable[str], options: ReadOptions) -> bool:
+    """Return whether a table with these column names fits a known row shape."""
     names = options.names_in_row(columns)
     return any(shape.fits(names) for shape in _SHAPES if shape.can_be_a_header)
 
 
 def _take_ratings(fields: Fields) -> dict[str, bool]:
-    """For each field that says whether the row is a good example, what it says."""
+    """Pop the yes-or-no fields that rate the row, such as "label", and return whether each calls it good."""
     ratings = {}
     for key in fields.keys() & {"label", "kto_tag", "chosen", "rejected"}:
         value = fields[key]
@@ -120,8 +106,8 @@ def _take_ratings(fields: Fields) -> dict[str, bool]:
     return ratings
 
 
-def _refuse_marks(fields: Fields) -> None:
-    """Stop at a field beside a conversation that may say that it, or a part of it, is not to be learned."""
+def _refuse_row_loss_marks(fields: Fields) -> None:
+    """Raise `UnclearRow` for a field beside a conversation that may say that some or all of it is not to be learned."""
     if fields.get("label") in _ZEROS:
         raise UnclearRow(
             'it has a "label" of 0, which may mark a bad answer or a class. To drop such rows, give --columns '
@@ -142,19 +128,20 @@ def _refuse_marks(fields: Fields) -> None:
 
 
 def _other_prompts(conversation: Conversation, others: Fields) -> list[str]:
-    """The fields that are named as a part of a prompt, and whose text the conversation lacks.
+    """Return the names of the fields that are named like a prompt, and whose text the conversation lacks.
 
     TRL's data sets repeat a chat's first message as "prompt", and not always to the letter.
     """
     names = [name for name in _ANY_PROMPT if name in others and name != "prompt"]
     if not names:
         return []
-    said = _letters(" ".join([*(message["content"] or "" for message in conversation.messages), conversation.input]))
-    return [name for name in names if any(_letters(text) not in said for text in _texts_in(others[name]))]
+    texts = [message["content"] or "" for message in conversation.messages]
+    all_text = _normalized("".join(texts) + conversation.input)
+    return [name for name in names if any(_normalized(text) not in all_text for text in _texts_in(others[name]))]
 
 
 def _texts_in(value: Any) -> list[str]:
-    """The texts and numbers in a field, without the roles of any messages."""
+    """Return all texts and numbers nested in a value, as text, without the roles and types of any messages."""
     if isinstance(value, dict):
         value = [item for key, item in value.items() if key not in (*ROLES, "type")]
     if isinstance(value, list):
@@ -162,40 +149,50 @@ def _texts_in(value: Any) -> list[str]:
     return [] if value is None else [str(value)]
 
 
-def _letters(text: str) -> str:
-    """The text in a form in which case and white space do not count."""
+def _normalized(text: str) -> str:
+    """Return the text case-folded and without white space, for comparisons."""
     return "".join(text.casefold().split())
 
 
 def _repeats(query: str, instruction: str) -> bool:
-    """Whether the instruction holds the query already. A short one may stand in it by chance."""
-    query, instruction = _letters(query), _letters(instruction)
+    """Return whether the instruction holds the query already. A short query must equal it, or it may be chance."""
+    query, instruction = _normalized(query), _normalized(instruction)
     return query == instruction or (len(query) >= _LONG_QUERY and query in instruction)
 
 
-def _add_system_and_tools(conversations: list[Conversation], fields: Fields, reader: ToolReader) -> None:
-    system, tools = take(fields, *SYSTEMS), reader.tools(take(fields, *TOOLS))
+def _add_row_fields(conversations: list[Conversation], fields: Fields, turns: TurnReader) -> None:
+    """Give each conversation its row's system prompt, tools, template arguments and fields of unknown name."""
+    system, tools = take(fields, *SYSTEMS), turns.tools.read_tools(take(fields, *TOOLS))
     if isinstance(system, dict):  # Vertex AI's has the form of a turn.
         system = fold_keys(system, '"system"').get("parts", system)
     system = "" if system is None else as_text(system, '"system"')
+    template_kwargs = _template_kwargs(fields.pop(TEMPLATE_KWARGS, {}))
+    others = {key: value for key, value in fields.items() if is_filled(value)}
     for conversation in conversations:
-        conversation.tools, messages = tools, conversation.messages
+        messages = conversation.messages
         if system and (not messages or messages[0]["role"] != "system"):
             messages.insert(0, {"role": "system", "content": system})
         elif system and messages[0]["content"] != system:
             raise BadRow('the row has both a "system" field and a different system turn; remove one')
+        if len(messages) > MAX_MESSAGES:
+            raise BadRow(TOO_MANY_MESSAGES)
+        conversation.tools, conversation.template_kwargs = tools, template_kwargs
+        conversation.other_fields, conversation.notes = others, turns.notes
+        conversation.other_prompts = _other_prompts(conversation, others)
+    _refuse_row_loss_marks(fields)
 
 
-def _add_template_kwargs(conversations: list[Conversation], given: Any) -> None:
+def _template_kwargs(given: Any) -> dict[str, Any]:
+    """Return a row's chat_template_kwargs, which may be JSON text, as a dict without nulls."""
     if isinstance(given, str):
         given = parse_json(given.strip() or "{}", f'"{TEMPLATE_KWARGS}"')
     if not isinstance(given, dict):
-        raise BadRow(f'"{TEMPLATE_KWARGS}" is {kind_of(given)}, not an object')
-    for conversation in conversations:
-        conversation.template_kwargs = {key: value for key, value in given.items() if value is not None}
+        raise BadRow(f'"{TEMPLATE_KWARGS}" is {describe_type(given)}, not an object')
+    return {key: value for key, value in given.items() if value is not None}
 
 
 def _why_no_shape(fields: Fields, filled: set[str], keys: Iterable[str]) -> str:
+    """Return the error message for a row that fits no shape, naming what it lacks."""
     if _is_one_message(fields):
         return 'the row is one message, not a conversation; gather each conversation\'s messages under "messages"'
     if fields.keys() & CHATS:
@@ -203,15 +200,15 @@ def _why_no_shape(fields: Fields, filled: set[str], keys: Iterable[str]) -> str:
     if filled & {*PROMPTS} and fields.keys() & ANSWERS:
         return "the answer is empty"
     if filled & {*PROMPTS}:
-        return _lacks('the answer ("output" or "completion") is missing or null', ANSWERS, keys)
+        return _with_advice('the answer ("output" or "completion") is missing or null', ANSWERS, keys)
     if filled & {*ANSWERS}:
-        return _lacks('the prompt ("instruction" or "prompt") is missing or empty', PROMPTS, keys)
-    return f"no known shape fits: {advice(keys)}"
+        return _with_advice('the prompt ("instruction" or "prompt") is missing or empty', PROMPTS, keys)
+    return f"no known shape fits: {columns_advice(keys)}"
 
 
-def _lacks(cause: str, names: tuple[str, ...], keys: Iterable[str]) -> str:
-    """Renaming is no remedy where the field is there, with nothing in it."""
-    return cause if ReadOptions().names_in_row(keys) & {*names} else f"{cause}: {advice(keys)}"
+def _with_advice(cause: str, names: tuple[str, ...], keys: Iterable[str]) -> str:
+    """Return `cause`, with advice on --columns unless the row has one of `names`, though empty."""
+    return cause if ReadOptions().names_in_row(keys) & {*names} else f"{cause}: {columns_advice(keys)}"
 
 
 def _is_one_message(fields: Fields) -> bool:
@@ -219,21 +216,32 @@ def _is_one_message(fields: Fields) -> bool:
 
 
 def _holds_messages(value: Any) -> bool:
+    """Return whether the value is a list whose first item has a role."""
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
     return bool(fold_keys(value[0], "turn 1").keys() & ROLES)
 
 
-def _decoded(value: Any, key: str) -> Any:
-    """The messages that `value` spells out as text, or else `value` as it is."""
-    return parse_json(value, f'"{key}"') if spells_messages(value) else value
+def _is_messages_text(value: Any, first_role: str | None = None) -> bool:
+    """Return whether `value` is text that looks like one or more messages, opening with `first_role` if given."""
+    if not (isinstance(value, str) and _OPENS_A_MESSAGE.match(value) and _CONTENT_IN_TEXT.search(value)):
+        return False
+    match = _ROLE_IN_TEXT.search(value)
+    role = ROLE_NAMES.get(match[1].lower()) if match else None
+    return role is not None and first_role in (None, role)
 
 
-def _tokens(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+def _parse_if_messages(value: Any, key: str) -> Any:
+    """Parse `value` if it is messages as JSON text, and otherwise return it as it is."""
+    return parse_json(value, f'"{key}"') if _is_messages_text(value) else value
+
+
+def _read_tokenized_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     return read_tokens(fields, turns.notes)
 
 
-def _text(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+def _read_text_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    """Read a row's "text" as a document. Raise `BadRow` if the row is one message or half an instruction row."""
     # A "text" beside half of an instruction row is that row already formatted, and would put loss on its prompt.
     filled = {key for key, value in fields.items() if value != ""}
     half_a_row = filled & {"instruction", *ANSWERS} or (filled & {*PROMPTS} and fields.keys() & ANSWERS)
@@ -243,7 +251,8 @@ def _text(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     return [Document(text, 0, len(text))]
 
 
-def _chat(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+def _read_chat_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    """Read a row's list of turns as a conversation, and append its "chosen" if it ends without an answer."""
     key = next((key for key in CHATS if is_filled(fields.get(key))), "messages")
     messages = turns.read(take(fields, *CHATS), key)
     if turns.style == "exchanges" and len(messages) == 2 and not messages[0]["content"]:
@@ -251,38 +260,41 @@ def _chat(fields: Fields, turns: TurnReader) -> Sequence[Content]:
         return [Document(text, 0, len(text))]
     conversation = Conversation("sharegpt" if turns.style == "sharegpt" else "chat", messages)
     if messages and messages[-1]["role"] != "assistant" and is_filled(fields.get("chosen")):
-        messages += _reply(_decoded(fields.pop("chosen"), "chosen"), messages, turns, "chosen")
+        messages += _reply(_parse_if_messages(fields.pop("chosen"), "chosen"), messages, turns, "chosen")
     return [conversation]
 
 
-def _vertex_chat(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+def _read_vertex_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    """Read a Vertex AI row's "contents" as a conversation."""
     if isinstance(fields["contents"], str) and not fields["contents"].lstrip().startswith("["):
-        raise BadRow(f"no known shape fits: {advice(fields)}")
+        raise BadRow(f"no known shape fits: {columns_advice(fields)}")
     return [Conversation("chat", turns.read(fields.pop("contents"), "contents"))]
 
 
 def _reply(value: Any, prompt: list[Message], turns: TurnReader, key: str) -> list[Message]:
-    """What follows `prompt`: text, one message, or a list of messages, which may repeat the prompt."""
+    """Return the messages that follow `prompt`, from text, one message, or a list, which may repeat the prompt."""
     if isinstance(value, dict):
         value = [value]
     if not _holds_messages(value):
         return [{"role": "assistant", "content": as_text(value, f'"{key}"')}]
     reply = turns.read(value, key)
-    repeats = without_other_fields(reply[: len(prompt)]) == without_other_fields(prompt)
+    ignored = {OTHER_FIELDS: None}  # A repeated turn may differ in its fields of unknown name.
+    repeats = [turn | ignored for turn in reply[: len(prompt)]] == [turn | ignored for turn in prompt]
     return reply[len(prompt) :] if repeats else reply
 
 
-def _instruction(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+def _read_instruction_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     return [_prompt_and_answer(fields, take(fields, *ANSWERS), turns, "completion")]
 
 
-def _preference(fields: Fields, turns: TurnReader) -> Sequence[Content]:
-    chosen = _decoded(fields["chosen"], "chosen")
-    has_prompt = any(is_filled(fields.get(key)) for key in (*PROMPTS, *INPUTS, "query"))
+def _read_preference_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    """Read a preference row as a conversation that ends in its "chosen" answer."""
+    chosen = _parse_if_messages(fields["chosen"], "chosen")
+    has_prompt = any(is_filled(fields.get(key)) for key in _ANY_PROMPT)
     if not (has_prompt or _holds_messages(chosen)):
         raise BadRow(_why_no_shape(fields, set(), fields))
-    if str(chosen) in _PLACES and "rejected" not in fields:
-        raise BadRow(f'"chosen" seems to point to an answer, and not to be one: {advice(fields)}')
+    if str(chosen) in _CANDIDATE_IDS and "rejected" not in fields:
+        raise BadRow(f'"chosen" seems to point to an answer, and not to be one: {columns_advice(fields)}')
     del fields["chosen"]
     if _holds_messages(chosen) and not any(_holds_messages(fields.get(key)) for key in PROMPTS):
         messages = turns.read(chosen, "chosen")
@@ -291,8 +303,8 @@ def _preference(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     return [_prompt_and_answer(fields, [chosen] if isinstance(chosen, dict) else chosen, turns, "chosen")]
 
 
-def _instances(fields: Fields, turns: TurnReader) -> Sequence[Content]:
-    """Self-Instruct's: one instruction, and a list of inputs with their outputs."""
+def _read_self_instruct_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    """Read a Self-Instruct row as one conversation for each of its "instances", which share the instruction."""
     instruction, conversations = take(fields, *PROMPTS), []
     for number, item in enumerate(as_list(fields.pop("instances"), '"instances"'), 1):
         instance = as_object(item, f"instance {number}") | {"instruction": instruction}
@@ -303,18 +315,19 @@ def _instances(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     return conversations
 
 
-def _human_and_assistant(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+def _read_user_assistant_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     return [Conversation("chat", exchange(take(fields, "human", "user"), fields.pop("assistant"), "the row"))]
 
 
 def _prompt_and_answer(fields: Fields, answer: Any, turns: TurnReader, answer_key: str) -> Conversation:
+    """Build a conversation from the row's prompt and `answer`, each of which is text or messages."""
     prompt = take(fields, *PROMPTS)
     if not is_filled(prompt) and "query" in fields:
         prompt = fields.pop("query")
-    if spelled := _prompt_as_messages(prompt, answer):
-        prompt, answer = spelled, _decoded(answer, answer_key)
+    if messages := _prompt_as_messages(prompt, answer):
+        prompt, answer = messages, _parse_if_messages(answer, answer_key)
     elif _is_cell_of_answers(answer):
-        answer = _decoded(answer, answer_key)
+        answer = _parse_if_messages(answer, answer_key)
     if _holds_messages(prompt):
         context = turns.read(prompt, "prompt")
         reply = _reply(answer, context, turns, answer_key)
@@ -327,7 +340,7 @@ def _prompt_and_answer(fields: Fields, answer: Any, turns: TurnReader, answer_ke
 
 
 def _add_reasoning(answer: Message, fields: Fields) -> None:
-    """Some data sets repeat in a field of its own the reasoning that the answer holds already."""
+    """Move the row's reasoning field onto the answer, unless the answer holds reasoning already."""
     if answer["role"] != "assistant" or "reasoning_content" in answer or split_thought(answer["content"] or ""):
         return
     if names := [name for name in REASONINGS if isinstance(fields.get(name), str) and fields[name].strip()]:
@@ -335,34 +348,35 @@ def _add_reasoning(answer: Message, fields: Fields) -> None:
 
 
 def _prompt_as_messages(prompt: Any, answer: Any) -> list[Any] | None:
-    """None for a prompt that is text, which may be a question about a conversation or a transcript to be judged."""
-    if not spells_messages(prompt):
+    """Parse a prompt that is messages as JSON text. Return None for other text, or a transcript to judge."""
+    if not _is_messages_text(prompt):
         return None
     try:
         messages = parse_json(prompt, "the list of messages in the prompt")
     except BadRow:
-        if spells_messages(answer):
+        if _is_messages_text(answer):
             raise
         return None
     if not _holds_messages(messages):
         return None
     awaits_an_answer = role_of(fold_keys(messages[-1], "the prompt's last turn")) != "assistant"
-    return messages if awaits_an_answer or spells_messages(answer) else None
+    return messages if awaits_an_answer or _is_messages_text(answer) else None
 
 
 def _is_cell_of_answers(answer: Any) -> bool:
-    """A list that starts with a user's turn may well be the answer to "Write a dialogue in JSON"."""
-    return isinstance(answer, Cell) and spells_messages(answer, first_role="assistant")
+    """Return whether the answer is a table's cell of messages that an assistant opens. Others may be meant as text."""
+    return isinstance(answer, Cell) and _is_messages_text(answer, first_role="assistant")
 
 
 def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnReader, answer_key: str) -> Conversation:
+    """Build a conversation from a prompt that is text, the row's input and history, and `answer`."""
     instruction = as_text("" if prompt is None else prompt, "the instruction")
-    extra = take(fields, *INPUTS)
-    extra = as_text("" if extra is None else extra, '"input"')
+    input_text = take(fields, *INPUTS)
+    input_text = as_text("" if input_text is None else input_text, '"input"')
     query = fields.get("query")
-    if not extra and isinstance(query, str | int | float) and not _repeats(str(query), instruction):
-        extra = as_text(fields.pop("query"), '"query"')
-    if not (instruction or extra):
+    if not input_text and isinstance(query, str | int | float) and not _repeats(str(query), instruction):
+        input_text = as_text(fields.pop("query"), '"query"')
+    if not (instruction or input_text):
         raise BadRow('the prompt ("instruction" or "prompt") is missing or empty')
     messages: list[Message] = []
     for pair in as_list(fields.pop("history", None), '"history"'):
@@ -370,32 +384,32 @@ def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnRe
             raise BadRow('"history" must be a list of [prompt, answer] pairs')
         messages += exchange(pair[0], pair[1], 'a pair in "history"')
     if _holds_messages(answer):
-        question = {"role": "user", "content": "\n\n".join(filter(None, [instruction, extra]))}
+        question = {"role": "user", "content": "\n\n".join(filter(None, [instruction, input_text]))}
         return Conversation("chat", [*messages, question, *_reply(answer, [question], turns, answer_key)])
-    messages += exchange(instruction or extra, answer, "the row")
-    return Conversation("instruction", messages, input=extra if instruction else "")
+    messages += exchange(instruction or input_text, answer, "the row")
+    return Conversation("instruction", messages, input=input_text if instruction else "")
 
 
-class Shape(NamedTuple):
+class _Shape(NamedTuple):
     needs: tuple[tuple[str, ...], ...]  # One field of each group is filled.
     read: Callable[[Fields, TurnReader], Sequence[Content]]  # Removes the fields that it uses.
     can_be_a_header: bool = True  # False if its one field is a word that a title or a cell could well be.
 
     def fits(self, filled: set[str]) -> bool:
+        """Return whether a row with these filled fields has this shape."""
         return all(not filled.isdisjoint(group) for group in self.needs)
 
 
-_ANY_PROMPT = (*PROMPTS, *INPUTS, "query")
 # The first that fits is taken.
 _SHAPES = (
-    Shape((("input_ids",), ("labels", *LOSS_MASKS)), _tokens),
-    Shape((CHATS,), _chat),
-    Shape((_ANY_PROMPT, ANSWERS), _instruction),
-    Shape((PROMPTS, ("instances",)), _instances),
-    Shape((_ANY_PROMPT, ("chosen",)), _preference),
-    Shape((("input_ids",),), _tokens),  # Tokens with no labels do not tell a prompt from its answer, as those above do.
-    Shape((("text",),), _text),
-    Shape((("chosen",),), _preference, can_be_a_header=False),
-    Shape((("contents",),), _vertex_chat, can_be_a_header=False),
-    Shape((("human", "user"), ("assistant",)), _human_and_assistant),
+    _Shape((("input_ids",), ("labels", *LOSS_MASKS)), _read_tokenized_row),
+    _Shape((CHATS,), _read_chat_row),
+    _Shape((_ANY_PROMPT, ANSWERS), _read_instruction_row),
+    _Shape((PROMPTS, ("instances",)), _read_self_instruct_row),
+    _Shape((_ANY_PROMPT, ("chosen",)), _read_preference_row),
+    _Shape((("input_ids",),), _read_tokenized_row),  # Unlike those above, it does not tell a prompt from its answer.
+    _Shape((("text",),), _read_text_row),
+    _Shape((("chosen",),), _read_preference_row, can_be_a_header=False),
+    _Shape((("contents",),), _read_vertex_row, can_be_a_header=False),
+    _Shape((("human", "user"), ("assistant",)), _read_user_assistant_row),
 )
