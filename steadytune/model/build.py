@@ -1,9 +1,11 @@
 """The steps from a base to the model that trains, shared by the real model and its copy on the meta device."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -76,12 +78,19 @@ def adapt(
     stock_targets, dtype = _adapts_routers_or_towers(model, continued), DTYPES[config.precision]
     if device and config.q_lora:
         four_bit.quantize(model, device, dtype)
-    adapted = attach.add_adapter(model, config, tokens, stock_targets)
+    with nullcontext() if config.q_lora else _without_bitsandbytes():
+        adapted = attach.add_adapter(model, config, tokens, stock_targets)
     if device and config.quantizes_experts:
         four_bit.quantize_experts(adapted, device, dtype)
     # Checkpoints carry these settings. peft records the path as it was typed, which holds in one working folder only.
     adapted.active_peft_config.base_model_name_or_path = base_name(config)
     return adapted.train()
+
+
+def _without_bitsandbytes() -> AbstractContextManager[Any]:
+    """Keep peft from looking for 4-bit layers, for which it would spend seconds importing bitsandbytes."""
+    absent: dict[str, Any] = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
+    return patch.multiple("peft.tuners.lora.model", create=True, **absent)
 
 
 def resized_skeleton(config: Config, architecture: Architecture, tokenizer: Any) -> Any:
