@@ -16,12 +16,12 @@ from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
 from ..errors import RunError
-from .examples import SCHEMA, Columns, Encoded, SourceText
+from .examples import SCHEMA, Encoded, SourceText, to_record_batch
 from .labels.encode import Encoder
 from .labels.token_labels import TooLongError
 from .read.names import ReadOptions, RowNotes
@@ -35,6 +35,10 @@ logger = logging.getLogger(__name__)
 _CHUNK_ROWS = 1_000
 _CHUNK_CHARS = 1_000_000
 _PROGRESS_SECONDS = 15
+_FEWEST_ITEMS_TO_FORK = 4
+
+_Chunk = list[tuple[int, Record]]  # Rows, each with the number of its source.
+_worker_function: Callable[[Any], Any]
 
 
 def build(
@@ -43,9 +47,10 @@ def build(
     total, reported = Summary(), time.monotonic()
     chunks = _chunks((number, record) for number, source in enumerate(sources) for record in source.records(options))
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, SCHEMA) as writer:
-        for columns, summary in map_in_order(partial(_encode_chunk, options, encoder), chunks, workers):
-            if len(columns.rows):
-                writer.write_batch(columns._replace(rows=columns.rows + total.counts["rows"]).to_arrow())
+        for batch, summary in map_in_order(partial(_encode_chunk, options, encoder), chunks, workers):
+            if len(batch):
+                rows = batch["row"].to_numpy() + total.counts["rows"]
+                writer.write_batch(batch.set_column(0, "row", pa.array(rows)))
             total.add(summary)
             if time.monotonic() - reported > _PROGRESS_SECONDS:
                 reported = time.monotonic()
@@ -68,8 +73,8 @@ def source_texts(sources: Sequence[Source], options: ReadOptions, encoder: Encod
         row += examples is not None  # As in `_encode_chunk`.
 
 
-def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:
-    chunk: list[tuple[int, Record]] = []
+def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[_Chunk]:
+    chunk: _Chunk = []
     size = 0
     for source, record in records:
         chunk.append((source, record))
@@ -81,7 +86,7 @@ def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, R
         yield chunk
 
 
-def _encode_chunk(options: ReadOptions, encoder: Encoder, records: list[tuple[int, Record]]) -> tuple[Columns, Summary]:
+def _encode_chunk(options: ReadOptions, encoder: Encoder, records: _Chunk) -> tuple[pa.RecordBatch, Summary]:
     """Rows are numbered from the start of the chunk. Blank ones get no number, and bad ones keep theirs."""
     summary = Summary()
     rows: list[int] = []
@@ -100,7 +105,7 @@ def _encode_chunk(options: ReadOptions, encoder: Encoder, records: list[tuple[in
         summary.counts["rows"] += 1
         summary.rows_by_source[str(source)] += 1
     summary.counts["examples"] = len(examples)
-    return Columns.gather(rows, examples), summary
+    return to_record_batch(rows, examples), summary
 
 
 def _encode_row(record: Record, options: ReadOptions, encoder: Encoder, summary: Summary) -> list[Encoded] | None:
@@ -121,31 +126,24 @@ def _encode_row(record: Record, options: ReadOptions, encoder: Encoder, summary:
     return examples
 
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-_WORTH_FORKING = 4
-_function: Callable[[Any], Any]
-
-
-def map_in_order(function: Callable[[Item], Result], items: Iterable[Item], most: int | None) -> Iterator[Result]:
+def map_in_order(function: Callable[[Any], Any], items: Iterable[Any], max_workers: int | None) -> Iterator[Any]:
     """Reads only a little ahead of the results, so that memory does not grow with the data."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(most or cores, cores)
+    workers = min(max_workers or cores, cores)
     items = iter(items)
-    first = list(islice(items, max(workers, _WORTH_FORKING)))
+    first = list(islice(items, max(workers, _FEWEST_ITEMS_TO_FORK)))
     can_fork = "fork" in multiprocessing.get_all_start_methods() and not multiprocessing.current_process().daemon
-    if workers == 1 or len(first) < _WORTH_FORKING or not can_fork:
+    if workers == 1 or len(first) < _FEWEST_ITEMS_TO_FORK or not can_fork:
         yield from map(function, chain(first, items))
         return
     # Forked workers inherit the tokenizer. Spawned ones would import torch and run the user's script again.
     # They touch no device and no process group.
     workers = min(workers, len(first))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
-    pending: deque[Future[Result]] = deque()
+    pending: deque[Future[Any]] = deque()
     try:
         for item in chain(first, items):
-            pending.append(pool.submit(_call, item))
+            pending.append(pool.submit(_call_worker_function, item))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:
@@ -159,8 +157,8 @@ def map_in_order(function: Callable[[Item], Result], items: Iterable[Item], most
 
 
 def _start_worker(function: Callable[[Any], Any]) -> None:
-    global _function
-    _function = function
+    global _worker_function
+    _worker_function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -174,5 +172,5 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _call(item: Any) -> Any:
-    return _function(item)
+def _call_worker_function(item: Any) -> Any:
+    return _worker_function(item)

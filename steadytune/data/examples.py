@@ -5,7 +5,7 @@ its tokens in "input_ids" and "labels". Its "prefix" lists the blocks of tokens 
 where each begins among the "input_ids" of the same record batch.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, takewhile
@@ -79,96 +79,55 @@ class Encoded(NamedTuple):
         return self._replace(ids=ids[count * _BLOCK_TOKENS :].copy(), prefix=prefix)
 
 
-class Columns(NamedTuple):
-    """A run of examples, laid end to end.
-
-    Example i is the blocks that begin at prefixes[prefix_offsets[i]:prefix_offsets[i + 1]], and then
-    offsets[i]:offsets[i + 1].
-    """
-
-    rows: np.ndarray
-    pieces: np.ndarray
-    offsets: np.ndarray
-    input_ids: np.ndarray
-    labels: np.ndarray
-    prefix_offsets: np.ndarray
-    prefixes: np.ndarray
-    supervised: np.ndarray
-    answer_starts: np.ndarray
-    digests: np.ndarray
-
-    @classmethod
-    def gather(cls, rows: list[int], examples: Sequence[Encoded]) -> "Columns":
-        stored_ids, stored_labels, digests = bytearray(), bytearray(), []
-        offsets, prefix_offsets = [0], [0]
-        prefixes: list[int] = []
-        places: dict[bytes, int] = {}  # Where each stored block begins.
-        for example in examples:
-            ids = np.asarray(example.ids, np.int32)
-            if example.prefix:
-                ids = np.concatenate([np.frombuffer(b"".join(example.prefix), np.int32), ids])
-            labels = np.full_like(ids, IGNORED)
-            for first, last in example.ranges:
-                labels[first:last] = ids[first:last]
-            digests.append(_digest(ids, labels))
-            known = [places[block] for block in takewhile(places.__contains__, example.prefix)]
-            for number, block in enumerate(example.prefix[len(known) :]):
-                places[block] = offsets[-1] + number * _BLOCK_TOKENS
-            shared = len(known) * _BLOCK_TOKENS
-            stored_ids += ids[shared:].tobytes()
-            stored_labels += labels[shared:].tobytes()
-            offsets.append(offsets[-1] + len(ids) - shared)
-            prefixes += known
-            prefix_offsets.append(len(prefixes))
-        all_labels = np.frombuffer(stored_labels, np.int32)
-        return cls(
-            rows=np.array(rows, np.int64),
-            pieces=np.array([example.piece for example in examples], np.int32),
-            offsets=np.array(offsets, np.int32),
-            input_ids=np.frombuffer(stored_ids, np.int32),
-            labels=all_labels,
-            prefix_offsets=np.array(prefix_offsets, np.int32),
-            prefixes=np.array(prefixes, np.int32),
-            supervised=np.diff(np.append(0, np.cumsum(all_labels != IGNORED))[offsets]),
-            answer_starts=np.array([example.answer_start or example.ranges[-1][0] for example in examples], np.int32),
-            digests=np.array(digests, np.uint64),
+def to_record_batch(rows: Sequence[int], examples: Sequence[Encoded]) -> pa.RecordBatch:
+    """Return `examples`, which come from the data's `rows`, as a batch of `SCHEMA` that has each prefix block once."""
+    records, stored_tokens = [], 0
+    block_starts: dict[bytes, int] = {}
+    for row, example in zip(rows, examples, strict=True):
+        prefix_ids = np.frombuffer(b"".join(example.prefix), np.int32)
+        ids = np.concatenate([prefix_ids, np.asarray(example.ids, np.int32)])
+        labels = np.full_like(ids, IGNORED)
+        for first, last in example.ranges:
+            labels[first:last] = ids[first:last]
+        stored_prefix = [block_starts[block] for block in takewhile(block_starts.__contains__, example.prefix)]
+        for number, block in enumerate(example.prefix[len(stored_prefix) :]):
+            block_starts[block] = stored_tokens + number * _BLOCK_TOKENS
+        shared = len(stored_prefix) * _BLOCK_TOKENS
+        stored_tokens += len(ids) - shared
+        records.append(
+            {
+                "row": row,
+                "piece": example.piece,
+                "input_ids": ids[shared:].copy(),  # A view would keep the prefix in memory.
+                "labels": labels[shared:].copy(),
+                "prefix": stored_prefix,
+                "supervised": np.count_nonzero(labels != IGNORED),
+                "answer_start": example.answer_start or example.ranges[-1][0],
+                "digest": _digest(ids, labels),
+            }
         )
-
-    @classmethod
-    def from_arrow(cls, batch: pa.RecordBatch) -> "Columns":
-        rows, pieces, ids, labels, prefixes, *others = batch.columns
-        arrays = (rows, pieces, ids.offsets, ids.values, labels.values, prefixes.offsets, prefixes.values, *others)
-        return cls(*(_to_numpy(array) for array in arrays))
-
-    def to_arrow(self) -> pa.RecordBatch:
-        rows, pieces, offsets, ids, labels, prefix_offsets, prefixes, *others = map(_to_arrow, self)
-        lists = [
-            pa.ListArray.from_arrays(*pair) for pair in ((offsets, ids), (offsets, labels), (prefix_offsets, prefixes))
-        ]
-        return pa.RecordBatch.from_arrays([rows, pieces, *lists, *others], schema=SCHEMA)
-
-    def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets) + np.diff(self.prefix_offsets) * _BLOCK_TOKENS
-
-    def tokens(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """The ids and labels of an example, with its prefix. A damaged file gives wrong ones, and no error."""
-        own = slice(*self.offsets[index : index + 2])
-        ids, labels = self.input_ids[own], self.labels[own]
-        starts = self.prefixes[slice(*self.prefix_offsets[index : index + 2])]
-        if not len(starts):
-            return ids, labels
-        prefix = self.input_ids.take(starts[:, None] + np.arange(_BLOCK_TOKENS), mode="clip").ravel()
-        return np.concatenate([prefix, ids]), np.concatenate([np.full_like(prefix, IGNORED), labels])
+    return pa.RecordBatch.from_pylist(records, SCHEMA)
 
 
-def _to_numpy(array: pa.Array) -> np.ndarray:
-    """View an array of integers. Arrow's own conversions, in both directions, would import pandas, which is slow."""
-    dtype = np.dtype(str(array.type))
-    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+def _read_tokens(batch: pa.RecordBatch, index: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ids and labels of an example, with its prefix. A damaged file gives wrong ones, and no error."""
+    ids, labels, block_starts = (_list_at(batch[name], index) for name in ("input_ids", "labels", "prefix"))
+    if not len(block_starts):
+        return ids, labels
+    positions = block_starts[:, None] + np.arange(_BLOCK_TOKENS)  # (blocks, _BLOCK_TOKENS)
+    prefix = batch["input_ids"].values.to_numpy().take(positions, mode="clip").ravel()
+    return np.concatenate([prefix, ids]), np.concatenate([np.full_like(prefix, IGNORED), labels])
 
 
-def _to_arrow(array: np.ndarray) -> pa.Array:
-    return pa.Array.from_buffers(pa.from_numpy_dtype(array.dtype), len(array), [None, pa.py_buffer(array)])
+def _list_at(column: pa.ListArray, index: int) -> np.ndarray:
+    """Return a view of `column[index]`. Arrow's own indexing aborts the process if the offsets are damaged."""
+    start, stop = column.offsets.to_numpy()[index : index + 2]
+    return column.values.to_numpy()[start:stop]
+
+
+def _lengths(batch: pa.RecordBatch) -> np.ndarray:
+    """Return the number of tokens in each example of `batch`, with its prefix."""
+    return np.diff(batch["input_ids"].offsets) + np.diff(batch["prefix"].offsets) * _BLOCK_TOKENS
 
 
 def _digest(input_ids: np.ndarray, labels: np.ndarray) -> int:
@@ -187,23 +146,24 @@ class Examples:
 
     def __init__(self, path: Path, keep: np.ndarray | slice = slice(None)) -> None:
         self._path, self._keep = path, keep
-        self._batches = [Columns.from_arrow(batch) for batch in pa.ipc.open_stream(pa.memory_map(str(path)))]
-        sizes = [len(batch.rows) for batch in self._batches]
-        self._batch = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[keep]
-        self._index_in_batch = self._column(lambda batch: np.arange(len(batch.rows), dtype=np.int32))
-        self._digests = self._column(lambda batch: batch.digests)  # Of each example's tokens and labels.
-        self.rows = self._column(lambda batch: batch.rows)
-        self.lengths = self._column(Columns.lengths).astype(np.int64)
-        self.supervised = self._column(lambda batch: batch.supervised)
+        self._batches = list(pa.ipc.open_stream(pa.memory_map(str(path))))
+        sizes = [len(batch) for batch in self._batches]
+        self._batch_numbers = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[keep]
+        self._index_in_batch = np.concatenate([np.arange(size, dtype=np.int32) for size in sizes])[keep]
+        self._digests = self._column("digest")  # Of each example's tokens and labels.
+        self.rows = self._column("row")
+        self.lengths = np.concatenate([_lengths(batch) for batch in self._batches], dtype=np.int64)[keep]
+        self.supervised = self._column("supervised")
         # The tokens before this position are the prompt that a server sends for the example's last answer.
-        self.answer_starts = self._column(lambda batch: batch.answer_starts)
+        self.answer_starts = self._column("answer_start")
 
-    def _column(self, of_batch: Callable[[Columns], np.ndarray]) -> np.ndarray:
-        return np.concatenate([of_batch(batch) for batch in self._batches])[self._keep]
+    def _column(self, name: str) -> np.ndarray:
+        """Return a copy of a column of the file, with a value for each kept example."""
+        return np.concatenate([batch[name] for batch in self._batches])[self._keep]
 
     def units(self) -> np.ndarray:
         """Numbers what a split or a sample must keep together: a row's examples, which share text, or one piece."""
-        pieces = self._column(lambda batch: batch.pieces)
+        pieces = self._column("piece")
         return np.append(0, np.cumsum((np.diff(self.rows) != 0) | (np.diff(pieces) != 0)))
 
     @cached_property
@@ -217,7 +177,7 @@ class Examples:
         """Those `tokens` that occur in the file, whether or not in the examples that are kept."""
         occurs = np.zeros(len(tokens), bool)
         for batch in self._batches:
-            counts = np.bincount(batch.input_ids, minlength=max(tokens, default=0) + 1)
+            counts = np.bincount(batch["input_ids"].values, minlength=max(tokens, default=0) + 1)
             occurs |= counts[list(tokens)] > 0
         return list(compress(tokens, occurs))
 
@@ -229,7 +189,7 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         """Ids and labels are fresh int64 arrays."""
-        input_ids, labels = self._batches[self._batch[index]].tokens(self._index_in_batch[index])
+        input_ids, labels = _read_tokens(self._batches[self._batch_numbers[index]], self._index_in_batch[index])
         if _digest(input_ids, labels) != int(self._digests[index]):
             raise RunError(f"The data cache {self._path} was damaged during the run. Run the command again to resume.")
         return Example(int(self.rows[index]), input_ids.astype(np.int64), labels.astype(np.int64))
