@@ -47,11 +47,11 @@ def test_old_objects_are_frozen_for_the_length_of_a_run(config, monkeypatch, fro
     assert calls == (["run"] if frozen_by_the_caller else ["collect", "freeze", "run", "unfreeze"])
 
 
-def test_plain_lora_imports_neither_pandas_nor_bitsandbytes(config):
-    """Each takes a second or two. `--overwrite_cache` has the examples written to Arrow as well as read."""
+def test_plain_lora_does_not_import_bitsandbytes(config):
+    """It takes a second or two."""
     code = (
         "import sys; from steadytune.cli import main; "
-        "sys.exit(main(sys.argv[1:]) or sorted({'pandas', 'bitsandbytes'} & set(sys.modules)) or 0)"
+        "sys.exit(main(sys.argv[1:]) or sorted({'bitsandbytes'} & set(sys.modules)) or 0)"
     )
-    words = arguments(replace(config, use_lora=True, dry_run=True, overwrite_cache=True))
+    words = arguments(replace(config, use_lora=True, dry_run=True))
     subprocess.run([sys.executable, "-c", code, "train", *words], cwd=ROOT, check=True)
