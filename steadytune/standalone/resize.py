@@ -18,7 +18,6 @@ from torch import nn
 # new rows to the mean, where the model cannot tell them apart.
 _PARENTS = 8
 _PAIRS = 16  # The mean difference of this many pairs of rows is about a third as long as a row.
-_ROWS_AT_ONCE = 1024
 
 
 def resize_embeddings(
@@ -69,12 +68,11 @@ def initialize_rows(
     if table.is_meta or not table.is_floating_point():  # Any row of a table of indices will do.
         return
     with _whole(table, writes=True):
-        for start in range(0, len(tokens), _ROWS_AT_ONCE):
-            some = list(tokens[start : start + _ROWS_AT_ONCE])
-            table[some] = _average_rows(table[:known], some, seed).to(table)
-        for token, neighbour in start_beside.items():
-            if token in tokens:
-                table[token] = _row_beside(table[:known], neighbour, token, seed).to(table)
+        for token in tokens:
+            if token in start_beside:
+                table[token] = _row_beside(table[:known], start_beside[token], token, seed)
+            else:
+                table[token] = _average_row(table[:known], token, seed)
 
 
 def _grow_tables(model: Any, old: int, length: int, seed: int) -> None:
@@ -129,9 +127,8 @@ def with_more_rows(old: torch.Tensor, length: int, seed: int = 0) -> torch.Tenso
     table = old.new_empty((length, *old.shape[1:]))
     if not old.is_meta:
         table[: len(old)] = old
-        for start in range(len(old), length, _ROWS_AT_ONCE):
-            stop = min(start + _ROWS_AT_ONCE, length)
-            table[start:stop] = _average_rows(old, range(start, stop), seed)
+        for row in range(len(old), length):
+            table[row] = _average_row(old, row, seed)
     return table
 
 
@@ -179,22 +176,20 @@ def _grow(parameter: torch.Tensor, length: int, seed: int) -> torch.Tensor:
     return grown
 
 
-def _average_rows(old: torch.Tensor, rows: Sequence[int], seed: int) -> torch.Tensor:
+def _average_row(old: torch.Tensor, row: int, seed: int) -> torch.Tensor:
+    """Return the first value of the new row `row`: a seeded, weighted average of a few rows of `old`."""
     # One generator a row: its values do not depend on how many rows are added, and no global random state moves.
-    generators = [random.Random(f"{seed}/{row}") for row in rows]
-    parents = [[int(draw.random() * len(old)) for _ in range(_PARENTS)] for draw in generators]
+    draw = random.Random(f"{seed}/{row}")
+    parents = [int(draw.random() * len(old)) for _ in range(_PARENTS)]
     if not old.is_floating_point():  # Indices have no average.
-        return old[[each[0] for each in parents]]
-    weights = [[0.5 + draw.random() for _ in range(_PARENTS)] for draw in generators]
-    table = old.reshape(len(old), -1)
-    total = torch.zeros(len(rows), table.shape[1], dtype=torch.float64, device="cpu")
-    divisor = torch.zeros(len(rows), 1, dtype=torch.float64, device="cpu")
+        return old[parents[0]]
+    total, divisor = torch.zeros(old.shape[1:], dtype=torch.float64, device="cpu"), 0.0
     # Elementwise sums in a fixed order: a reduction kernel would round differently at another thread count.
-    for parent, weight in zip(zip(*parents, strict=True), zip(*weights, strict=True), strict=True):
-        share = total.new_tensor(weight)[:, None]
-        total += share * table[list(parent)].cpu().double()
-        divisor += share
-    return (total / divisor).reshape(len(rows), *old.shape[1:])
+    for parent in old[parents].cpu().double():
+        weight = 0.5 + draw.random()
+        total += weight * parent
+        divisor += weight
+    return total / divisor
 
 
 def _row_beside(old: torch.Tensor, neighbour: int, row: int, seed: int) -> torch.Tensor:
