@@ -8,13 +8,13 @@ from itertools import pairwise
 import numpy as np
 
 from ..examples import Examples
-from .pack import Pack, filler, make_pack, needed_tokens, shared_length
+from .pack import Pack, dummy_pack, make_pack, needed_tokens, shared_length
 from .plan import RankBalancer, Sizes
 
 # Assigning by prefix has every rank read every example of the step. Past this many, they go by length alone.
-_MOST_TO_COMPARE = 2048
+_MAX_TO_COMPARE = 2048
 # Sharing copies every key and value of a pack, which a step that saves less than this of its tokens does not repay.
-_LEAST_SAVING = 1 / 25
+_MIN_SAVING = 1 / 25
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Batcher:
+    """Makes one rank's batches. With `share`, examples in a pack share their common prefixes."""
+
     examples: Examples
     balancer: RankBalancer
     rank: int
@@ -33,24 +35,26 @@ class Batcher:
 
     @property
     def packs_examples(self) -> bool:
-        """A model that cannot keep packed examples apart has a budget of 0, so that each goes alone."""
+        """Return whether a micro-batch may hold several examples. A model that cannot keep them apart has budget 0."""
         return self.balancer.budget > 0
 
     def resized(self, tokens: int) -> "Batcher":
+        """Return a batcher whose micro-batches hold up to `tokens`, or this one if it does not pack examples."""
         return replace(self, balancer=replace(self.balancer, budget=tokens)) if self.packs_examples else self
 
     def batch(self, indices: np.ndarray) -> Batch:
+        """Return this rank's packs for the step that trains on the examples at `indices`, and the step's totals."""
         indices, lengths, shared, share = self._ordered(indices)
         packs = [self._pack(indices[own], share) for own in self.balancer.micro_batches(lengths, shared, self.rank)]
         return Batch(packs, int(self.examples.lengths[indices].sum()), int(self.examples.supervised[indices].sum()))
 
     def sizes(self, indices: np.ndarray, budgets: Sequence[int]) -> Sizes:
-        """Size this rank's micro-batches of a step under each of `budgets`, without packing them."""
+        """Return the sizes of this rank's micro-batches of a step under each of `budgets`, without packing them."""
         _, lengths, shared, _ = self._ordered(indices)
         return self.balancer.sizes(lengths, shared, self.rank, np.array(budgets) * self.packs_examples)
 
     def batches(self, steps: Iterable[np.ndarray]) -> Iterator[Batch]:
-        """A batch for each set of indices, each prepared while the one before it is in use."""
+        """Yield the batch of each step, while a thread prefetches the next."""
         with ThreadPoolExecutor(1) as worker:
             ready = None
             for indices in steps:
@@ -62,30 +66,31 @@ class Batcher:
                 yield ready.result()
 
     def _ordered(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
-        """Put a step's examples in the order in which the balancer takes them.
+        """Sort a step's examples for the balancer: by prefix if sharing pays, and else longest first.
 
         Returns their indices, their lengths, the tokens that each shares with the one before, and whether packs share.
         """
         share = self.share
-        if share and len(indices) <= _MOST_TO_COMPARE:
-            indices, tokens = self._by_prefix(indices)
+        if share and len(indices) <= _MAX_TO_COMPARE:
+            indices, tokens = self._sorted_by_prefix(indices)
             lengths = np.array([len(each) for each in tokens])
             shared = np.array([0, *(shared_length(first, second) for first, second in pairwise(tokens))])
-            if shared.sum() >= _LEAST_SAVING * lengths.sum():
+            if shared.sum() >= _MIN_SAVING * lengths.sum():
                 return indices, lengths, shared, True
             share = False
         indices = indices[np.argsort(-self.examples.lengths[indices], kind="stable")]
         return indices, self.examples.lengths[indices], np.zeros_like(indices), share
 
-    def _by_prefix(self, indices: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Sorted so that each example follows the one with which it has the longest beginning in common."""
+    def _sorted_by_prefix(self, indices: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Return the indices and their tokens sorted by the tokens, so that common prefixes are neighbours."""
         tokens = [needed_tokens(self.examples[index]) for index in indices]
         order = sorted(range(len(tokens)), key=lambda index: tokens[index].tobytes())
         return indices[order], [tokens[index] for index in order]
 
     def _pack(self, indices: np.ndarray, share: bool) -> Pack:
+        """Return one pack of the examples at `indices`, or a dummy pack if there are none."""
         if not len(indices):
-            return filler()
+            return dummy_pack()
         if share:
-            indices = self._by_prefix(indices)[0]
+            indices = self._sorted_by_prefix(indices)[0]
         return make_pack([self.examples[index] for index in indices], share)

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 
 from ..examples import Example
 from ..read.tokens import IGNORED
-from .plan import LEAST_SHARE
+from .plan import MIN_SHARED_FRACTION
 
-_FEWEST_SEGMENTS = 8  # That a padded pack has room for. Attention launches its work for the empty ones too.
+_MIN_SEGMENTS = 8  # That a padded pack has room for. Attention launches its work for the empty ones too.
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,14 +24,14 @@ class Pack:
     with earlier segments and then its own positions, under a causal mask aligned at the bottom right.
     """
 
-    input_ids: torch.Tensor
-    position_ids: torch.Tensor
+    input_ids: torch.Tensor  # (tokens,)
+    position_ids: torch.Tensor  # (tokens,)
     query_lengths: list[int]
     key_lengths: list[int]
-    key_index: torch.Tensor | None  # The position of each segment's keys in turn; None where nothing is shared.
-    query_offsets: torch.Tensor  # The running sums of the lengths, in int32, as variable-length kernels take them.
+    key_index: torch.Tensor | None  # (sum(key_lengths),) each segment's keys in turn. None if nothing is shared.
+    query_offsets: torch.Tensor  # (segments + 1,) `cu_seqlens`, as variable-length kernels take them.
     key_offsets: torch.Tensor
-    sources: torch.Tensor  # The position `sources[j]` must predict `targets[j]`, in `counts[j]` examples.
+    sources: torch.Tensor  # (predictions,) position `sources[j]` must predict `targets[j]` in `counts[j]` examples.
     targets: torch.Tensor
     counts: torch.Tensor
     rows: list[int]
@@ -41,10 +41,11 @@ class Pack:
     masks: dict[Any, torch.Tensor] = field(default_factory=dict)  # Made by the first layer, reused by the rest.
 
     def tensors(self) -> dict[str, Any]:
+        """Return the fields that are tensors, by name."""
         return {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
 
     def to(self, device: torch.device) -> "Pack":
-        """A copy with masks of its own, which are then freed with it and not at the end of the step."""
+        """Return a copy on `device` with no cached masks, so that its own are freed with it and not after the step."""
         if device.type == "cpu":
             return replace(self, masks={})
         return replace(
@@ -55,57 +56,64 @@ class Pack:
 
 
 def needed_tokens(example: Example) -> np.ndarray:
-    """The tokens before the last supervised one. Those from there on predict nothing that is learned."""
+    """Return an example's tokens before its last supervised one. The rest predict nothing that has loss."""
     supervised = np.flatnonzero(example.labels[1:] != IGNORED)
     return example.input_ids[: supervised[-1] + 1 if len(supervised) else 1]
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    """How many leading tokens `second` takes from `first`."""
+    """Return the length of the common prefix, or 0 if it is too small a part of `second` to be worth sharing."""
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     common = int(differs.argmax()) if differs.any() else length
-    return common if common >= LEAST_SHARE * len(second) else 0
+    return common if common >= MIN_SHARED_FRACTION * len(second) else 0
 
 
 def offsets(lengths: Sequence[int]) -> torch.Tensor:
+    """Return the cumulative lengths from 0, in int32: the `cu_seqlens` of variable-length attention."""
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
 
-def _joined(positions: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Each position and its target token in one integer, so that `np.unique` can count equal predictions."""
-    return positions << 32 | targets
-
-
-def _parted(joined: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return joined >> 32, joined & 0xFFFFFFFF
-
-
 def make_pack(examples: Sequence[Example], share: bool) -> Pack:
-    """With `share`, each example reuses the positions that it has in common with the one before it."""
-    ids, positions, paths, predictions = [], [], [], []
-    size, previous, path = 0, np.empty(0, np.int64), np.empty(0, np.int64)
+    """Pack `examples` into one sequence. With `share`, each reuses the prefix that it has in common with the last.
+
+    Here two answers follow the prompt 5 6, which is computed once. An example's last token is only a target.
+
+    >>> first = Example(0, input_ids=np.array([5, 6, 7, 2]), labels=np.array([-100, -100, 7, 2]))
+    >>> second = Example(1, input_ids=np.array([5, 6, 8, 2]), labels=np.array([-100, -100, 8, 2]))
+    >>> pack = make_pack([first, second], share=True)
+    >>> pack.input_ids, pack.position_ids
+    (tensor([5, 6, 7, 8]), tensor([0, 1, 2, 2]))
+    >>> pack.query_lengths, pack.key_lengths, pack.key_index  # The 8 attends to 5 6 8, and not to the 7.
+    ([3, 1], [3, 3], tensor([0, 1, 2, 0, 1, 3]))
+    >>> pack.sources, pack.targets  # The 6 must predict both 7 and 8.
+    (tensor([1, 1, 2, 3]), tensor([7, 8, 2, 2]))
+    """
+    ids, positions, key_indices, predictions = [], [], [], []
+    size = 0
+    previous = places = np.empty(0, np.int64)  # The last example's tokens, and where each of them is in the pack.
     for example in examples:
         tokens = needed_tokens(example) if share else example.input_ids
-        common = shared_length(previous, tokens) if share else 0
-        fresh = len(tokens) - common
-        previous, path = tokens, np.concatenate([path[:common], np.arange(size, size + fresh)])
-        size += fresh
-        if fresh:
-            ids.append(tokens[common:])
-            positions.append(np.arange(common, len(tokens)))
-            paths.append(path)
-        before = np.flatnonzero(example.labels[1:] != IGNORED)
-        predictions.append(_joined(path[before], example.labels[before + 1]))
+        shared = shared_length(previous, tokens) if share else 0
+        added = len(tokens) - shared
+        previous, places = tokens, np.concatenate([places[:shared], np.arange(size, size + added)])
+        size += added
+        if added:
+            ids.append(tokens[shared:])
+            positions.append(np.arange(shared, len(tokens)))
+            key_indices.append(places)
+        predicting = np.flatnonzero(example.labels[1:] != IGNORED)
+        # A place and its target go in the halves of one integer, so that `np.unique` can count equal predictions.
+        predictions.append(places[predicting] << 32 | example.labels[predicting + 1])
     distinct, counts = np.unique(np.concatenate(predictions), return_counts=True)
-    sources, targets = _parted(distinct)
-    query_lengths, key_lengths = [len(each) for each in ids], [len(each) for each in paths]
+    sources, targets = np.divmod(distinct, 1 << 32)
+    query_lengths, key_lengths = [len(each) for each in ids], [len(each) for each in key_indices]
     return Pack(
         input_ids=torch.from_numpy(np.concatenate(ids)),
         position_ids=torch.from_numpy(np.concatenate(positions)),
         query_lengths=query_lengths,
         key_lengths=key_lengths,
-        key_index=None if query_lengths == key_lengths else torch.from_numpy(np.concatenate(paths)),
+        key_index=None if query_lengths == key_lengths else torch.from_numpy(np.concatenate(key_indices)),
         query_offsets=offsets(query_lengths),
         key_offsets=offsets(key_lengths),
         sources=torch.from_numpy(sources),
@@ -116,24 +124,24 @@ def make_pack(examples: Sequence[Example], share: bool) -> Pack:
     )
 
 
-def filler() -> Pack:
-    """For a rank with no examples left: it runs every layer, so that collectives match, and weighs nothing."""
+def dummy_pack() -> Pack:
+    """Return a pack with no loss, for a rank with no examples left. Running it keeps the collectives matched."""
     ids = np.zeros(2, np.int64)
     return replace(make_pack([Example(0, ids, ids)], share=False), counts=torch.zeros(1), rows=[], supervised=[0])
 
 
 def rounded_length(length: int) -> int:
-    """Round up to one of eight lengths in each doubling, and at least to a multiple of 128."""
+    """Round `length` up to one of eight sizes in each doubling, and at least to a multiple of 128."""
     return _round_up(length, 1 << max(length.bit_length() - 4, 7))
 
 
 def padded_length(pack: Pack) -> int:
-    """The size of `padded(pack)`. A position at which examples fork has several targets, so those may be the more."""
+    """Return the length of `padded(pack)`. Where examples fork, targets may outnumber the tokens."""
     return rounded_length(max(len(pack.input_ids) + 1, len(pack.targets)))
 
 
 def padded(pack: Pack, weight: float) -> Pack:
-    """The pack in one of a few shapes, with all that differs between packs of a shape inside its tensors.
+    """Pad the pack to one of a few fixed shapes, for CUDA graphs. Packs of a shape differ only inside their tensors.
 
     The padding is one more segment, with no loss, and empty segments follow. `weight` multiplies the loss. The lists of
     lengths only bound the longest segment, so attention must read the offsets.
@@ -141,24 +149,24 @@ def padded(pack: Pack, weight: float) -> Pack:
     tokens, keys = len(pack.input_ids), sum(pack.key_lengths)
     size = padded_length(pack)
     key_size = size if pack.key_index is None else _round_up(keys + size - tokens, size)
-    segments = max(1 << (len(pack.query_lengths) - 1).bit_length(), _FEWEST_SEGMENTS) + 1
+    segments = max(1 << (len(pack.query_lengths) - 1).bit_length(), _MIN_SEGMENTS) + 1
 
-    def filled(tensor: torch.Tensor, length: int, value: int = 0) -> torch.Tensor:
+    def pad(tensor: torch.Tensor, length: int, value: int = 0) -> torch.Tensor:
         assert len(tensor) <= length  # F.pad would cut it.
         return F.pad(tensor, (0, length - len(tensor)), value=value)
 
     return replace(
         pack,
-        input_ids=filled(pack.input_ids, size),
-        position_ids=filled(pack.position_ids, size),
+        input_ids=pad(pack.input_ids, size),
+        position_ids=pad(pack.position_ids, size),
         query_lengths=[size],
         key_lengths=[key_size],
-        key_index=None if pack.key_index is None else filled(pack.key_index, key_size),
-        query_offsets=filled(pack.query_offsets, segments + 1, size),
-        key_offsets=filled(pack.key_offsets, segments + 1, key_size),
-        sources=filled(pack.sources, size),
-        targets=filled(pack.targets, size),
-        counts=filled(pack.counts * weight, size),
+        key_index=None if pack.key_index is None else pad(pack.key_index, key_size),
+        query_offsets=pad(pack.query_offsets, segments + 1, size),
+        key_offsets=pad(pack.key_offsets, segments + 1, key_size),
+        sources=pad(pack.sources, size),
+        targets=pad(pack.targets, size),
+        counts=pad(pack.counts * weight, size),
         padded=True,
     )
 

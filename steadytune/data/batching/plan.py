@@ -1,6 +1,7 @@
 """Which examples make up a step, which rank takes each, and in which micro-batch.
 
-Every rank works the whole step out for itself, so that they agree without talking.
+Every rank works the whole step out for itself, so that they agree without communication. The work for all ranks is
+done at once, on arrays with a row for each rank.
 """
 
 import heapq
@@ -16,18 +17,19 @@ from ..examples import Groups
 # A shared prefix is computed once, but its keys and values are copied for each example. This bounds those copies.
 KEYS_PER_TOKEN = 4
 # Sharing also costs a mask, which a prefix below this share of its example, such as a BOS alone, does not repay.
-LEAST_SHARE = 1 / 16
+MIN_SHARED_FRACTION = 1 / 16
 
 
 @lru_cache(maxsize=1)
 def _epoch_order(count: int, seed: int, epoch: int, groups: Groups | None) -> np.ndarray:
+    """Return the indices of `count` examples, shuffled for `epoch` with each group kept together."""
     # PCG64's raw stream is fixed across NumPy versions, which its shuffles are not.
     keys = np.random.PCG64([seed, epoch]).random_raw(count)
     return np.argsort(keys[groups.numbers] if groups else keys, kind="stable")
 
 
 def step_examples(count: int, global_batch: int, seed: int, step: int, groups: Groups | None = None) -> np.ndarray:
-    """The indices of the examples of update `step`, counted from 0. Nothing about the hardware enters.
+    """Return the indices of the examples of update `step`, counted from 0. Nothing about the hardware enters.
 
     The examples of a group follow each other, so that an update computes the prefix that they share once.
     """
@@ -44,16 +46,12 @@ class Sizes(NamedTuple):
     most_keys: np.ndarray
 
 
-class _Fitted(NamedTuple):
-    """Each field has a row for each rank, and a column for each of its examples."""
-
-    bins: np.ndarray  # The example's micro-batch, and -1 for padding.
-    added: np.ndarray  # The tokens that it adds there.
-
-
 @dataclass(frozen=True)
 class RankBalancer:
-    """Assigns a step's examples, given as their `lengths` and the tokens `shared` by each with the one before it."""
+    """Assigns a step's examples to ranks and micro-batches.
+
+    The methods take the examples' `lengths`, and the prefix length that each has `shared` with the one before it.
+    """
 
     ranks: int
     budget: int  # Tokens in a micro-batch.
@@ -61,70 +59,91 @@ class RankBalancer:
 
     @classmethod
     def for_model(cls, ranks: int, budget: int, hidden_size: int) -> "RankBalancer":
-        """A block costs about 24 h^2 a token, and causal attention 2 h for each token of the example."""
+        """Return a balancer for a model of width h, whose blocks cost 24 h^2 a token and 2 h a pair of tokens."""
         return cls(ranks, budget, 12 * hidden_size)
 
-    def cost(self, length: np.ndarray) -> np.ndarray:
-        return length * (1 + length / self.attention_parity)
-
-    def owners(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
-        """The rank of each example."""
-        # Each rank pays once for a prefix that most examples have, so only what follows it needs balancing.
-        usual = np.minimum(np.maximum(shared, np.append(shared[1:], 0)), np.median(shared))
-        spread = _largest_first(self.cost(lengths) - self.cost(usual), self.ranks)
-        if not shared.any():
-            return spread
-        # Where examples share with a few others only, it is cheaper to keep neighbours together.
-        costs = self.cost(lengths) - self.cost(shared)
-        runs = np.minimum((np.cumsum(costs) - costs / 2) * self.ranks // costs.sum(), self.ranks - 1).astype(np.int64)
-        return min(spread, runs, key=lambda owners: self.loads(owners, lengths, shared).max())
-
-    def loads(self, owners: np.ndarray, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
-        _, own_lengths, own_shared = self._by_rank(owners, lengths, shared)
-        return (self.cost(own_lengths) - self.cost(own_shared)).sum(axis=1)
-
     def micro_batches(self, lengths: np.ndarray, shared: np.ndarray, rank: int) -> list[np.ndarray]:
-        """The examples of each of `rank`'s micro-batches. All ranks get equally many, and some may be empty."""
-        members, own_lengths, own_shared = self._by_rank(self.owners(lengths, shared), lengths, shared)
-        bins = _fit(own_lengths, own_shared, self.budget).bins
-        count, own = int(bins.max()) + 1, bins[rank]
+        """Return the examples of each of `rank`'s micro-batches. All ranks get equally many, and some may be empty."""
+        indices, lengths, shared = self._split_by_rank(self.owners(lengths, shared), lengths, shared)
+        bins, _ = _first_fit(lengths, shared, self.budget)
+        count, own_bins = int(bins.max()) + 1, bins[rank]
         # Sharded ranks wait for each other at every layer, so even micro-batches are faster than full ones.
-        even = max(own_lengths[rank].max(), (own_lengths[rank] - own_shared[rank]).sum() / count, 1) * 1.02
-        if count > 1 and even < self.budget:
-            for budget in np.geomspace(even, self.budget, 6)[:-1]:
-                tighter = _fit(own_lengths[[rank]], own_shared[[rank]], int(budget)).bins[0]
-                if tighter.max() < count:
-                    own = tighter
+        mean_tokens = (lengths[rank] - shared[rank]).sum() / count
+        even_budget = max(lengths[rank].max(), mean_tokens, 1) * 1.02
+        if count > 1 and even_budget < self.budget:
+            for budget in np.geomspace(even_budget, self.budget, 6)[:-1]:
+                tighter_bins, _ = _first_fit(lengths[[rank]], shared[[rank]], int(budget))
+                if tighter_bins.max() < count:
+                    own_bins = tighter_bins[0]
                     break
-        return [members[rank, own == index] for index in range(count)]
+        return [indices[rank, own_bins == number] for number in range(count)]
 
     def sizes(self, lengths: np.ndarray, shared: np.ndarray, rank: int, budgets: np.ndarray) -> Sizes:
-        """Size `rank`'s micro-batches under all `budgets` in one pass, as they are before they are evened out."""
-        _, own_lengths, own_shared = self._by_rank(self.owners(lengths, shared), lengths, shared)
-        copies = (len(budgets), 1)
-        fitted = _fit(np.tile(own_lengths, copies), np.tile(own_shared, copies), budgets.repeat(self.ranks)[:, None])
-        bins, added = (each.reshape(len(budgets), self.ranks, -1) for each in fitted)
+        """Return the sizes of `rank`'s micro-batches under each of `budgets`, as they are before being evened out."""
+        _, lengths, shared = self._split_by_rank(self.owners(lengths, shared), lengths, shared)
+        copies = (len(budgets), 1)  # Each budget gets its own copy of the ranks' rows.
+        fitted = _first_fit(np.tile(lengths, copies), np.tile(shared, copies), budgets.repeat(self.ranks)[:, None])
+        bins, added = (each.reshape(len(budgets), self.ranks, -1) for each in fitted)  # (budgets, ranks, examples)
         tokens, keys = np.zeros((2, *added[:, rank].shape), np.int64)  # (budgets, micro-batches)
         places = (np.arange(len(budgets))[:, None], bins[:, rank])
         np.add.at(tokens, places, added[:, rank])
-        np.add.at(keys, places, np.where(added[:, rank] > 0, own_lengths[rank], 0))  # A repeated example has none.
+        np.add.at(keys, places, np.where(added[:, rank] > 0, lengths[rank], 0))  # A repeated example has none.
         return Sizes(bins.max(axis=(1, 2)) + 1, tokens.sum(axis=1), tokens.max(axis=1), keys.max(axis=1))
 
-    def _by_rank(self, owners: np.ndarray, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
-        """Index, length, and tokens shared with the rank's previous example: a row for each rank, padded with 0."""
+    def owners(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
+        """Return the rank that takes each example, chosen so that the busiest rank has little work."""
+        # Each rank pays once for a prefix that most examples have, so only what follows it needs balancing.
+        shared_with_next = np.append(shared[1:], 0)
+        common_prefix = np.minimum(np.maximum(shared, shared_with_next), np.median(shared))
+        greedy = _assign_largest_first(self._cost(lengths) - self._cost(common_prefix), self.ranks)
+        if not shared.any():
+            return greedy
+        # Where examples share with a few others only, it is cheaper to keep neighbours together.
+        contiguous = _assign_contiguously(self._cost(lengths) - self._cost(shared), self.ranks)
+        return min(greedy, contiguous, key=lambda owners: self.loads(owners, lengths, shared).max())
+
+    def loads(self, owners: np.ndarray, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
+        """Return each rank's compute cost, given the rank that takes each example."""
+        _, lengths, shared = self._split_by_rank(owners, lengths, shared)
+        return (self._cost(lengths) - self._cost(shared)).sum(axis=1)
+
+    def _cost(self, length: np.ndarray) -> np.ndarray:
+        """Return the compute cost of an example of each length, attention included, in units of one token's."""
+        return length * (1 + length / self.attention_parity)
+
+    def _split_by_rank(self, owners: np.ndarray, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
+        """Return each example's index, length, and prefix length shared with its own rank's previous example.
+
+        The shape is (3, ranks, most examples on a rank), padded with 0.
+        """
         order = np.argsort(owners, kind="stable")
-        sizes = np.bincount(owners, minlength=self.ranks)
-        column = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-        with_previous = np.zeros_like(shared)
+        counts = np.bincount(owners, minlength=self.ranks)
+        rank_starts = np.cumsum(counts) - counts
+        rows = owners[order]
+        columns = np.arange(len(order)) - rank_starts[rows]
+        table = np.zeros((3, self.ranks, counts.max()), np.int64)
+        table[:2, rows, columns] = order, lengths[order]
         if shared.any():
-            # In sorted order, two examples share the least of what the neighbours between them share.
-            with_previous[1:] = np.minimum.reduceat(np.append(shared, 0), order + 1)[:-1]
-        table = np.zeros((3, self.ranks, sizes.max()), np.int64)
-        table[:, owners[order], column] = order, lengths[order], np.where(column > 0, with_previous, 0)
+            table[2, rows[1:], columns[1:]] = _shared_between(shared, order)
+            table[2, :, 0] = 0  # A rank's first example follows none of its own.
         return table
 
 
-def _largest_first(costs: np.ndarray, ranks: int) -> np.ndarray:
+def _shared_between(shared: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Return the length of the prefix that each `chosen` example shares with the next one that is chosen.
+
+    Two sorted examples share the least of what the neighbours between them share, so no tokens need be compared. Where
+    `chosen` goes down, the value means nothing. Of "abcde", "abcdf", "abx" and "abxyz", without the third:
+
+    >>> _shared_between(shared=np.array([0, 4, 2, 3]), chosen=np.array([0, 1, 3])).tolist()
+    [4, 2]
+    """
+    starts = chosen + 1  # `reduceat` takes the minimum from each of these up to the next.
+    return np.minimum.reduceat(np.append(shared, 0), starts)[:-1]
+
+
+def _assign_largest_first(costs: np.ndarray, ranks: int) -> np.ndarray:
+    """Return a rank for each example, by giving the costliest that is left to the least loaded rank."""
     order = np.argsort(-costs, kind="stable")
     loads, chosen = [(0.0, rank) for rank in range(ranks)], []
     for cost in costs[order].tolist():
@@ -136,24 +155,34 @@ def _largest_first(costs: np.ndarray, ranks: int) -> np.ndarray:
     return owners
 
 
-def _fit(lengths: np.ndarray, shared: np.ndarray, budget: int | np.ndarray) -> _Fitted:
-    """Put the examples into micro-batches, on all ranks at once. `budget` may be a column, with one for each row.
+def _assign_contiguously(costs: np.ndarray, ranks: int) -> np.ndarray:
+    """Return a rank for each example, by cutting the sequence of examples into runs of about equal cost."""
+    midpoints = np.cumsum(costs) - costs / 2
+    return np.minimum(midpoints * ranks // costs.sum(), ranks - 1).astype(np.int64)
 
-    Each example goes where it shares most, and among equals to the first micro-batch with room.
+
+def _first_fit(lengths: np.ndarray, shared: np.ndarray, budget: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Bin-pack each rank's examples. Return each example's micro-batch (-1 for padding), and the tokens it adds there.
+
+    An example goes where it shares most, and among equals to the first micro-batch with room. All arrays are
+    (ranks, examples), but `budget`, which may be (ranks, 1).
     """
     ranks = np.arange(len(lengths))
-    tokens, keys, common = np.zeros((3, *lengths.shape), np.int64)
-    fitted, width = _Fitted(np.zeros_like(lengths), np.zeros_like(lengths)), 1
-    for column in range(lengths.shape[1]):
-        length = lengths[:, column, None]
-        common[:, :width] = np.minimum(common[:, :width], shared[:, column, None])
-        added = length - np.where(common[:, :width] >= LEAST_SHARE * length, common[:, :width], 0)
-        fits = (tokens[:, :width] + added <= budget) & (keys[:, :width] + length <= KEYS_PER_TOKEN * budget)
-        chosen = np.where(fits | (tokens[:, :width] == 0), added, np.iinfo(np.int64).max).argmin(axis=1)
-        tokens[ranks, chosen] += added[ranks, chosen]
-        keys[ranks, chosen] += length[:, 0]
-        common[ranks, chosen] = length[:, 0]
-        fitted.bins[:, column], fitted.added[:, column] = chosen, added[ranks, chosen]
-        width = max(width, int(chosen.max()) + 2)
-    fitted.bins[lengths == 0] = -1
-    return fitted
+    bins, added = np.zeros((2, *lengths.shape), np.int64)
+    # For each micro-batch: its tokens, its keys, and the prefix that its last example shares with the one at hand.
+    totals = np.zeros((3, *lengths.shape), np.int64)
+    open_bins = 1  # Those in use on any rank, and an empty one.
+    for example in range(lengths.shape[1]):
+        tokens, keys, prefix = totals[:, :, :open_bins]  # Views of (ranks, open_bins).
+        length = lengths[:, example, None]
+        prefix[:] = np.minimum(prefix, shared[:, example, None])
+        new_tokens = length - np.where(prefix >= MIN_SHARED_FRACTION * length, prefix, 0)
+        has_room = (tokens + new_tokens <= budget) & (keys + length <= KEYS_PER_TOKEN * budget)
+        chosen = np.where(has_room | (tokens == 0), new_tokens, np.iinfo(np.int64).max).argmin(axis=1)
+        bins[:, example], added[:, example] = chosen, new_tokens[ranks, chosen]
+        tokens[ranks, chosen] += added[:, example]
+        keys[ranks, chosen] += lengths[:, example]
+        prefix[ranks, chosen] = lengths[:, example]
+        open_bins = max(open_bins, int(chosen.max()) + 2)
+    bins[lengths == 0] = -1
+    return bins, added
