@@ -1,7 +1,4 @@
-"""Reads, checks and tokenizes every row into an Arrow file.
-
-An ordered map over worker processes, which start only if there is enough work to pay for them.
-"""
+"""Reads, checks and tokenizes every row into an Arrow file, in worker processes if there is enough work for them."""
 
 import logging
 import multiprocessing
@@ -44,6 +41,7 @@ _worker_function: Callable[[Any], Any]
 def build(
     sources: Sequence[Source], options: ReadOptions, encoder: Encoder, path: Path, workers: int | None
 ) -> Summary:
+    """Tokenize every row of `sources` into the Arrow file `path`, and return the summary of what was read."""
     total, reported = Summary(), time.monotonic()
     chunks = _chunks((number, record) for number, source in enumerate(sources) for record in source.records(options))
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, SCHEMA) as writer:
@@ -74,6 +72,7 @@ def source_texts(sources: Sequence[Source], options: ReadOptions, encoder: Encod
 
 
 def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[_Chunk]:
+    """Group the records into lists of a bounded number of rows and characters."""
     chunk: _Chunk = []
     size = 0
     for source, record in records:
@@ -87,7 +86,10 @@ def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[_Chunk]:
 
 
 def _encode_chunk(options: ReadOptions, encoder: Encoder, records: _Chunk) -> tuple[pa.RecordBatch, Summary]:
-    """Rows are numbered from the start of the chunk. Blank ones get no number, and bad ones keep theirs."""
+    """Return the examples of `records` as an Arrow batch, and their summary, which lists the bad rows.
+
+    Rows are numbered from the start of the chunk. Blank ones get no number, and bad ones keep theirs.
+    """
     summary = Summary()
     rows: list[int] = []
     examples: list[Encoded] = []
@@ -109,7 +111,7 @@ def _encode_chunk(options: ReadOptions, encoder: Encoder, records: _Chunk) -> tu
 
 
 def _encode_row(record: Record, options: ReadOptions, encoder: Encoder, summary: Summary) -> list[Encoded] | None:
-    """None for a blank row."""
+    """Parse one row and return its examples, or None if it is blank."""
     value = record.value
     if isinstance(value, BadRow):
         raise value
@@ -127,7 +129,10 @@ def _encode_row(record: Record, options: ReadOptions, encoder: Encoder, summary:
 
 
 def map_in_order(function: Callable[[Any], Any], items: Iterable[Any], max_workers: int | None) -> Iterator[Any]:
-    """Reads only a little ahead of the results, so that memory does not grow with the data."""
+    """Yield `function` of each item in order, from forked workers if there are enough items and cores.
+
+    It reads only a little ahead of the results, so that memory does not grow with the data.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(max_workers or cores, cores)
     items = iter(items)
@@ -157,6 +162,7 @@ def map_in_order(function: Callable[[Any], Any], items: Iterable[Any], max_worke
 
 
 def _start_worker(function: Callable[[Any], Any]) -> None:
+    """Set up a worker process to run `function`, to leave Ctrl-C to its parent, and to exit with it."""
     global _worker_function
     _worker_function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -165,7 +171,7 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
 
 
 def _exit_with_parent() -> None:
-    """A pool's workers outlive a killed parent, and would hold the cache's lock for ever."""
+    """Wait for the parent to die, and then exit. An orphaned worker would hold the cache's lock for ever."""
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()

@@ -50,7 +50,7 @@ class SourceText(NamedTuple):
     offsets: Offsets
 
     def of_tokens(self, start: int, stop: int) -> str:
-        """The text from the end of the token before `start` to the end of the token before `stop`."""
+        """Return the text of tokens start:stop, from the end of the token before them."""
         first, last = (self.offsets[index - 1][1] if index else 0 for index in (start, stop))
         return self.text[first:last]
 
@@ -67,10 +67,11 @@ class Encoded(NamedTuple):
 
     @property
     def length(self) -> int:
+        """Return the number of tokens, with those of the prefix."""
         return len(self.prefix) * _BLOCK_TOKENS + len(self.ids)
 
-    def sharing(self, blocks: dict[bytes, bytes]) -> "Encoded":
-        """Move the tokens before the first loss into `prefix`. Examples given the same `blocks` hold each once."""
+    def with_shared_prefix(self, blocks: dict[bytes, bytes]) -> "Encoded":
+        """Return a copy with the tokens before the first loss moved into `prefix`, interned in `blocks`."""
         if self.ranges[0][0] < _BLOCK_TOKENS:
             return self
         ids, count = np.asarray(self.ids, np.int32), self.ranges[0][0] // _BLOCK_TOKENS
@@ -131,6 +132,7 @@ def _lengths(batch: pa.RecordBatch) -> np.ndarray:
 
 
 def _digest(input_ids: np.ndarray, labels: np.ndarray) -> int:
+    """Return a 64-bit hash of an example's ids and labels."""
     return new_short_hash(input_ids.tobytes() + labels.tobytes()).intdigest()
 
 
@@ -162,19 +164,19 @@ class Examples:
         return np.concatenate([batch[name] for batch in self._batches])[self._keep]
 
     def units(self) -> np.ndarray:
-        """Numbers what a split or a sample must keep together: a row's examples, which share text, or one piece."""
+        """Return a number for each example, equal for those that a split must keep together: a row's, or one piece."""
         pieces = self._column("piece")
         return np.append(0, np.cumsum((np.diff(self.rows) != 0) | (np.diff(pieces) != 0)))
 
     @cached_property
     def groups(self) -> Groups:
-        """A group for each row's examples, and another for each further copy that --data_weights makes of them."""
+        """Return the groups to shuffle: one for each row's examples, and for each copy of them by --data_weights."""
         indices = np.arange(len(self)) if isinstance(self._keep, slice) else self._keep
         copies = np.arange(len(self)) - np.searchsorted(indices, indices)
         return Groups(np.unique(self.units() * (copies.max() + 1) + copies, return_inverse=True)[1])
 
     def tokens_among(self, tokens: Sequence[int]) -> list[int]:
-        """Those `tokens` that occur in the file, whether or not in the examples that are kept."""
+        """Return those `tokens` that occur in the file, whether or not in the examples that are kept."""
         occurs = np.zeros(len(tokens), bool)
         for batch in self._batches:
             counts = np.bincount(batch["input_ids"].values, minlength=max(tokens, default=0) + 1)
@@ -188,7 +190,7 @@ class Examples:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> Example:
-        """Ids and labels are fresh int64 arrays."""
+        """Return an example, in new int64 arrays. Raise `RunError` if it no longer matches its digest."""
         input_ids, labels = _read_tokens(self._batches[self._batch_numbers[index]], self._index_in_batch[index])
         if _digest(input_ids, labels) != int(self._digests[index]):
             raise RunError(f"The data cache {self._path} was damaged during the run. Run the command again to resume.")
@@ -199,5 +201,5 @@ class Examples:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Depends on the tokens and labels, in order, and on nothing else."""
+        """Return a hash of the examples' tokens and labels, in order, and of nothing else."""
         return new_hash(self._digests.tobytes()).hexdigest()

@@ -1,6 +1,19 @@
-"""Gives each answer the prompt that a server would send, and puts answers into one text where their prompts allow.
+"""Finds the answers in a rendered conversation, each after the prompt that a server would send for it.
 
-Answers are found by comparing renderings, never by searching for their text.
+Answers are found by comparing renderings, never by searching for their text. An answer's *served text* is
+`apply_chat_template(history, add_generation_prompt=True)` followed by the answer. If the whole conversation begins with
+every served text, it is one example, with loss on the spans in brackets:
+
+    U:q1 A:⟦a1</s>⟧U:q2 A:⟦a2</s>⟧
+
+Give both answers reasoning, under a template that drops it from earlier turns as Qwen3's does. The whole conversation
+no longer begins with the first served text, which becomes an example of its own:
+
+    U:q1 A:⟦<think>r1</think>a1</s>⟧
+    U:q1 A:a1</s>U:q2 A:⟦<think>r2</think>a2</s>⟧
+
+That takes two renderings for each answer. So for plain chats it is done once for each sequence of roles, and the result
+is kept as a `_Layout`, which saves up to 40% of the time to prepare them.
 """
 
 import re
@@ -13,12 +26,12 @@ from typing import Any, NamedTuple
 from ..read.records import BadRow
 from ..read.tools import Message
 from ..read.turns import is_answer
-from .chat_format import ChatFormat, Tools, any_of, check_nothing_dropped, mark
+from .chat_format import ChatFormat, Span, Tools, any_of, check_nothing_dropped, sentinel, sentinel_turns
 from .incremental import FEW_MESSAGES, IncrementalRenderer
 from .other_fields import without_results
 from .reasoning import ReasoningFormat, has_reasoning
 
-_LAYOUT_MESSAGES = 64
+_MAX_LAYOUT_MESSAGES = 64
 
 
 class Chat(NamedTuple):
@@ -27,17 +40,6 @@ class Chat(NamedTuple):
     messages: list[Message]
     tools: Tools
     kwargs: dict[str, Any]
-
-
-class Span(NamedTuple):
-    """Characters start:end are an answer and its closing; the closing begins at `body_end`."""
-
-    start: int
-    body_end: int
-    end: int
-
-    def moved(self, by: int) -> "Span":
-        return Span(self.start + by, self.body_end + by, self.end + by)
 
 
 class Rendered(NamedTuple):
@@ -49,140 +51,147 @@ class Rendered(NamedTuple):
     left_out: Sequence[Span] = ()
 
 
-# For an answer's index: the prompt that a server sends, followed by the answer, and the answer's span in that text.
-_Served = Callable[[int], tuple[str, Span]]
+_Served = Callable[[int], tuple[str, Span]]  # From an answer's index to its served text, and its span there.
 
 
 class _Layout(NamedTuple):
     """The template's own text around the messages, and how far each answer's span reaches into it."""
 
-    between: list[str]
-    answers: list[tuple[int, int, int]]  # message index, characters before it, characters after it
+    pieces: list[str]  # The template's text and a message's in turn, beginning and ending with the template's.
+    answers: list[tuple[int, int, int]]  # The index of the piece, and the span's characters before and after it.
 
 
 class AnswerFinder:
     def __init__(
         self, chat_format: ChatFormat, reach: Callable[[str], int], check_length: Callable[[Rendered], None] | None
     ) -> None:
-        """`reach` tells how many of a text's characters survive truncation.
+        """Set up for one template. `reach` tells how many of a text's characters survive truncation.
 
         `check_length` refuses a text that is too long, and is None where texts are cut instead.
         """
         self.format, self._reach, self._check_length = chat_format, reach, check_length
         self.reasoning = ReasoningFormat(chat_format)
         self._layout = lru_cache(maxsize=1024)(self._learn_layout)
+        # An answer that another turn follows may end in another way, but only with a token that stops generation.
+        closing = chat_format.inner_closing
+        self._inner_closings = [closing] if closing.endswith(chat_format.end_tags) else []
 
     def find(self, chat: Chat) -> Iterable[Rendered]:
-        """The texts of a conversation, that of its last answer last. Each answer has a span in exactly one.
+        """Return the texts to train on for a conversation, its last answer's last. Each answer has a span in just one.
 
         They are put together one at a time, since all of them at once may be a thousand times the row's size.
         """
-        if rendered := self._from_layout(chat):
+        if rendered := self._find_by_layout(chat):
             return [rendered]
-        return self._compare(self._checked(chat), self._check_length)
+        chat = chat._replace(messages=self.format.format_calls(chat.messages))
+        check_nothing_dropped(self.format, chat.messages, chat.tools, self._kwargs(chat))
+        return self._find_by_comparing(chat, self._check_length)
 
-    def everything(self, chat: Chat) -> Iterator[Rendered]:
-        """As `find`, with loss on all of the last text but the answers that the row marks as not to be learned."""
+    def find_with_prompts(self, chat: Chat) -> Iterator[Rendered]:
+        """Yield the texts of `find`, with loss on all of the last but its masked answers, for --train_on all."""
         texts = iter(self.find(chat))
         last = next(texts)
         for following in texts:
             yield last
             last = following
-        yield Rendered(last.text, last.spans, whole=True, left_out=self._marked_spans(chat, last))
+        yield Rendered(last.text, last.spans, whole=True, left_out=self._masked_spans(chat, last))
 
-    def _marked_spans(self, chat: Chat, last: Rendered) -> list[Span]:
-        """Find the answers that are marked as not to be learned in the conversation's last text."""
-        marked = [index for index, each in enumerate(chat.messages) if "weight" in each and "greeting" not in each]
-        kwargs, left_out = self._kwargs(chat), []
+    def _masked_spans(self, chat: Chat, last: Rendered) -> list[Span]:
+        """Return where the answers that the row marks as not to be learned stand in the conversation's last text."""
+        masked = [index for index, each in enumerate(chat.messages) if "weight" in each and "greeting" not in each]
+        kwargs, spans = self._kwargs(chat), []
 
-        def as_written(messages: list[Message]) -> tuple[str, Span]:
+        def render(messages: list[Message]) -> tuple[str, Span]:
             text = self.format.render(messages, chat.tools, kwargs=kwargs)
             if len(messages) == 1:
                 return text, self._span_from(0, text, 1)
-            return text, self._as_written(chat._replace(messages=messages), text, kwargs)[1]
+            _, span, _ = self._locate_last_answer(chat._replace(messages=messages), text, kwargs)
+            return text, span
 
-        renderer = IncrementalRenderer(self.format.spell_calls(chat.messages), marked, as_written)
-        for index in marked:
-            if same := self._same_in(last.text, *renderer.up_to(index), closings=(self.format.inner_closing,)):
-                left_out.append(same)
+        renderer = IncrementalRenderer(self.format.format_calls(chat.messages), masked, render)
+        for index in masked:
+            if span := _span_in_whole(last.text, *renderer.up_to(index), [self.format.inner_closing]):
+                spans.append(span)
             elif last.spans[-1].end < len(last.text.rstrip()) or any(map(is_answer, chat.messages[index:])):
-                raise self._cannot_leave_out()
-        return left_out
-
-    def _cannot_leave_out(self) -> BadRow:
-        return BadRow(
-            f"the template {self.format.template.name} rewrites an answer that is marked as not to be learned, "
-            "so --train_on all cannot leave it out"
-        )
+                raise BadRow(
+                    f"the template {self.format.template.name} rewrites an answer that is marked as not to be learned, "
+                    "so --train_on all cannot leave it out"
+                )
+        return spans
 
     def _kwargs(self, chat: Chat) -> dict[str, Any]:
-        """The template's arguments for the last answer."""
-        return self.reasoning.kwargs_for(next(filter(is_answer, reversed(chat.messages))), chat.kwargs)
+        """Return the template's arguments for the last answer: the row's own, and the thinking switch."""
+        last_answer = next(filter(is_answer, reversed(chat.messages)))
+        return self.reasoning.kwargs_for(last_answer, chat.kwargs)
 
-    def _checked(self, chat: Chat) -> Chat:
-        messages = self.format.spell_calls(chat.messages)
-        check_nothing_dropped(self.format, messages, chat.tools, self._kwargs(chat))
-        return chat._replace(messages=messages)
-
-    def _compare(self, chat: Chat, check_length: Callable[[Rendered], None] | None = None) -> Iterator[Rendered]:
-        """Renders the conversation up to each answer, which is how the model meets that answer in use."""
+    def _find_by_comparing(self, chat: Chat, check_length: Callable[[Rendered], None] | None) -> Iterator[Rendered]:
+        """Return the texts to train on, by comparing each answer's served text with the whole conversation's."""
         messages = chat.messages
         answers = [index for index, message in enumerate(messages) if is_answer(message)]
-        whole = Rendered(self.format.render(messages, chat.tools, kwargs=self._kwargs(chat)), [])
-        served = self._served(chat, answers, whole.text)
+        whole = self.format.render(messages, chat.tools, kwargs=self._kwargs(chat))
+        served = self._served_texts(chat, answers, whole)
+
+        def locate(index: int) -> tuple[bool, str, Span]:
+            """Return whether an answer is trained in the whole text, the text that it is trained in, and its span."""
+            text, span = served(index)
+            in_whole = _span_in_whole(whole, text, span, self._inner_closings)
+            return (True, whole, in_whole) if in_whole else (False, text, span)
+
         is_long = len(messages) > FEW_MESSAGES
         if is_long and check_length:
             # The last answer's text is an example, so it alone can refuse the row. The whole text need not be one.
-            text, span = served(answers[-1])
-            found = self._same_in(whole.text, text, span, self._inner_closings())
-            check_length(Rendered(whole.text, [found]) if found else Rendered(text, [span]))
-        reach_in_whole = self._reach(whole.text) if is_long else len(whole.text)
-        others: list[int] = []  # The answers that the whole text does not have after their prompts.
-        past_the_limit, found = False, None
+            _, text, span = locate(answers[-1])
+            check_length(Rendered(text, [span]))
+        reach_in_whole = self._reach(whole) if is_long else len(whole)
+        spans_in_whole, separate_answers = [], []
+        is_cut_off = is_in_whole = False
         for index in answers:
             # A template may shorten history when the user speaks again, which can bring later answers within reach.
             follows_user = index > 0 and messages[index - 1]["role"] == "user"
-            if past_the_limit and not follows_user:
+            if is_cut_off and not follows_user:
                 continue
-            text, span = served(index)
-            if found := self._same_in(whole.text, text, span, self._inner_closings()):
-                text, span = whole.text, found
-                whole.spans.append(span)
+            is_in_whole, text, span = locate(index)
+            if is_in_whole:
+                spans_in_whole.append(span)
             else:
-                others.append(index)
+                separate_answers.append(index)
             self.reasoning.check_kept(messages[index], text[span.start : span.end])
-            past_the_limit = index > FEW_MESSAGES and span.start >= (reach_in_whole if found else self._reach(text))
-            if past_the_limit and follows_user:
+            is_cut_off = index > FEW_MESSAGES and span.start >= (reach_in_whole if is_in_whole else self._reach(text))
+            if is_cut_off and follows_user:
                 break
-        return _arranged(others, served, whole, has_last_answer=found is not None)
+        return _merge_texts(separate_answers, served, Rendered(whole, spans_in_whole), has_last_answer=is_in_whole)
 
-    def _served(self, chat: Chat, answers: list[int], whole: str) -> _Served:
-        """Answers are rendered in one series for each setting of the thinking switch, which may change any turn."""
+    def _served_texts(self, chat: Chat, answers: list[int], whole: str) -> _Served:
+        """Return a function from an answer's index to its served text and span, which renders each only once."""
 
         def render(messages: list[Message]) -> tuple[str, Span]:
             is_whole = len(messages) == len(chat.messages)
-            return self._last_answer(chat._replace(messages=messages), whole if is_whole else None)
+            return self._served_text(chat._replace(messages=messages), whole if is_whole else None)
 
+        # The thinking switch may change any turn, so each of its settings has a renderer.
         switched_on = {index for index in answers if self.reasoning.switch and has_reasoning(chat.messages[index])}
         on = IncrementalRenderer(chat.messages, sorted(switched_on), render)
         off = IncrementalRenderer(chat.messages, [index for index in answers if index not in switched_on], render)
         return lambda index: (on if index in switched_on else off).up_to(index)
 
-    def _last_answer(self, chat: Chat, text: str | None = None) -> tuple[str, Span]:
-        """The served prompt followed by all that the model must write. `text` is the chat, if it is rendered yet."""
+    def _served_text(self, chat: Chat, text: str | None) -> tuple[str, Span]:
+        """Return the generation prompt for the chat's last answer followed by all that the model writes, and its span.
+
+        `text` is the chat's rendering, if the caller has it already.
+        """
         form, answer, kwargs = self.format, chat.messages[-1], self._kwargs(chat)
         prepared = self.reasoning.prepare_answer(without_results(answer))
         if prepared is not answer:
             chat, text = chat._replace(messages=[*chat.messages[:-1], prepared]), None
         text = text or form.render(chat.messages, chat.tools, kwargs=kwargs)
-        prompt, span, header = self._as_written(chat, text, kwargs)
+        prompt, span, header = self._locate_last_answer(chat, text, kwargs)
         written, trailing = text[span.start : span.end], text[span.end :]
         if not text.startswith(prompt):
             self.reasoning.check_kept(prepared, written)
-            if self.reasoning.is_open(header):
+            if self.reasoning.ends_in_thought(header):
                 written = self.reasoning.continue_thought(written)
             elif has_reasoning(answer) and not text.endswith(header, 0, span.start):
-                raise self.reasoning.no_room()
+                raise self.reasoning.thinking_off_error()
         written = self.reasoning.finish_answer(answer, prompt, written)
         if not written.endswith(form.end_tags):
             written += form.call_closing if answer.get("tool_calls") else form.closing
@@ -195,20 +204,22 @@ class AnswerFinder:
         body_end = end - len(form.closing) if written.endswith(form.closing) else end
         return prompt + written + trailing, Span(len(prompt), body_end, end)
 
-    def _as_written(self, chat: Chat, text: str, kwargs: dict[str, Any]) -> tuple[str, Span, str]:
-        """The served prompt, and the last answer's place in `text`, which renders the chat.
+    def _locate_last_answer(self, chat: Chat, text: str, kwargs: dict[str, Any]) -> tuple[str, Span, str]:
+        """Return the last answer's generation prompt, its span in the rendered chat `text`, and the prompt's header.
 
-        Where `text` does not begin with the prompt, also the prompt's header: what follows the previous message.
+        The header is what follows the previous message, and is given only if `text` does not begin with the prompt.
         """
         form, (*history, answer) = self.format, chat.messages
         prompt = form.render(history, chat.tools, prompt=True, kwargs=kwargs)
         start, header = len(prompt), ""
         if not text.startswith(prompt):
             # The two may write the history in different ways, so they are compared from its end on.
-            history[-1] = {**history[-1], "content": history[-1]["content"] + mark(0)}
-            _, marked, header = form.render(history, chat.tools, prompt=True, kwargs=kwargs).rpartition(mark(0))
-            turn = form.render([*history, answer], chat.tools, kwargs=kwargs).rpartition(mark(0))[2]
-            if not (marked and text.endswith(turn)):
+            history[-1] = {**history[-1], "content": history[-1]["content"] + sentinel(0)}
+            _, has_sentinel, header = form.render(history, chat.tools, prompt=True, kwargs=kwargs).rpartition(
+                sentinel(0)
+            )
+            turn = form.render([*history, answer], chat.tools, kwargs=kwargs).rpartition(sentinel(0))[2]
+            if not (has_sentinel and text.endswith(turn)):
                 raise BadRow(
                     f"the template {form.template.name} does not keep turn {len(chat.messages)} apart from its prompt"
                 )
@@ -220,74 +231,88 @@ class AnswerFinder:
         return prompt, self._span_from(start, text, len(chat.messages)), header
 
     def _span_from(self, start: int, text: str, turn: int) -> Span:
+        """Return the span of the answer that begins at `start` and ends `text`. `turn` is its number, for errors."""
         form = self.format
         end = len(text) - len(form.trailing) if text.endswith(form.trailing) else len(text.rstrip())
         if end <= start and not form.closes_with_next_turn:
             raise BadRow(f"the template {form.template.name} writes nothing for turn {turn}")
         return Span(start, end - len(form.closing) if text.endswith(form.closing, start, end) else end, end)
 
-    def _inner_closings(self) -> tuple[str, ...]:
-        """How else an answer may end where another turn follows it: only with a token that stops generation."""
-        closing = self.format.inner_closing
-        return (closing,) if closing.endswith(self.format.end_tags) else ()
-
-    @staticmethod
-    def _same_in(whole: str, text: str, span: Span, closings: tuple[str, ...]) -> Span | None:
-        """The span in `whole`, if that begins with `text` up to the span's end."""
-        for closing in (text[span.body_end : span.end], *closings):
-            if whole.startswith(text[: span.body_end] + closing):
-                return span._replace(end=span.body_end + len(closing))
-        return None
-
-    def _from_layout(self, chat: Chat) -> Rendered | None:
+    def _find_by_layout(self, chat: Chat) -> Rendered | None:
+        """Return a plain chat's text and spans from one rendering, or None if the cached layout does not apply."""
         messages = chat.messages
-        if chat.tools or chat.kwargs or len(messages) > _LAYOUT_MESSAGES or any(len(each) != 2 for each in messages):
+        has_other_fields = any(len(message) != 2 for message in messages)
+        if chat.tools or chat.kwargs or has_other_fields or len(messages) > _MAX_LAYOUT_MESSAGES:
             return None
         if self.reasoning.switch and any(map(has_reasoning, messages)):
             return None
         layout = self._layout(tuple(message["role"] for message in messages))
-        return _fill(layout, messages, self.format.render(messages, kwargs=self._kwargs(chat))) if layout else None
+        return layout and _fill_layout(layout, messages, self.format.render(messages, kwargs=self._kwargs(chat)))
 
     def _learn_layout(self, roles: tuple[str, ...]) -> _Layout | None:
-        """Compares renderings once for a sequence of roles, so that most rows need only one rendering."""
-        messages = [{"role": role, "content": mark(index)} for index, role in enumerate(roles)]
+        """Return where the template puts the messages of a chat with these roles, or None if that is not fixed."""
         answers = [index for index, role in enumerate(roles) if role == "assistant"]
         if not answers or answers[0] == 0 or "tool" in roles:
             return None
-        chat = Chat(messages, [], {})
+        chat = Chat(sentinel_turns(*roles), [], {})
         try:
-            *others, (text, spans, *_) = self._compare(chat)
-            # Where the generation prompt writes more than the header, the span depends on how an answer begins.
-            prompted = text.startswith(
-                self.format.render(messages[: answers[0]], prompt=True, kwargs=self._kwargs(chat))
-            )
+            *other_texts, whole = self._find_by_comparing(chat, check_length=None)
+            first_prompt = self.format.render(chat.messages[: answers[0]], prompt=True, kwargs=self._kwargs(chat))
         except BadRow:
             return None
-        pieces = re.split(f"({any_of(message['content'] for message in messages)})", text)
-        if others or not prompted or len(spans) < len(answers) or pieces[1::2] != [m["content"] for m in messages]:
+        # Where the generation prompt writes more than the header, the span depends on how an answer begins.
+        if other_texts or len(whole.spans) < len(answers) or not whole.text.startswith(first_prompt):
             return None
-        ends = list(accumulate(map(len, pieces)))
-        if any(span.body_end != ends[2 * index + 1] for index, span in zip(answers, spans, strict=True)):
+        contents = [message["content"] for message in chat.messages]
+        layout = _Layout(re.split(f"({any_of(contents)})", whole.text), [])
+        if layout.pieces[1::2] != contents:
             return None
-        reaches = [
-            (index, ends[2 * index] - span.start, span.end - span.body_end)
-            for index, span in zip(answers, spans, strict=True)
-        ]
-        return _Layout(pieces[::2], reaches)
+        ends = list(accumulate(map(len, layout.pieces)))
+        for index, span in zip(answers, whole.spans, strict=True):
+            piece = 2 * index + 1
+            if span.body_end != ends[piece]:
+                return None
+            layout.answers.append((piece, ends[piece - 1] - span.start, span.end - span.body_end))
+        return layout
 
 
-def _arranged(others: list[int], served: _Served, whole: Rendered, has_last_answer: bool) -> Iterator[Rendered]:
-    """Yield the texts in order. One that begins the next, as in a loop of tool calls, gives its answers to that."""
-    from_whole: list[Span] = []  # The spans that the last of the others takes over.
+def _fill_layout(layout: _Layout, messages: list[Message], text: str) -> Rendered | None:
+    """Return `text` with its answers' spans if it is `layout` filled with `messages`, all verbatim or all trimmed."""
+    pieces = layout.pieces.copy()
+    pieces[1::2] = [message["content"] for message in messages]
+    if "".join(pieces) != text:
+        pieces[1::2] = [message["content"].strip() for message in messages]
+    if "".join(pieces) != text:
+        return None
+    ends = list(accumulate(map(len, pieces)))
+    spans = [Span(ends[i - 1] - before, ends[i], ends[i] + after) for i, before, after in layout.answers]
+    return Rendered(text, spans)
+
+
+def _span_in_whole(whole: str, text: str, span: Span, other_closings: list[str]) -> Span | None:
+    """Return an answer's span in `whole`, if that begins with `text` up to the answer's end or another closing."""
+    for closing in (text[span.body_end : span.end], *other_closings):
+        if whole.startswith(text[: span.body_end] + closing):
+            return span._replace(end=span.body_end + len(closing))
+    return None
+
+
+def _merge_texts(separate: list[int], served: _Served, whole: Rendered, has_last_answer: bool) -> Iterator[Rendered]:
+    """Yield the `separate` answers' served texts and the whole text, in order, merging each that begins the next.
+
+    That happens in a loop of tool calls. `has_last_answer` says whether the last answer is among the spans of `whole`.
+    """
+    from_whole: list[Span] = []  # The spans that the last separate text takes over.
     if whole.spans and not has_last_answer:
         start = whole.text[: whole.spans[-1].end]
-        if served(others[-1])[0].startswith(start):
+        last_text, _ = served(separate[-1])
+        if last_text.startswith(start):
             from_whole = whole.spans
         else:
             yield Rendered(start, whole.spans)
     spans: list[Span] = []
     previous = ""
-    for text, span in map(served, others):
+    for text, span in map(served, separate):
         if spans and not text.startswith(previous[: spans[-1].end]):
             yield Rendered(previous, spans)
             spans = []
@@ -297,19 +322,3 @@ def _arranged(others: list[int], served: _Served, whole: Rendered, has_last_answ
         yield Rendered(previous, sorted(from_whole + spans))
     if has_last_answer:
         yield whole
-
-
-def _fill(layout: _Layout, messages: list[Message], text: str) -> Rendered | None:
-    """The spans, if the real rendering is the layout with the messages in it, all as they are or all trimmed."""
-    pieces = [""] * (2 * len(messages) + 1)
-    pieces[::2] = layout.between
-    pieces[1::2] = [message["content"] for message in messages]
-    if "".join(pieces) != text:
-        pieces[1::2] = [message["content"].strip() for message in messages]
-        if "".join(pieces) != text:
-            return None
-    ends = list(accumulate(map(len, pieces)))
-    spans = [
-        Span(ends[2 * i] - before, ends[2 * i + 1], ends[2 * i + 1] + after) for i, before, after in layout.answers
-    ]
-    return Rendered(text, spans)

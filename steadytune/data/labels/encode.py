@@ -16,11 +16,11 @@ from ..read.tokens import Tokens
 from ..read.tools import Message
 from ..read.turns import is_answer
 from ..summary import Summary, tally
-from .answers import AnswerFinder, Chat, Rendered, Span
-from .chat_format import REASONING_TAGS, ChatFormat
+from .answers import AnswerFinder, Chat, Rendered
+from .chat_format import REASONING_TAGS, ChatFormat, Span
 from .other_fields import OtherFields, Passed
 from .reasoning import has_reasoning
-from .templates import Template, opening
+from .templates import Template, bos_text
 from .token_labels import TokenLabeller, TooLongError, count_truncation, cut_into_pieces, mask_of, ranges_of
 from .tokenizing import TextTokenizer
 
@@ -42,13 +42,14 @@ class Labelling:
 
     @property
     def limit(self) -> int | None:
+        """Return the most tokens that an example may have: the max length, or else the model's context."""
         return self.max_length or self.context
 
 
 class Encoder:
     def __init__(self, tokenizer: Any, labelling: Labelling, keeps_text: bool = False) -> None:
         self._labelling = labelling
-        self._opening, self._eos, self._vocabulary = opening(tokenizer), tokenizer.eos_token, len(tokenizer)
+        self._bos_text, self._eos, self._vocabulary = bos_text(tokenizer), tokenizer.eos_token, len(tokenizer)
         added = tokenizer.added_tokens_decoder
         formats = {template: ChatFormat(template, tokenizer) for template in labelling.templates}
         named = {tokenizer.bos_token, self._eos, tokenizer.unk_token, tokenizer.pad_token}
@@ -65,60 +66,65 @@ class Encoder:
         self._bos = tokenizer.bos_token or ""
         self._turn_tags = _turn_tags(self._chats.format, self._eos)
         self._answer_header = self._chats.format.header.partition(REASONING_TAGS[0])[0].strip()
-        self._endings = (self._eos, *(token for chat in formats.values() for token in chat.stop_tokens))
+        self._end_tokens = (self._eos, *(token for chat in formats.values() for token in chat.stop_tokens))
 
     def encode(self, content: Content, summary: Summary) -> list[Encoded]:
-        """The examples, without those that have nothing to learn from."""
+        """Return a row's examples, without those that have nothing to learn from, and count them in `summary`."""
         if isinstance(content, Document):
-            kind, examples = "text", self._document(content, summary)
+            kind, examples = "text", self._encode_document(content, summary)
         elif isinstance(content, Tokens):
-            kind, examples = "tokens", self._tokens(content, summary)
+            kind, examples = "tokens", self._encode_tokens(content, summary)
         elif self._has_rendered_prompt(content):
-            kind, examples = "chat", self._after_rendered_prompt(content, summary)
+            kind, examples = "chat", self._encode_rendered_prompt(content, summary)
         else:
-            kind, examples = content.kind, self._conversation(content, summary)
+            kind, examples = content.kind, self._encode_conversation(content, summary)
         summary.counts[kind] += 1
         summary.counts["tokens_kept"] += sum(example.length for example in examples)
         return examples
 
-    def _conversation(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
+    def _encode_conversation(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
+        """Render a conversation with its template, and return its tokenized and labelled examples."""
         finder = self._instructions if conversation.kind == "instruction" else self._chats
         if conversation.kind == "sharegpt" or (conversation.kind == "chat" and finder.format.template.built_in):
             _drop_leading_answers(conversation.messages, summary)
         passed = self._other_fields[finder.format].pass_on(conversation)
-        messages = self._messages(conversation, finder, passed, summary)
+        messages = self._clean_messages(conversation, finder, passed, summary)
         answers = self._choose_answers(messages, passed, summary)
         if not answers:
             summary.counts["all_marked_out"] += 1
             return []
         chat = Chat(messages, conversation.tools, passed.variables | conversation.template_kwargs)
         parts = [message["content"] if len(message) == 2 else message for message in messages]
-        hidden = any(map(self._literals.occur_in, [*parts, *chat.tools, *chat.kwargs.values()]))
-        rendered = Chat(*self._literals.hide(list(chat), summary.literals)) if hidden else chat
-        find = finder.everything if self._labelling.train_on == "all" else finder.find
+        escaped = any(map(self._literals.occur_in, [*parts, *chat.tools, *chat.kwargs.values()]))
+        rendered = Chat(*self._literals.escape(list(chat), summary.literals)) if escaped else chat
+        find = finder.find_with_prompts if self._labelling.train_on == "all" else finder.find
         with _naming_fields(passed.names):
-            examples = self._labeller.examples(find(rendered), hidden, summary)
+            examples = self._labeller.examples(find(rendered), escaped, summary)
         # A row's fields are its own text, and no argument to serve the model with, unless they are switches.
         switches = {name: value for name, value in passed.variables.items() if _is_switch(name, value)}
-        _note_kwargs(finder, answers, switches | conversation.template_kwargs, summary)
+        _count_kwargs(finder, answers, switches | conversation.template_kwargs, summary)
         first = conversation.messages[0]
         tally(summary.system_prompts, [(first["content"] if first["role"] == "system" else "", 1)])
         if len(examples) > 1:
             summary.counts["split"] += 1
         return examples
 
-    def _messages(
+    def _clean_messages(
         self, conversation: Conversation, finder: AnswerFinder, passed: Passed, summary: Summary
     ) -> list[Message]:
+        """Return the messages ready for the template, with input joined, reasoning placed and greetings masked.
+
+        Raises `BadRow` if there is no answer to learn.
+        """
         messages, template = conversation.messages, finder.format.template
         if conversation.input:
             messages[-2]["content"] += template.input_separator + conversation.input
         replies = [message for message in messages if message["role"] == "assistant"]
         for reply in replies:
-            reply["content"] = self._without_ending(reply["content"])
+            reply["content"] = self._without_end_token(reply["content"])
             if self._labelling.drop_reasoning:
                 finder.reasoning.remove(reply)
-            finder.reasoning.respell(reply)
+            finder.reasoning.move_to_field(reply)
         # A greeting stays as context. No server asks for an answer to no message, or where the template refuses to.
         first_user = next((index for index, message in enumerate(messages) if message["role"] == "user"), 0)
         opening_turns = messages[: max(first_user, 1) if finder.format.needs_a_user else 1]
@@ -136,7 +142,7 @@ class Encoder:
         return messages
 
     def _choose_answers(self, messages: list[Message], passed: Passed, summary: Summary) -> list[Message]:
-        """Gives "weight": 0 to just the assistant turns that are to carry no loss. Returns the others."""
+        """Return the assistant turns that carry loss under --train_on, and give the others "weight": 0."""
         train_on, answers = self._labelling.train_on, []
         for message in messages:
             if message["role"] != "assistant":
@@ -156,17 +162,17 @@ class Encoder:
             return answers[-1:]
         return answers
 
-    def _without_ending(self, text: str) -> str:
-        """An end token that the data spells out is the one that we add."""
-        if not text.endswith(self._endings):
+    def _without_end_token(self, text: str) -> str:
+        """Return `text` without a final end token, since one is added later."""
+        if not text.endswith(self._end_tokens):
             return text
-        return text.removesuffix(next(token for token in self._endings if text.endswith(token)))
+        return text.removesuffix(next(token for token in self._end_tokens if text.endswith(token)))
 
     def _opens_with_bos(self, text: str) -> bool:
         return bool(self._bos) and text.startswith(self._bos)
 
     def _tags_are_tokens(self, looks_rendered: bool, what: str) -> bool:
-        """Whether the control tokens in a text are meant as such. Where that is likely, --tags_in_text must say."""
+        """Return whether --tags_in_text makes tags tokens. Raise if it is not given and the text looks rendered."""
         if looks_rendered and not self._labelling.tags_in_text:
             raise UnclearRow(
                 f"the {what} holds the template's own tags, so it may be rendered already. Give --tags_in_text tokens "
@@ -176,7 +182,7 @@ class Encoder:
         return self._labelling.tags_in_text == "tokens"
 
     def _has_rendered_prompt(self, conversation: Conversation) -> bool:
-        """Whether the row is a prompt that ends where the template would have the model answer, and its completion."""
+        """Return whether an instruction row's prompt is rendered already, up to the template's answer header."""
         if conversation.kind != "instruction":
             return False
         prompt, header = conversation.messages[-2]["content"], self._answer_header
@@ -186,7 +192,8 @@ class Encoder:
         asks = not self._chats.format.tags.sub("", after_header).strip()  # The prompt may open a thought too.
         return asks and self._tags_are_tokens(True, "prompt")
 
-    def _after_rendered_prompt(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
+    def _encode_rendered_prompt(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
+        """Return the example of a prompt that is rendered already and its completion, with no template applied."""
         *context, question, reply = conversation.messages
         if self._labelling.drop_reasoning:
             self._chats.reasoning.remove(reply)
@@ -198,42 +205,44 @@ class Encoder:
         prompt, answer, chat = question["content"], reply["content"], self._chats.format
         if chat.writes_bos and not self._opens_with_bos(prompt):
             prompt = self._bos + prompt
-        if answer.rstrip().endswith(self._endings):
-            answer = self._without_ending(answer.rstrip())
+        if answer.rstrip().endswith(self._end_tokens):
+            answer = self._without_end_token(answer.rstrip())
         text = prompt + answer + chat.closing
         span = Span(len(prompt), len(prompt + answer), len(text))
         return self._labeller.examples([Rendered(text, [span], self._labelling.train_on == "all")], False, summary)
 
-    def _document(self, document: Document, summary: Summary) -> list[Encoded]:
+    def _encode_document(self, document: Document, summary: Summary) -> list[Encoded]:
+        """Return the examples of a plain text, truncated or cut into pieces, with loss on every token."""
         opens, closes = document.start == 0, document.end == len(document.text)
-        body = self._without_ending(document.text) if closes else document.text
+        body = self._without_end_token(document.text) if closes else document.text
         if not body:
             raise BadRow("the text is empty")
-        before, after = self._opening if opens else "", self._eos if closes else ""
-        hidden = self._literals.occur_in(body)
-        has_turns = hidden and any(tag in body for tag in self._turn_tags)
-        if hidden and self._tags_are_tokens(has_turns or (opens and self._opens_with_bos(body)), "text"):
-            hidden = False
+        before, after = self._bos_text if opens else "", self._eos if closes else ""
+        escaped = self._literals.occur_in(body)
+        has_turns = escaped and any(tag in body for tag in self._turn_tags)
+        if escaped and self._tags_are_tokens(has_turns or (opens and self._opens_with_bos(body)), "text"):
+            escaped = False
             summary.counts["rendered"] += has_turns
             if self._opens_with_bos(body) or (has_turns and not self._chats.format.writes_bos):
                 before = ""
-            if closes and document.text.rstrip().endswith(self._endings):
+            if closes and document.text.rstrip().endswith(self._end_tokens):
                 body, after = document.text, ""
-        if hidden:
-            body = self._literals.hide(body, summary.literals)
+        if escaped:
+            body = self._literals.escape(body, summary.literals)
         text = before + body + after
         span = Span(0, len(before + body), len(text))
         size = self._labelling.block_size
         if document.in_pieces and not size:
             size = self._labelling.max_length or min(_TEXT_FILE_PIECE, self._labelling.context or _TEXT_FILE_PIECE)
         if self._labelling.max_length and not size:
-            return self._labeller.examples([Rendered(text, [span])], hidden, summary)
+            return self._labeller.examples([Rendered(text, [span])], escaped, summary)
         end = len(text) if closes else len(before) + document.end
-        ids, offsets = self._tokenizer.whole(text, document.start, end, hidden)
+        ids, offsets = self._tokenizer.in_windows(text, document.start, end, escaped)
         supervised = mask_of(len(ids), self._labeller.token_ranges(text, [span], ids, offsets))
         return self._pieces(ids, supervised, size, summary)
 
-    def _tokens(self, tokens: Tokens, summary: Summary) -> list[Encoded]:
+    def _encode_tokens(self, tokens: Tokens, summary: Summary) -> list[Encoded]:
+        """Check a row of token ids, and return its examples, truncated or cut into pieces."""
         if tokens.ids and not 0 <= min(tokens.ids) <= max(tokens.ids) < self._vocabulary:
             stray = next(token for token in tokens.ids if not 0 <= token < self._vocabulary)
             raise BadRow(
@@ -254,6 +263,7 @@ class Encoder:
         return examples
 
     def _pieces(self, ids: np.ndarray, supervised: np.ndarray, size: int | None, summary: Summary) -> list[Encoded]:
+        """Cut tokens into examples of `size`, or else of the length limit, and count the row if it gives several."""
         pieces = cut_into_pieces(ids, supervised, size or self._labelling.limit or len(ids))
         if len(pieces) > 1:
             summary.counts["in_pieces"] += 1
@@ -261,7 +271,7 @@ class Encoder:
 
 
 def _drop_leading_answers(messages: list[Message], summary: Summary) -> None:
-    """ShareGPT's long chats were cut into pieces, some of which open with the answer to a lost question."""
+    """Delete the assistant turns that open a chat. ShareGPT cut long chats, which left answers to lost questions."""
     first = 1 if messages and messages[0]["role"] == "system" else 0
     while first < len(messages) and messages[first]["role"] == "assistant":
         del messages[first]
@@ -276,11 +286,12 @@ def _naming_fields(names: list[str]) -> Iterator[None]:
     except BadRow as error:
         if not names or isinstance(error, TooLongError):
             raise
-        listed, way_out = ", ".join(map(quoted, names[:12])), columns_flag("unused", names[0])
-        raise BadRow(f"{error}. The template was also given {listed}; {way_out} leaves a field out") from None
+        listed, flag = ", ".join(map(quoted, names[:12])), columns_flag("unused", names[0])
+        raise BadRow(f"{error}. The template was also given {listed}; {flag} leaves a field out") from None
 
 
-def _note_kwargs(finder: AnswerFinder, answers: list[Message], row_kwargs: dict[str, Any], summary: Summary) -> None:
+def _count_kwargs(finder: AnswerFinder, answers: list[Message], row_kwargs: dict[str, Any], summary: Summary) -> None:
+    """Count in `summary` the template arguments and the thinking setting that each answer is rendered with."""
     automatic = finder.reasoning.is_automatic(row_kwargs)
     for answer in answers:
         kwargs = finder.format.kwargs | finder.reasoning.kwargs_for(answer, row_kwargs)
@@ -290,17 +301,18 @@ def _note_kwargs(finder: AnswerFinder, answers: list[Message], row_kwargs: dict[
 
 
 def _is_switch(name: str, value: Any) -> bool:
+    """Return whether a template variable is a setting, as a bool or a reasoning effort is, and not a row's text."""
     return isinstance(value, bool) or (name == "reasoning_effort" and str(value).isalpha())
 
 
 def _turn_tags(chat: ChatFormat, eos: str) -> set[str]:
-    """What shows that a text is a rendered chat: the tags before an answer, or else the words there, as in [/INST]."""
+    """Return what shows that a text is a rendered chat: the tags before an answer, or else words such as [/INST]."""
     tags = set(chat.tags.findall(chat.header)) - {eos, *REASONING_TAGS}
     return tags or {chat.header.strip()} - {""}
 
 
 def _is_empty(answer: Message, passed: Passed) -> bool:
-    """Whether the answer has no text, call or reasoning, nor any other text or list that the template writes."""
+    """Return whether the answer has no text, call or reasoning, nor any other text or list that the template writes."""
     others = (answer.get(name) for name in passed.message_keys - {"name"})
     has_other = any(isinstance(value, str | list | dict) for value in others)
     return not (answer["content"].strip() or answer.get("tool_calls") or answer.get("reasoning_content") or has_other)

@@ -18,7 +18,7 @@ from ..read.records import BadRow, Cell, UnclearRow, parse_json, quoted
 from ..read.shapes import Conversation
 from ..read.tools import Message
 from ..read.turns import OTHER_FIELDS, ROLE_NAMES
-from .chat_format import RESERVED_VARIABLES, ChatFormat, mark
+from .chat_format import RESERVED_VARIABLES, ChatFormat, sentinel
 
 # transformers adds these tags and functions to Jinja.
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
@@ -43,6 +43,7 @@ class Passed(NamedTuple):
 
 class OtherFields:
     def __init__(self, chat_format: ChatFormat) -> None:
+        """Parse the template to find the variables, message keys and roles that it may read."""
         self._format = chat_format
         environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
         tree = environment.parse(_GENERATION_TAG.sub("", chat_format.template.source))
@@ -55,11 +56,11 @@ class OtherFields:
         self._keys = {name.lower(): name for name in sorted(keys)}
         self._writes_whole_messages = False
         with suppress(BadRow):
-            probe = [{"role": role, "content": "x", mark(0): mark(1)} for role in ("user", "assistant")]
-            self._writes_whole_messages = mark(1) in chat_format.render(probe)
+            probe = [{"role": role, "content": "x", sentinel(0): sentinel(1)} for role in ("user", "assistant")]
+            self._writes_whole_messages = sentinel(1) in chat_format.render(probe)
 
     def pass_on(self, conversation: Conversation) -> Passed:
-        """Move the turns' other fields onto their messages, and make variables of the row's."""
+        """Move the turns' other fields onto their messages, and return the row's as template variables."""
         notes = conversation.notes
         has_others = [message for message in conversation.messages if OTHER_FIELDS in message]
         if has_others:
@@ -67,7 +68,7 @@ class OtherFields:
         offered = {_Field(name, False) for name in conversation.other_fields if name in self._variables}
         in_turns = {name for message in has_others for name in message[OTHER_FIELDS]}
         offered |= {_Field(name, True) for name in in_turns if self._may_read(name)}
-        read = self._read_among(conversation, offered)
+        read = self._fields_read(conversation, offered)
         for field in read:
             notes.note_passed_on(field.name, field.in_turns)
         self._check_unread(conversation, in_turns, read)
@@ -75,20 +76,22 @@ class OtherFields:
             return Passed({}, set(), sorted(notes.in_functions))
         messages, variables = self._with_fields(conversation, offered)
         written = {self._keys.get(field.name, field.name) for field in read if field.in_turns}
-        conversation.messages = [part for message in messages for part in _with_results_apart(message, written)]
+        conversation.messages = [part for message in messages for part in _split_at_results(message, written)]
         return Passed(variables, written, sorted({field.name for field in offered} | notes.in_functions))
 
     def _may_read(self, name: str) -> bool:
+        """Return whether the template might read a message's field `name`, going by its source."""
         return (name in self._keys or self._writes_whole_messages) and name not in _OWN_KEYS
 
     def _check_roles(self, messages: list[Message]) -> None:
+        """Raise `BadRow` for a turn whose role neither steadytune nor the template knows."""
         for number, message in enumerate(messages, 1):
             if message["role"] not in self._roles:
                 role = quoted(message["role"])
                 raise BadRow(f"turn {number} has the unknown role {role}; use system, user, assistant or tool")
 
     def _with_fields(self, conversation: Conversation, fields: set[_Field]) -> tuple[list[Message], dict[str, Any]]:
-        """The messages and the variables that the template gets if it is given just these fields."""
+        """Return the messages and the variables that the template gets if it is given just these other `fields`."""
         messages = []
         for message in conversation.messages:
             message = dict(message)
@@ -105,22 +108,22 @@ class OtherFields:
         }
         return messages, variables
 
-    def _read_among(self, conversation: Conversation, offered: set[_Field]) -> set[_Field]:
-        """Those of the `offered` fields without which the template writes something else."""
+    def _fields_read(self, conversation: Conversation, offered: set[_Field]) -> set[_Field]:
+        """Return those of the `offered` fields without which the template writes something else."""
         if not offered:
             return set()
-        with_all = self._texts(conversation, offered)
-        if with_all == self._texts(conversation, set()):
+        with_all = self._renderings(conversation, offered)
+        if with_all == self._renderings(conversation, set()):
             return set() if with_all else offered  # If the template fails, the row is bad for a cause of its own.
         if len(offered) == 1:
             return offered
         # Where either of two fields would have the effect, neither is missed alone.
-        return {field for field in offered if self._texts(conversation, offered - {field}) != with_all} or offered
+        return {field for field in offered if self._renderings(conversation, offered - {field}) != with_all} or offered
 
-    def _texts(self, conversation: Conversation, fields: set[_Field]) -> list[str]:
-        """Render the whole conversation, and the prompt for its last message, where a template's switches show."""
+    def _renderings(self, conversation: Conversation, fields: set[_Field]) -> list[str]:
+        """Render the conversation and its last prompt with just these other `fields`, as far as the template can."""
         messages, variables = self._with_fields(conversation, fields)
-        messages, kwargs = self._format.spell_calls(messages), variables | conversation.template_kwargs
+        messages, kwargs = self._format.format_calls(messages), variables | conversation.template_kwargs
         texts = []
         with suppress(BadRow):
             texts.append(self._format.render(messages, conversation.tools, kwargs=kwargs))
@@ -128,7 +131,7 @@ class OtherFields:
         return texts
 
     def _check_unread(self, conversation: Conversation, in_turns: set[str], read: set[_Field]) -> None:
-        """Stop at a field that the template leaves out, if the row may teach something else without it."""
+        """Raise an error if the template ignores a field without which the row may teach something else."""
         unread = sorted(name for name in in_turns if (name, True) not in read)
         for name in unread:
             if name in conversation.notes.possible_marks:
@@ -139,7 +142,7 @@ class OtherFields:
                 )
             is_listed_twice = name in TOOLS and conversation.tools
             if _TOOL_USE.fullmatch(name) and not is_listed_twice:
-                raise self._unread_tool_use(name, conversation)
+                raise self._unread_tool_error(name, conversation)
         for name in conversation.other_prompts:
             if (name, False) not in read:
                 raise UnclearRow(
@@ -151,7 +154,8 @@ class OtherFields:
             if message["content"] is None and written.isdisjoint(message[OTHER_FIELDS]):
                 raise BadRow(f"the text of turn {number} is missing or null")
 
-    def _unread_tool_use(self, name: str, conversation: Conversation) -> UnclearRow:
+    def _unread_tool_error(self, name: str, conversation: Conversation) -> UnclearRow:
+        """Return the error for a turn's field of tools, calls or results that the template ignores."""
         cause = (
             f"the template {self._format.template.name} does not read a turn's {quoted(name)}. Choose the --template "
             'that the rows were written for, or give them "tools", "tool_calls" and turns of the role "tool"'
@@ -163,11 +167,12 @@ class OtherFields:
 
 
 def _strings_in(node: nodes.Node) -> set[str]:
+    """Return the string constants anywhere under a node of a Jinja syntax tree."""
     return {constant.value for constant in node.find_all(nodes.Const) if isinstance(constant.value, str)}
 
 
 def _as_variable(value: Any) -> Any:
-    """A table holds a list or a switch as text, and to Jinja the text "false" is true."""
+    """Return a field as Jinja needs it: a table cell's JSON parsed, and text such as "false" as a bool."""
     if isinstance(value, Cell):
         with suppress(BadRow):
             return parse_json(value)
@@ -176,13 +181,13 @@ def _as_variable(value: Any) -> Any:
 
 
 def without_results(answer: Message) -> Message:
-    """The answer as the model writes it, before its calls have returned."""
+    """Return the answer without its tool calls' results, which the model does not write."""
     if "results" not in answer:
         return answer
     return {key: value for key, value in answer.items() if key not in answer["results"]}
 
 
-def _with_results_apart(message: Message, written: set[str]) -> list[Message]:
+def _split_at_results(message: Message, written: set[str]) -> list[Message]:
     """Split an answer that holds its own calls' results into the calls and what the model writes after the results.
 
     The first part names the fields with the results under "results", since they are no part of what it teaches.

@@ -45,32 +45,32 @@ class Template:
 
     @property
     def input_separator(self) -> str:
-        """What stands between an instruction and its input."""
+        """Return the text that stands between an instruction and its input."""
         return _BUILT_IN.get(self.name, _BuiltIn()).input_separator
 
 
 def marker_tokens(name: str) -> tuple[str, ...]:
-    """The tokens that the built-in template of this name needs."""
+    """Return the tags that the built-in template `name` needs as single tokens. Other templates need none."""
     return _BUILT_IN.get(name, _BuiltIn()).markers
 
 
 def choose_templates(config: Config, tokenizer: Any) -> tuple[Template, Template]:
-    """The template for chats and the one for instruction rows."""
+    """Return the template for chats and the one for instruction rows, as --template and the tokenizer decide."""
     name = "tokenizer" if config.chat_template_path else config.template  # Loading the tokenizer puts it there.
     if name == "auto":
         if not (config.use_special_tokens or tokenizer.chat_template):
-            return _built_in("vicuna", tokenizer), _built_in("selfrag", tokenizer)
+            return _load_built_in("vicuna", tokenizer), _load_built_in("selfrag", tokenizer)
         name = "selfrag" if config.use_special_tokens else "tokenizer"
     if name in _BUILT_IN:
-        template = _built_in(name, tokenizer)
+        template = _load_built_in(name, tokenizer)
     else:
         template = _from_tokenizer(tokenizer) if name == "tokenizer" else _from_file(name)
     template = replace(template, kwargs=json.dumps(dict(config.chat_template_kwargs or {}), default=str))
     return template, template
 
 
-def opening(tokenizer: Any) -> str:
-    """The text that makes a prompt start with the ids that `tokenizer(prompt)` gives, as a server would send them.
+def bos_text(tokenizer: Any) -> str:
+    """Return the text that makes a prompt start with the ids that `tokenizer(prompt)` gives, as a server's would.
 
     That is BOS only where the tokenizer adds one, and then a space where SentencePiece would put its word mark
     before the first word but does not after a special token.
@@ -85,9 +85,10 @@ def opening(tokenizer: Any) -> str:
     return tokenizer.bos_token
 
 
-def _built_in(name: str, tokenizer: Any) -> Template:
+def _load_built_in(name: str, tokenizer: Any) -> Template:
+    """Load the built-in template `name`, and make it begin with BOS if the tokenizer adds one."""
     source = (Path(__file__).parent / "built_in" / f"{name}.jinja").read_text(encoding="utf-8")
-    start = opening(tokenizer)
+    start = bos_text(tokenizer)
     if not start or _BUILT_IN[name].writes_bos:
         return Template(name, source)
     if start.endswith(" ") and not _BUILT_IN[name].markers:  # A marker gets no word mark before it.
@@ -96,6 +97,7 @@ def _built_in(name: str, tokenizer: Any) -> Template:
 
 
 def _from_tokenizer(tokenizer: Any) -> Template:
+    """Return the tokenizer's own chat template, with its "default" and "tool_use" variants joined into one."""
     own = tokenizer.chat_template
     named = own if isinstance(own, dict) else {"default": own}
     if not named.get("default"):
@@ -111,6 +113,7 @@ def _from_tokenizer(tokenizer: Any) -> Template:
 
 
 def _from_file(name: str) -> Template:
+    """Return the template in the Jinja file `name`, or `name` itself if that is Jinja text."""
     if is_jinja(name):
         return Template("given as text", name)
     try:

@@ -54,9 +54,9 @@ def work(monkeypatch):
         done["rendered"] += len(messages)
         return render(self, messages, *args, **options)
 
-    def counting_encode(self, text, hidden):
+    def counting_encode(self, text, escaped):
         done["tokenized"] += len(text)
-        return encode(self, text, hidden)
+        return encode(self, text, escaped)
 
     monkeypatch.setattr(ChatFormat, "render", counting_render)
     monkeypatch.setattr(TextTokenizer, "_encode", counting_encode)
@@ -194,7 +194,7 @@ def test_blocks_give_the_tokens_of_the_whole_text(pieces, monkeypatch, kind, opt
     ours, rng = TextTokenizer(tokenizer, {"<|t|>", "</s>"}, None), random.Random(0)
     for _ in range(200):
         text = "".join(rng.choices(["<|t|>", "</s>", " ", "\n", "a", "b", " word", "你"], k=20))
-        assert list(ours.truncated(text, hidden=False).ids) == tokenizer(text, add_special_tokens=False).input_ids
+        assert list(ours.truncated(text, escaped=False).ids) == tokenizer(text, add_special_tokens=False).input_ids
 
 
 def test_damage_to_a_shared_prefix_is_found_in_each_example_that_has_it(prepare_rows, tmp_path):
