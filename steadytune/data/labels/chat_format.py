@@ -96,10 +96,7 @@ class ChatFormat:
 
         self.template = template
         self._render = render_jinja_template
-        # transformers copies every variable for each rendering, so it gets only those that the template names.
-        self._variables = {
-            name: token for name, token in tokenizer.special_tokens_map.items() if name in template.source
-        }
+        self._variables = tokenizer.special_tokens_map
         self.kwargs: dict[str, Any] = json.loads(template.kwargs)
         self._source = template.source
         if template.day:  # Written into the source, because transformers passes a template no functions.

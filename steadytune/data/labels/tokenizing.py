@@ -5,7 +5,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ from .chat_format import any_of
 # The tokenizer needs over a hundred bytes for each character, so a long text goes through it a window at a time.
 _WINDOW_CHARS = 250_000
 _MARGIN_CHARS = 2_000
-_SHORT_CHARS = 200
 # The texts of a long conversation begin alike, so they are tokenized in blocks, which are kept.
 _BLOCK_CHARS = 1_000
 _KEPT_CHARS = 4_000_000
@@ -119,7 +118,6 @@ class TextTokenizer:
         self._enough_chars = (self._max_length + _SPARE_TOKENS) * max(map(len, self._backend.get_vocab()))
         self.literals = Literals(self._backend, controls)
         self.tag_ids = {index for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
-        self._encode_cached = lru_cache(maxsize=256)(self._encode)
         self._cut_at = {
             token.content: index
             for index, token in tokenizer.added_tokens_decoder.items()
@@ -149,8 +147,7 @@ class TextTokenizer:
             last_tag -= 1
         if last_tag > 0:
             header = text[tokens.offsets[last_tag][0] : start]
-            encode = self._encode_cached if len(header) <= _SHORT_CHARS else self._encode
-            if encode(header, escaped).ids == list(tokens.ids[last_tag:count]):
+            if self._encode(header, escaped).ids == list(tokens.ids[last_tag:count]):
                 return True
         return np.array_equal(self._tokens(text[:start], escaped)[0], tokens.ids[:count])
 
