@@ -20,14 +20,8 @@ def clamp_accumulation(examples: int, per_device_batch: int, accumulation: int, 
     if accumulation <= micro_batches:
         return accumulation
     logger.warning(
-        "Gradient accumulation lowered from %d to %d: one update would take %d examples "
-        "(ranks x batch x accumulation = %d x %d x %d), and the data has only %d.",
-        accumulation,
-        micro_batches,
-        ranks * per_device_batch * accumulation,
-        ranks,
-        per_device_batch,
-        accumulation,
-        examples,
+        f"Gradient accumulation lowered from {accumulation} to {micro_batches}: one update would take "
+        f"{ranks * per_device_batch * accumulation} examples (ranks x batch x accumulation = "
+        f"{ranks} x {per_device_batch} x {accumulation}), and the data has only {examples}."
     )
     return micro_batches

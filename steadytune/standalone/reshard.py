@@ -417,13 +417,6 @@ class ZeroFiles:
             optimizers.append(optimizer)
         return optimizers
 
-    def require_all_files(self) -> None:
-        names = {_model_file(rank, self.layout.stage) for rank in range(self.layout.ranks)}
-        if self.layout.stage > 0:
-            names |= {_optimizer_file(rank, self.bf16) for rank in range(self.layout.ranks)}
-        for name in sorted(names):
-            _require_torch_file(self.folder / name)
-
     def masters(self) -> dict[str, Sharded]:
         """The fp32 weights of the parameters that train."""
         key = "fp32_flat_groups" if self.layout.stage == 3 else "single_partition_of_fp32_groups"
@@ -520,14 +513,6 @@ def _warn_of_adapter_dtype(source: ZeroFiles, layout: Layout) -> None:
             return
 
 
-class _Bounds(NamedTuple):
-    """ZeRO-1 and -2: one rank's partition of a buffer. The size includes the padding."""
-
-    start: int
-    size: int
-    padding: int
-
-
 class _Writer:
     """Makes the files of `layout`, one at a time, from those of `source`."""
 
@@ -535,6 +520,8 @@ class _Writer:
         self.source, self.config, self.layout = source, config, layout
         self.module = source.engine["module"]
         self.masters = source.masters()
+        self.quantized = any(".quant_state." in name for name in self.module)
+        self.tied = source.engine.get("shared_params") or {}  # Each further name of a tied weight, with its first name.
         if missing := [name for name in self.masters if name not in self.module]:
             raise Unreadable(f"its model's state dict lacks {missing[0]}")
         self.dtypes = {name: self.module[name].dtype for name in self.masters}
@@ -585,7 +572,7 @@ class _Writer:
             zero["optimizer_state_dict"] = self._adam(rank)
             zero["fp32_flat_groups"] = weights
         else:
-            paddings = [self._bounds(buffer, rank).padding for buffer in self.buffers]
+            paddings = [padding for _, _, padding in (self._bounds(buffer, rank) for buffer in self.buffers)]
             if not self.layout.bf16_optimizer:
                 # The weights are saved without the padding at a group's end, and the moments with it.
                 weights = [part[: len(part) - padding] for part, padding in zip(weights, paddings, strict=True)]
@@ -622,12 +609,12 @@ class _Writer:
         members = [tensors[name] for name in buffer.shapes]
         dtype = members[0].pieces[0].dtype
         if self.layout.stage == 3:
-            return _join([piece for member in members for piece in self._share(member, rank, dtype)], dtype)
+            return torch.cat([piece for member in members for piece in self._share(member, rank, dtype)])
         pieces = []
         for member, gap in zip(members, buffer.gaps, strict=True):
             pieces += [*member.pieces, torch.zeros(gap, dtype=dtype)]
         start, size, padding = self._bounds(buffer, rank)
-        return _join([*cut(pieces, start, start + size), torch.zeros(padding, dtype=dtype)], dtype)
+        return torch.cat([*cut(pieces, start, start + size), torch.zeros(padding, dtype=dtype)])
 
     def _share(self, tensor: Sharded, rank: int, dtype: torch.dtype) -> list[torch.Tensor]:
         """ZeRO-3: the pieces of one rank's share of a parameter, with its padding."""
@@ -635,11 +622,12 @@ class _Writer:
         pieces = cut(tensor.pieces, rank * size, (rank + 1) * size)
         return [*pieces, torch.zeros(size - sum(map(len, pieces)), dtype=dtype)]
 
-    def _bounds(self, buffer: _Buffer, rank: int) -> _Bounds:
+    def _bounds(self, buffer: _Buffer, rank: int) -> tuple[int, int, int]:
         values = sum(map(math.prod, buffer.shapes.values())) + sum(buffer.gaps)
         size = 2 * math.ceil(values / (2 * self.layout.ranks))
         start = rank * size
-        return _Bounds(start, size, padding=min(max(start + size - values, 0), size))
+        padding = min(max(start + size - values, 0), size)
+        return start, size, padding
 
     def _addresses(self, buffer: _Buffer, rank: int) -> dict[str, _StandIn]:
         """ZeRO-1 and -2: where each parameter lies in a rank's partition. DeepSpeed's `ds_to_universal` reads this."""
@@ -669,7 +657,7 @@ class _Writer:
             for name, tensor in frozen.items():
                 if self.layout.stage == 3:
                     dtype = self.module[name].dtype
-                    fragments[name] = _join(self._share(tensor, rank, dtype), dtype)
+                    fragments[name] = torch.cat(self._share(tensor, rank, dtype)).to(dtype)
                 else:
                     fragments[name] = module[name]
         return engine | {
@@ -686,44 +674,29 @@ class _Writer:
             return self.source.frozen_shares()
         names = self.source.engine.get("frozen_param_shapes")
         # ZeRO-1 does not list them, so they are what is left of the model. The scales of 4-bit weights would be too.
-        if names is None and not self._quantized():
-            others = {*self.masters, *self.source.engine["buffer_names"], *self._tied()}
+        if names is None and not self.quantized:
+            others = {*self.masters, *self.source.engine["buffer_names"], *self.tied}
             names = [name for name, value in self.module.items() if torch.is_tensor(value) and name not in others]
         return {name: Sharded(self.module[name].shape, [self.module[name]]) for name in names or ()}
 
-    def _quantized(self) -> bool:
-        return any(".quant_state." in name for name in self.module)
-
-    def _tied(self) -> dict[str, str]:
-        """Each further name of a tied weight, with its first name."""
-        return self.source.engine.get("shared_params") or {}
-
     def _convert_module(self, module: dict[str, Any], parameters: Mapping[str, Sharded]) -> None:
         """Change the model's state dict from ZeRO-3's form to that of the other stages, or back."""
-        if self._quantized():
+        if self.quantized:
             raise Unreadable("its base model is quantized, so it cannot move to or from ZeRO-3")
         if self.layout.stage == 3:
-            for name in [*parameters, *self._tied()]:
+            for name in [*parameters, *self.tied]:
                 if name in module:
                     module[name] = torch.empty(0, dtype=module[name].dtype)
             return
         for name, tensor in parameters.items():
-            module[name] = _join(tensor.pieces, module[name].dtype).view(tuple(tensor.shape))
-        for name, first_name in self._tied().items():
+            if tensor.pieces:
+                module[name] = torch.cat([piece.to(module[name].dtype) for piece in tensor.pieces])
+            module[name] = module[name].view(tuple(tensor.shape))
+        for name, first_name in self.tied.items():
             if first_name in parameters:
                 module[name] = module[first_name]
             else:  # When DeepSpeed leaves the frozen parameters out, it overlooks their further names.
                 module.pop(name, None)
-
-
-def _join(pieces: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-    """As `torch.cat`, but without a second copy where the dtype changes."""
-    joined = torch.empty(sum(piece.numel() for piece in pieces), dtype=dtype)
-    offset = 0
-    for piece in pieces:
-        joined[offset : offset + piece.numel()] = piece.reshape(-1)
-        offset += piece.numel()
-    return joined
 
 
 def _write_zero(source: Path, target: Path, config: Mapping[str, Any], layout: Layout) -> None:
@@ -768,9 +741,12 @@ def _trainer_state(folder: Path) -> dict[str, Any]:
 def _require_whole(folder: Path) -> None:
     zero, random_states = find_zero(folder), list(_RANDOM_STATES)
     if zero is not None:
-        zero.require_all_files()
+        ranks, stage = zero.layout.ranks, zero.layout.stage
+        for rank in range(ranks):
+            _require_torch_file(zero.folder / _model_file(rank, stage))
+            if stage > 0:
+                _require_torch_file(zero.folder / _optimizer_file(rank, zero.bf16))
         # A run that saved over a half-written checkpoint of more ranks has left the other ranks' files as they were.
-        ranks = zero.layout.ranks
         random_states = [name for rank in range(ranks) for name in _random_state_files(rank, ranks)]
     elif not _matching(folder, ("optimizer.pt", "optimizer.bin", "optimizer_0")):
         raise Incomplete("it has no optimizer state")
@@ -786,10 +762,6 @@ def _require_whole(folder: Path) -> None:
             _require_torch_file(folder / "scheduler.pt")
     elif zero is None or zero.folder.name == "pytorch_model":
         _require_torch_file(folder / "random_states_0.pkl")
-
-
-def _was_finished(folder: Path) -> bool:
-    return bool(_trainer_state(folder)) or zipfile.is_zipfile(folder / "random_states_0.pkl")
 
 
 def saved_ranks(folder: Path, zero: ZeroFiles | None) -> int | None:
@@ -876,11 +848,9 @@ def _rescaled_scheduler(path: Path, source: ZeroFiles, ranks: int, inexact: bool
         return state
     if old_ranks == 1:
         logger.warning(
-            "The scheduler's count goes from %d to %d, since accelerate steps it once for each rank. If your script "
-            "steps it only once in an update, set its `last_epoch` back to %d after `load_state`.",
-            count,
-            count * ranks,
-            count,
+            f"The scheduler's count goes from {count} to {count * ranks}, since accelerate steps it once for each "
+            f"rank. If your script steps it only once in an update, set its `last_epoch` back to {count} after "
+            "`load_state`."
         )
     return state | {"last_epoch": count // old_ranks * ranks}
 
@@ -1090,7 +1060,7 @@ def _newest_whole(output_dir: Path) -> Path | None:
                 break
     for folder, reason in problems.items():
         # A save that ended was not interrupted. Starting over would overwrite what may be all that is left of the run.
-        if not whole and _was_finished(folder):
+        if not whole and (_trainer_state(folder) or zipfile.is_zipfile(folder / "random_states_0.pkl")):
             raise Unreadable(f"no checkpoint is whole. In {folder.name}, {reason}. To start over, use another folder")
         _warn_once(f"Skipping {folder}, which is not whole: {reason}.")
     return max(whole, key=_saved_step, default=None)
