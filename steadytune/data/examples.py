@@ -67,7 +67,6 @@ class Encoded(NamedTuple):
 
     @property
     def length(self) -> int:
-        """Return the number of tokens, with those of the prefix."""
         return len(self.prefix) * _BLOCK_TOKENS + len(self.ids)
 
     def with_shared_prefix(self, blocks: dict[bytes, bytes]) -> "Encoded":

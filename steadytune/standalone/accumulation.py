@@ -7,7 +7,7 @@ logger = logging.getLogger(__name__)
 
 
 def clamp_accumulation(examples: int, per_device_batch: int, accumulation: int, ranks: int) -> int:
-    """The accumulation count to use: the given one, or an epoch's micro-batches per rank where those are fewer.
+    """Return `accumulation`, or with a warning an epoch's micro-batches per rank where those are fewer.
 
     With a larger count an epoch never completes an accumulation cycle. transformers 4.28 then steps on gradients that
     FSDP has not reduced, and crashes in AdamW; later releases train on a smaller batch than the flags say.

@@ -54,9 +54,7 @@ logger = logging.getLogger(__name__)
 Shapes = Mapping[str, Sequence[int]]
 DeepSpeedConfig = Mapping[str, Any] | str | Path
 
-# ---------------------------------------------------------------------------------------------------------------------
-# 1. Errors
-# ---------------------------------------------------------------------------------------------------------------------
+# ---- 1. Errors ------------------------------------------------------------------------------------------------------
 
 
 class ReshardError(Exception):
@@ -71,29 +69,28 @@ class Incomplete(Unreadable):
     """A file is missing or cut short, as after a save that was interrupted."""
 
 
-def _warn_once(message: str) -> None:
-    """Every rank comes to the same finding, and the first says it."""
+def _warn_on_rank_zero(message: str) -> None:
     if int(os.environ.get("RANK", 0)) == 0:
         logger.warning(message)
 
 
-def _go_on_only_if(inexact: bool, problem: str) -> None:
+def _require_inexact(inexact: bool, problem: str) -> None:
+    """Raise `ReshardError` for `problem`, or only warn of it if the user gave `inexact`."""
     if not inexact:
         raise ReshardError(f"{problem} To accept that, give inexact=True (--inexact).")
-    _warn_once(problem)
+    _warn_on_rank_zero(problem)
 
 
 @contextmanager
-def _explained(failure: str) -> Iterator[None]:
+def _as_reshard_error(failure: str) -> Iterator[None]:
+    """Turn `Unreadable` and `OSError` into a `ReshardError` whose message starts with `failure`."""
     try:
         yield
     except (Unreadable, OSError) as problem:
         raise ReshardError(f"{failure}: {problem}.") from problem
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# 2. Pickles, read and written without running code
-# ---------------------------------------------------------------------------------------------------------------------
+# ---- 2. Pickles, read and written without running code --------------------------------------------------------------
 
 # Besides tensors, the files hold loss scalers, enums and argument objects, whose class names vary with the release
 # and the script. Names that start like these load as a `_StandIn`, so the real classes are neither imported nor called.
@@ -144,11 +141,12 @@ class _StandIn:
 
 @cache
 def _stand_in_class(real_name: str) -> type[_StandIn]:
+    """Return the one subclass of `_StandIn` that stands for the class `real_name`."""
     return type(real_name.rpartition(".")[2], (_StandIn,), {"real_name": real_name})
 
 
 def _stand_in(real_name: str, **attributes: Any) -> _StandIn:
-    """What DeepSpeed will load as an object of its class `real_name`."""
+    """Return a stand-in that DeepSpeed will load as an object of its class `real_name`, with these attributes."""
     made = _StandIn.__new__(_stand_in_class(real_name))
     made.__setstate__(attributes)
     return made
@@ -166,7 +164,7 @@ class _Pickler(pickle._Pickler):
 
 
 def load_pickle(path: Path) -> Any:
-    """The content of a `torch.save` file, with its tensors memory-mapped."""
+    """Load a `torch.save` file without running its code, with its tensors memory-mapped, or raise `Unreadable`."""
     _require_torch_file(path)
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
@@ -181,6 +179,7 @@ def load_pickle(path: Path) -> Any:
 
 
 def load_dict(path: Path) -> dict[Any, Any]:
+    """Load a `torch.save` file as `load_pickle` does, and raise `Unreadable` unless it holds a dict."""
     content = load_pickle(path)
     if not isinstance(content, dict):
         raise Unreadable(f"{path.name} does not hold a state dict")
@@ -188,6 +187,7 @@ def load_dict(path: Path) -> dict[Any, Any]:
 
 
 def save_pickle(content: Any, path: Path) -> None:
+    """Write `content` with `torch.save`, with each stand-in under its real class's name."""
     # Given a path, torch reports a full disk as "unexpected pos". Given a file, the real cause is in the error's chain.
     with path.open("wb") as file:
         try:
@@ -199,6 +199,7 @@ def save_pickle(content: Any, path: Path) -> None:
 
 
 def _require_torch_file(path: Path) -> None:
+    """Raise `Incomplete` if the torch file is missing or cut short, and `Unreadable` if it may not be read."""
     if not path.is_file():
         raise Incomplete(f"{path.name} is missing")
     if not os.access(path, os.R_OK):
@@ -207,8 +208,7 @@ def _require_torch_file(path: Path) -> None:
         raise Incomplete(f"{path.name} is cut short, or is not a torch file")
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# 3. Where ZeRO puts each value
+# ---- 3. Where ZeRO puts each value ----------------------------------------------------------------------------------
 #
 # Each rank saves a list of flat buffers of fp32 weights, and Adam's moments in buffers of the same form.
 #
@@ -221,7 +221,6 @@ def _require_torch_file(path: Path) -> None:
 # `sub_group_size` values on one rank, so the number of buffers depends on the rank count. It holds one dtype only:
 #
 #     rank 0: a a b b c   rank 1: a a b b c   rank 2: a . . . .
-# ---------------------------------------------------------------------------------------------------------------------
 
 
 @dataclass(frozen=True)
@@ -233,13 +232,11 @@ class Layout:
     offload: bool = False
     sub_group_size: int = 0
     round_robin: bool = False
-    alignment: int = 1
-    """With `parameter_alignment`, each parameter starts at a multiple of this many values: 16 bytes."""
-    bf16_optimizer: bool = False
-    """For ZeRO-1 in bf16 with fp32 gradients, DeepSpeed uses a class that has no loss scale and fewer options."""
+    alignment: int = 1  # With `parameter_alignment`, each parameter starts at a multiple of this many values: 16 bytes.
+    bf16_optimizer: bool = False  # DeepSpeed's class for ZeRO-1 in bf16 with fp32 gradients, which has no loss scale.
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], ranks: int) -> "Layout":
+    def from_config(cls, config: Mapping[str, Any], ranks: int) -> "Layout":
         zero = config.get("zero_optimization", {})
         stage = zero.get("stage", 0)
         offload = (zero.get("offload_optimizer") or {}).get("device", "none") != "none" or bool(zero.get("cpu_offload"))
@@ -257,12 +254,12 @@ class Layout:
     def __str__(self) -> str:
         return f"ZeRO-{self.stage} on {self.ranks} {'rank' if self.ranks == 1 else 'ranks'}"
 
-    def share(self, shape: Sequence[int]) -> int:
-        """ZeRO-3: how many of a parameter's values each rank holds, with padding."""
+    def partition_size(self, shape: Sequence[int]) -> int:
+        """Return how many of a parameter's values each rank holds under ZeRO-3, with padding."""
         return math.ceil(math.prod(shape) / self.ranks)
 
-    def order(self, count: int) -> list[int]:
-        """The positions in a parameter group, in the order in which the parameters are stored."""
+    def storage_order(self, count: int) -> list[int]:
+        """Return the positions in a group of `count` parameters, in the order in which ZeRO stores them."""
         if not self.round_robin:
             return list(range(count))
         return [position for rank in range(self.ranks) for position in range(rank, count, self.ranks)]
@@ -285,12 +282,11 @@ class Sharded(NamedTuple):
 class _Buffer:
     group: int
     shapes: dict[str, Sequence[int]]
-    gaps: list[int]
-    """ZeRO-1 and -2: the zeros after each parameter."""
+    gaps: list[int]  # ZeRO-1 and -2: the zeros after each parameter.
 
 
 def cut(pieces: Sequence[torch.Tensor], start: int, stop: int) -> list[torch.Tensor]:
-    """Views that make up values `start` to `stop` of `pieces` laid end to end. No data is touched."""
+    """Return views that make up values `start` to `stop` of `pieces` laid end to end. No data is touched."""
     parts, offset = [], 0
     for piece in pieces:
         low, high = max(start - offset, 0), min(stop - offset, piece.numel())
@@ -301,7 +297,7 @@ def cut(pieces: Sequence[torch.Tensor], start: int, stop: int) -> list[torch.Ten
 
 
 def _plan_buffers(layout: Layout, groups: Sequence[Shapes], dtypes: Mapping[str, torch.dtype]) -> list[_Buffer]:
-    """The buffers that DeepSpeed makes of these parameter groups. `dtypes` are those that the model computes in."""
+    """Return the flat buffers that DeepSpeed makes of these parameter groups. `dtypes` are the model's."""
     buffers = []
     for index, shapes in enumerate(groups):
         if layout.stage == 3:
@@ -310,20 +306,21 @@ def _plan_buffers(layout: Layout, groups: Sequence[Shapes], dtypes: Mapping[str,
         if not shapes:
             raise Unreadable("one of its parameter groups is all frozen, which only ZeRO-3 accepts")
         listed = list(shapes)
-        names = [listed[position] for position in layout.order(len(listed))]
+        names = [listed[position] for position in layout.storage_order(len(listed))]
         gaps = [-math.prod(shapes[name]) % layout.alignment for name in names[:-1]]
         buffers.append(_Buffer(index, {name: shapes[name] for name in names}, [*gaps, 0]))
     return buffers
 
 
 def _sub_groups(layout: Layout, shapes: Shapes, dtypes: Mapping[str, torch.dtype]) -> Iterator[dict[str, Any]]:
+    """Yield ZeRO-3's sub-groups of one parameter group: shapes by name, of one dtype, closed at `sub_group_size`."""
     for dtype in sorted({dtypes[name] for name in shapes}, key=str):
         members, size = {}, 0
         for name, shape in shapes.items():
             if dtypes[name] != dtype:
                 continue
             members[name] = shape
-            size += layout.share(shape)
+            size += layout.partition_size(shape)
             if size >= layout.sub_group_size:
                 yield members
                 members, size = {}, 0
@@ -331,9 +328,7 @@ def _sub_groups(layout: Layout, shapes: Shapes, dtypes: Mapping[str, torch.dtype
             yield members
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# 4. Reading ZeRO's files
-# ---------------------------------------------------------------------------------------------------------------------
+# ---- 4. Reading ZeRO's files ----------------------------------------------------------------------------------------
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # The last is AMSGrad's.
 
@@ -346,14 +341,14 @@ def _optimizer_file(rank: int, bf16: bool) -> str:
     return f"{'bf16_' if bf16 else ''}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
 
 
-def _tags(folder: Path) -> list[Path]:
-    """DeepSpeed's subfolders: Trainer names them `global_stepN`, and accelerate `pytorch_model`."""
+def _tag_folders(folder: Path) -> list[Path]:
+    """Return DeepSpeed's subfolders of a checkpoint: Trainer's `global_stepN`, or accelerate's `pytorch_model`."""
     return sorted({path.parent for path in folder.glob("*/*mp_rank_*_states.pt")})
 
 
 def find_zero(folder: Path) -> "ZeroFiles | None":
-    """DeepSpeed's files in a checkpoint's folder, if it has any."""
-    tags = _tags(folder)
+    """Return a reader of DeepSpeed's files in a checkpoint's folder, or None if it has none."""
+    tags = _tag_folders(folder)
     if len(tags) > 1 and (folder / "latest").is_file():
         latest = (folder / "latest").read_text().strip()
         tags = [tag for tag in tags if tag.name == latest] or tags
@@ -363,21 +358,22 @@ def find_zero(folder: Path) -> "ZeroFiles | None":
 class Adam(NamedTuple):
     """On one rank, the optimizer that ZeRO wraps."""
 
-    states: list[dict[str, Any]]
-    """The moments and step of each buffer."""
-    groups: list[dict[str, Any]]
-    """The learning rate and other settings of each parameter group."""
+    states: list[dict[str, Any]]  # The moments and step of each buffer.
+    groups: list[dict[str, Any]]  # The learning rate and other settings of each parameter group.
 
 
 class ZeroFiles:
-    """Files open on first use, so that a damaged one costs only what is in it. Any member may raise `Unreadable`."""
+    """A reader of one DeepSpeed save. Any member may raise `Unreadable`.
+
+    Files open on first use, so that a damaged one costs only what is in it.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     @cached_property
     def engine(self) -> dict[str, Any]:
-        """What DeepSpeed recorded beside the optimizer: its config, counters, parameter names and the model."""
+        """Return rank 0's model_states file: DeepSpeed's config, counters, parameter shapes and the model."""
         paths = [path for stage in (2, 3) if (path := self.folder / _model_file(0, stage)).is_file()]
         if not paths:
             raise Incomplete(f"{self.folder.name} has no model_states file")
@@ -391,15 +387,16 @@ class ZeroFiles:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout.of(self.engine["ds_config"], self.engine["dp_world_size"])
+        return Layout.from_config(self.engine["ds_config"], self.engine["dp_world_size"])
 
     @cached_property
     def bf16(self) -> bool:
+        """Return whether the optimizer files have the "bf16_" prefix of a bf16 run."""
         return any(self.folder.glob("bf16_zero_pp_rank_*"))
 
     @cached_property
     def optimizers(self) -> list[dict[str, Any]]:
-        """The state of each rank's ZeRO optimizer."""
+        """Load and check the state dict of each rank's ZeRO optimizer."""
         if not self.engine.get("param_shapes"):
             raise Unreadable("DeepSpeed ran without ZeRO, and only ZeRO's optimizer files are read")
         optimizers = []
@@ -418,17 +415,20 @@ class ZeroFiles:
         return optimizers
 
     def masters(self) -> dict[str, Sharded]:
-        """The fp32 weights of the parameters that train."""
+        """Return the fp32 master weights of the parameters that train, by name."""
         key = "fp32_flat_groups" if self.layout.stage == 3 else "single_partition_of_fp32_groups"
         buffers = [optimizer.get(key) or [None] for optimizer in self.optimizers]
-        if not all(isinstance(buffer, torch.Tensor) for of_rank in buffers for buffer in of_rank):
+        if not all(isinstance(buffer, torch.Tensor) for rank_buffers in buffers for buffer in rank_buffers):
             raise Unreadable("its optimizer files hold no weights, as happens with NVMe offload")
-        return self._split(buffers)
+        return self._unflatten(buffers)
 
     def moments(self, kind: str) -> dict[str, Sharded]:
-        return self._split([[state[kind] for state in self.adam(rank).states] for rank in range(self.layout.ranks)])
+        """Return one of Adam's moments, such as "exp_avg", for each parameter that trains."""
+        ranks = range(self.layout.ranks)
+        return self._unflatten([[state[kind] for state in self.adam(rank).states] for rank in ranks])
 
     def adam(self, rank: int) -> Adam:
+        """Return the states and parameter groups of the Adam optimizer that ZeRO wraps on `rank`."""
         zero = self.optimizers[rank]
         inner = zero.get("base_optimizer_state") or zero.get("optimizer_state_dict")
         if not inner:
@@ -441,7 +441,7 @@ class ZeroFiles:
         return Adam([state for state in states if state], groups)
 
     def frozen_shares(self) -> dict[str, Sharded]:
-        """ZeRO-3: the frozen parameters, in the model's dtype. Trainer does not save them under LoRA."""
+        """Return a ZeRO-3 checkpoint's frozen parameters, in the model's dtype. Trainer saves none under LoRA."""
         shapes = self.engine.get("frozen_param_shapes")
         if not shapes:
             return {}
@@ -451,20 +451,21 @@ class ZeroFiles:
             for name, shape in shapes.items()
         }
 
-    def _split(self, buffers: Sequence[Sequence[torch.Tensor]]) -> dict[str, Sharded]:
-        """The parameters in `buffers`, which are listed by rank and then by buffer."""
+    def _unflatten(self, buffers: Sequence[Sequence[torch.Tensor]]) -> dict[str, Sharded]:
+        """Split ZeRO's flat `buffers`, which are listed by rank and then by buffer, into parameters by name."""
         members: list[Shapes] = self.engine["param_shapes"]
-        if any(len(of_rank) != len(members) for of_rank in buffers):
+        if any(len(rank_buffers) != len(members) for rank_buffers in buffers):
             raise Unreadable("its optimizer files do not hold every parameter group")
         all_gaps = self.optimizers[0].get("param_alignment_paddings")
         tensors = {}
         for index, shapes in enumerate(members):
-            partitions, offset = [of_rank[index] for of_rank in buffers], 0
+            partitions, offset = [rank_buffers[index] for rank_buffers in buffers], 0
             for position, (name, shape) in enumerate(shapes.items()):
                 if self.layout.stage == 3:
-                    shares = [partition[offset : offset + self.layout.share(shape)] for partition in partitions]
+                    size = self.layout.partition_size(shape)
+                    shares = [partition[offset : offset + size] for partition in partitions]
                     tensors[name] = Sharded(shape, cut(shares, 0, math.prod(shape)))
-                    offset += self.layout.share(shape)
+                    offset += size
                 else:
                     tensors[name] = Sharded(shape, cut(partitions, offset, offset + math.prod(shape)))
                     offset += math.prod(shape) + (all_gaps[index][position] if all_gaps else 0)
@@ -472,18 +473,17 @@ class ZeroFiles:
                 needed, padding = offset * len(partitions), 0
             else:
                 needed, padding = offset, 2 * len(partitions) - 1  # The moments keep it; the weights may not.
-            found = sum(partition.numel() for partition in partitions)
-            if not needed <= found <= needed + padding:
-                raise Unreadable(f"its optimizer files hold {found:,} values where its parameters need {needed:,}")
+            stored = sum(partition.numel() for partition in partitions)
+            if not needed <= stored <= needed + padding:
+                raise Unreadable(f"its optimizer files hold {stored:,} values where its parameters need {needed:,}")
         return tensors
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# 5. Writing ZeRO's files
-# ---------------------------------------------------------------------------------------------------------------------
+# ---- 5. Writing ZeRO's files ----------------------------------------------------------------------------------------
 
 
 def _check_convertible(source: ZeroFiles, config: Mapping[str, Any]) -> None:
+    """Raise `Unreadable` for what is not converted: NVMe offload, expert parallelism, other optimizers and so on."""
     for each in (source.engine["ds_config"], config):
         for setting in ("offload_optimizer", "offload_param"):
             if (each.get("zero_optimization", {}).get(setting) or {}).get("device") == "nvme":
@@ -500,7 +500,10 @@ def _check_convertible(source: ZeroFiles, config: Mapping[str, Any]) -> None:
 
 
 def _warn_of_adapter_dtype(source: ZeroFiles, layout: Layout) -> None:
-    """ZeRO-3 gives each dtype its own buffers, and the files of the other stages do not show which it will meet."""
+    """Warn if a 16-bit run moves to ZeRO-3 with a LoRA adapter and other weights in one parameter group.
+
+    ZeRO-3 gives each dtype its own buffers, and the files of the other stages do not show which it will meet.
+    """
     if source.layout.stage == 3 or layout.stage != 3 or _training_dtype(source.engine["ds_config"]) == torch.float32:
         return
     for shapes in source.engine["param_shapes"]:
@@ -513,7 +516,7 @@ def _warn_of_adapter_dtype(source: ZeroFiles, layout: Layout) -> None:
             return
 
 
-class _Writer:
+class _ZeroWriter:
     """Makes the files of `layout`, one at a time, from those of `source`."""
 
     def __init__(self, source: ZeroFiles, config: Mapping[str, Any], layout: Layout) -> None:
@@ -528,21 +531,21 @@ class _Writer:
         self.buffers = _plan_buffers(layout, self._parameter_groups(), self.dtypes)
 
     def _parameter_groups(self) -> list[Shapes]:
-        """The parameters of each of the optimizer's groups, in the order in which the script listed them."""
+        """Return the parameter shapes of each of the optimizer's groups, in the order that the script gave."""
         saved_buffers = iter(self.source.engine["param_shapes"])
         groups: list[Shapes] = []
         for group in self.source.adam(0).groups:
             shapes: dict[str, Sequence[int]] = {}
             for buffer in islice(saved_buffers, len(group["params"])):  # Adam's "parameters" are ZeRO's buffers.
                 shapes |= buffer
-            positions = dict(zip(shapes, self.source.layout.order(len(shapes)), strict=True))
+            positions = dict(zip(shapes, self.source.layout.storage_order(len(shapes)), strict=True))
             if self.source.layout.stage == 3 and self.layout.stage != 3:
-                positions = self._before_sorting_by_dtype(positions)
+                positions = self._undo_dtype_sort(positions)
             groups.append({name: shapes[name] for name in sorted(shapes, key=positions.__getitem__)})
         return groups
 
-    def _before_sorting_by_dtype(self, positions: dict[str, int]) -> dict[str, int]:
-        """ZeRO-3 sorts a group by dtype, as when peft keeps an adapter in fp32. The model's order stands in."""
+    def _undo_dtype_sort(self, positions: dict[str, int]) -> dict[str, int]:
+        """Return a group's positions in the model's order, if ZeRO-3 sorted it by dtype, as with an fp32 adapter."""
         if len({self.dtypes[name] for name in positions}) < 2:
             return positions
         in_model = [name for name in self.module if name in positions]
@@ -552,9 +555,8 @@ class _Writer:
             )
         return {name: position for position, name in enumerate(in_model)}
 
-    # The optimizer file.
-
     def optimizer_file(self, rank: int) -> dict[str, Any]:
+        """Return the content of `rank`'s optim_states file in the new layout."""
         saved, version = self.source.optimizers[0], self.source.engine["ds_version"]
         zero: dict[str, Any] = {}
         if "clip_grad" in saved:  # ZeRO-3 does not use it, and keeps it here for the way back.
@@ -569,7 +571,7 @@ class _Writer:
         weights = [self._partition(buffer, self.masters, rank) for buffer in self.buffers]
         if self.layout.stage == 3:
             zero["partition_count"] = self.layout.ranks
-            zero["optimizer_state_dict"] = self._adam(rank)
+            zero["optimizer_state_dict"] = self._adam_state_dict(rank)
             zero["fp32_flat_groups"] = weights
         else:
             paddings = [padding for _, _, padding in (self._bounds(buffer, rank) for buffer in self.buffers)]
@@ -578,14 +580,15 @@ class _Writer:
                 weights = [part[: len(part) - padding] for part, padding in zip(weights, paddings, strict=True)]
                 zero["param_alignment_paddings"] = [buffer.gaps for buffer in self.buffers]
             zero["partition_count"] = [self.layout.ranks for _ in self.buffers]
-            zero["base_optimizer_state"] = self._adam(rank)
+            zero["base_optimizer_state"] = self._adam_state_dict(rank)
             zero["single_partition_of_fp32_groups"] = weights
             zero["group_paddings"] = paddings
-            zero["param_slice_mappings"] = [self._addresses(buffer, rank) for buffer in self.buffers]
+            zero["param_slice_mappings"] = [self._slice_mappings(buffer, rank) for buffer in self.buffers]
             zero["ds_version"] = version
         return {"optimizer_state_dict": zero, "ds_config": self.config, "ds_version": version}
 
-    def _adam(self, rank: int) -> dict[str, Any]:
+    def _adam_state_dict(self, rank: int) -> dict[str, Any]:
+        """Return the state dict of the Adam optimizer that ZeRO wraps on `rank`, in the new layout."""
         saved_states, saved_groups = self.source.adam(0)
         groups: list[dict[str, Any]] = [group | {"params": []} for group in saved_groups]
         for index, buffer in enumerate(self.buffers):
@@ -605,32 +608,33 @@ class _Writer:
         return {"state": states, "param_groups": groups}
 
     def _partition(self, buffer: _Buffer, tensors: Mapping[str, Sharded], rank: int) -> torch.Tensor:
-        """One rank's part of a buffer."""
+        """Return `rank`'s flat, padded partition of `buffer`, filled from `tensors`."""
         members = [tensors[name] for name in buffer.shapes]
         dtype = members[0].pieces[0].dtype
         if self.layout.stage == 3:
-            return torch.cat([piece for member in members for piece in self._share(member, rank, dtype)])
+            return torch.cat([piece for member in members for piece in self._zero3_partition(member, rank, dtype)])
         pieces = []
         for member, gap in zip(members, buffer.gaps, strict=True):
             pieces += [*member.pieces, torch.zeros(gap, dtype=dtype)]
         start, size, padding = self._bounds(buffer, rank)
         return torch.cat([*cut(pieces, start, start + size), torch.zeros(padding, dtype=dtype)])
 
-    def _share(self, tensor: Sharded, rank: int, dtype: torch.dtype) -> list[torch.Tensor]:
-        """ZeRO-3: the pieces of one rank's share of a parameter, with its padding."""
-        size = self.layout.share(tensor.shape)
+    def _zero3_partition(self, tensor: Sharded, rank: int, dtype: torch.dtype) -> list[torch.Tensor]:
+        """Return the pieces of `rank`'s partition of one parameter under ZeRO-3, with its padding."""
+        size = self.layout.partition_size(tensor.shape)
         pieces = cut(tensor.pieces, rank * size, (rank + 1) * size)
         return [*pieces, torch.zeros(size - sum(map(len, pieces)), dtype=dtype)]
 
     def _bounds(self, buffer: _Buffer, rank: int) -> tuple[int, int, int]:
+        """Return the start, padded size and padding of `rank`'s partition of `buffer` under ZeRO-1 and -2."""
         values = sum(map(math.prod, buffer.shapes.values())) + sum(buffer.gaps)
         size = 2 * math.ceil(values / (2 * self.layout.ranks))
         start = rank * size
         padding = min(max(start + size - values, 0), size)
         return start, size, padding
 
-    def _addresses(self, buffer: _Buffer, rank: int) -> dict[str, _StandIn]:
-        """ZeRO-1 and -2: where each parameter lies in a rank's partition. DeepSpeed's `ds_to_universal` reads this."""
+    def _slice_mappings(self, buffer: _Buffer, rank: int) -> dict[str, _StandIn]:
+        """Return where each parameter lies in a rank's ZeRO-1 or -2 partition, which `ds_to_universal` reads."""
         start, size, _ = self._bounds(buffer, rank)
         addresses, offset = {}, 0
         for (name, shape), gap in zip(buffer.shapes.items(), buffer.gaps, strict=True):
@@ -642,10 +646,12 @@ class _Writer:
             offset += math.prod(shape) + gap
         return addresses
 
-    # The model file. ZeRO-1 and -2 have one, with the whole model. ZeRO-3 has one for each rank, with an empty tensor
-    # in place of each parameter, and with the rank's share of the frozen ones.
-
     def model_file(self, rank: int) -> dict[str, Any]:
+        """Return the content of `rank`'s model_states file in the new layout.
+
+        ZeRO-1 and -2 have one, with the whole model. ZeRO-3 has one for each rank, with an empty tensor in place of
+        each parameter, and with the rank's share of the frozen ones.
+        """
         engine, frozen = self.source.engine, self._frozen()
         module = copy.copy(self.module)
         if (self.layout.stage == 3) != (self.source.layout.stage == 3):
@@ -657,7 +663,7 @@ class _Writer:
             for name, tensor in frozen.items():
                 if self.layout.stage == 3:
                     dtype = self.module[name].dtype
-                    fragments[name] = torch.cat(self._share(tensor, rank, dtype)).to(dtype)
+                    fragments[name] = torch.cat(self._zero3_partition(tensor, rank, dtype)).to(dtype)
                 else:
                     fragments[name] = module[name]
         return engine | {
@@ -670,6 +676,7 @@ class _Writer:
         }
 
     def _frozen(self) -> dict[str, Sharded]:
+        """Return the frozen parameters that the source checkpoint holds, by name."""
         if self.source.layout.stage == 3:
             return self.source.frozen_shares()
         names = self.source.engine.get("frozen_param_shapes")
@@ -689,7 +696,7 @@ class _Writer:
                     module[name] = torch.empty(0, dtype=module[name].dtype)
             return
         for name, tensor in parameters.items():
-            if tensor.pieces:
+            if tensor.pieces:  # A parameter of no values has none.
                 module[name] = torch.cat([piece.to(module[name].dtype) for piece in tensor.pieces])
             module[name] = module[name].view(tuple(tensor.shape))
         for name, first_name in self.tied.items():
@@ -700,19 +707,18 @@ class _Writer:
 
 
 def _write_zero(source: Path, target: Path, config: Mapping[str, Any], layout: Layout) -> None:
+    """Convert DeepSpeed's files in `source` to `layout`, and write them to the new folder `target`."""
     target.mkdir()
     for rank in range(layout.ranks):
         # Opened anew for each rank: pages that stay mapped count against a job's memory limit on some clusters.
         files = ZeroFiles(source)
-        writer = _Writer(files, config, layout)
+        writer = _ZeroWriter(files, config, layout)
         if layout.stage == 3 or rank == 0:
             save_pickle(writer.model_file(rank), target / _model_file(rank, layout.stage))
         save_pickle(writer.optimizer_file(rank), target / _optimizer_file(rank, files.bf16))
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# 6. The files of Trainer and accelerate
-# ---------------------------------------------------------------------------------------------------------------------
+# ---- 6. The files of Trainer and accelerate -------------------------------------------------------------------------
 
 _RANDOM_STATES = ("rng_state*.pth", "random_states_*.pkl")  # Trainer's and accelerate's, one for each rank.
 _OTHER_STATES = ("optimizer*.pt", "optimizer*.bin", "scheduler*.pt", "scheduler*.bin", "custom_checkpoint_*.pkl")
@@ -720,17 +726,17 @@ _OTHER_STATES = ("optimizer*.pt", "optimizer*.bin", "scheduler*.pt", "scheduler*
 _ONCE_PER_UPDATE = "steps_once_per_update"
 
 
-def _matching(folder: Path, patterns: Sequence[str]) -> list[Path]:
+def _glob(folder: Path, patterns: Sequence[str]) -> list[Path]:
     return sorted(path for pattern in patterns for path in folder.glob(pattern))
 
 
 def _random_state_files(rank: int, ranks: int) -> tuple[str, str]:
-    """The names that Trainer and accelerate give to one rank's random state."""
+    """Return the names that Trainer and accelerate give to the file of one rank's random state."""
     return "rng_state.pth" if ranks == 1 else f"rng_state_{rank}.pth", f"random_states_{rank}.pkl"
 
 
 def _trainer_state(folder: Path) -> dict[str, Any]:
-    """Empty if the file is missing or cut short."""
+    """Return the folder's trainer_state.json, or an empty dict if it is missing or cut short."""
     try:
         state = json.loads((folder / "trainer_state.json").read_bytes())
     except (FileNotFoundError, ValueError):
@@ -738,7 +744,8 @@ def _trainer_state(folder: Path) -> dict[str, Any]:
     return state if isinstance(state, dict) else {}
 
 
-def _require_whole(folder: Path) -> None:
+def _require_complete(folder: Path) -> None:
+    """Raise `Incomplete` if a file that a resume needs is missing from the checkpoint or cut short."""
     zero, random_states = find_zero(folder), list(_RANDOM_STATES)
     if zero is not None:
         ranks, stage = zero.layout.ranks, zero.layout.stage
@@ -748,12 +755,12 @@ def _require_whole(folder: Path) -> None:
                 _require_torch_file(zero.folder / _optimizer_file(rank, zero.bf16))
         # A run that saved over a half-written checkpoint of more ranks has left the other ranks' files as they were.
         random_states = [name for rank in range(ranks) for name in _random_state_files(rank, ranks)]
-    elif not _matching(folder, ("optimizer.pt", "optimizer.bin", "optimizer_0")):
+    elif not _glob(folder, ("optimizer.pt", "optimizer.bin", "optimizer_0")):
         raise Incomplete("it has no optimizer state")
-    for path in _matching(folder, [*random_states, *_OTHER_STATES]):
+    for path in _glob(folder, [*random_states, *_OTHER_STATES]):
         _require_torch_file(path)
     # Each trainer's last file shows that its save ended. A script that calls DeepSpeed itself has neither.
-    if _matching(folder, ("training_args.bin", "trainer_state.json")):
+    if _glob(folder, ("training_args.bin", "trainer_state.json")):
         if "global_step" not in _trainer_state(folder):
             raise Incomplete("trainer_state.json is missing or cut short")
         if zero is not None and not (folder / "latest").is_file():
@@ -765,13 +772,14 @@ def _require_whole(folder: Path) -> None:
 
 
 def saved_ranks(folder: Path, zero: ZeroFiles | None) -> int | None:
+    """Return the number of ranks that saved the checkpoint, or None if it does not show."""
     if zero is not None:
         return zero.layout.ranks
-    return len(_matching(folder, _RANDOM_STATES)) or None
+    return len(_glob(folder, _RANDOM_STATES)) or None
 
 
 def saved_global_batch(folder: Path, zero: ZeroFiles | None) -> int | None:
-    """Examples per update. accelerate records it only under DeepSpeed."""
+    """Return the checkpoint's examples per update, or None. accelerate records it only under DeepSpeed."""
     with suppress(Unreadable):
         if zero is not None:
             size = zero.engine["ds_config"].get("train_batch_size")
@@ -792,7 +800,7 @@ def saved_global_batch(folder: Path, zero: ZeroFiles | None) -> int | None:
 
 
 def _saved_step(folder: Path) -> int:
-    """The updates that a whole checkpoint has had."""
+    """Return the number of updates made before a complete checkpoint was saved."""
     if state := _trainer_state(folder):
         return state["global_step"]
     if zero := find_zero(folder):
@@ -803,8 +811,9 @@ def _saved_step(folder: Path) -> int:
 
 
 def _copy_trainer_files(source: ZeroFiles, target: Path, ranks: int, inexact: bool) -> None:
+    """Copy all but DeepSpeed's files to `target`, with random states and the scheduler adapted to `ranks`."""
     folder = source.folder.parent
-    left_out = {*_tags(folder), *_matching(folder, _RANDOM_STATES), folder / "latest_universal"}
+    left_out = {*_tag_folders(folder), *_glob(folder, _RANDOM_STATES), folder / "latest_universal"}
     for path in set(folder.iterdir()) - left_out:
         # Not hard links: a trainer saves over a file in place, which would change both. Nor read-only modes.
         if path.is_dir():
@@ -820,7 +829,7 @@ def _copy_trainer_files(source: ZeroFiles, target: Path, ranks: int, inexact: bo
 
 
 def _copy_random_state(source: Path, old_ranks: int, target: Path, ranks: int, rank: int) -> None:
-    """A rank that is new borrows an old one's state."""
+    """Copy one rank's random state to `target`. A rank that is new borrows an old one's."""
     old_trainer, old_accelerate = _random_state_files(rank % old_ranks, old_ranks)
     new_trainer, new_accelerate = _random_state_files(rank, ranks)
     if (source / old_trainer).is_file():
@@ -832,7 +841,10 @@ def _copy_random_state(source: Path, old_ranks: int, target: Path, ranks: int, r
 
 
 def _rescaled_scheduler(path: Path, source: ZeroFiles, ranks: int, inexact: bool) -> dict[str, Any]:
-    """By default accelerate steps a scheduler once for each rank, and scripts stretch their schedule to match."""
+    """Return the scheduler's state in `path`, with its step count scaled to `ranks` where that is needed.
+
+    By default accelerate steps a scheduler once for each rank, and scripts lengthen their schedule to match.
+    """
     state, old_ranks = load_dict(path), source.layout.ranks
     count, steps = state.get("last_epoch", 0), source.engine["global_steps"]
     marked = state.pop(_ONCE_PER_UPDATE, False)
@@ -840,7 +852,7 @@ def _rescaled_scheduler(path: Path, source: ZeroFiles, ranks: int, inexact: bool
         # torch's schedulers keep an entry that they do not know, so later checkpoints have it too.
         return state | {_ONCE_PER_UPDATE: True} if ranks == 1 else state
     if "lr_lambdas" not in state:
-        _go_on_only_if(
+        _require_inexact(
             inexact,
             f"{path} holds the length of its schedule, which accelerate goes through once for each rank in every "
             f"update. On other than {old_ranks} ranks the learning rate will follow it at another pace.",
@@ -855,9 +867,7 @@ def _rescaled_scheduler(path: Path, source: ZeroFiles, ranks: int, inexact: bool
     return state | {"last_epoch": count // old_ranks * ranks}
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# 7. `reshard`, which converts a checkpoint
-# ---------------------------------------------------------------------------------------------------------------------
+# ---- 7. `reshard`, which converts a checkpoint ----------------------------------------------------------------------
 
 
 def reshard(
@@ -874,7 +884,7 @@ def reshard(
     Without them, the checkpoint's own settings stay. `inexact` accepts a learning rate that changes pace.
     """
     source, target = Path(source), Path(target)
-    with _explained(f"{source} cannot be resharded"):
+    with _as_reshard_error(f"{source} cannot be resharded"):
         if re.match(r"[a-z][a-z0-9+.:-]+:/", str(target), re.IGNORECASE):  # `Path` leaves one slash of "s3://".
             raise Unreadable(f"the target {target} is a URL. Give a local path, and upload it afterwards")
         if not source.is_dir():
@@ -882,7 +892,7 @@ def reshard(
         zero = find_zero(source)
         if zero is None:
             raise Unreadable(_why_no_zero(source))
-        _require_whole(source)
+        _require_complete(source)
         config = _resumed_config(zero, stage, deepspeed)
         _check_convertible(zero, config)
         layout = _checked_layout(config, ranks)
@@ -891,24 +901,25 @@ def reshard(
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise Unreadable(f"the target {target} already exists")
         _warn_of_adapter_dtype(zero, layout)
-        with _appearing_whole(target.resolve()) as partial:
+        with _atomic_folder(target.resolve()) as partial:
             _copy_trainer_files(zero, partial, ranks, inexact)
             _write_zero(zero.folder, partial / zero.folder.name, config, layout)
     return layout
 
 
 def _why_no_zero(folder: Path) -> str:
+    """Return a clause that says what a folder without DeepSpeed's subfolder is, and what to name instead."""
     if (folder / "manifest.json").is_file():
         return "it is a steadytune checkpoint, which resumes on any layout as it is"
     if any(folder.glob("*mp_rank_*_states.pt")):
         return "it is only DeepSpeed's part of a checkpoint. Name the folder above it"
-    if inner := sorted(path for path in folder.iterdir() if path.is_dir() and _tags(path)):
+    if inner := sorted(path for path in folder.iterdir() if path.is_dir() and _tag_folders(path)):
         return f"it holds checkpoints. Name one of them, such as {inner[-1]}"
     return "it has no DeepSpeed files"
 
 
 def _resumed_config(zero: ZeroFiles, stage: int | None, deepspeed: DeepSpeedConfig | None) -> dict[str, Any]:
-    """The checkpoint's config, with the new sections that decide the layout. Its batch sizes stay, as a record."""
+    """Return the checkpoint's DeepSpeed config with the new run's ZeRO settings. Its batch sizes stay, as a record."""
     config = dict(zero.engine["ds_config"])
     if deepspeed is not None:
         given = _read_config(deepspeed)
@@ -923,6 +934,7 @@ def _resumed_config(zero: ZeroFiles, stage: int | None, deepspeed: DeepSpeedConf
 
 
 def _read_config(deepspeed: DeepSpeedConfig) -> Mapping[str, Any]:
+    """Return a DeepSpeed config that is given as a dict, as JSON text or as a file."""
     if isinstance(deepspeed, Mapping):
         return deepspeed
     try:
@@ -936,17 +948,18 @@ def _read_config(deepspeed: DeepSpeedConfig) -> Mapping[str, Any]:
 
 
 def _checked_layout(config: Mapping[str, Any], ranks: int) -> Layout:
+    """Return the layout of `config` on `ranks`, or raise `ReshardError` for an invalid rank count or stage."""
     if ranks < 1:
         raise ReshardError(f"The number of ranks must be at least 1, not {ranks}.")
-    layout = Layout.of(config, ranks)
+    layout = Layout.from_config(config, ranks)
     if layout.stage not in (1, 2, 3):
         raise ReshardError(f"The ZeRO stage to resume with must be 1, 2 or 3, not {layout.stage!r}.")
     return layout
 
 
 @contextmanager
-def _appearing_whole(target: Path) -> Iterator[Path]:
-    """A hidden folder to write in, which takes the name `target` once all of it is on the disk."""
+def _atomic_folder(target: Path) -> Iterator[Path]:
+    """Yield a hidden folder to write in, and rename it to `target` once all of it is on the disk."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".resharding-", dir=target.parent) as hidden:
         partial = Path(hidden, target.name)
@@ -959,9 +972,7 @@ def _appearing_whole(target: Path) -> Iterator[Path]:
         partial.rename(target)
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# 8. `prepare_resume`, the call for a script
-# ---------------------------------------------------------------------------------------------------------------------
+# ---- 8. `prepare_resume`, the call for a script ---------------------------------------------------------------------
 
 # Trainer finds and prunes `checkpoint-*` directly in its output folder, and does not upload names that start with "_".
 _COPIES = "_resharded"
@@ -970,12 +981,9 @@ _CHECKPOINT_NAME = re.compile(r"(checkpoint-|step_|epoch_|checkpoint_)(\d+)")
 
 
 class Resume(NamedTuple):
-    folder: str | None
-    """For `resume_from_checkpoint` or `load_state`. None if the run is new."""
-    accumulation: int
-    """The gradient accumulation to train with."""
-    step: int
-    """The updates that have been made."""
+    folder: str | None  # For `resume_from_checkpoint` or `load_state`. None if the run is new.
+    accumulation: int  # The gradient accumulation to train with.
+    step: int  # The updates that have been made.
 
 
 def prepare_resume(
@@ -1003,22 +1011,22 @@ def prepare_resume(
             raise ReshardError(f"{name} must be at least 1, not {value}.")
 
     output_dir = Path(output_dir)
-    with _explained(f"The run in {output_dir} cannot be resumed"):
-        folder = _newest_whole(output_dir)
+    with _as_reshard_error(f"The run in {output_dir} cannot be resumed"):
+        folder = _newest_complete(output_dir)
     if folder is None:
         return Resume(None, accumulation, 0)
-    with _explained(f"{folder} cannot be resumed"):
+    with _as_reshard_error(f"{folder} cannot be resumed"):
         zero, step, config = find_zero(folder), _saved_step(folder), _launched_config(deepspeed)
         accumulation = _keep_global_batch(folder, step, per_device_batch, accumulation, ranks, inexact)
         if zero is not None and zero.layout.stage > 0:
-            folder = _in_layout(zero, _resumed_config(zero, stage, config), ranks, accumulation, inexact)
-        elif stage or (config is not None and Layout.of(config, ranks).stage):
+            folder = _loadable_folder(zero, _resumed_config(zero, stage, config), ranks, accumulation, inexact)
+        elif stage or (config is not None and Layout.from_config(config, ranks).stage):
             raise Unreadable("it was saved without ZeRO, and only ZeRO's files are converted")
     return Resume(str(folder), accumulation, step)
 
 
 def _launched_config(deepspeed: DeepSpeedConfig | None) -> dict[str, Any] | None:
-    """This run's config as accelerate will complete it: the launcher's flags fill in what is "auto", or make one."""
+    """Return this run's DeepSpeed config, if any, with "auto" filled in from accelerate's launcher as it will be."""
     stage = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE")
     if deepspeed is None and os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none") != "none":
         deepspeed = os.environ["ACCELERATE_DEEPSPEED_CONFIG_FILE"]
@@ -1037,22 +1045,23 @@ def _launched_config(deepspeed: DeepSpeedConfig | None) -> dict[str, Any] | None
     return config
 
 
-def _newest_whole(output_dir: Path) -> Path | None:
+def _newest_complete(output_dir: Path) -> Path | None:
+    """Return the newest complete checkpoint in `output_dir`, or None. Warn of the newer ones that are skipped."""
     # The numbers of `step_N` and `epoch_N` do not compare, so each kind of name puts its newest checkpoint forward.
     by_kind: dict[str, list[tuple[int, Path]]] = {}
-    for path in _matching(output_dir, ("*", "checkpoints/checkpoint_*")):
+    for path in _glob(output_dir, ("*", "checkpoints/checkpoint_*")):
         if path.is_dir() and (named := _CHECKPOINT_NAME.fullmatch(path.name)):
             by_kind.setdefault(named[1], []).append((int(named[2]), path))
     # Under ZeRO-3, `Trainer.save_model` may leave DeepSpeed's files in the output folder too, with no random state.
-    final_model = (output_dir / "training_args.bin").exists() and not _matching(output_dir, _RANDOM_STATES)
-    if not by_kind and _tags(output_dir) and not final_model:
+    final_model = (output_dir / "training_args.bin").exists() and not _glob(output_dir, _RANDOM_STATES)
+    if not by_kind and _tag_folders(output_dir) and not final_model:
         raise Unreadable("it is a checkpoint itself. Name the folder that holds it, or convert it with `reshard`")
 
     whole, problems = [], {}
     for numbered in by_kind.values():
         for _, folder in sorted(numbered, reverse=True):
             try:
-                _require_whole(folder)
+                _require_complete(folder)
             except Incomplete as problem:
                 problems[folder] = problem
             else:
@@ -1062,18 +1071,19 @@ def _newest_whole(output_dir: Path) -> Path | None:
         # A save that ended was not interrupted. Starting over would overwrite what may be all that is left of the run.
         if not whole and (_trainer_state(folder) or zipfile.is_zipfile(folder / "random_states_0.pkl")):
             raise Unreadable(f"no checkpoint is whole. In {folder.name}, {reason}. To start over, use another folder")
-        _warn_once(f"Skipping {folder}, which is not whole: {reason}.")
+        _warn_on_rank_zero(f"Skipping {folder}, which is not whole: {reason}.")
     return max(whole, key=_saved_step, default=None)
 
 
 def _keep_global_batch(
     folder: Path, step: int, per_device_batch: int, accumulation: int, ranks: int, inexact: bool
 ) -> int:
+    """Return the gradient accumulation that keeps the checkpoint's global batch. If none does, require `inexact`."""
     zero = find_zero(folder)
     old_batch = saved_global_batch(folder, zero)
     if old_batch is None:
         if saved_ranks(folder, zero) != ranks:
-            _go_on_only_if(
+            _require_inexact(
                 inexact,
                 f"{folder} was saved on another number of ranks, and does not record its global batch. Unless you keep "
                 "ranks x batch x accumulation the same, the run will not continue at the same place in the data.",
@@ -1086,7 +1096,7 @@ def _keep_global_batch(
         advice = f"A number of ranks that divides {old_batch} avoids this."
         if old_batch % ranks == 0:
             advice = f"A per-device batch of {math.gcd(old_batch // ranks, per_device_batch)} avoids this."
-        _go_on_only_if(
+        _require_inexact(
             inexact,
             f"No gradient accumulation keeps the global batch of {old_batch}. It becomes {new_batch} (ranks x batch x "
             f"accumulation = {ranks} x {per_device_batch} x {fitting}). The place in the data is found as updates x "
@@ -1094,14 +1104,14 @@ def _keep_global_batch(
             f"{'skipped' if moved > 0 else 'repeated'}, and the number of updates in an epoch changes. {advice}",
         )
     elif fitting != accumulation:
-        _warn_once(
+        _warn_on_rank_zero(
             f"Gradient accumulation goes from {accumulation} to {fitting}, to keep the global batch of {old_batch}."
         )
     return fitting
 
 
-def _in_layout(zero: ZeroFiles, config: Mapping[str, Any], ranks: int, accumulation: int, inexact: bool) -> Path:
-    """The checkpoint's own folder if this run can load it, or else a converted copy."""
+def _loadable_folder(zero: ZeroFiles, config: Mapping[str, Any], ranks: int, accumulation: int, inexact: bool) -> Path:
+    """Return the checkpoint's own folder if this run can load it, or else a resharded copy, made only once."""
     source, layout = zero.folder.parent, _checked_layout(config, ranks)
     # Under automatic naming, accelerate takes all that is in `checkpoints/` for a checkpoint.
     automatic = source.name.startswith("checkpoint_") and source.resolve().parent.name == "checkpoints"
@@ -1130,19 +1140,17 @@ def _in_layout(zero: ZeroFiles, config: Mapping[str, Any], ranks: int, accumulat
 
 
 def _warn_of_best_checkpoint(folder: Path, layout: Layout) -> None:
-    """Trainer loads its best checkpoint by its original path, with the optimizer's state, when the run ends."""
+    """Warn if Trainer's best checkpoint has another layout, since `load_best_model_at_end` loads it as it is."""
     best = _trainer_state(folder).get("best_model_checkpoint")
     with suppress(Unreadable):
         if best and (zero := find_zero(Path(best))) and zero.layout != layout:
-            _warn_once(
+            _warn_on_rank_zero(
                 f"The best checkpoint so far, {best}, was saved under {zero.layout}. If it is still the best when the "
                 "run ends, `load_best_model_at_end` will fail. Turn that off, and take the best model from its folder."
             )
 
 
-# ---------------------------------------------------------------------------------------------------------------------
-# 9. The command line
-# ---------------------------------------------------------------------------------------------------------------------
+# ---- 9. The command line --------------------------------------------------------------------------------------------
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -38,18 +38,18 @@ def resize_embeddings(
     `start_beside` maps a new end token to the EOS token of pre-training. See `initialize_rows`.
     """
     old_rows = _rows(model.get_input_embeddings().weight)
-    known = old_rows if old_length is None else min(old_length, old_rows)
-    if length <= known:
+    trained_rows = old_rows if old_length is None else min(old_length, old_rows)
+    if length <= trained_rows:
         return old_rows, old_rows
 
     _check_can_resize(model)
-    if start_beside and max(start_beside.values()) >= known:
+    if start_beside and max(start_beside.values()) >= trained_rows:
         raise ValueError("start_beside must map each new token to an old one. Read the EOS id before changing it.")
     if length > old_rows:
         _grow_tables(model, old_rows, length, seed)
-    if known < old_rows or start_beside:
+    if trained_rows < old_rows or start_beside:
         for table in token_tables(model).values():
-            initialize_rows(table, range(known, length), known, start_beside or {}, seed)
+            initialize_rows(table, range(trained_rows, length), trained_rows, start_beside or {}, seed)
     return old_rows, max(old_rows, length)
 
 
@@ -67,7 +67,7 @@ def initialize_rows(
     """
     if table.is_meta or not table.is_floating_point():  # Any row of a table of indices will do.
         return
-    with _whole(table, writes=True):
+    with _gathered(table, writes=True):
         for token in tokens:
             if token in start_beside:
                 table[token] = _row_beside(table[:known], start_beside[token], token, seed)
@@ -76,6 +76,7 @@ def initialize_rows(
 
 
 def _grow_tables(model: Any, old: int, length: int, seed: int) -> None:
+    """Replace every token table with one of `length` rows, and update the sizes in the modules and the config."""
     head, tables = model.get_output_embeddings(), token_tables(model).values()
     # Keyed by identity, so that all owners of a tied weight get the same parameter back.
     grown = {id(table): _grow(table, length, seed) for table in tables}
@@ -94,7 +95,7 @@ def _grow_tables(model: Any, old: int, length: int, seed: int) -> None:
 
 
 def token_tables(model: Any) -> dict[str, torch.Tensor]:
-    """The tensors that have a row for each token, by name. A tied weight is listed once.
+    """Return the tensors that have a row for each token, by name. A tied weight is listed once.
 
     Besides the embedding and the head, a model may have embeddings for each layer, or a table of each token's experts.
     """
@@ -123,7 +124,7 @@ def set_vocabulary_size(config: Any, length: int) -> None:
 
 
 def with_more_rows(old: torch.Tensor, length: int, seed: int = 0) -> torch.Tensor:
-    """A copy of a table that has `length` rows."""
+    """Return a copy of a table that is grown to `length` rows, each new one a seeded average of old ones."""
     table = old.new_empty((length, *old.shape[1:]))
     if not old.is_meta:
         table[: len(old)] = old
@@ -133,12 +134,14 @@ def with_more_rows(old: torch.Tensor, length: int, seed: int = 0) -> torch.Tenso
 
 
 def _replace_sizes(owner: Any, old: int, length: int) -> None:
+    """Set to `length` each of `owner`'s attributes that is named vocab_size... and equals `old`."""
     for name, value in list(vars(owner).items()):
         if name.startswith("vocab_size") and value == old:
             setattr(owner, name, length)
 
 
 def _check_can_resize(model: Any) -> None:
+    """Raise `ValueError` if the embedding or head is wrapped by peft, sharded, quantized, or of another size."""
     modules = (model.get_input_embeddings(), model.get_output_embeddings())
     parameters = [table for table in token_tables(model).values() if isinstance(table, nn.Parameter)]
     if any(hasattr(module, "base_layer") or hasattr(module, "original_module") for module in modules):
@@ -152,11 +155,12 @@ def _check_can_resize(model: Any) -> None:
 
 
 def _rows(parameter: torch.Tensor) -> int:
-    # A parameter that ZeRO-3 has partitioned reports the shape (0,) and keeps its real one in `ds_shape`.
+    """Return a table's row count. Under ZeRO-3 its shape is (0,), and the real one is in `ds_shape`."""
     return getattr(parameter, "ds_shape", parameter.shape)[0]
 
 
-def _whole(parameter: torch.Tensor, writes: bool = False) -> AbstractContextManager[object]:
+def _gathered(parameter: torch.Tensor, writes: bool = False) -> AbstractContextManager[object]:
+    """Return a context in which a ZeRO-3 parameter is gathered. With `writes`, rank 0's changes are kept."""
     if not hasattr(parameter, "ds_shape"):
         return nullcontext()
     import deepspeed
@@ -166,9 +170,10 @@ def _whole(parameter: torch.Tensor, writes: bool = False) -> AbstractContextMana
 
 @torch.no_grad()
 def _grow(parameter: torch.Tensor, length: int, seed: int) -> torch.Tensor:
+    """Return a new parameter or buffer with `length` rows, which ZeRO-3 partitions if it did the old one."""
     if not isinstance(parameter, nn.Parameter):
         return with_more_rows(parameter, length, seed)
-    with _whole(parameter):
+    with _gathered(parameter):
         table = with_more_rows(parameter.detach(), length, seed)
     grown = nn.Parameter(table, requires_grad=parameter.requires_grad)
     if hasattr(parameter, "convert_to_zero_parameters"):
@@ -177,7 +182,7 @@ def _grow(parameter: torch.Tensor, length: int, seed: int) -> torch.Tensor:
 
 
 def _average_row(old: torch.Tensor, row: int, seed: int) -> torch.Tensor:
-    """Return the first value of the new row `row`: a seeded, weighted average of a few rows of `old`."""
+    """Return the initial value of the new row `row`: a seeded, weighted average of a few rows of `old`."""
     # One generator a row: its values do not depend on how many rows are added, and no global random state moves.
     draw = random.Random(f"{seed}/{row}")
     parents = [int(draw.random() * len(old)) for _ in range(_PARENTS)]
@@ -193,7 +198,7 @@ def _average_row(old: torch.Tensor, row: int, seed: int) -> torch.Tensor:
 
 
 def _row_beside(old: torch.Tensor, neighbour: int, row: int, seed: int) -> torch.Tensor:
-    """The row of `neighbour`, moved a little. In a head that stays frozen, two equal rows could never be told apart."""
+    """Return the row of `neighbour` plus seeded noise. A frozen head could never tell two equal rows apart."""
     others = random.Random(f"{seed}/{row}").choices(range(len(old)), k=2 * _PAIRS)
     added, subtracted = old[others].cpu().double().chunk(2)
     return old[neighbour].cpu().double() + sum(added - subtracted) / _PAIRS

@@ -41,7 +41,6 @@ class Pack:
     masks: dict[Any, torch.Tensor] = field(default_factory=dict)  # Made by the first layer, reused by the rest.
 
     def tensors(self) -> dict[str, Any]:
-        """Return the fields that are tensors, by name."""
         return {name: value for name, value in vars(self).items() if torch.is_tensor(value)}
 
     def to(self, device: torch.device) -> "Pack":

@@ -45,7 +45,6 @@ class Template:
 
     @property
     def input_separator(self) -> str:
-        """Return the text that stands between an instruction and its input."""
         return _BUILT_IN.get(self.name, _BuiltIn()).input_separator
 
 
