@@ -499,23 +499,6 @@ def _check_convertible(source: ZeroFiles, config: Mapping[str, Any]) -> None:
             raise Unreadable(f"its optimizer is not a plain Adam: it keeps {', '.join(sorted(map(str, state)))}")
 
 
-def _warn_of_adapter_dtype(source: ZeroFiles, layout: Layout) -> None:
-    """Warn if a 16-bit run moves to ZeRO-3 with a LoRA adapter and other weights in one parameter group.
-
-    ZeRO-3 gives each dtype its own buffers, and the files of the other stages do not show which it will meet.
-    """
-    if source.layout.stage == 3 or layout.stage != 3 or _training_dtype(source.engine["ds_config"]) == torch.float32:
-        return
-    for shapes in source.engine["param_shapes"]:
-        adapter = [name for name in shapes if ".lora_" in name]
-        if 0 < len(adapter) < len(shapes):
-            logger.warning(
-                "This run trains other weights beside its LoRA adapter. Under ZeRO-3, give `get_peft_model` the "
-                "argument `autocast_adapter_dtype=False`, or DeepSpeed will find that the parameter groups differ."
-            )
-            return
-
-
 class _ZeroWriter:
     """Makes the files of `layout`, one at a time, from those of `source`."""
 
@@ -891,7 +874,10 @@ def reshard(
             raise Unreadable("it is not a folder")
         zero = find_zero(source)
         if zero is None:
-            raise Unreadable(_why_no_zero(source))
+            raise Unreadable(
+                "it has no DeepSpeed files in a subfolder. Name one checkpoint, such as out/checkpoint-1200, and not a "
+                "folder above or within it. A steadytune checkpoint resumes on any layout as it is"
+            )
         _require_complete(source)
         config = _resumed_config(zero, stage, deepspeed)
         _check_convertible(zero, config)
@@ -900,22 +886,10 @@ def reshard(
             raise Unreadable(f"the target {target} is within it")
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise Unreadable(f"the target {target} already exists")
-        _warn_of_adapter_dtype(zero, layout)
         with _atomic_folder(target.resolve()) as partial:
             _copy_trainer_files(zero, partial, ranks, inexact)
             _write_zero(zero.folder, partial / zero.folder.name, config, layout)
     return layout
-
-
-def _why_no_zero(folder: Path) -> str:
-    """Return a clause that says what a folder without DeepSpeed's subfolder is, and what to name instead."""
-    if (folder / "manifest.json").is_file():
-        return "it is a steadytune checkpoint, which resumes on any layout as it is"
-    if any(folder.glob("*mp_rank_*_states.pt")):
-        return "it is only DeepSpeed's part of a checkpoint. Name the folder above it"
-    if inner := sorted(path for path in folder.iterdir() if path.is_dir() and _tag_folders(path)):
-        return f"it holds checkpoints. Name one of them, such as {inner[-1]}"
-    return "it has no DeepSpeed files"
 
 
 def _resumed_config(zero: ZeroFiles, stage: int | None, deepspeed: DeepSpeedConfig | None) -> dict[str, Any]:

@@ -237,8 +237,8 @@ def test_a_layout_that_cannot_be_written_is_refused(unbroken, tmp_path, options,
 
 def test_the_wrong_folder_is_named(unbroken, tmp_path):
     folder = unbroken("trainer-zero3").copy_to(tmp_path / "out")
-    assert_refused(folder / "global_step3", "Name the folder above it")
-    assert_refused(folder.parent, "Name one of them, such as .*checkpoint-3")
+    assert_refused(folder / "global_step3", "Name one checkpoint")
+    assert_refused(folder.parent, "Name one checkpoint")
     assert_refused(tmp_path / "missing", "is not a folder")
     with pytest.raises(ReshardError, match="is within it"):
         reshard(folder, folder / "new", 3)
@@ -259,18 +259,6 @@ def test_a_write_that_fails_leaves_nothing_and_says_why(unbroken, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert list(tmp_path.iterdir()) == [folder]
-
-
-def test_an_adapter_beside_other_weights_is_warned_of_on_the_way_to_zero3(unbroken, tmp_path, caplog):
-    folder = unbroken("trainer-zero2-bf16").copy_to(tmp_path)
-    with rewritten(folder / "global_step3/mp_rank_00_model_states.pt") as file:
-        for by_name in (file["module"], file["param_shapes"][0]):
-            for name in list(by_name):
-                by_name[name.replace("q_proj", "q_proj.lora_A")] = by_name.pop(name)
-    reshard(folder, tmp_path / "zero2", 3)
-    assert not caplog.text
-    reshard(folder, tmp_path / "zero3", 3, 3)
-    assert "autocast_adapter_dtype=False" in caplog.text
 
 
 def test_the_scales_of_a_4_bit_base_are_not_taken_for_its_frozen_weights(unbroken, tmp_path):
