@@ -178,8 +178,7 @@ class Examples:
         """Return those `tokens` that occur in the file, whether or not in the examples that are kept."""
         occurs = np.zeros(len(tokens), bool)
         for batch in self._batches:
-            counts = np.bincount(batch["input_ids"].values, minlength=max(tokens, default=0) + 1)
-            occurs |= counts[list(tokens)] > 0
+            occurs |= np.isin(tokens, batch["input_ids"].values)
         return list(compress(tokens, occurs))
 
     def __reduce__(self) -> tuple[type["Examples"], tuple[Path, np.ndarray | slice]]:

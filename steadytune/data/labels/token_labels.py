@@ -36,7 +36,8 @@ class TokenLabeller:
         lost, source = 0, None
         for rendering in renderings:
             for rendered, tokens in self._tokenized(rendering, escaped):
-                self._check_fits(tokens)
+                if tokens.total > len(tokens.ids) and not self._max_length:
+                    raise TooLongError(tokens.total, tokens.exact)
                 if example := self._to_example(rendered, tokens):
                     examples.append(example.with_shared_prefix(blocks) if examples else example)
                     source = SourceText(rendered.text, tokens.offsets)
@@ -52,13 +53,7 @@ class TokenLabeller:
 
     def check_length(self, rendered: Rendered) -> None:
         """Raise `TooLongError` if the text gives an example that is longer than the model's context."""
-        for _, tokens in self._tokenized(rendered, self._tokenizer.literals.are_escaped_in(rendered.text)):
-            self._check_fits(tokens)
-
-    def _check_fits(self, tokens: Truncated) -> None:
-        """Raise `TooLongError` if tokens were cut off though the user gave no max length."""
-        if tokens.total > len(tokens.ids) and not self._max_length:
-            raise TooLongError(tokens.total, tokens.exact)
+        self.examples([rendered], self._tokenizer.literals.are_escaped_in(rendered.text), Summary())
 
     def _tokenized(self, rendered: Rendered, escaped: bool) -> Iterator[tuple[Rendered, Truncated]]:
         """Yield the text with its tokens, in several parts if an answer would merge with its prompt's last tokens.
