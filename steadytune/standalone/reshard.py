@@ -333,11 +333,11 @@ def _sub_groups(layout: Layout, shapes: Shapes, dtypes: Mapping[str, torch.dtype
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # The last is AMSGrad's.
 
 
-def _model_file(rank: int, stage: int) -> str:
+def _model_file_name(rank: int, stage: int) -> str:
     return f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt" if stage == 3 else "mp_rank_00_model_states.pt"
 
 
-def _optimizer_file(rank: int, bf16: bool) -> str:
+def _optimizer_file_name(rank: int, bf16: bool) -> str:
     return f"{'bf16_' if bf16 else ''}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
 
 
@@ -374,7 +374,7 @@ class ZeroFiles:
     @cached_property
     def engine(self) -> dict[str, Any]:
         """Return rank 0's model_states file: DeepSpeed's config, counters, parameter shapes and the model."""
-        paths = [path for stage in (2, 3) if (path := self.folder / _model_file(0, stage)).is_file()]
+        paths = [path for stage in (2, 3) if (path := self.folder / _model_file_name(0, stage)).is_file()]
         if not paths:
             raise Incomplete(f"{self.folder.name} has no model_states file")
         # There are two if a run on another stage has saved over a half-written checkpoint.
@@ -401,7 +401,7 @@ class ZeroFiles:
             raise Unreadable("DeepSpeed ran without ZeRO, and only ZeRO's optimizer files are read")
         optimizers = []
         for rank in range(self.layout.ranks):
-            path = self.folder / _optimizer_file(rank, self.bf16)
+            path = self.folder / _optimizer_file_name(rank, self.bf16)
             optimizer = load_dict(path).get("optimizer_state_dict")
             if not isinstance(optimizer, dict) or "partition_count" not in optimizer:
                 raise Unreadable(f"{path.name} is not a ZeRO optimizer file")
@@ -445,7 +445,7 @@ class ZeroFiles:
         shapes = self.engine.get("frozen_param_shapes")
         if not shapes:
             return {}
-        files = [load_dict(self.folder / _model_file(rank, 3)) for rank in range(self.layout.ranks)]
+        files = [load_dict(self.folder / _model_file_name(rank, 3)) for rank in range(self.layout.ranks)]
         return {
             name: Sharded(shape, cut([file["frozen_param_fragments"][name] for file in files], 0, math.prod(shape)))
             for name, shape in shapes.items()
@@ -697,8 +697,8 @@ def _write_zero(source: Path, target: Path, config: Mapping[str, Any], layout: L
         files = ZeroFiles(source)
         writer = _ZeroWriter(files, config, layout)
         if layout.stage == 3 or rank == 0:
-            save_pickle(writer.model_file(rank), target / _model_file(rank, layout.stage))
-        save_pickle(writer.optimizer_file(rank), target / _optimizer_file(rank, files.bf16))
+            save_pickle(writer.model_file(rank), target / _model_file_name(rank, layout.stage))
+        save_pickle(writer.optimizer_file(rank), target / _optimizer_file_name(rank, files.bf16))
 
 
 # ---- 6. The files of Trainer and accelerate -------------------------------------------------------------------------
@@ -733,9 +733,9 @@ def _require_complete(folder: Path) -> None:
     if zero is not None:
         ranks, stage = zero.layout.ranks, zero.layout.stage
         for rank in range(ranks):
-            _require_torch_file(zero.folder / _model_file(rank, stage))
+            _require_torch_file(zero.folder / _model_file_name(rank, stage))
             if stage > 0:
-                _require_torch_file(zero.folder / _optimizer_file(rank, zero.bf16))
+                _require_torch_file(zero.folder / _optimizer_file_name(rank, zero.bf16))
         # A run that saved over a half-written checkpoint of more ranks has left the other ranks' files as they were.
         random_states = [name for rank in range(ranks) for name in _random_state_files(rank, ranks)]
     elif not _glob(folder, ("optimizer.pt", "optimizer.bin", "optimizer_0")):
