@@ -7,7 +7,7 @@ logger = logging.getLogger(__name__)
 
 
 def clamp_accumulation(examples: int, per_device_batch: int, accumulation: int, ranks: int) -> int:
-    """The accumulation count to use: the given one, or an epoch's micro-batches per rank where those are fewer.
+    """Return `accumulation`, or with a warning an epoch's micro-batches per rank where those are fewer.
 
     With a larger count an epoch never completes an accumulation cycle. transformers 4.28 then steps on gradients that
     FSDP has not reduced, and crashes in AdamW; later releases train on a smaller batch than the flags say.
@@ -20,14 +20,8 @@ def clamp_accumulation(examples: int, per_device_batch: int, accumulation: int, 
     if accumulation <= micro_batches:
         return accumulation
     logger.warning(
-        "Gradient accumulation lowered from %d to %d: one update would take %d examples "
-        "(ranks x batch x accumulation = %d x %d x %d), and the data has only %d.",
-        accumulation,
-        micro_batches,
-        ranks * per_device_batch * accumulation,
-        ranks,
-        per_device_batch,
-        accumulation,
-        examples,
+        f"Gradient accumulation lowered from {accumulation} to {micro_batches}: one update would take "
+        f"{ranks * per_device_batch * accumulation} examples (ranks x batch x accumulation = "
+        f"{ranks} x {per_device_batch} x {accumulation}), and the data has only {examples}."
     )
     return micro_batches

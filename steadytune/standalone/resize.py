@@ -18,7 +18,6 @@ from torch import nn
 # new rows to the mean, where the model cannot tell them apart.
 _PARENTS = 8
 _PAIRS = 16  # The mean difference of this many pairs of rows is about a third as long as a row.
-_ROWS_AT_ONCE = 1024
 
 
 def resize_embeddings(
@@ -39,18 +38,18 @@ def resize_embeddings(
     `start_beside` maps a new end token to the EOS token of pre-training. See `initialize_rows`.
     """
     old_rows = _rows(model.get_input_embeddings().weight)
-    known = old_rows if old_length is None else min(old_length, old_rows)
-    if length <= known:
+    trained_rows = old_rows if old_length is None else min(old_length, old_rows)
+    if length <= trained_rows:
         return old_rows, old_rows
 
     _check_can_resize(model)
-    if start_beside and max(start_beside.values()) >= known:
+    if start_beside and max(start_beside.values()) >= trained_rows:
         raise ValueError("start_beside must map each new token to an old one. Read the EOS id before changing it.")
     if length > old_rows:
         _grow_tables(model, old_rows, length, seed)
-    if known < old_rows or start_beside:
+    if trained_rows < old_rows or start_beside:
         for table in token_tables(model).values():
-            initialize_rows(table, range(known, length), known, start_beside or {}, seed)
+            initialize_rows(table, range(trained_rows, length), trained_rows, start_beside or {}, seed)
     return old_rows, max(old_rows, length)
 
 
@@ -68,16 +67,16 @@ def initialize_rows(
     """
     if table.is_meta or not table.is_floating_point():  # Any row of a table of indices will do.
         return
-    with _whole(table, writes=True):
-        for start in range(0, len(tokens), _ROWS_AT_ONCE):
-            some = list(tokens[start : start + _ROWS_AT_ONCE])
-            table[some] = _average_rows(table[:known], some, seed).to(table)
-        for token, neighbour in start_beside.items():
-            if token in tokens:
-                table[token] = _row_beside(table[:known], neighbour, token, seed).to(table)
+    with _gathered(table, writes=True):
+        for token in tokens:
+            if token in start_beside:
+                table[token] = _row_beside(table[:known], start_beside[token], token, seed)
+            else:
+                table[token] = _average_row(table[:known], token, seed)
 
 
 def _grow_tables(model: Any, old: int, length: int, seed: int) -> None:
+    """Replace every token table with one of `length` rows, and update the sizes in the modules and the config."""
     head, tables = model.get_output_embeddings(), token_tables(model).values()
     # Keyed by identity, so that all owners of a tied weight get the same parameter back.
     grown = {id(table): _grow(table, length, seed) for table in tables}
@@ -96,7 +95,7 @@ def _grow_tables(model: Any, old: int, length: int, seed: int) -> None:
 
 
 def token_tables(model: Any) -> dict[str, torch.Tensor]:
-    """The tensors that have a row for each token, by name. A tied weight is listed once.
+    """Return the tensors that have a row for each token, by name. A tied weight is listed once.
 
     Besides the embedding and the head, a model may have embeddings for each layer, or a table of each token's experts.
     """
@@ -125,23 +124,24 @@ def set_vocabulary_size(config: Any, length: int) -> None:
 
 
 def with_more_rows(old: torch.Tensor, length: int, seed: int = 0) -> torch.Tensor:
-    """A copy of a table that has `length` rows."""
+    """Return a copy of a table that is grown to `length` rows, each new one a seeded average of old ones."""
     table = old.new_empty((length, *old.shape[1:]))
     if not old.is_meta:
         table[: len(old)] = old
-        for start in range(len(old), length, _ROWS_AT_ONCE):
-            stop = min(start + _ROWS_AT_ONCE, length)
-            table[start:stop] = _average_rows(old, range(start, stop), seed)
+        for row in range(len(old), length):
+            table[row] = _average_row(old, row, seed)
     return table
 
 
 def _replace_sizes(owner: Any, old: int, length: int) -> None:
+    """Set to `length` each of `owner`'s attributes that is named vocab_size... and equals `old`."""
     for name, value in list(vars(owner).items()):
         if name.startswith("vocab_size") and value == old:
             setattr(owner, name, length)
 
 
 def _check_can_resize(model: Any) -> None:
+    """Raise `ValueError` if the embedding or head is wrapped by peft, sharded, quantized, or of another size."""
     modules = (model.get_input_embeddings(), model.get_output_embeddings())
     parameters = [table for table in token_tables(model).values() if isinstance(table, nn.Parameter)]
     if any(hasattr(module, "base_layer") or hasattr(module, "original_module") for module in modules):
@@ -155,11 +155,12 @@ def _check_can_resize(model: Any) -> None:
 
 
 def _rows(parameter: torch.Tensor) -> int:
-    # A parameter that ZeRO-3 has partitioned reports the shape (0,) and keeps its real one in `ds_shape`.
+    """Return a table's row count. Under ZeRO-3 its shape is (0,), and the real one is in `ds_shape`."""
     return getattr(parameter, "ds_shape", parameter.shape)[0]
 
 
-def _whole(parameter: torch.Tensor, writes: bool = False) -> AbstractContextManager[object]:
+def _gathered(parameter: torch.Tensor, writes: bool = False) -> AbstractContextManager[object]:
+    """Return a context in which a ZeRO-3 parameter is gathered. With `writes`, rank 0's changes are kept."""
     if not hasattr(parameter, "ds_shape"):
         return nullcontext()
     import deepspeed
@@ -169,9 +170,10 @@ def _whole(parameter: torch.Tensor, writes: bool = False) -> AbstractContextMana
 
 @torch.no_grad()
 def _grow(parameter: torch.Tensor, length: int, seed: int) -> torch.Tensor:
+    """Return a new parameter or buffer with `length` rows, which ZeRO-3 partitions if it did the old one."""
     if not isinstance(parameter, nn.Parameter):
         return with_more_rows(parameter, length, seed)
-    with _whole(parameter):
+    with _gathered(parameter):
         table = with_more_rows(parameter.detach(), length, seed)
     grown = nn.Parameter(table, requires_grad=parameter.requires_grad)
     if hasattr(parameter, "convert_to_zero_parameters"):
@@ -179,26 +181,24 @@ def _grow(parameter: torch.Tensor, length: int, seed: int) -> torch.Tensor:
     return grown
 
 
-def _average_rows(old: torch.Tensor, rows: Sequence[int], seed: int) -> torch.Tensor:
+def _average_row(old: torch.Tensor, row: int, seed: int) -> torch.Tensor:
+    """Return the initial value of the new row `row`: a seeded, weighted average of a few rows of `old`."""
     # One generator a row: its values do not depend on how many rows are added, and no global random state moves.
-    generators = [random.Random(f"{seed}/{row}") for row in rows]
-    parents = [[int(draw.random() * len(old)) for _ in range(_PARENTS)] for draw in generators]
+    draw = random.Random(f"{seed}/{row}")
+    parents = [int(draw.random() * len(old)) for _ in range(_PARENTS)]
     if not old.is_floating_point():  # Indices have no average.
-        return old[[each[0] for each in parents]]
-    weights = [[0.5 + draw.random() for _ in range(_PARENTS)] for draw in generators]
-    table = old.reshape(len(old), -1)
-    total = torch.zeros(len(rows), table.shape[1], dtype=torch.float64, device="cpu")
-    divisor = torch.zeros(len(rows), 1, dtype=torch.float64, device="cpu")
+        return old[parents[0]]
+    total, divisor = torch.zeros(old.shape[1:], dtype=torch.float64, device="cpu"), 0.0
     # Elementwise sums in a fixed order: a reduction kernel would round differently at another thread count.
-    for parent, weight in zip(zip(*parents, strict=True), zip(*weights, strict=True), strict=True):
-        share = total.new_tensor(weight)[:, None]
-        total += share * table[list(parent)].cpu().double()
-        divisor += share
-    return (total / divisor).reshape(len(rows), *old.shape[1:])
+    for parent in old[parents].cpu().double():
+        weight = 0.5 + draw.random()
+        total += weight * parent
+        divisor += weight
+    return total / divisor
 
 
 def _row_beside(old: torch.Tensor, neighbour: int, row: int, seed: int) -> torch.Tensor:
-    """The row of `neighbour`, moved a little. In a head that stays frozen, two equal rows could never be told apart."""
+    """Return the row of `neighbour` plus seeded noise. A frozen head could never tell two equal rows apart."""
     others = random.Random(f"{seed}/{row}").choices(range(len(old)), k=2 * _PAIRS)
     added, subtracted = old[others].cpu().double().chunk(2)
     return old[neighbour].cpu().double() + sum(added - subtracted) / _PAIRS
