@@ -1,9 +1,4 @@
-"""The model card: README.md beside an export, which says how the model was made and how to load it.
-
-Which form of an export each server takes, as the card and a run's last lines say it.
-
-The servers cannot be relied on to say so themselves: SGLang 1.0 skips the parts of an adapter that it does not know.
-"""
+"""The model card: README.md beside an export, which says how the model was made, and how to load and serve it."""
 
 import json
 import os
@@ -24,6 +19,14 @@ from ..model.loading.fingerprint import BaseModelRef
 from .loader import Loader
 
 CARD = "README.md"
+SERVING_A_MODEL = "vLLM, SGLang and llama.cpp's converter take the whole model."
+SERVING_IN_FLOAT32 = "To keep it, give vLLM or SGLang --dtype float32, and llama.cpp's converter --outtype f32."
+_SERVING_CHATML = (
+    "The chat template writes tools, calls and reasoning in the form of Hermes and Qwen. To get calls back as calls, "
+    "give llama-server `--jinja`, and vLLM `--enable-auto-tool-choice --tool-call-parser hermes`. If the model was "
+    "taught to reason, send each answer back with its `reasoning_content`, as in training. vLLM then also needs "
+    "`--reasoning-parser deepseek_r1` if `<think>` and `</think>` are tokens of their own, and `olmo3` if not."
+)
 
 # A card gets published. These flags say nothing of the model, and some hold the user's own words or places.
 # --deepspeed may be a whole configuration, with folders and a tracker's key in it.
@@ -45,6 +48,8 @@ inputs = tokenizer.apply_chat_template(
 
 @dataclass(frozen=True)
 class RunFacts:
+    """What the card says of a run."""
+
     state: RunState
     step: int  # Of the exported weights.
     flags: Mapping[str, Any]
@@ -54,6 +59,7 @@ class RunFacts:
 
     @classmethod
     def of_run(cls, config: Config, data: Prepared, state: RunState, step: int) -> "RunFacts":
+        """Collect the card's facts from a run's flags and data, without the flags that are private."""
         return cls(
             state=state,
             step=step,
@@ -65,20 +71,20 @@ class RunFacts:
 
     @classmethod
     def of_checkpoint(cls, state: RunState) -> "RunFacts":
-        """A checkpoint knows the flags of the schedule and of the adapter, but not the whole command."""
+        """Collect the card's facts from a checkpoint, which has only the schedule's and the adapter's flags."""
         flags = {name: getattr(state.plan, name) for name in _PLAN_FLAGS}
         if adapter := state.identity.adapter:
             flags |= {name: value for name, value in adapter.flags.items() if value}
         return cls(state, state.step, flags, state.label_flags.get("template"))
 
     @property
-    def thinking(self) -> list[Thinking]:
+    def thinking_settings(self) -> list[Thinking]:
         return [Thinking(*setting) for setting in self.state.identity.data.thinking]
 
 
 def card_text(facts: RunFacts, assets: ModelAssets, base: BaseModelRef, loader: Loader, notes: Iterable[str]) -> str:
-    """`notes` are paragraphs on how to use the export."""
-    adapter = loader.adapter
+    """Return the model card as Markdown. `notes` are paragraphs on how to use the export."""
+    adapter = loader.is_adapter
     # The Hub refuses a card whose base_model is no name of its own.
     on_hub = not Path(base.name).is_absolute()
     metadata = ModelCardData(
@@ -88,39 +94,40 @@ def card_text(facts: RunFacts, assets: ModelAssets, base: BaseModelRef, loader: 
         tags=["steadytune", "sft"],
     )
     kind = "A LoRA adapter for" if adapter else "A fine-tuned"
-    flags = [_flag(name, value) for name, value in facts.flags.items()]
+    flags = [_format_flag(name, value) for name, value in facts.flags.items()]
     paragraphs = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {_code(facts.name or 'model')}",
-        f"{kind} {_code(_without_folders(base.name))}, trained with steadytune.",
+        f"# {_markdown_code(facts.name or 'model')}",
+        f"{kind} {_markdown_code(_strip_local_dirs(base.name))}, trained with steadytune.",
         "## Use",
-        _block("python", _example(assets, base, loader, facts)),
+        _markdown_code_block("python", _example_code(assets, base, loader, facts)),
         *notes,
-        *([SERVING_CHATML] if _has_chatml_with_tools(facts, assets) else []),
+        *([_SERVING_CHATML] if _has_chatml_with_tools(facts, assets) else []),
         *([_LOCAL_BASE] if adapter and (base.altered or not on_hub) else []),
         "## Training",
-        "\n".join(f"- {label}: {text}" for label, text in _summary(facts).items()),
+        "\n".join(f"- {label}: {text}" for label, text in _training_summary(facts).items()),
         "Flags:",
-        _block("text", "\n".join(flags)),
+        _markdown_code_block("text", "\n".join(flags)),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
 
 def _has_chatml_with_tools(facts: RunFacts, assets: ModelAssets) -> bool:
-    """The template's name is not enough, since a checkpoint brings the text that it was trained with."""
+    """Return whether the template is our ChatML with tool calls. A checkpoint may bring an older text of that name."""
     return facts.template == "chatml" and not facts.state.plain_text and "<tool_call>" in assets.tokenizer.chat_template
 
 
-def _summary(facts: RunFacts) -> dict[str, str]:
+def _training_summary(facts: RunFacts) -> dict[str, str]:
+    """Return the lines of the card's Training section, by label."""
     data, log = facts.state.identity.data, facts.state.log_history
     lines = {"Training data": f"{data.examples:,} examples, {data.tokens:,} tokens"}
     if facts.eval_examples:
         lines["Evaluation data"] = f"{facts.eval_examples:,} examples"
     if facts.template and not facts.state.plain_text:
         is_own = facts.template == "tokenizer"
-        lines["Chat template"] = "the tokenizer's own" if is_own else _code(_without_folders(facts.template))
-    if facts.thinking:
-        lines["Thinking"] = _code(describe_thinking(facts.thinking))
+        lines["Chat template"] = "the tokenizer's own" if is_own else _markdown_code(_strip_local_dirs(facts.template))
+    if facts.thinking_settings:
+        lines["Thinking"] = _markdown_code(describe_thinking(facts.thinking_settings))
     lines["Updates"] = f"{facts.step:,}"
     for label, key in (("Training loss", "loss"), ("Evaluation loss", "eval_loss")):
         entries = [entry for entry in log if entry.get(key) is not None and entry["step"] <= facts.step]
@@ -130,98 +137,86 @@ def _summary(facts: RunFacts) -> dict[str, str]:
     return lines
 
 
-def _chat_inputs(facts: RunFacts) -> str:
-    """With the template's arguments that most answers were trained under, other than the rows' own."""
-    kwargs = dict(facts.flags.get("chat_template_kwargs") or {})
-    if facts.thinking:
-        kwargs |= max(facts.thinking, key=lambda setting: setting.answers).kwargs
-    return _CHAT_INPUTS % (f", **{kwargs!r}" if kwargs else "")
-
-
-def _example(assets: ModelAssets, base: BaseModelRef, loader: Loader, facts: RunFacts) -> str:
+def _example_code(assets: ModelAssets, base: BaseModelRef, loader: Loader, facts: RunFacts) -> str:
+    """Return the card's Python example, which loads the export and generates an answer."""
     trust = ", trust_remote_code=True" if base.trust_remote_code else ""
     stops = json.dumps(assets.generation.eos_token_id)
+    kwargs = dict(facts.flags.get("chat_template_kwargs") or {})
+    if facts.thinking_settings:  # The one that most answers were trained under.
+        kwargs |= max(facts.thinking_settings, key=lambda setting: setting.answers).kwargs
+    chat_inputs = _CHAT_INPUTS % (f", **{kwargs!r}" if kwargs else "")
     return f"""\
 {loader.imports()}
 
 path = "."  # This folder, or its name on the Hub.
 tokenizer = AutoTokenizer.from_pretrained(path{trust})
 {loader.statements()}
-{_TEXT_INPUTS if facts.state.plain_text else _chat_inputs(facts)}
+{_TEXT_INPUTS if facts.state.plain_text else chat_inputs}
 outputs = model.generate(**inputs.to(model.device), max_new_tokens=64, eos_token_id={stops})
 print(tokenizer.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
 
 
-def _flag(name: str, value: Any) -> str:
+def _format_flag(name: str, value: Any) -> str:
+    """Return `--name value` as it is typed in a shell, with local paths cut to their last part."""
     if isinstance(value, Mapping):
         value = json.dumps(dict(value))
     words = [str(word) for word in (value if isinstance(value, tuple | list) else [value])]
     if name not in ("add_tokens", "eos_token", "pad_token"):
-        words = [_without_folders(word) for word in words]
-    return _visible(shlex.join([f"--{name}", *words]))
+        words = [_strip_local_dirs(word) for word in words]
+    return _escape_control_characters(shlex.join([f"--{name}", *words]))
 
 
 def is_local_path(name: str) -> bool:
-    """Whether `name` has folders of this machine in it, and is no OWNER/NAME on the Hub."""
+    """Return whether `name` has folders of this machine in it, and is no OWNER/NAME on the Hub."""
     first, slash, rest = name.partition("/")
     return bool(slash) and (first[:1] in ("", "~", ".") or "/" in rest or os.path.exists(name))
 
 
-def _without_folders(name: str) -> str:
+def _strip_local_dirs(name: str) -> str:
     return Path(name).name if is_local_path(name) else name
 
 
-def _visible(text: str) -> str:
-    """On one line, with control characters spelled out."""
+def _escape_control_characters(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def _fence(text: str, least: int) -> str:
-    """More backticks than `text` has in a row, so that Markdown and HTML inside it stay text."""
+def _backtick_fence(text: str, least: int) -> str:
+    """Return at least `least` backticks, and more than `text` has in a row, so that it cannot end its own fence."""
     longest = max(map(len, re.findall("`+", text)), default=0)
-    return "".ljust(max(least, longest + 1), "`")
+    return "`" * max(least, longest + 1)
 
 
-def _code(text: str) -> str:
-    fence = _fence(text, 1)
+def _markdown_code(text: str) -> str:
+    fence = _backtick_fence(text, 1)
     padding = " " if "`" in text else ""
-    return f"{fence}{padding}{_visible(text)}{padding}{fence}"
+    return f"{fence}{padding}{_escape_control_characters(text)}{padding}{fence}"
 
 
-def _block(language: str, text: str) -> str:
-    fence = _fence(text, 3)
+def _markdown_code_block(language: str, text: str) -> str:
+    fence = _backtick_fence(text, 3)
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-SERVING_A_MODEL = "vLLM, SGLang and llama.cpp's converter take the whole model."
-SERVING_IN_FLOAT32 = "To keep it, give vLLM or SGLang --dtype float32, and llama.cpp's converter --outtype f32."
-SERVING_CHATML = (
-    "The chat template writes tools, calls and reasoning in the form of Hermes and Qwen. To get calls back as calls, "
-    "give llama-server `--jinja`, and vLLM `--enable-auto-tool-choice --tool-call-parser hermes`. If the model was "
-    "taught to reason, send each answer back with its `reasoning_content`, as in training. vLLM then also needs "
-    "`--reasoning-parser deepseek_r1` if `<think>` and `</think>` are tokens of their own, and `olmo3` if not."
-)
-
-
-def serving_an_adapter(settings: Any, base: BaseModelRef, adds_tokens: bool, merged: bool) -> str:
-    """`settings` are peft's, and `merged` says that the merged model was written too."""
-    beyond_servers = {
-        "adapts experts": settings.target_parameters,
-        "trains token rows": settings.trainable_token_indices or adds_tokens,
-        "trains whole modules": settings.modules_to_save,
-        "trains biases": settings.bias != "none",
-        "uses DoRA": settings.use_dora,
+def adapter_serving_advice(lora_config: Any, base: BaseModelRef, adds_tokens: bool, merged: bool) -> str:
+    """Return the advice on which servers take the adapter. `merged` says that a merged model is written too."""
+    # SGLang 1.0 skips the parts of an adapter that it does not know, and gives no error.
+    unsupported = {
+        "adapts experts": lora_config.target_parameters,
+        "trains token rows": lora_config.trainable_token_indices or adds_tokens,
+        "trains whole modules": lora_config.modules_to_save,
+        "trains biases": lora_config.bias != "none",
+        "uses DoRA": lora_config.use_dora,
         "was trained on a 4-bit base": base.quantized,
         "needs the base that it brings": base.altered,
     }
     whole = "the merged model"
     if not merged:
         whole += ", which --merge_lora or `steadytune checkpoint export` writes"
-    if reasons := [reason for reason, holds in beyond_servers.items() if holds]:
+    if reasons := [reason for reason, holds in unsupported.items() if holds]:
         return (
             f"The adapter {' and '.join(reasons)}, so load it only with the code on its card. vLLM and SGLang may "
             f"refuse it or compute another model without an error. Give them and llama.cpp {whole}."
         )
-    if settings.use_rslora or settings.rank_pattern or settings.alpha_pattern:
+    if lora_config.use_rslora or lora_config.rank_pattern or lora_config.alpha_pattern:
         return f"vLLM takes the adapter beside its base. SGLang would scale it wrongly: give it and llama.cpp {whole}."
     return f"vLLM and SGLang take the adapter beside its base. Give llama.cpp {whole}."

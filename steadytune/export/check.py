@@ -4,7 +4,6 @@ import gc
 import logging
 import math
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -21,20 +20,20 @@ from ..model.assets import ModelAssets
 from ..model.loading.fingerprint import BaseModelRef
 from ..model.lora.experts import stacked_experts
 from ..standalone.resize import token_tables
+from .adapter import AdaptedModel, qlora_overrides
 from .loader import Loader
-from .merge import AdaptedModel, rounded_weights
-from .probe import CPU, SENTENCE, Expected, Probe, ProbedModel, mismatch
-from .rounding import MOST_LOST, Gain, rounds
-from .weights import Shapes, Weights, is_held_in_base_dtype
+from .probe import CPU, SENTENCE, ModelRunner, Probe, Reference
+from .rounding import MAX_SHARE_LOST, Gain, find_mismatch, loses_precision
+from .weights import Shapes, Tensors, Weights
 
 logger = logging.getLogger(__name__)
 
-_SECOND_FACTOR = re.compile(r"\.lora_(embedding_)?B\.")
+_LORA_B = re.compile(r"\.lora_(embedding_)?B\.")
 # Tokenizers differ in how they treat white space, digits and other scripts.
 _HARD_TEXT = "def f(x):\n\n    return x**2  # It's 1234567.\r\n\tПривет, cafe\u0301 你好!"
 
 
-class Draft(NamedTuple):
+class StagedExport(NamedTuple):
     """An export that is written and not yet published."""
 
     path: Path
@@ -47,82 +46,83 @@ class Draft(NamedTuple):
 class Checker:
     assets: ModelAssets
     base: BaseModelRef
-    probe: Probe | None  # With None, nothing is checked.
+    batch: Probe | None  # With None, nothing is checked.
     device: torch.device = CPU  # Computes, and rounds a base to 4 bits. Only the CPU fails an export.
-    most_gain: float = math.inf  # As `Gain.at_most`.
-    _of_adapter: tuple[Expected | None, Gain | None] | None = field(default=None, init=False)
+    gain_limit: float = math.inf  # As `Gain.limit`.
+    _adapter_reference: tuple[Reference | None, Gain | None] | None = field(default=None, init=False)
 
-    def expected_of(self, trained: ProbedModel) -> Expected | None:
-        """Run a trained model that no engine holds. Returns None if it does not run here."""
+    def compute_reference(self, trained: ModelRunner) -> Reference | None:
+        """Run a trained model that no engine holds, and return its outputs, or None if it does not run here."""
         on_cpu = trained.device == CPU
         try:
-            return Expected(trained.outputs(), on_cpu or not torch.backends.cuda.matmul.allow_tf32, on_cpu)
+            return Reference(trained.run(), on_cpu or not torch.backends.cuda.matmul.allow_tf32, on_cpu)
         except RunError:
             raise
         except Exception as error:  # Code that needs a GPU can fail in any way without one.
             warn_unchecked(f"the model does not run on the CPU ({with_type(error)})")
             return None
 
-    def of_adapter(self, settings: Any, weights: Mapping[str, torch.Tensor]) -> tuple[Expected | None, Gain | None]:
-        """Run the base in fp32, with and without the trained adapter. The adapter and its merge share the result."""
-        if self._of_adapter is None and self.probe:
-            base = self._probed_base()
-            adapted = AdaptedModel(base.model, settings, weights, base.values).peft_model
-            expected = self.expected_of(ProbedModel(adapted, self.probe, self.device, base.values))
+    def adapter_reference(self, lora_config: Any, weights: Tensors) -> tuple[Reference | None, Gain | None]:
+        """Return the base's fp32 outputs with the adapter, and its gain. Cached for the adapter and its merge."""
+        if self._adapter_reference is None and self.batch:
+            base = self._load_base()
+            adapted = AdaptedModel(base.model, lora_config, weights, base.overrides).peft_model
+            reference = self.compute_reference(ModelRunner(adapted, self.batch, self.device, base.overrides))
             gain = None
-            if expected:
-                # An adapter begins with its second factor at zero.
-                factors = [each for name, each in adapted.named_parameters() if _SECOND_FACTOR.search(name)]
+            if reference:
+                # An adapter begins with B at zero.
+                factors = [each for name, each in adapted.named_parameters() if _LORA_B.search(name)]
                 zeros = {each: partial(torch.zeros, each.shape) for each in factors}
-                untrained = ProbedModel(adapted, self.probe, self.device, {**base.values, **zeros})
-                gain = Gain(untrained.outputs(), expected.outputs, self.most_gain)
-            self._of_adapter = expected, gain
-        return self._of_adapter or (None, None)
+                untrained = ModelRunner(adapted, self.batch, self.device, {**base.overrides, **zeros})
+                gain = Gain(untrained.run(), reference.outputs, self.gain_limit)
+            self._adapter_reference = reference, gain
+        return self._adapter_reference or (None, None)
 
-    def gain_of_model(self, expected: Expected, shapes: Shapes, weights: Weights) -> Gain:
-        """Run the base that a whole model was trained from, if it is still there."""
+    def measure_gain(self, reference: Reference, shapes: Shapes, weights: Weights) -> Gain:
+        """Return a whole model's gain, by running the base that it was trained from if that is still there."""
         untrained = None
         with suppress(Exception):  # It has changed or gone, or is a model that runs only in its engine.
-            base = self._probed_base()
+            base = self._load_base()
             tables = {table: name for name, table in token_tables(base.model).items() if name in shapes}
-            base.values = {table: cache(partial(weights, name)) for table, name in tables.items()}
-            untrained = base.outputs()
-        return Gain(untrained, expected.outputs, self.most_gain)
+            base.overrides = {table: cache(partial(weights, name)) for table, name in tables.items()}
+            untrained = base.run()
+        return Gain(untrained, reference.outputs, self.gain_limit)
 
     def check_model(
-        self, draft: Draft, expected: Expected | None, gain: Gain | None = None, dtype_is_final: bool = True
+        self, staged: StagedExport, reference: Reference | None, gain: Gain | None = None, dtype_is_final: bool = True
     ) -> float:
-        """Raise if a whole model is wrong. With `gain`, return the share of it that the model's rounding loses."""
-        self._check_tokenizer(draft)
-        export = self._load(draft, expected)
-        if export is None or expected is None:
+        """Raise if a whole model differs from the reference. Returns the share of `gain` that its rounding loses."""
+        self._check_tokenizer(staged)
+        export = self._load_export(staged, reference)
+        if export is None or reference is None:
             return 0.0
-        lost = gain.share_lost(export.outputs()) if gain else 0.0
-        if dtype_is_final or not lost > MOST_LOST:  # Otherwise it is written again.
-            self._compare(export, expected.logits_only() if gain else expected, draft)
+        lost = gain.share_lost(export.run()) if gain else 0.0
+        if dtype_is_final or not lost > MAX_SHARE_LOST:  # Otherwise it is written again.
+            self._compare(export, reference.logits_only() if gain else reference, staged)
         return lost
 
     def check_adapter(
-        self, draft: Draft, expected: Expected | None, settings: Any, weights: Mapping[str, torch.Tensor]
+        self, staged: StagedExport, reference: Reference | None, lora_config: Any, weights: Tensors
     ) -> float:
-        """Raise if an adapter is wrong. Returns the share of the gain that it loses to rounding, as it loads."""
-        self._check_tokenizer(draft)
+        """Raise if an adapter differs from the reference. Returns the share of the gain that its rounding loses."""
+        self._check_tokenizer(staged)
         base_dtype = self.assets.config.dtype
-        is_rounded = rounds(draft.dtype, torch.float32) or (
-            is_held_in_base_dtype(settings) and rounds(base_dtype, torch.float32)
-        )
-        if rounds(base_dtype, draft.dtype):
-            draft = draft._replace(dtype=base_dtype)
+        # peft computes with these parts in the base's dtype, and not beside it in fp32.
+        parts = (lora_config.target_parameters, lora_config.modules_to_save, lora_config.trainable_token_indices)
+        uses_base_dtype = any(parts) or lora_config.bias != "none"
+        is_rounded = staged.dtype.itemsize < 4 or (uses_base_dtype and base_dtype.itemsize < 4)
+        if loses_precision(base_dtype, staged.dtype):
+            staged = staged._replace(dtype=base_dtype)
         try:
-            export = self._load(draft, expected)
-            if export is None or expected is None:
+            export = self._load_export(staged, reference)
+            if export is None or reference is None:
                 return 0.0
-            self._compare(export, expected.logits_only() if is_rounded else expected, draft)
+            self._compare(export, reference.logits_only() if is_rounded else reference, staged)
             if not is_rounded:
                 return 0.0
-            as_loaded = export.outputs(stack_dtype=base_dtype)
+            as_loaded = export.run(experts_dtype=base_dtype)
             del export  # The host may have room for one base only.
-            _, gain = self.of_adapter(settings, weights)
+            _, gain = self.adapter_reference(lora_config, weights)
             return gain.share_lost(as_loaded) if gain else 0.0
         except RunError:
             if self.base.is_intact(self.assets.config):
@@ -131,63 +131,65 @@ class Checker:
         warn_unchecked(f"{self.base.name} no longer holds the model that the adapter was trained on")
         return 0.0
 
-    def _probed_base(self) -> ProbedModel:
-        """Load the base. A sample of its weights tells most changes, so they are not all hashed."""
-        assert self.probe is not None
+    def _load_base(self) -> ModelRunner:
+        """Load the base, ready to run. A sample of its weights tells most changes, so they are not all hashed."""
+        assert self.batch is not None
         gc.collect()  # peft's wrappers hold a base in cycles, so one that was loaded before may still be there.
         model = replace(self.base, digest=None).load(self.assets.config)
-        return ProbedModel(model, self.probe, self.device, rounded_weights(model, self.base, self.device))
+        return ModelRunner(model, self.batch, self.device, qlora_overrides(model, self.base, self.device))
 
-    def _load(self, draft: Draft, expected: Expected | None) -> ProbedModel | None:
+    def _load_export(self, staged: StagedExport, reference: Reference | None) -> ModelRunner | None:
         """Load the export with its card's code. Returns None if it is not to be tried, or cannot be here."""
-        if self.probe is None or expected is None:
+        if self.batch is None or reference is None:
             return None
         gc.collect()
-        if self._converted_bytes(draft) > available_bytes():  # The system would kill the run, weights and all.
+        if self._stacked_expert_bytes(staged) > available_bytes():  # The system would kill the run, weights and all.
             warn_unchecked("the host has no room for a second copy of the experts")
             return None
         try:
-            model = draft.loader.load(draft.path, self.base.cache_dir, self.device)
+            model = staged.loader.load(staged.path, self.base.cache_dir, self.device)
         except Exception as error:  # Whatever stops a model here would stop it in the user's hands.
             # transformers reports running out of memory while it quantizes as a plain RuntimeError.
-            if draft.loader.four_bit and self.device != CPU:
+            if staged.loader.four_bit and self.device != CPU:
                 warn_unchecked(f"the GPU could not load the base again beside the run's ({with_type(error)})")
                 return None
-            raise _failure(draft, f"it does not load ({with_type(error)})") from None
-        export = ProbedModel(model, self.probe, self.device)
-        return export if _runs(export, expected, draft) else None
+            raise _failed_check_error(staged, f"it does not load ({with_type(error)})") from None
+        export = ModelRunner(model, self.batch, self.device)
+        return export if _can_run(export, reference, staged) else None
 
-    def _converted_bytes(self, draft: Draft) -> int:
-        """Count what loading takes of the host's memory: the experts, which transformers stacks. The rest is mapped."""
-        dtype = self.assets.config.dtype if draft.loader.adapter else draft.dtype
+    def _stacked_expert_bytes(self, staged: StagedExport) -> int:
+        """Return the host memory that loading takes: the experts, which transformers stacks. The rest is mapped."""
+        dtype = self.assets.config.dtype if staged.loader.is_adapter else staged.dtype
         stacks = stacked_experts(skeleton(self.assets.config, self.base.trust_remote_code)).values()
         return sum(stack.numel() for stack in stacks) * dtype.itemsize
 
-    def _compare(self, export: ProbedModel, expected: Expected, draft: Draft) -> None:
+    def _compare(self, export: ModelRunner, reference: Reference, staged: StagedExport) -> None:
+        """Raise if the export's outputs differ from the reference. The GPU can pass it, and only the CPU fail it."""
         if export.device != CPU:
             with suppress(Exception):  # The engine may have left no room, or the model may not run there in this way.
-                if not mismatch(export, expected, draft.dtype, export.device):
+                if not find_mismatch(export, reference, staged.dtype, export.device):
                     return
         on_cpu = replace(export, device=CPU)
-        if _runs(on_cpu, expected, draft) and (reason := mismatch(on_cpu, expected, draft.dtype, CPU)):
-            raise _failure(draft, reason)
+        if _can_run(on_cpu, reference, staged) and (reason := find_mismatch(on_cpu, reference, staged.dtype, CPU)):
+            raise _failed_check_error(staged, reason)
 
-    def _check_tokenizer(self, draft: Draft) -> None:
-        if self.probe is None:
+    def _check_tokenizer(self, staged: StagedExport) -> None:
+        """Raise if the exported tokenizer does not load, or splits text differently than in training."""
+        if self.batch is None:
             return
         try:
-            alike = tokenizes_as_trained(draft.path, self.assets, self.base.trust_remote_code)
+            same_ids = tokenizes_as_trained(staged.path, self.assets, self.base.trust_remote_code)
         except Exception as error:  # tokenizers raises a plain Exception.
-            raise _failure(draft, f"its tokenizer does not load ({with_type(error)})") from None
-        if not alike:
-            raise _failure(draft, "its tokenizer splits text differently than in training")
+            raise _failed_check_error(staged, f"its tokenizer does not load ({with_type(error)})") from None
+        if not same_ids:
+            raise _failed_check_error(staged, "its tokenizer splits text differently than in training")
 
 
-def tokenizes_as_trained(draft: Path, assets: ModelAssets, trust_remote_code: bool) -> bool:
-    """For some model types, AutoTokenizer overrules the tokenizer's class whatever the files say."""
+def tokenizes_as_trained(folder: Path, assets: ModelAssets, trust_remote_code: bool) -> bool:
+    """Return whether AutoTokenizer gives training's ids from `folder`. It may overrule the class that files name."""
     trained = assets.tokenizer
     text = f" {SENTENCE}\n{trained.eos_token}{_HARD_TEXT}{trained.convert_ids_to_tokens(len(trained) - 1)} "
-    exported = AutoTokenizer.from_pretrained(draft, trust_remote_code=trust_remote_code)
+    exported = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     return exported.encode(text) == trained.encode(text)
 
 
@@ -195,20 +197,20 @@ def warn_unchecked(reason: str) -> None:
     logger.warning("What the export computes is not checked, because %s.", reason)
 
 
-def _runs(export: ProbedModel, expected: Expected, draft: Draft) -> bool:
-    """Whether the export can be run here. Raises if it cannot where the trained model could."""
+def _can_run(export: ModelRunner, reference: Reference, staged: StagedExport) -> bool:
+    """Return whether the export runs here. Raises if it does not, though the trained model did."""
     try:
-        export.outputs()
+        export.run()
     except Exception as error:
-        if expected.on_cpu:
-            raise _failure(draft, f"it does not run ({with_type(error)})") from None
+        if reference.on_cpu:
+            raise _failed_check_error(staged, f"it does not run ({with_type(error)})") from None
         warn_unchecked(f"the model does not run on the CPU ({with_type(error)})")
         return False
     return True
 
 
-def _failure(draft: Draft, reason: str) -> RunError:
+def _failed_check_error(staged: StagedExport, reason: str) -> RunError:
     return RunError(
-        f"The export for {draft.target} failed its check, and was not kept: {reason}. "
+        f"The export for {staged.target} failed its check, and was not kept: {reason}. "
         "`steadytune checkpoint export` tries again from a checkpoint, and with --skip_check writes it regardless."
     )

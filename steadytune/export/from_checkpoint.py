@@ -30,12 +30,13 @@ from ..model.loading.fingerprint import BaseModelRef
 from ..model.loading.stored import StoredLayout, stored_layout, stored_tensors
 from ..model.parameters import DTYPES
 from ..schedule import Plan
+from .adapter import AdaptedModel
 from .card import RunFacts
 from .check import Checker
-from .exporter import Exporter, Notes, Tensors
-from .merge import AdaptedModel
-from .probe import Probe, ProbedModel
+from .exporter import Exporter, Notes
+from .probe import ModelRunner, Probe
 from .rounding import export_dtype
+from .weights import Tensors
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ def export_checkpoint(
     check: bool = True,
     dtype: str = "auto",
 ) -> None:
+    """Write the checkpoint at `path` to `target` as a whole model, or with `adapter_only` as a peft adapter."""
     folder, manifest = open_checkpoint(path, verified=True)
     target = target or folder.resolve().parent / f"export-{manifest.step}"
     if holds_model(target) or store.is_ours(target):
@@ -70,7 +72,7 @@ def export_checkpoint(
         _state_stretch_once(assets.config.get_text_config(), run)
     checker = Checker(assets, base, Probe.of(assets) if check else None)
     if run.first_probe_loss is not None or run.initial_weights:  # What it gained itself shows only on its rows.
-        checker.most_gain = 0
+        checker.gain_limit = 0
     exporter = Exporter(assets, base, RunFacts.of_checkpoint(run), checker, export_dtype(dtype))
     state = SavedState(folder, manifest)
     constants = load_file(folder / CONSTANTS) if CONSTANTS in manifest.files else {}
@@ -81,8 +83,8 @@ def export_checkpoint(
         trained_in = DTYPES.get(manifest.hardware.get("precision", ""), torch.float32)
         notes = _export_whole(exporter, Destination(target), state, constants, trained_in)
     if adapter_only:  # It has the hashes by which a later command knows the adapter's base.
-        with Destination(target).publishing(advice="") as draft:
-            run.write(draft)
+        with Destination(target).publishing(advice="") as staging:
+            run.write(staging)
     logger.info("Wrote %s from %s.", target, folder)
     if check:
         logger.info("\n".join(f"{label:<11} {text}" for label, text in notes.items()))
@@ -99,28 +101,28 @@ def _state_stretch_once(config: Any, run: RunState) -> None:
 def _export_whole(
     exporter: Exporter, target: Destination, state: SavedState, constants: Tensors, trained_in: torch.dtype
 ) -> Notes:
+    """Export the checkpoint of a full fine-tune, checked against its weights in the dtype that they trained in."""
+
+    def as_trained(name: str) -> torch.Tensor:
+        return state.weight(name).to(trained_in)
+
     config = copy.deepcopy(exporter.assets.config)
     # Unlike the meta device, this keeps the buffers that no file holds, such as RoPE's frequencies.
     with init_empty_weights(include_buffers=False):
         model = auto_class(config).from_config(config, trust_remote_code=exporter.base.trust_remote_code)
     model.tie_weights()  # Each parameter was replaced as it was set, the tied ones too.
-    expected = None
-    if probe := exporter.checker.probe:
+    reference = None
+    if batch := exporter.checker.batch:
         model.load_state_dict(constants, strict=False, assign=True)
-        values = {model.get_parameter(name): partial(_as_trained, state, name, trained_in) for name in state.shapes}
-        expected = exporter.checker.expected_of(ProbedModel(model, probe, values=values))
-        if expected and trained_in != torch.float32:  # The export is of the optimizer's own weights, which are finer.
-            expected = replace(expected, exact=False)
+        overrides = {model.get_parameter(name): partial(as_trained, name) for name in state.shapes}
+        reference = exporter.checker.compute_reference(ModelRunner(model, batch, overrides=overrides))
+        if reference and trained_in != torch.float32:  # The export is of the optimizer's own weights, which are finer.
+            reference = replace(reference, exact=False)
     if exporter.base.tensor_names is None:
         layout = _layout_of_base(model, exporter.base)
         exporter = replace(exporter, base=replace(exporter.base, tensor_names=layout.names))
         constants = {**layout.unused_for(config.get_text_config().vocab_size), **constants}
-    return exporter.write_model(target, model, state.shapes, state.weight, constants, expected, trained_in)
-
-
-def _as_trained(state: SavedState, name: str, dtype: torch.dtype) -> torch.Tensor:
-    """The weight as the run computed with it."""
-    return state.weight(name).to(dtype)
+    return exporter.write_model(target, model, state.shapes, state.weight, constants, reference, trained_in)
 
 
 def _layout_of_base(model: Any, base: BaseModelRef) -> StoredLayout:
@@ -134,11 +136,12 @@ def _layout_of_base(model: Any, base: BaseModelRef) -> StoredLayout:
 
 
 def _export_lora(exporter: Exporter, folder: Path, target: Destination, weights: Tensors, adapter_only: bool) -> Notes:
+    """Export a LoRA checkpoint merged into its base, or with `adapter_only` as the adapter."""
     from peft import LoraConfig
 
-    adapter = LoraConfig.from_pretrained(str(folder))
+    lora_config = LoraConfig.from_pretrained(str(folder))
     if not adapter_only:
-        return exporter.write_merged(target, adapter, weights)
-    expected, _ = exporter.checker.of_adapter(adapter, weights)
-    adapted = AdaptedModel(exporter.base.load(exporter.assets.config), adapter, weights, rounded={})
-    return exporter.write_adapter(target, adapted.peft_model, weights, expected)
+        return exporter.write_merged(target, lora_config, weights)
+    reference, _ = exporter.checker.adapter_reference(lora_config, weights)
+    adapted = AdaptedModel(exporter.base.load(exporter.assets.config), lora_config, weights, overrides={})
+    return exporter.write_adapter(target, adapted.peft_model, weights, reference)

@@ -23,7 +23,7 @@ from ..state import Slice
 from .card import RunFacts
 from .check import Checker
 from .exporter import Exporter, Notes
-from .probe import Expected, Probe
+from .probe import Probe, Reference
 from .rounding import export_dtype
 from .weights import Weights
 
@@ -44,33 +44,30 @@ def export_run(
 
     Every rank calls this, and gets a `RunError` if anything fails. Only rank 0 gets the notes.
     """
-    probe, expected, notes = None, None, {}
+    batch, reference = None, None
     if examples is not None:
         # Every rank runs the same tokens, so they fail alike, and none is left inside a collective.
         with world.together(), _as_run_error():
-            probe = Probe.of(prepared.assets, examples)
-            expected = outputs_in_engine(probe, engine, world, config, objective)
-    checker = Checker(prepared.assets, prepared.base, probe, world.device)
-    if expected and facts.state.first_probe_loss is not None:
-        checker.most_gain = abs(facts.state.first_probe_loss - float(expected.outputs.losses.mean()))
+            batch = Probe.of(prepared.assets, examples)
+            reference = outputs_in_engine(batch, engine, world, config, objective)
+    checker = Checker(prepared.assets, prepared.base, batch, world.device)
+    if reference and facts.state.first_probe_loss is not None:
+        checker.gain_limit = abs(facts.state.first_probe_loss - float(reference.outputs.losses.mean()))
     exporter = Exporter(prepared.assets, prepared.base, facts, checker, export_dtype(config.export_dtype))
 
-    def write(weights: Weights) -> None:
+    def write(weights: Weights) -> Notes:
         model, shapes, constants = prepared.model, prepared.shapes, prepared.constants
         if prepared.adapter is None:
-            notes.update(
-                exporter.write_model(out, model, shapes, weights, constants, expected, DTYPES[config.precision])
-            )
-            return
+            return exporter.write_model(out, model, shapes, weights, constants, reference, DTYPES[config.precision])
         tensors = {name: weights(name) for name in shapes} | constants
-        notes.update(exporter.write_adapter(out, model, tensors, expected, config.merge_lora))
+        notes = exporter.write_adapter(out, model, tensors, reference, config.merge_lora)
         if config.merge_lora:
-            of_merge = exporter.write_merged(out.inside("merged"), prepared.adapter, tensors)
-            if "Precision" in of_merge:
-                notes["Precision"] = f"{notes.get('Precision', '')} {of_merge['Precision']}".strip()
+            merge_notes = exporter.write_merged(out.inside("merged"), prepared.adapter, tensors)
+            if "Precision" in merge_notes:
+                notes["Precision"] = f"{notes.get('Precision', '')} {merge_notes['Precision']}".strip()
+        return notes
 
-    _with_weights(write, prepared, engine, world)
-    return notes
+    return _write_on_rank_zero(write, prepared, engine, world)
 
 
 @contextmanager
@@ -85,51 +82,53 @@ def _as_run_error() -> Iterator[None]:
         raise RunError(f"The export failed ({with_type(error)}).") from error
 
 
-def outputs_in_engine(probe: Probe, engine: Engine, world: World, config: Config, objective: Objective) -> Expected:
-    """Run the engine's model on the probe. Every rank calls this."""
+def outputs_in_engine(batch: Probe, engine: Engine, world: World, config: Config, objective: Objective) -> Reference:
+    """Run the engine's model on the batch, and return its outputs. Every rank calls this."""
 
     def forward(ids: torch.Tensor) -> torch.Tensor:
         with objective.own_attention():
             return objective.inner(input_ids=ids[None].to(world.device), use_cache=False).logits[0]
 
-    outputs = probe.outputs(engine.infer(partial(forward, ids)) for ids in probe.ids)
+    outputs = batch.reduce_logits(engine.infer(partial(forward, ids)) for ids in batch.ids)
     # bitsandbytes may multiply in 16 bits, whatever the run's precision.
-    rounds = config.precision != "fp32" or config.q_lora or torch.backends.cuda.matmul.allow_tf32
-    return Expected(outputs, exact=not rounds, on_cpu=world.device.type == "cpu")
+    is_rounded = config.precision != "fp32" or config.q_lora or torch.backends.cuda.matmul.allow_tf32
+    return Reference(outputs, exact=not is_rounded, on_cpu=world.device.type == "cpu")
 
 
-def _with_weights(write: Callable[[Weights], None], prepared: PreparedModel, engine: Engine, world: World) -> None:
-    own = {part.name: part for part in owned(engine, "weight")}
-    spans = world.gather({name: (part.start, len(part)) for name, part in own.items()})
+def _write_on_rank_zero(write: Callable[[Weights], Notes], model: PreparedModel, engine: Engine, world: World) -> Notes:
+    """Call `write` on rank 0, while the other ranks send their slices of each weight that it asks for."""
+    local_slices = {part.name: part for part in owned(engine, "weight")}
+    spans = world.gather({name: (part.start, len(part)) for name, part in local_slices.items()})
 
-    def weights(name: str) -> torch.Tensor:
-        whole = torch.empty(math.prod(prepared.shapes[name]))
+    def gather_weight(name: str) -> torch.Tensor:
+        flat = torch.empty(math.prod(model.shapes[name]))
         holders = [(rank, *each[name]) for rank, each in enumerate(spans) if name in each]
-        if sum(size for *_, size in holders) != len(whole):
+        if sum(size for *_, size in holders) != len(flat):
             raise RunError(f"The export failed: the ranks do not hold all of {name}.")
         world.broadcast(name)
         for rank, start, size in holders:
             if rank:
-                dist.recv(whole[start : start + size], rank, group=world.control)
+                dist.recv(flat[start : start + size], rank, group=world.control)
             else:
-                _read_to_host(own[name], whole[start : start + size])
-        return whole.view(prepared.shapes[name])
+                _copy_slice_to(local_slices[name], flat[start : start + size])
+        return flat.view(model.shapes[name])
 
     # The others are released whatever becomes of rank 0, so this block may hold collectives.
     with world.together():
         if world.is_rank_zero:
             try:
                 with _as_run_error():
-                    write(weights)
+                    return write(gather_weight)
             finally:
                 world.broadcast(None)
-        else:
-            while name := world.broadcast(""):
-                if name in own:
-                    dist.send(_read_to_host(own[name], torch.empty(len(own[name]))), 0, group=world.control)
+        while name := world.broadcast(""):
+            if name in local_slices:
+                part = local_slices[name]
+                dist.send(_copy_slice_to(part, torch.empty(len(part))), 0, group=world.control)
+    return {}
 
 
-def _read_to_host(part: Slice, target: torch.Tensor) -> torch.Tensor:
+def _copy_slice_to(part: Slice, target: torch.Tensor) -> torch.Tensor:
     for piece in part.pieces():
         target[piece.start - part.start : piece.stop - part.start] = piece.read()
     return target

@@ -11,7 +11,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from ..model.architecture import is_linear, skeleton
 from ..model.families.wrappers import auto_class
 from ..model.loading.fingerprint import BaseModelRef
-from ..model.loading.quantized import has_partial_fp8_blocks, is_four_bit, published_quantization
+from ..model.loading.quantized import is_four_bit, published_quantization
 from ..model.lora.experts import stacked_experts
 from ..model.lora.four_bit import quantized_layers
 
@@ -36,12 +36,12 @@ for name, weight in base.named_parameters():  # Round the experts as training di
 
 @dataclass(frozen=True)
 class Loader:
-    """Code that loads the export at `path` as `model`."""
+    """Source code that loads the export at `path` as `model`."""
 
     auto_class: str
     arguments: dict[str, str] = field(default_factory=dict)  # For `from_pretrained`, as source code.
-    adapter: bool = False
-    vocabulary: int | None = None  # That the base must grow to.
+    is_adapter: bool = False
+    vocab_size: int | None = None  # That the base must grow to.
     rounded_experts: tuple[str, ...] = ()  # The endings of their names.
     four_bit: bool = False
 
@@ -51,95 +51,84 @@ class Loader:
 
     @classmethod
     def for_adapter(cls, config: Any, base: BaseModelRef) -> "Loader":
-        """Load the base as training held it, and then the adapter. `config` is the trained model's."""
-        loader = replace(cls.for_model(config, base.trust_remote_code), adapter=True, four_bit=base.quantized)
+        """Return the loader that loads the base as training held it, then the adapter. `config` is the trained one."""
+        loader = replace(cls.for_model(config, base.trust_remote_code), is_adapter=True, four_bit=base.quantized)
         published = {} if base.altered else published_quantization(base.name, base.cache_dir, base.revision)
         if dequantizing := _DEQUANTIZING.get(published.get("quant_method", "")):
             loader = loader.with_arguments(quantization_config=f"{dequantizing}(dequantize=True)")
         elif is_four_bit(published):
             loader = replace(loader, four_bit=True)
         elif base.quantized:
-            skipped = _unquantized_layers(skeleton(config, base.trust_remote_code))
+            skipped = _skip_module_patterns(skeleton(config, base.trust_remote_code))
             loader = loader.with_arguments(quantization_config=_FOUR_BITS.format(dtype=config.dtype, skipped=skipped))
         if base.quantized and base.quantized_experts:
             stacks = stacked_experts(skeleton(config, base.trust_remote_code))
             endings = {".".join(name.split(".")[-2:]) for name in stacks}
             loader = replace(loader, rounded_experts=tuple(sorted(endings)))
         if (rows := config.get_text_config().vocab_size) > base.vocabulary and not base.altered:
-            loader = replace(loader, vocabulary=rows)
+            loader = replace(loader, vocab_size=rows)
         return loader
 
     def with_arguments(self, **source: str) -> "Loader":
         return replace(self, arguments=self.arguments | source)
 
     @property
-    def _loads_base_itself(self) -> bool:
-        """Whether peft's one-call loader will not do: it knows only causal models, and cannot prepare the base."""
-        prepared = self.vocabulary or self.four_bit or "quantization_config" in self.arguments
-        return self.adapter and bool(prepared or self.auto_class != "AutoModelForCausalLM")
+    def _loads_base_first(self) -> bool:
+        """Return whether the code must load the base apart: peft's one call takes only causal models, as they are."""
+        prepared = self.vocab_size or self.four_bit or "quantization_config" in self.arguments
+        return self.is_adapter and bool(prepared or self.auto_class != "AutoModelForCausalLM")
 
     def imports(self) -> str:
+        """Return the code's import lines."""
         lines = ["import torch"] if any("torch." in source for source in self.arguments.values()) else []
         if self.rounded_experts:
             lines.append("from bitsandbytes.functional import dequantize_4bit, quantize_4bit")
-        of_transformers = [self.auto_class, "AutoTokenizer"]
-        if self._loads_base_itself:
+        from_transformers = [self.auto_class, "AutoTokenizer"]
+        if self._loads_base_first:
             lines.append("from peft import PeftConfig, PeftModel")
-        elif self.adapter:
+        elif self.is_adapter:
             lines.append("from peft import AutoPeftModelForCausalLM")
-            of_transformers.remove(self.auto_class)
+            from_transformers.remove(self.auto_class)
         if quantization := self.arguments.get("quantization_config"):
-            of_transformers.append(quantization.partition("(")[0])
-        return "\n".join([*lines, f"from transformers import {', '.join(of_transformers)}"])
+            from_transformers.append(quantization.partition("(")[0])
+        return "\n".join([*lines, f"from transformers import {', '.join(from_transformers)}"])
 
     def statements(self) -> str:
+        """Return the code's lines that load `path` as `model`."""
         arguments = [f"{name}={source}" for name, source in self.arguments.items()]
-        if not self._loads_base_itself:
-            loader = "AutoPeftModelForCausalLM" if self.adapter else self.auto_class
+        if not self._loads_base_first:
+            loader = "AutoPeftModelForCausalLM" if self.is_adapter else self.auto_class
             return f"model = {loader}.from_pretrained({', '.join(['path', *arguments])})"
         arguments = ["adapter.base_model_name_or_path", "revision=adapter.revision", *arguments]
         lines = ["adapter = PeftConfig.from_pretrained(path)", f"base = {self.auto_class}.from_pretrained("]
         lines += [*(f"    {argument}," for argument in arguments), ")"]
         if self.rounded_experts:
             lines.append(_ROUNDING_EXPERTS.format(endings=self.rounded_experts))
-        if self.vocabulary:
-            lines.append(f"base.resize_token_embeddings({self.vocabulary}, mean_resizing=False)")
+        if self.vocab_size:
+            lines.append(f"base.resize_token_embeddings({self.vocab_size}, mean_resizing=False)")
         return "\n".join([*lines, "model = PeftModel.from_pretrained(base, path)"])
 
     def load(self, path: Path, cache_dir: str | None, device: torch.device) -> Any:
-        """Run the code, on the run's cache and with no download. Raises where the libraries would only warn."""
+        """Run the code with no download, and return its model. Raises where the libraries would only warn."""
         loader = self.with_arguments(cache_dir=repr(cache_dir), local_files_only="True", use_kernels="False")
         if self.four_bit:  # bitsandbytes quantizes as it loads, which takes a CPU minutes.
             loader = loader.with_arguments(device_map=repr(str(device)))
-        names: dict[str, Any] = {"path": str(path)}
+        namespace: dict[str, Any] = {"path": str(path)}
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
-            exec(f"{loader.imports()}\n{loader.statements()}", names)
-        if not self.adapter:
-            _require_all_weights(names["model"])
-        return names["model"]
+            exec(f"{loader.imports()}\n{loader.statements()}", namespace)
+        model = namespace["model"]
+        if not self.is_adapter:
+            # transformers fills a missing weight at random and goes on. It marks those that it has read from a file.
+            weights = dict(model.named_parameters())
+            missing = [name for name, weight in weights.items() if not getattr(weight, "_is_hf_initialized", False)]
+            if 0 < len(missing) < len(weights):
+                raise KeyError(f"it lacks {missing[0]}")
+        return model
 
 
-def stock_libraries_can_load(name: str, cache_dir: str | None, revision: str | None, q_lora: bool) -> bool:
-    """Whether transformers can load this base, which may be quantized, with the values that an adapter trained on.
-
-    It cannot dequantize and quantize again in one load, and it misreads an FP8 matrix whose last block is partial.
-    """
-    published = published_quantization(name, cache_dir, revision)
-    if published.get("quant_method") not in _DEQUANTIZING:
-        return True
-    return not (q_lora or has_partial_fp8_blocks(published, name, cache_dir, revision))
-
-
-def _require_all_weights(model: Any) -> None:
-    """transformers fills a missing weight at random and goes on. It marks those that it has read from a file."""
-    missing = [name for name, weight in model.named_parameters() if not getattr(weight, "_is_hf_initialized", False)]
-    if 0 < len(missing) < len(list(model.parameters())):
-        raise KeyError(f"it lacks {missing[0]}")
-
-
-def _unquantized_layers(model: Any) -> list[str]:
-    """Name the linear layers that --q_lora leaves as they are, briefly, as `llm_int8_skip_modules` takes them."""
+def _skip_module_patterns(model: Any) -> list[str]:
+    """Return short `llm_int8_skip_modules` patterns for the linear layers that --q_lora does not quantize."""
     quantized = quantized_layers(model)
     skipped: list[str] = []
     for name, layer in model.named_modules():

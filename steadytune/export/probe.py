@@ -1,10 +1,7 @@
-"""The tokens that an export is tried on, and the means to run a model on them where it lies.
+"""The fixed batch that an export is checked on, and the means to run a model on it in place."""
 
-Whether an export's outputs are the trained model's, within what rounding explains.
-"""
-
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,7 +19,7 @@ from ..model.assets import ModelAssets
 from ..model.kernels.linear import dequantized
 from ..model.kernels.recurrent import without_libraries
 from ..model.kernels.replacing import Forwards, forwards_replaced
-from ..model.loading.lending import OneWeightAtATime, Values
+from ..model.loading.lending import OneWeightAtATime, Overrides
 
 CPU = torch.device("cpu")
 SENTENCE = (
@@ -35,10 +32,23 @@ _ROW_TOKENS = 128
 
 
 class Outputs(NamedTuple):
-    """What a model makes of a probe."""
+    """A model's results on the batch."""
 
     logits: torch.Tensor  # On the sentence: (positions, vocabulary).
-    losses: torch.Tensor  # Of each supervised token of the examples. Empty for a probe that has none.
+    losses: torch.Tensor  # (supervised tokens of the examples,). Empty for a batch that has only the sentence.
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The trained model's outputs, which its export must match."""
+
+    outputs: Outputs
+    exact: bool  # Whether it was computed in full fp32.
+    on_cpu: bool  # If not, the model may be one that runs only on a GPU.
+
+    def logits_only(self) -> "Reference":
+        """Return a copy without the losses, for an export whose loss is held only to the run's gain."""
+        return replace(self, outputs=self.outputs._replace(losses=torch.empty(0)))
 
 
 @dataclass(frozen=True)
@@ -46,11 +56,12 @@ class Probe:
     """A fixed sentence, and then any examples of the run, padded on the right."""
 
     ids: torch.Tensor  # (rows, positions)
-    labels: torch.Tensor  # Unshifted, and all masked in the sentence.
+    labels: torch.Tensor  # (rows, positions), unshifted, and all masked in the sentence.
     sentence_length: int
 
     @classmethod
-    def of(cls, assets: ModelAssets, examples: Examples | None = None) -> "Probe":
+    def of(cls, assets: ModelAssets, examples: Examples | tuple[()] = ()) -> "Probe":
+        """Build the batch from the sentence and from excerpts of up to four of `examples`, evenly spaced."""
         context = getattr(assets.config.get_text_config(), "max_position_embeddings", None) or _ROW_TOKENS + 1
         # Dynamic RoPE forgets the scaling of a longer input only at one that is shorter than the context.
         length = min(_ROW_TOKENS, context - 1)
@@ -58,14 +69,15 @@ class Probe:
         sentence[1:1] = [len(assets.tokenizer) - 2, len(assets.tokenizer) - 1]  # Added tokens are the last.
         ids = [torch.tensor(sentence[: min(_SENTENCE_TOKENS, length)])]
         labels = [torch.full_like(ids[0], IGNORED)]
-        for example in _spread_over(examples) if examples is not None else ():
-            kept = _excerpt(example, length)
+        for index in np.linspace(0, len(examples) - 1, min(_ROWS, len(examples)), dtype=int):
+            example = examples[index]
+            kept = _excerpt_positions(example, length)
             ids.append(torch.from_numpy(example.input_ids[kept]))
             labels.append(torch.from_numpy(example.labels[kept]))
         return cls(pad_sequence(ids, True), pad_sequence(labels, True, IGNORED), len(ids[0]))
 
-    def outputs(self, logits_by_row: Iterable[torch.Tensor]) -> Outputs:
-        """Reduce a model's logits, which come as (positions, vocabulary) for each row, to what a check compares."""
+    def reduce_logits(self, logits_by_row: Iterable[torch.Tensor]) -> Outputs:
+        """Reduce each row's logits, (positions, vocabulary), to the sentence's logits and the examples' losses."""
         rows = iter(logits_by_row)
         on_sentence = next(rows)[: self.sentence_length].float().cpu()
         losses = [torch.empty(0)]
@@ -76,11 +88,7 @@ class Probe:
         return Outputs(on_sentence, torch.cat(losses))
 
 
-def _spread_over(examples: Examples) -> list[Example]:
-    return [examples[index] for index in np.linspace(0, len(examples) - 1, min(_ROWS, len(examples)), dtype=int)]
-
-
-def _excerpt(example: Example, length: int) -> np.ndarray:
+def _excerpt_positions(example: Example, length: int) -> np.ndarray:
     """Choose at most `length` positions: the example's opening, and the tokens around the start of its first answer."""
     answer_start = int(np.argmax(example.labels != IGNORED))
     end = min(max(answer_start + length // 2, length), len(example.labels))
@@ -91,46 +99,46 @@ def _excerpt(example: Example, length: int) -> np.ndarray:
 
 
 @dataclass
-class ProbedModel:
-    """Runs a stock model on a probe, in any dtype and on any device, without moving or converting it as a whole."""
+class ModelRunner:
+    """Runs a stock model on the batch, in any dtype and on any device, without moving or casting it as a whole."""
 
     model: Any
-    probe: Probe
+    batch: Probe
     device: torch.device = CPU
-    values: Values = field(default_factory=dict)
-    _computed: dict[tuple[Any, ...], Outputs] = field(default_factory=dict)
+    overrides: Overrides = field(default_factory=dict)
+    _cache: dict[tuple[Any, ...], Outputs] = field(default_factory=dict)
 
-    def outputs(self, stack_dtype: torch.dtype = torch.float32) -> Outputs:
-        """Compute in fp32 on the run's device or, failing that, on the CPU. `stack_dtype` is as in `outputs_on`."""
+    def run(self, experts_dtype: torch.dtype = torch.float32) -> Outputs:
+        """Return the model's outputs in fp32, from the runner's device or, if that fails, from the CPU."""
         if self.device != CPU:
             with suppress(Exception):  # The engine may have left no room, or the model may not run there in this way.
-                return self.outputs_on(self.device, torch.float32, stack_dtype)
-        return self.outputs_on(CPU, torch.float32, stack_dtype)
+                return self.run_on(self.device, torch.float32, experts_dtype)
+        return self.run_on(CPU, torch.float32, experts_dtype)
 
-    def outputs_on(self, device: torch.device, dtype: torch.dtype, stack_dtype: torch.dtype = torch.float32) -> Outputs:
-        """Compute in `dtype` on `device`. Stacked experts are rounded to `stack_dtype` once their adapter is added."""
-        key = (device, dtype, stack_dtype)
-        if key not in self._computed:
-            with _rounding_adapted_stacks(stack_dtype):
-                logits = logits_of(self.model, self.probe.ids, self.values, dtype, device)
-            self._computed[key] = self.probe.outputs(logits)
-        return self._computed[key]
+    def run_on(self, device: torch.device, dtype: torch.dtype, experts_dtype: torch.dtype = torch.float32) -> Outputs:
+        """Return the model's outputs in `dtype` on `device`, with adapted experts rounded to `experts_dtype`."""
+        key = (device, dtype, experts_dtype)
+        if key not in self._cache:
+            with nn.modules.module.register_module_forward_hook(partial(_round_adapted_experts, experts_dtype)):
+                logits = compute_logits(self.model, self.batch.ids, self.overrides, dtype, device)
+            self._cache[key] = self.batch.reduce_logits(logits)
+        return self._cache[key]
 
 
-def logits_of(
-    model: Any, ids: torch.Tensor, values: Values, dtype: torch.dtype = torch.float32, device: torch.device = CPU
+def compute_logits(
+    model: Any, ids: torch.Tensor, overrides: Overrides, dtype: torch.dtype = torch.float32, device: torch.device = CPU
 ) -> torch.Tensor:
     """Compute the logits on `device`, one weight at a time.
 
-    The model runs on its plainest attention, since the others leave out soft-capping, and on no library's recurrent
+    The model runs on eager attention, since the others leave out soft-capping, and on no library's recurrent
     or 4-bit kernel.
     """
     model.eval().config._attn_implementation = "eager"
     four_bit = [each for each in model.modules() if isinstance(each, nn.Linear) and hasattr(each.weight, "quant_state")]
     forwards: Forwards = {layer: partial(_dequantized_linear, layer) for layer in four_bit}
     weights = [each for each in model.parameters() if not hasattr(each, "quant_state")]
-    lending = OneWeightAtATime(weights, dtype, device, values, model.buffers())
-    with torch.no_grad(), without_libraries(model), forwards_replaced(forwards), lending:
+    upcasting = OneWeightAtATime(weights, dtype, device, overrides, model.buffers())
+    with torch.no_grad(), without_libraries(model), forwards_replaced(forwards), upcasting:
         return model(input_ids=ids.to(device), use_cache=False).logits
 
 
@@ -138,78 +146,6 @@ def _dequantized_linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     return F.linear(inputs, dequantized(layer.weight, inputs.dtype).to(inputs.device), layer.bias)
 
 
-@contextmanager
-def _rounding_adapted_stacks(dtype: torch.dtype) -> Iterator[None]:
-    """Round as peft does, which adds an adapter into the stacked experts at each call, in the experts' own dtype."""
-
-    def rounded(module: nn.Module, _inputs: Any, weight: Any) -> Any:
-        return weight.to(dtype).to(weight.dtype) if isinstance(module, ParametrizationList) else None
-
-    with nn.modules.module.register_module_forward_hook(rounded):
-        yield
-
-
-# Differences that need no further look: relative in the logits, and absolute in the loss. In 16 bits, that is two units
-# of bf16's last place.
-_CLOSE_IN_32_BITS = 1e-3
-_CLOSE_IN_16_BITS = 2**-6
-# Two computations that round in different places differ by a small multiple of what either differs from the exact one.
-_ROUNDING_MARGIN = 4
-# Rounding moves the worst token's logit by up to this many times what it moves a typical one.
-_WORST_TOKEN_MARGIN = 8
-
-
-@dataclass(frozen=True)
-class Expected:
-    """What the trained model computes."""
-
-    outputs: Outputs
-    exact: bool  # Whether it was computed in full fp32.
-    on_cpu: bool  # If not, the model may be one that runs only on a GPU.
-
-    def logits_only(self) -> "Expected":
-        """For an export whose loss may move by more than a computation's own rounding, and is judged by the gain."""
-        return replace(self, outputs=self.outputs._replace(losses=torch.empty(0)))
-
-
-def mismatch(export: ProbedModel, expected: Expected, stored: torch.dtype, device: torch.device) -> str | None:
-    """Say how the export differs from the trained model, if by more than rounding explains."""
-    own, wanted = export.outputs_on(device, torch.float32), expected.outputs
-    in_logits = _difference(own.logits, wanted.logits)
-    in_loss = abs(_mean(own.losses - wanted.losses)) if len(wanted.losses) else 0.0
-    exact = expected.exact and stored == torch.float32
-    allowed_in_logits = allowed_in_loss = _CLOSE_IN_32_BITS if exact else _CLOSE_IN_16_BITS
-    if max(in_logits, in_loss) > allowed_in_logits and not exact:
-        # How far rounding moves the outputs varies a hundredfold between models, so it is measured on this one.
-        rounded = export.outputs_on(device, torch.bfloat16)
-        allowed_in_logits = max(allowed_in_logits, _ROUNDING_MARGIN * _difference(rounded.logits, own.logits))
-        allowed_in_loss = max(allowed_in_loss, _ROUNDING_MARGIN * _mean((rounded.losses - own.losses).abs()))
-    if not in_logits <= allowed_in_logits:  # Written so, a difference that is NaN fails too.
-        return (
-            f"its logits differ from the trained model's by {in_logits:.2%}, and rounding explains "
-            f"{allowed_in_logits:.2%}"
-        )
-    if not in_loss <= allowed_in_loss:
-        return f"its loss on some examples is {_mean(own.losses):.4f}, and should be {_mean(wanted.losses):.4f}"
-    return None
-
-
-def _mean(losses: torch.Tensor) -> float:
-    return float(losses.sum()) / max(len(losses), 1)
-
-
-def _difference(logits: torch.Tensor, expected: torch.Tensor) -> float:
-    """Relative to the spread of the logits, at the median position. Both have the shape (positions, vocabulary).
-
-    The median, because rounding can send a single token to another expert of a mixture, which changes all its logits.
-    """
-    logits, expected = (each - each.mean(-1, keepdim=True) for each in (logits, expected))
-    errors = (logits - expected).abs() / _root_mean_square(expected).clamp(min=1e-20)
-    overall = _root_mean_square(errors).median()
-    # One wrong row of the head, such as the end token's, would be lost in the mean over a whole vocabulary.
-    worst_token = errors.median(dim=0).values.max()
-    return float(torch.maximum(overall, worst_token / _WORST_TOKEN_MARGIN))
-
-
-def _root_mean_square(rows: torch.Tensor) -> torch.Tensor:
-    return rows.square().mean(-1, keepdim=True).sqrt()
+def _round_adapted_experts(dtype: torch.dtype, module: nn.Module, _inputs: Any, weight: Any) -> Any:
+    """Round stacked experts to `dtype` once their adapter is added, as peft does at each call. A forward hook."""
+    return weight.to(dtype).to(weight.dtype) if isinstance(module, ParametrizationList) else None

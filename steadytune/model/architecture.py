@@ -16,7 +16,6 @@ from ..errors import UserError, one_line
 from .families import conversions
 from .families.wrappers import as_causal_lm, auto_class, is_supported, language_model
 from .loading.fetch import why_not_loaded
-from .loading.quantized import without_quantization
 from .lora.adapter_weights import stored_shapes
 
 logger = logging.getLogger(__name__)
@@ -32,6 +31,7 @@ class Architecture:
 
 
 def read_architecture(config: Config) -> Architecture:
+    """Load the model's configuration and choose the maximum length, with RoPE scaling if that is past the context."""
     if config.model_revision and Path(config.model_name_or_path).is_dir():
         logger.info("--model_revision has no effect, as %s is a folder.", config.model_name_or_path)
     name = config.config_name or config.model_name_or_path
@@ -50,7 +50,7 @@ def read_architecture(config: Config) -> Architecture:
 
 
 def context_length(model_config: Any) -> int | None:
-    """How many tokens the model is made for, if it has a limit.
+    """Return how many tokens the model is made for, or None if it has no limit.
 
     Beside linear or dynamic RoPE scaling, max_position_embeddings is the length before scaling. vLLM reads it so.
     """
@@ -63,14 +63,14 @@ def context_length(model_config: Any) -> int | None:
 
 
 def is_for_wrapper(adapter: Path) -> bool:
-    """Whether the adapter's tensors are named as in an image-text model, and not as in its language part alone."""
+    """Return whether the adapter's tensors are named as in an image-text model, and not in its language part alone."""
     return any(".language_model." in name or ".text_model." in name for name in stored_shapes(adapter))
 
 
 def load_config(
     name: str, cache_dir: str | None, trust_remote_code: bool, revision: str | None = None
 ) -> tuple[Any, bool]:
-    """The configuration, and whether it was converted from another family's."""
+    """Return a model's configuration, and whether it was converted from another family's."""
     try:
         raw, _ = PretrainedConfig.get_config_dict(name, cache_dir=cache_dir, revision=revision)
         if not raw:
@@ -79,18 +79,19 @@ def load_config(
             return conversion.convert_config(raw), True
         options = {"cache_dir": cache_dir, "revision": revision, "trust_remote_code": trust_remote_code}
         model_config = AutoConfig.from_pretrained(name, **options)
-        without_quantization(model_config)  # Loading widens the weights.
+        for part in (model_config, model_config.get_text_config()):
+            vars(part).pop("quantization_config", None)  # Loading dequantizes the weights.
         return model_config, False
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"Cannot load a model configuration from {name}: {why_not_loaded(name, error)}") from None
 
 
 def _stretch(config: Any, context: int, max_length: int) -> bool:
-    """Turn on linear RoPE scaling, unless the model has a scaling of its own."""
+    """Turn on linear RoPE scaling in `config`, unless it has a scaling of its own. Returns whether it did."""
     beyond = f"--model_max_length {max_length} is beyond the model's context of {context}"
     rope = getattr(config, "rope_parameters", None)
     if not rope:
-        raise UserError(f"{beyond}, and the model has no rotary embedding to stretch. Lower the length.")
+        raise UserError(f"{beyond}, and the model has no RoPE to scale. Lower the length.")
     if rope.get("rope_type") != "default":
         logger.warning("%s. The model has its own RoPE settings, which stay as they are.", beyond)
         return False
@@ -105,7 +106,7 @@ def _stretch(config: Any, context: int, max_length: int) -> bool:
 
 
 def skeleton(model_config: Any, trust_remote_code: bool) -> Any:
-    """The model on the meta device: names and shapes, and no memory."""
+    """Build the model on the meta device: names and shapes, and no memory."""
     loader = auto_class(model_config)
     try:
         with torch.device("meta"):
@@ -115,7 +116,7 @@ def skeleton(model_config: Any, trust_remote_code: bool) -> Any:
 
 
 def blocks(model: nn.Module, class_names: tuple[str, ...] = ()) -> list[nn.Module]:
-    """The language model's repeated layers, or its modules of the named classes."""
+    """Return the language model's repeated layers, or its modules of the named classes."""
     if class_names:
         present = {type(module).__name__ for module in model.modules()}
         if missing := set(class_names) - present:
@@ -130,11 +131,11 @@ def blocks(model: nn.Module, class_names: tuple[str, ...] = ()) -> list[nn.Modul
 
 
 def linear_layers(model: nn.Module) -> dict[str, Any]:
-    """The linear layers of the blocks."""
+    """Return the linear layers of the blocks, by name."""
     inside = {module for block in blocks(model) for module in block.modules()}
     return {name: module for name, module in model.named_modules() if module in inside and is_linear(module)}
 
 
 def is_linear(module: nn.Module) -> bool:
-    """transformers' Conv1D is a linear layer that holds its weight transposed."""
+    """Return whether `module` is an `nn.Linear`, or transformers' Conv1D, which holds its weight transposed."""
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"

@@ -23,7 +23,7 @@ class Answer(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompter:
-    """Words a conversation as the model's training rows were."""
+    """Formats a conversation as the model's training rows were."""
 
     tokenizer: Any
     plain_text: bool
@@ -31,7 +31,7 @@ class Prompter:
     chat_template_kwargs: Mapping[str, Any]
 
     def ids(self, turns: Sequence[Mapping[str, str]]) -> list[int]:
-        """A model that learned plain text continues the last turn as it stands."""
+        """Return the token ids of the prompt for `turns`. A model that learned plain text continues the last turn."""
         if self.plain_text or not self.tokenizer.chat_template:
             return self.tokenizer.encode(turns[-1]["content"])
         opening = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
@@ -49,20 +49,20 @@ class Generator:
     tokenizer: Any
     stops: Sequence[int]
 
-    def room(self, prompt: Ids, most: int) -> int:
-        """How many tokens may follow `prompt`. Past the context, learned position embeddings would fail."""
+    def room(self, prompt: Ids, max_new_tokens: int) -> int:
+        """Return `max_new_tokens`, cut to what the context holds after `prompt`. Raises if no token fits."""
         context = context_length(self.model.config)
         if context and len(prompt) >= context:
             raise UserError(f"A prompt of {len(prompt):,} tokens leaves no room in the model's context for an answer.")
-        return min(most, context - len(prompt)) if context else most
+        return min(max_new_tokens, context - len(prompt)) if context else max_new_tokens
 
-    def generate(self, prompts: Sequence[Ids], most: int, device: torch.device, in_step: bool = False) -> torch.Tensor:
-        """The new tokens of each prompt. With `in_step`, a rank goes on calling the model until all ranks are done."""
+    def generate(self, prompts: Sequence[Ids], limit: int, device: torch.device, in_step: bool = False) -> torch.Tensor:
+        """Return up to `limit` greedy tokens for each prompt. `in_step` keeps a rank going until all are done."""
         width, padding = max(map(len, prompts)), self.stops[0] if self.stops else 0
         ids = torch.tensor([[padding] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
         settings = GenerationConfig(
-            max_new_tokens=most,
+            max_new_tokens=limit,
             eos_token_id=list(self.stops) or None,
             pad_token_id=padding,
             do_sample=False,
@@ -71,23 +71,24 @@ class Generator:
             use_cache=True,
         )
         # transformers would compute a mixture's balancing loss at each token, and fail on the length of the mask.
-        balances = getattr(self.model.config.get_text_config(), "output_router_logits", False)
-        options = {"output_router_logits": False} if balances else {}
+        has_router_loss = getattr(self.model.config.get_text_config(), "output_router_logits", False)
+        options = {"output_router_logits": False} if has_router_loss else {}
         outputs = self.model.generate(
             input_ids=ids, attention_mask=mask, generation_config=settings, synced_gpus=in_step, **options
         )
         return outputs[:, width:]
 
     def before_stop(self, ids: Sequence[int]) -> list[int]:
+        """Return the ids before the first stop token."""
         return list(takewhile(lambda token: token not in self.stops, ids))
 
     def read(self, ids: Sequence[int]) -> Answer:
-        """The text up to the first stop token."""
+        """Decode `ids` up to the first stop token, and say whether there was one."""
         body = self.before_stop(ids)
         return Answer(self.tokenizer.decode(body, clean_up_tokenization_spaces=False).strip(), len(body) < len(ids))
 
 
 def stop_ids(settings: Any) -> list[int]:
-    """Of a configuration, or of the content of its file. transformers allows one id, a list, or None."""
+    """Return the EOS ids of a configuration or its dict, as a list. transformers allows one id, a list, or None."""
     stops = settings.get("eos_token_id") if isinstance(settings, dict) else getattr(settings, "eos_token_id", None)
     return [stops] if isinstance(stops, int) else list(stops or ())

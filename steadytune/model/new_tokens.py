@@ -21,7 +21,7 @@ from .parameters import ADAPTER, trains_in_full
 
 logger = logging.getLogger(__name__)
 
-_NAMED = 8  # The log names this many tokens.
+_TOKENS_IN_LOG = 8
 
 
 def prepare_tokens(
@@ -40,33 +40,37 @@ def prepare_tokens(
     Only rows that will train are initialized. A checkpoint then holds them all, so a resume and an export need not know
     how they began. Returns the tokens whose rows must train beside an adapter, though the run did not add them.
     """
-    _resize(model, config, base, tokenizer, world)
+    with world.together():
+        build.resize_and_freeze(model, config, tokenizer)
+    if (rows := len(model.get_input_embeddings().weight)) > base.vocabulary:
+        message = "The tokenizer has %d tokens, so the embedding and the head grow from %d rows to %d."
+        logger.info(message, len(tokenizer), base.vocabulary, rows)
     untrained_before = build.continued_untrained_tokens(continued)
     if not (starts_training or (continued and continued.corrected)):
         return untrained_before
 
-    known = vocabulary.first_new_token(config, tokenizer, base.vocabulary)
-    new = tokens_without_given_rows(config, model, range(known, len(tokenizer)))
+    first_new = vocabulary.first_new_token(config, tokenizer, base.vocabulary)
+    new = tokens_without_given_rows(config, model, range(first_new, len(tokenizer)))
     untrained = []
     if starts_training and (continued is None or config.lora):  # A whole model's checkpoint brings its own rows.
-        untrained = world.on_rank_zero(lambda: _untrained_tokens(model, config, tokenizer, data, base, known))
+        untrained = world.on_rank_zero(lambda: _untrained_tokens(model, config, tokenizer, data, base, first_new))
     if untrained:
-        names = ", ".join(tokenizer.convert_ids_to_tokens(untrained[:_NAMED]))
-        more = f" and {len(untrained) - _NAMED:,} more" if len(untrained) > _NAMED else ""
+        names = ", ".join(tokenizer.convert_ids_to_tokens(untrained[:_TOKENS_IN_LOG]))
+        more = f" and {len(untrained) - _TOKENS_IN_LOG:,} more" if len(untrained) > _TOKENS_IN_LOG else ""
         logger.info("The embeddings of %s%s look untrained, so their rows train from new values.", names, more)
 
     if fresh := [*untrained, *new]:
-        eos = world.on_rank_zero(lambda: vocabulary.end_of_text(model, tokenizer, known))
+        eos = world.on_rank_zero(lambda: vocabulary.first_trained_eos(model, tokenizer, first_new))
         start_beside = {} if eos is None else dict.fromkeys(data.stop_token_ids, eos)
-        for table in _tables_that_train(model, config):
-            initialize_rows(table, fresh, known, start_beside, config.seed)
+        for table in _trainable_token_tables(model, config):
+            initialize_rows(table, fresh, first_new, start_beside, config.seed)
     added = added_token_ids(config, tokenizer)
     return untrained_before + [token for token in untrained if token not in added]
 
 
 @contextmanager
 def keeping_new_rows(adapted: Any, config: Config, tokenizer: Any) -> Iterator[None]:
-    """Keep the first rows of this run's new tokens while a given adapter loads.
+    """Restore the initial rows of this run's new tokens after the block, in which a given adapter loads.
 
     One that brings a padded embedding would put its spare rows there. Only its own tokenizer shows that they are spare.
     """
@@ -77,34 +81,27 @@ def keeping_new_rows(adapted: Any, config: Config, tokenizer: Any) -> Iterator[N
         if hasattr(module, "trainable_tokens_delta") and ADAPTER in module.trainable_tokens_delta:
             rows = [row for row, token in enumerate(module.token_indices[ADAPTER]) if token in new]
             places.append((module.trainable_tokens_delta[ADAPTER].data, rows))
-    for end in (adapted.get_input_embeddings(), adapted.get_output_embeddings()) if new else ():
-        if trains_in_full(end):
-            places += [(table.data, list(new)) for table in end.modules_to_save[ADAPTER].parameters()]
-    first_rows = [table[rows] for table, rows in places]
+    for layer in (adapted.get_input_embeddings(), adapted.get_output_embeddings()) if new else ():
+        if trains_in_full(layer):
+            places += [(table.data, list(new)) for table in layer.modules_to_save[ADAPTER].parameters()]
+    initial_rows = [table[rows] for table, rows in places]
     yield
-    for (table, rows), values in zip(places, first_rows, strict=True):
+    for (table, rows), values in zip(places, initial_rows, strict=True):
         table[rows] = values
 
 
-def _resize(model: Any, config: Config, base: BaseModelRef, tokenizer: Any, world: World) -> None:
-    with world.together():
-        build.resize_and_freeze(model, config, tokenizer)
-    if (rows := len(model.get_input_embeddings().weight)) > base.vocabulary:
-        wording = "The tokenizer has %d tokens, so the embedding and the head grow from %d rows to %d."
-        logger.info(wording, len(tokenizer), base.vocabulary, rows)
-
-
 def _untrained_tokens(
-    model: Any, config: Config, tokenizer: Any, data: Prepared, base: BaseModelRef, known: int
+    model: Any, config: Config, tokenizer: Any, data: Prepared, base: BaseModelRef, first_new: int
 ) -> list[int]:
-    """The tokens below `known` that the run uses or names, and that the base seems never to have learned."""
-    candidates = {*vocabulary.tokens_in_use(data, tokenizer), *added_token_ids(config, tokenizer)}
-    candidates = {token for token in candidates if token < known}
+    """Return the tokens below `first_new` that the run uses or names, and that the base seems never to have learned."""
+    in_data = data.train.tokens_among(list(tokenizer.added_tokens_decoder))
+    candidates = {*data.template_token_ids, *in_data, *added_token_ids(config, tokenizer)}
+    candidates = {token for token in candidates if token < first_new}
     tokens = vocabulary.untrained_tokens(sorted(candidates), model.get_input_embeddings().weight[: base.vocabulary])
     return unlearnable_tokens(config, model, tokens) if config.lora else tokens
 
 
-def _tables_that_train(model: Any, config: Config) -> list[torch.Tensor]:
+def _trainable_token_tables(model: Any, config: Config) -> list[torch.Tensor]:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     # Of a tied head, peft's token rows hold the weight and not the bias.
     frozen_bias = head.bias if config.lora and head.weight is embedding.weight else None

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -17,9 +18,10 @@ import steadytune
 from steadytune import RunError, UserError
 from steadytune.cli import main
 from steadytune.export import check, exporter, probe
-from steadytune.export.check import Checker, Draft
-from steadytune.export.merge import AdaptedModel
-from steadytune.export.probe import CPU, Expected, Probe, ProbedModel, mismatch
+from steadytune.export.adapter import AdaptedModel
+from steadytune.export.check import Checker, StagedExport
+from steadytune.export.probe import CPU, ModelRunner, Probe, Reference
+from steadytune.export.rounding import find_mismatch
 from steadytune.model.assets import ModelAssets
 from steadytune.model.loading import fingerprint
 from steadytune.model.loading.fingerprint import whole_digest
@@ -36,10 +38,10 @@ SENTENCE = Probe(PROBE, torch.full_like(PROBE, -100), PROBE.shape[1])
 def check_on(device, model, expected, load=None):
     """Check `model` as if a card's code had loaded it."""
     checker = Checker(None, SimpleNamespace(cache_dir=None), SENTENCE, torch.device(device))
-    checker._check_tokenizer = lambda draft: None
-    checker._converted_bytes = lambda draft: 0
+    checker._check_tokenizer = lambda staged: None
+    checker._stacked_expert_bytes = lambda staged: 0
     loader = SimpleNamespace(load=load or (lambda *_: model), four_bit=True)
-    checker.check_model(Draft(Path(), Path(), loader, torch.float32), expected)
+    checker.check_model(StagedExport(Path(), Path(), loader, torch.float32), expected)
 
 
 def change_settings(monkeypatch, change):
@@ -75,7 +77,7 @@ def test_a_wrong_setting_is_found_before_anything_is_published(config, tmp_path,
 
 
 def test_a_merge_that_leaves_the_adapter_out_is_found(config, monkeypatch):
-    monkeypatch.setattr(AdaptedModel, "merged", lambda model, name: getattr(*model._places[name]).data)
+    monkeypatch.setattr(AdaptedModel, "merged", lambda model, name: getattr(*model._owners[name]).data)
     with pytest.raises(RunError, match="merged failed its check"):
         steadytune.train(replace(config, use_lora=True, merge_lora=True, max_steps=2))
     out = Path(config.output_dir)
@@ -83,9 +85,12 @@ def test_a_merge_that_leaves_the_adapter_out_is_found(config, monkeypatch):
 
 
 def test_an_adapter_whose_tensors_peft_would_skip_is_found(config, monkeypatch):
-    tensors = exporter.adapter_tensors
-    renamed = lambda *given: {f"other.{name}": value for name, value in tensors(*given).items()}  # noqa: E731
-    monkeypatch.setattr(exporter, "adapter_tensors", renamed)
+    tensors = peft.get_peft_model_state_dict
+
+    def renamed(*given, **options):
+        return {f"other.{name}": value for name, value in tensors(*given, **options).items()}
+
+    monkeypatch.setattr(peft, "get_peft_model_state_dict", renamed)
     with pytest.raises(RunError, match="failed its check"):
         steadytune.train(replace(config, use_lora=True, max_steps=2))
 
@@ -114,10 +119,10 @@ def test_files_that_cannot_be_written_stop_the_dry_run(config, monkeypatch):
 
 def test_one_wrong_row_of_a_large_head_is_found_in_16_bits(tmp_path):
     model = tiny_model(vocab_size=64_000).bfloat16()
-    expected = Expected(SENTENCE.outputs(model(PROBE).logits.detach()), exact=False, on_cpu=True)
-    assert mismatch(ProbedModel(model, SENTENCE), expected, torch.bfloat16, CPU) is None
+    expected = Reference(SENTENCE.reduce_logits(model(PROBE).logits.detach()), exact=False, on_cpu=True)
+    assert find_mismatch(ModelRunner(model, SENTENCE), expected, torch.bfloat16, CPU) is None
     model.lm_head.weight.data[-1] *= -1
-    assert "its logits differ" in mismatch(ProbedModel(model, SENTENCE), expected, torch.bfloat16, CPU)
+    assert "its logits differ" in find_mismatch(ModelRunner(model, SENTENCE), expected, torch.bfloat16, CPU)
 
 
 def test_a_setting_that_acts_only_on_longer_inputs_is_found_by_the_loss(config, tmp_path, monkeypatch):
@@ -145,12 +150,12 @@ def test_a_model_that_needs_a_gpu_goes_unchecked(monkeypatch):
 
     reasons, model, checker = [], tiny_model(vocab_size=640), Checker(None, None, SENTENCE)
     monkeypatch.setattr(check, "warn_unchecked", reasons.append)
-    expected = checker.expected_of(ProbedModel(model, SENTENCE))
+    expected = checker.compute_reference(ModelRunner(model, SENTENCE))
     model.lm_head.register_forward_pre_hook(needs_a_gpu)
     with pytest.raises(RunError, match="it does not run"):  # It ran on the CPU as it was trained.
         check_on("cpu", model, expected)
     check_on("cpu", model, replace(expected, on_cpu=False))
-    assert checker.expected_of(ProbedModel(model, SENTENCE)) is None
+    assert checker.compute_reference(ModelRunner(model, SENTENCE)) is None
     assert len(reasons) == 2
 
 
@@ -158,7 +163,7 @@ def test_a_4_bit_base_that_the_gpu_cannot_load_again_goes_unchecked(monkeypatch)
     def load(*_):
         raise RuntimeError("We encountered some issues during automatic conversion of the weights.")
 
-    reasons, expected = [], Expected(None, exact=False, on_cpu=False)
+    reasons, expected = [], Reference(None, exact=False, on_cpu=False)
     monkeypatch.setattr(check, "warn_unchecked", reasons.append)
     check_on("cuda", None, expected, load)
     assert len(reasons) == 1
@@ -207,16 +212,18 @@ def test_the_base_is_hashed_again_only_to_explain_a_failure(config, tmp_path, mo
 
 @pytest.mark.parametrize("on_the_device", ["passes", "differs", "runs out of memory"])
 def test_the_check_tries_the_runs_device_first_and_only_the_cpu_fails_an_export(monkeypatch, on_the_device):
-    model, logits_of, devices = tiny_model(vocab_size=640), probe.logits_of, []
-    expected = Expected(ProbedModel(model, SENTENCE).outputs(), exact=True, on_cpu=False)
+    model, compute_logits, devices = tiny_model(vocab_size=640), probe.compute_logits, []
+    expected = Reference(ModelRunner(model, SENTENCE).run(), exact=True, on_cpu=False)
 
-    def with_a_gpu(model, ids, values, dtype, device):
+    def with_a_gpu(model, ids, overrides, dtype, device):
         devices.append(device.type)
         if device.type == "cuda" and on_the_device == "runs out of memory":
             raise torch.OutOfMemoryError
-        return logits_of(model, ids, values) * (-1 if device.type == "cuda" and on_the_device == "differs" else 1)
+        return compute_logits(model, ids, overrides) * (
+            -1 if device.type == "cuda" and on_the_device == "differs" else 1
+        )
 
-    monkeypatch.setattr(probe, "logits_of", with_a_gpu)
+    monkeypatch.setattr(probe, "compute_logits", with_a_gpu)
     check_on("cuda", model, expected)
     assert devices[0] == "cuda" and ("cpu" in devices) == (on_the_device != "passes")
     model.lm_head.weight.data[-1] *= -1
@@ -237,13 +244,13 @@ def test_the_check_calls_no_recurrent_library(tmp_path, monkeypatch, adapted):
         raise AssertionError("The library's kernel was called.")
 
     monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", kernel)
-    torch.testing.assert_close(probe.logits_of(model, ids, {}), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(probe.compute_logits(model, ids, {}), expected, atol=1e-4, rtol=1e-4)
 
 
-def test_the_check_computes_in_fp32_and_widens_no_weight_for_good():
+def test_the_check_computes_in_fp32_and_upcasts_no_weight_for_good():
     model = tiny_model(tie_word_embeddings=True, vocab_size=640).bfloat16()
     addresses = [parameter.data_ptr() for parameter in model.parameters()]
-    logits = probe.logits_of(model, PROBE, {})
+    logits = probe.compute_logits(model, PROBE, {})
     assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
     assert model.dtype == torch.bfloat16
     torch.testing.assert_close(logits, model.float()(PROBE).logits)

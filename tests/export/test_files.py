@@ -15,8 +15,7 @@ from steadytune.checkpoint.manifest import read_manifest
 from steadytune.cli import main
 from steadytune.export import weights
 from steadytune.model import architecture
-from steadytune.model.assets import ModelAssets
-from steadytune.model.assets.config_file import config_settings
+from steadytune.model.assets import ModelAssets, config_settings
 from tests.support.families import write_family
 from tests.support.published import CHATML, published_runs
 from tests.support.rows import write_rows

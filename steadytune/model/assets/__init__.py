@@ -13,18 +13,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ...data.prepare import Prepared
 from ..architecture import context_length
-from ..families.other_tools import name_end_of_turn
+from ..families.other_tools import add_old_rope_names, name_end_of_turn
 from ..families.tekken import STOCK_BACKEND
 from ..generation import stop_ids
 from .base_files import CONFIG, GENERATION, TOKENIZER_CONFIG, BaseFiles, Sources, read_base_files, with_json
-from .config_file import config_settings, is_stretched, stop_at
 from .tokenizer_files import has_template, tokenizer_files
 
 logger = logging.getLogger(__name__)
+
+_NOT_SETTINGS = ("transformers_version", "auto_map")  # They describe the file or the process, and not the model.
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class ModelAssets:
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any, prepared: Prepared, sources: Sources) -> "ModelAssets":
-        """Taken before training changes the model's settings."""
+        """Copy the model's settings and tokenizer, with the run's template and stop tokens, before training starts."""
         config, tokenizer = copy.deepcopy(model.config), copy.copy(tokenizer)
         config.dtype, config.architectures = model.dtype, [type(model).__name__]
         if prepared.template_name != "tokenizer":  # Its own may be several, one of them for tools.
@@ -64,62 +66,71 @@ class ModelAssets:
         return cls(config, generation, tokenizer, files)
 
     def untied(self) -> "ModelAssets":
-        """For a model whose head no longer shares the embedding's weight."""
+        """Return a copy for a model whose head no longer shares the embedding's weight."""
         config = copy.deepcopy(self.config)
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         return replace(self, config=config)
 
+    def with_dtype(self, dtype: torch.dtype) -> "ModelAssets":
+        if dtype == self.config.dtype:
+            return self
+        config = copy.deepcopy(self.config)
+        for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+            if part is not None:  # transformers gives each part of a wrapper the dtype that the part states.
+                part.dtype = dtype
+        return replace(self, config=config)
+
     def write(self, folder: Path) -> None:
-        _write_files(folder, self._model_files)
+        """Write the files that go with a whole model's weights."""
+        for name, content in self._model_files.items():
+            (folder / name).write_bytes(content)
 
     def write_for_adapter(self, folder: Path) -> None:
-        """With a config.json, transformers would look for a whole model in the folder."""
-        _write_files(folder, self._files(with_config=False))
+        """Write the files without config.json, which would have transformers look for a whole model in the folder."""
+        for name, content in self._build_files(with_config=False).items():
+            (folder / name).write_bytes(content)
 
     @cached_property
     def _model_files(self) -> dict[str, bytes]:
-        """Kept, since every checkpoint gets them and a tokenizer takes seconds to serialize."""
-        return self._files(with_config=True)
+        """Return a whole model's files. Cached: every checkpoint gets them, and a tokenizer takes seconds to write."""
+        return self._build_files(with_config=True)
 
-    def _files(self, with_config: bool) -> dict[str, bytes]:
-        end_token = self._learned_end_token()
+    def _build_files(self, with_config: bool) -> dict[str, bytes]:
+        """Return each file's content by its name: the base's, with what training changed."""
+        end_token, published = self._learned_end_token(), self.base.json(CONFIG)
         files = self.base.model | tokenizer_files(self.base, self.tokenizer, end_token, with_config)
-        if is_stretched(self.base.json(CONFIG), self.config):
-            self._state_stretched_length(files)
-        files[GENERATION] = with_json(files.get(GENERATION), self._generation_settings())
+        if _adds_rope_scaling(published, self.config):
+            # config.json has the length before scaling, and transformers cuts inputs at the tokenizer's length.
+            settings = json.loads(files[TOKENIZER_CONFIG])
+            if settings.get("model_max_length") == self.config.get_text_config().max_position_embeddings:
+                settings["model_max_length"] = context_length(self.config)
+                files[TOKENIZER_CONFIG] = with_json(files[TOKENIZER_CONFIG], settings)
+
+        generation = self.base.json(GENERATION) or self.generation.to_diff_dict()
+        generation.pop("_from_model_config", None)
+        generation["eos_token_id"] = self.generation.eos_token_id
+        if self.generation.pad_token_id is not None:
+            generation["pad_token_id"] = self.generation.pad_token_id
+        files[GENERATION] = with_json(files.get(GENERATION), generation)
+
         if with_config:
-            settings = config_settings(self.base.json(CONFIG), self.config)
+            settings = config_settings(published, self.config)
             if end_token is not None:
-                stop_at(settings, end_token)
-            if settings.get("vocab_size") != self.base.json(CONFIG).get("vocab_size"):
+                _add_eos_token(settings, end_token)
+            if settings.get("vocab_size") != published.get("vocab_size"):
                 name_end_of_turn(settings, stop_ids(self.generation)[0])
             files[CONFIG] = with_json(files.get(CONFIG), settings)
         else:
             files.pop(CONFIG, None)
         return files
 
-    def _state_stretched_length(self, files: dict[str, bytes]) -> None:
-        """config.json has the length before RoPE scaling, and transformers cuts inputs at the tokenizer's length."""
-        settings = json.loads(files[TOKENIZER_CONFIG])
-        if settings.get("model_max_length") == self.config.get_text_config().max_position_embeddings:
-            settings["model_max_length"] = context_length(self.config)
-            files[TOKENIZER_CONFIG] = with_json(files[TOKENIZER_CONFIG], settings)
-
     def _learned_end_token(self) -> int | None:
-        """The token that ends an answer, unless the base already had this template and stopped at that token."""
+        """Return the token that ends an answer, or None if the base had this template and stopped at that token."""
         token = stop_ids(self.generation)[0]
         stopped_at = stop_ids(self.base.json(GENERATION) or self.base.json(CONFIG))
         if token in stopped_at and has_template(self.base, self.tokenizer.chat_template):
             return None
         return token
-
-    def _generation_settings(self) -> dict[str, Any]:
-        settings = self.base.json(GENERATION) or self.generation.to_diff_dict()
-        settings.pop("_from_model_config", None)
-        settings["eos_token_id"] = self.generation.eos_token_id
-        if self.generation.pad_token_id is not None:
-            settings["pad_token_id"] = self.generation.pad_token_id
-        return settings
 
 
 def lacks_base_files(checkpoint: Path) -> bool:
@@ -147,10 +158,58 @@ def _recovered(base: Sources, config: Any, tokenizer: Any, trust_remote_code: bo
 
 
 def _stop_first_at(generation: Any, tokens: list[int]) -> None:
+    """Put `tokens` first among the generation config's EOS tokens."""
     stops = list(dict.fromkeys([*tokens, *stop_ids(generation)]))
     generation.eos_token_id = stops if len(stops) > 1 else stops[0]
 
 
-def _write_files(folder: Path, files: dict[str, bytes]) -> None:
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
+def config_settings(published: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Return the base's config.json, `published`, updated to `config`, as transformers 4 and 5 both read it."""
+    current = _as_json_dict(config)
+    if published:
+        settings = copy.deepcopy(published)
+        # transformers writes infinity as {"__float__": "Infinity"}, and `from_dict` does not read that back.
+        base_config = type(config).from_dict(config._decode_special_floats(published))
+        _apply_changes(settings, _as_json_dict(base_config), current)
+    else:
+        settings = json.loads(config.to_json_string())
+    # transformers renamed this in 4.56. Older releases and servers read the old name, and newer ones read both.
+    settings["torch_dtype"] = current["dtype"]
+    add_old_rope_names(settings, config.model_type)
+    settings.pop("quantization_config", None)  # The weights were dequantized as they loaded.
+    if "text_config" in settings:
+        settings["text_config"].pop("quantization_config", None)
+        add_old_rope_names(settings["text_config"], config.get_text_config().model_type)
+    return settings
+
+
+def _adds_rope_scaling(published: dict[str, Any], config: Any) -> bool:
+    """Return whether `config` has a RoPE scaling that the base's config.json lacks."""
+    text = published.get("text_config") or published
+    before = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    return "factor" not in before and "factor" in (getattr(config.get_text_config(), "rope_parameters", None) or {})
+
+
+def _add_eos_token(settings: dict[str, Any], token: int) -> None:
+    """Make `token` an EOS of the model, and of the language model inside it."""
+    for part in (settings, settings.get("text_config") or {}):
+        before = part.get("eos_token_id")
+        if isinstance(before, list):
+            part["eos_token_id"] = before if token in before else [token, *before]
+        else:
+            part["eos_token_id"] = token
+
+
+def _as_json_dict(config: Any) -> dict[str, Any]:
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+def _apply_changes(settings: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Write into `settings`, which transformers reads as `before`, the values that differ in `after`."""
+    for name, value in after.items():
+        if name.startswith("_") or name in _NOT_SETTINGS or value == before.get(name):
+            continue
+        if isinstance(value, dict) and "model_type" in value and isinstance(settings.get(name), dict):
+            _apply_changes(settings[name], before[name], value)
+        else:
+            settings[name] = value

@@ -56,6 +56,7 @@ class Sources:
 
     @classmethod
     def of(cls, config: Config) -> "Sources":
+        """Collect the model's, the configuration's and the tokenizer's locations from the flags."""
         names = (config.model_name_or_path, config.config_name, config.tokenizer_name)
         return cls(*names, config.model_revision, config.cache_dir)
 
@@ -69,41 +70,41 @@ class BaseFiles:
     published_together: bool  # Whether the tokenizer's files lay beside this config.json.
 
     def json(self, name: str) -> dict[str, Any]:
-        """A fresh copy of a file's settings, or none if there is no such file."""
-        return _settings((self.model | self.tokenizer).get(name))
+        """Return a fresh copy of a JSON file's settings, or an empty dict if there is no such file."""
+        return _parse_json((self.model | self.tokenizer).get(name))
 
     def without(self, name: str) -> "BaseFiles":
         return replace(self, model={other: content for other, content in self.model.items() if other != name})
 
 
 def read_base_files(sources: Sources, model_type: str) -> BaseFiles:
-    """`model_type` is that of the model as it trains."""
+    """Read the base's config, tokenizer, processor and license files. `model_type` is that of the model that trains."""
     config_name, tokenizer_name = sources.config or sources.model, sources.tokenizer or sources.model
-    folders = {name: _folder(name, sources) for name in {sources.model, config_name, tokenizer_name}}
-    model = _read(folders[sources.model], (GENERATION, *_LICENSE_FILES))
-    config = _read(folders[config_name], (CONFIG,))
+    folders = {name: _local_folder(name, sources) for name in {sources.model, config_name, tokenizer_name}}
+    model = _read_files(folders[sources.model], (GENERATION, *_LICENSE_FILES))
+    config = _read_files(folders[config_name], (CONFIG,))
     # A model that trains as another architecture has no use for these.
-    same_architecture = _settings(config.get(CONFIG)).get("model_type") == model_type
+    same_architecture = _parse_json(config.get(CONFIG)).get("model_type") == model_type
     if same_architecture:
-        model |= config | _read(folders[sources.model], _PROCESSOR_FILES)
-    tokenizer = _read(folders[tokenizer_name], _TOKENIZER_FILES)
+        model |= config | _read_files(folders[sources.model], _PROCESSOR_FILES)
+    tokenizer = _read_files(folders[tokenizer_name], _TOKENIZER_FILES)
     return BaseFiles(model, tokenizer, same_architecture and config_name == tokenizer_name)
 
 
 def asset_names(folder: Path, with_config: bool) -> list[str]:
-    """The names of those files in `folder` that go with a model's weights."""
-    return sorted(_read(folder, (CONFIG, *_BESIDE_CONFIG) if with_config else _BESIDE_CONFIG))
+    """Return the names of the config, tokenizer, processor, license and remote code files in `folder`."""
+    return sorted(_read_files(folder, (CONFIG, *_BESIDE_CONFIG) if with_config else _BESIDE_CONFIG))
 
 
 def with_json(original: bytes | None, settings: dict[str, Any]) -> bytes:
-    """A file that holds `settings`: `original` itself, if it does."""
-    if original is not None and _settings(original) == settings:
+    """Return `settings` as a JSON file's bytes: `original` itself, if it holds the same."""
+    if original is not None and _parse_json(original) == settings:
         return original
     return (json.dumps(settings, indent=2, ensure_ascii=False) + "\n").encode()
 
 
-def _settings(content: bytes | None) -> dict[str, Any]:
-    # A damaged file counts as absent: had transformers needed it, the model would not have loaded.
+def _parse_json(content: bytes | None) -> dict[str, Any]:
+    """Return the JSON object, or {} for a missing or damaged file, which the model has then loaded without."""
     with suppress(ValueError):
         settings = json.loads(content or b"{}")
         if isinstance(settings, dict):
@@ -111,14 +112,14 @@ def _settings(content: bytes | None) -> dict[str, Any]:
     return {}
 
 
-def _folder(name: str, sources: Sources) -> Path:
-    """`name` itself, or its snapshot in the Hub's cache, completed by the files that transformers does not fetch."""
+def _local_folder(name: str, sources: Sources) -> Path:
+    """Return the folder `name`, or its snapshot in the Hub's cache after fetching the rest of its small files."""
     if Path(name).exists():
         return Path(name)
     revision = sources.revision if name == sources.model else None
     options = {"revision": revision, "cache_dir": sources.cache_dir, "_raise_exceptions_for_missing_entries": False}
-    found = cached_file(name, CONFIG, **options) or cached_file(name, TOKENIZER_CONFIG, **options)
-    snapshot = Path(found or cached_file(name, "tokenizer.json", **options)).parent
+    config_file = cached_file(name, CONFIG, **options) or cached_file(name, TOKENIZER_CONFIG, **options)
+    snapshot = Path(config_file or cached_file(name, "tokenizer.json", **options)).parent
     patterns = [*_BESIDE_CONFIG, "*.py"]
     try:
         snapshot_download(name, revision=snapshot.name, cache_dir=sources.cache_dir, allow_patterns=patterns)
@@ -127,8 +128,8 @@ def _folder(name: str, sources: Sources) -> Path:
     return snapshot
 
 
-def _read(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
-    """The matching files, and the remote code that they name."""
+def _read_files(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
+    """Return the contents of the files that match `patterns`, and of the remote code that they name, by name."""
     # --config_name may name the file itself.
     if folder.is_file():
         return {CONFIG: folder.read_bytes()}
@@ -136,14 +137,14 @@ def _read(folder: Path, patterns: Iterable[str]) -> dict[str, bytes]:
         paths = [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.is_file()]
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
         for name in [name for name in files if name.endswith("config.json")]:
-            files |= {path.name: path.read_bytes() for path in _remote_code(folder, _settings(files[name]))}
+            files |= {path.name: path.read_bytes() for path in _remote_code_files(folder, _parse_json(files[name]))}
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}, which goes into the export: {error.strerror}.") from None
     return files
 
 
-def _remote_code(folder: Path, settings: dict[str, Any]) -> list[Path]:
-    """The modules in auto_map, even if transformers' own classes trained: trust_remote_code=True looks for them."""
+def _remote_code_files(folder: Path, settings: dict[str, Any]) -> list[Path]:
+    """Return the modules in auto_map and their imports, which trust_remote_code=True looks for even if unused."""
     entries = settings.get("auto_map") or {}
     paths = []
     for entry in entries.values() if isinstance(entries, dict) else [entries]:

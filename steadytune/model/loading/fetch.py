@@ -1,7 +1,4 @@
-"""Finds a model's small files, and tells a folder that is missing from a name on the Hub.
-
-Finds a model's weight files, brings them from the Hub to the disk, and from there into the page cache.
-"""
+"""Finds a model's files in a folder or on the Hub, downloads its weights, and reads them into the page cache."""
 
 import json
 import logging
@@ -26,9 +23,16 @@ from transformers.utils.hub import cached_file, cached_files
 from ...errors import one_line
 from ...file_names import MODEL_FORMATS, WEIGHTS, index_of
 
+logger = logging.getLogger(__name__)
+
+_BLOCK, _PART, _THREADS = 4 << 20, 256 << 20, 8  # Each thread reads a part at a time, in blocks. Sizes are in bytes.
+_MIN_BYTES_TO_LOG = 10**9
+_SECONDS_BETWEEN_LINES = 30
+_OPTIONAL = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+
 
 def find_file(name: str, file: str, cache_dir: str | None, revision: str | None) -> Path | None:
-    """In the folder `name`, or in the Hub's cache, which fetches it if need be."""
+    """Return the path of `file` in the folder `name` or in the Hub's cache, which fetches it, or None."""
     try:
         path = cached_file(name, file, cache_dir=cache_dir, revision=revision)
     except (OSError, ValueError):  # A missing file is ordinary, and loading the model explains a name that is wrong.
@@ -37,7 +41,7 @@ def find_file(name: str, file: str, cache_dir: str | None, revision: str | None)
 
 
 def why_not_loaded(name: str, error: Exception) -> str:
-    """transformers takes whatever is not on the disk for a Hub name, and explains a mistyped path as one."""
+    """Return why loading `name` failed. transformers would explain a mistyped folder as a name on the Hub."""
     if os.path.exists(name):
         return one_line(error)
     missing = f"the folder {os.path.abspath(name)} does not exist"
@@ -48,39 +52,27 @@ def why_not_loaded(name: str, error: Exception) -> str:
     return f"{missing}, and as a name on the Hub: {one_line(error)}"
 
 
-logger = logging.getLogger(__name__)
-
-_BLOCK, _PART, _THREADS = 4 << 20, 256 << 20, 8  # Each thread reads a part at a time, in blocks. Sizes are in bytes.
-_WORTH_A_LINE = 10**9  # Bytes.
-_SECONDS_BETWEEN_LINES = 30
-_OPTIONAL = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-
-
 def find_weights(model: str, cache_dir: str | None, revision: str | None, download: bool = True) -> list[Path]:
-    """The files that transformers would load, or none."""
+    """Return the paths of the weight files that transformers would load, or an empty list."""
     where = {"cache_dir": cache_dir, "revision": revision, "local_files_only": not download}
-    for single in MODEL_FORMATS:
-        if path := cached_file(model, single, **where, **_OPTIONAL):
+    for file_name in MODEL_FORMATS:
+        if path := cached_file(model, file_name, **where, **_OPTIONAL):
             return [Path(path)]
-        if index := cached_file(model, index_of(single), **where, **_OPTIONAL):
+        if index := cached_file(model, index_of(file_name), **where, **_OPTIONAL):
             shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
             return [Path(path) for path in cached_files(model, shards, **where)]
     return []
 
 
 def stored_names(model: str, cache_dir: str | None, revision: str | None) -> list[str]:
-    """List the tensors in a model's files from their index or header, or none if neither can be read.
-
-    No weights are downloaded.
-    """
+    """List the tensor names in a model's index or header, or none if neither reads. No weights are downloaded."""
     with suppress(Exception):  # The Hub's client raises many kinds, and loading the model explains what is wrong.
-        if path := cached_file(
-            model, WEIGHTS, cache_dir=cache_dir, revision=revision, local_files_only=True, **_OPTIONAL
-        ):
+        path = cached_file(model, WEIGHTS, cache_dir=cache_dir, revision=revision, local_files_only=True, **_OPTIONAL)
+        if path:
             with safe_open(path, "pt") as file:
                 return list(file.keys())
-        for single in MODEL_FORMATS:
-            if index := find_file(model, index_of(single), cache_dir, revision):
+        for file_name in MODEL_FORMATS:
+            if index := find_file(model, index_of(file_name), cache_dir, revision):
                 return list(json.loads(index.read_bytes())["weight_map"])
         if not os.path.isdir(model):
             return list(parse_safetensors_file_metadata(model, WEIGHTS, revision=revision).tensors)
@@ -88,7 +80,7 @@ def stored_names(model: str, cache_dir: str | None, revision: str | None) -> lis
 
 
 def fetch_weights(model: str, cache_dir: str | None = None, revision: str | None = None, bar: bool = True) -> None:
-    """Never fails: loading the model comes next, and explains what is wrong with its files."""
+    """Download a model's weights and read them into the page cache. Never raises: loading explains any fault."""
     if not os.path.isdir(model):
         logger.info("Downloading the weights of %s, unless the cache has them.", model)
     try:
@@ -98,15 +90,15 @@ def fetch_weights(model: str, cache_dir: str | None = None, revision: str | None
                 enable_progress_bars()
                 stack.callback(disable_progress_bars)
             paths = find_weights(model, cache_dir, revision)
-        _read_through(paths)
+        _read_into_page_cache(paths)
     except Exception as error:  # The Hub's client raises many kinds, and has changed them between releases.
         logger.debug("Cannot fetch the weights of %s: %s", model, error)
 
 
-def _read_through(paths: list[Path]) -> None:
-    """The weights are mapped, so page faults would otherwise read them in small pieces: slow on Lustre and NFS."""
+def _read_into_page_cache(paths: list[Path]) -> None:
+    """Read the files once in threads, since a mapping's page faults read in small pieces: slow on Lustre and NFS."""
     total = sum(path.stat().st_size for path in paths)
-    if total >= _WORTH_A_LINE:
+    if total >= _MIN_BYTES_TO_LOG:
         logger.info("Reading %.1f GB of weights.", total / 1e9)
     parts = [(path, start) for path in paths for start in range(0, path.stat().st_size, _PART)]
     done, last_line = 0, time.monotonic()

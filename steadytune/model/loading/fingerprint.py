@@ -1,7 +1,4 @@
-"""Tells one base model from another by the values of its weights, whatever files and dtype they are stored in.
-
-The model that a run started from.
-"""
+"""Tells the model that a run started from by the values of its weights, whatever files and dtype hold them."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -23,7 +20,7 @@ _THREADS = 8
 
 
 def sample_fingerprint(model: Any) -> str:
-    """A hash of the first 64 values of each tensor. It is all that some checkpoints know of their base."""
+    """Return a hash of the first 64 values of each tensor. It is all that some checkpoints know of their base."""
     digest = new_short_hash()
     for _, parameter in sorted(model.named_parameters(), key=lambda item: item[0]):
         digest.update(parameter.detach().reshape(-1)[:64].float().numpy().tobytes())
@@ -31,7 +28,7 @@ def sample_fingerprint(model: Any) -> str:
 
 
 class PendingDigest:
-    """A hash of every value, which other threads take. The same pass refuses weights that are not finite.
+    """A hash of every value, taken in background threads. The same pass refuses weights that are not finite.
 
     Of a table of tokens it takes the first `rows` rows, so that a base stays the same when it gains tokens.
 
@@ -52,7 +49,7 @@ class PendingDigest:
         wait(future for name, future in self._hashes.items() if name in tables)
 
     def result(self) -> dict[str, Any]:
-        """Wait for the digest. Raises `UserError` if the weights are damaged."""
+        """Wait for the threads, and return the digest. Raises `UserError` if the weights are damaged."""
         digests = b"".join(self._hashes[name].result() for name in sorted(self._hashes))
         return {"xxh3": new_hash(digests).hexdigest(), "rows": self._rows}
 
@@ -61,11 +58,16 @@ class PendingDigest:
         self._pool.shutdown(cancel_futures=True)
 
     def _hash(self, name: str, tensor: torch.Tensor) -> bytes:
+        """Return the hash of the tensor's values as fp32. Raises `UserError` if a parameter holds NaN or infinity."""
         # One buffer for all pieces, since glibc does not give back what a thread's own heap has grown by.
         digest, buffer = new_hash(), np.empty(min(tensor.numel(), _PIECE), np.float32)
         for piece in tensor.reshape(-1).split(_PIECE):
             values = buffer[: len(piece)]
-            _copy_as_fp32(piece, values)
+            if piece.dtype == torch.bfloat16:
+                # Its bits are the upper half of fp32's. torch would give each thread a team of threads of its own.
+                np.left_shift(piece.view(torch.uint16).numpy(), 16, out=values.view(np.uint32), dtype=np.uint32)
+            else:
+                torch.from_numpy(values).copy_(piece)
             if name in self._parameter_names and not np.isfinite(values).all():  # A buffer may have infinite bounds.
                 raise UserError(
                     f"The weights of {self._model_name} are damaged: {name} holds NaN or infinity. Download the model "
@@ -76,17 +78,9 @@ class PendingDigest:
 
 
 def whole_digest(model: Any, model_name: str, rows: int) -> dict[str, Any]:
-    """Hash every value now, as `PendingDigest` does."""
+    """Return the hash of all of the model's values, as `PendingDigest` takes it."""
     with closing(PendingDigest(model, model_name, rows)) as pending:
         return pending.result()
-
-
-def _copy_as_fp32(source: torch.Tensor, target: np.ndarray) -> None:
-    """Copy with NumPy where it is fast, since torch would give each hashing thread a team of threads of its own."""
-    if source.dtype == torch.bfloat16:  # Its bits are the upper half of fp32's.
-        np.left_shift(source.view(torch.uint16).numpy(), 16, out=target.view(np.uint32), dtype=np.uint32)
-    else:
-        torch.from_numpy(target).copy_(source)
 
 
 @dataclass(frozen=True)
@@ -106,18 +100,18 @@ class BaseModelRef:
     quantized_experts: bool = False
 
     def load(self, config: Any) -> Any:
-        """With the rows of new tokens as placeholders: an adapter has its own."""
+        """Load the base and resize it to `config`'s vocabulary. Raises `UserError` if its weights have changed."""
         stored = copy.deepcopy(config)
         set_vocabulary_size(stored, self.vocabulary)
         fetch_weights(self.name, self.cache_dir, self.revision)
         model = load_model(self.name, stored, self.cache_dir, self.trust_remote_code, self.revision)
         if not self._matches(model):
             raise UserError(f"{self.name} is not the model that the adapter was trained on. Name that with --base.")
-        resize_embeddings(model, config.get_text_config().vocab_size)
+        resize_embeddings(model, config.get_text_config().vocab_size)  # An adapter brings its own new rows.
         return model
 
     def is_intact(self, config: Any) -> bool:
-        """Whether it still loads, and has the weights that the run started from."""
+        """Return whether the base still loads, and has the weights that the run started from."""
         try:
             self.load(config)
         except UserError:

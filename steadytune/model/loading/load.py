@@ -28,13 +28,13 @@ _UNREADABLE = (OSError, ValueError, KeyError, RuntimeError, SafetensorError, pic
 def load_model(
     name: str, model_config: Any, cache_dir: str | None, trust_remote_code: bool, revision: str | None = None
 ) -> Any:
-    """The model's `stored_layout` says how its files hold it."""
+    """Load a base on the CPU, dequantized, with a `stored_layout` attribute that says how its files hold it."""
     model_config = copy.deepcopy(model_config)
     quantization = quantized.published_quantization(name, cache_dir, revision)
     options = {"config": model_config, "dtype": "auto", "output_loading_info": True, "ignore_mismatched_sizes": True}
     # transformers would swap in kernels from the Hub, unchecked, at each change between training and evaluation.
     options["use_kernels"] = False
-    place = {"cache_dir": cache_dir, "revision": revision}
+    hub_options = {"cache_dir": cache_dir, "revision": revision}
     try:
         stored = stored_tensors(find_weights(name, cache_dir, revision))
         if quantization:
@@ -45,30 +45,30 @@ def load_model(
             model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(model_config)]
             model, report = model_class.from_pretrained(None, state_dict=dict(stored), **options)
             with suppress(OSError):
-                model.generation_config = GenerationConfig.from_pretrained(name, **place)
+                model.generation_config = GenerationConfig.from_pretrained(name, **hub_options)
         else:
             with quantized.declared_fp8_blocks(quantization):
                 model, report = auto_class(model_config).from_pretrained(
-                    name, trust_remote_code=trust_remote_code, weights_only=True, **place, **options
+                    name, trust_remote_code=trust_remote_code, weights_only=True, **hub_options, **options
                 )
     except _UNREADABLE as error:
         raise UserError(f"Cannot load the weights of {name}: {one_line(error)}") from None
     # transformers fills in such tensors at random, and goes on.
-    if lacking := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+    if missing := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise UserError(
-            f"The weights of {name} do not fit its configuration: {len(lacking)} tensors are missing or have another "
-            f"shape, such as {lacking[0]}."
+            f"The weights of {name} do not fit its configuration: {len(missing)} tensors are missing or have another "
+            f"shape, such as {missing[0]}."
         )
-    four_bit = quantized.widen_four_bit(model) if quantized.is_four_bit(quantization) else {}
+    four_bit = quantized.dequantize_four_bit(model) if quantized.is_four_bit(quantization) else {}
     # A wrapper's language part, loaded alone, exports as a model of its own.
     layout = stored_layout(model, stored) if model.config.model_type == model_config.model_type else StoredLayout()
-    unused = quantized.widened_unused(layout.unused, quantization, model.dtype) if quantization else layout.unused
+    unused = quantized.dequantize_unused(layout.unused, quantization, model.dtype) if quantization else layout.unused
     model.stored_layout = replace(layout, unused=unused, four_bit=four_bit)
     return model
 
 
 def stored_dtype(name: str, cache_dir: str | None, revision: str | None) -> torch.dtype | None:
-    """The dtype of the model's weights, or None if it cannot be told. No weights are read or downloaded.
+    """Return the dtype of the model's weights, or None if it cannot be told. No weights are read or downloaded.
 
     The files decide where they are at hand, as they do in `load_model`, and otherwise the configuration does.
     """
@@ -79,16 +79,16 @@ def stored_dtype(name: str, cache_dir: str | None, revision: str | None) -> torc
     with suppress(*_UNREADABLE):
         settings, _ = PretrainedConfig.get_config_dict(name, cache_dir=cache_dir, revision=revision)
         for part in (settings, settings.get("text_config") or {}):
-            if stated := part.get("dtype") or part.get("torch_dtype"):
-                return getattr(torch, stated, None)
+            if dtype_name := part.get("dtype") or part.get("torch_dtype"):
+                return getattr(torch, dtype_name, None)
     return None
 
 
 def compute_buffers_in_fp32(model: Any, trust_remote_code: bool) -> None:
-    """For a model with no adapter yet, that is to compute in fp32 from 16-bit files.
+    """Recompute in fp32 the 16-bit buffers that no file holds, in a model that has no adapter yet.
 
-    transformers computes the buffers that no file holds in the weights' dtype, and a cast cannot undo that rounding:
-    Gemma's embedding scale of 39.19 would stay 39.25.
+    transformers computes them in the weights' dtype, and a cast cannot undo that rounding: Gemma's embedding scale of
+    39.19 would stay 39.25.
     """
     rounded = {
         name: buffer
@@ -105,10 +105,13 @@ def compute_buffers_in_fp32(model: Any, trust_remote_code: bool) -> None:
 
 
 def constants(model: Any) -> dict[str, torch.Tensor]:
-    """What a full export needs besides the trained parameters: saved buffers, frozen parameters and unused tensors."""
-    own = {name: value.detach() for name, value in model.state_dict(keep_vars=True).items() if not value.requires_grad}
-    return own | unused_tensors(model)
+    """Return the tensors of a full export that do not train: saved buffers, frozen parameters and unused tensors."""
+    frozen = {
+        name: value.detach() for name, value in model.state_dict(keep_vars=True).items() if not value.requires_grad
+    }
+    return frozen | unused_tensors(model)
 
 
 def unused_tensors(model: Any) -> dict[str, torch.Tensor]:
+    """Return the tensors in the base's files that the model has no place for, resized to its vocabulary."""
     return model.stored_layout.unused_for(len(model.get_input_embeddings().weight))

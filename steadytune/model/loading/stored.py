@@ -31,11 +31,11 @@ class StoredLayout:
 
     @property
     def names(self) -> dict[str, str]:
-        """As `used`, and an unused tensor keeps its name."""
+        """Return the model's name for each stored tensor, where an unused tensor keeps its own."""
         return self.used | {name: name for name in self.unused}
 
     def unused_for(self, vocabulary: int) -> dict[str, torch.Tensor]:
-        """The unused tensors, with a row for each of `vocabulary` tokens in those that have one for each token."""
+        """Return the unused tensors, with those that have a row for each token grown to `vocabulary` rows."""
         tensors = dict(self.unused)
         for name, tensor in self.unused.items():
             if vocabulary > self.vocabulary and tensor.shape[:1] == (self.vocabulary,):
@@ -44,24 +44,24 @@ class StoredLayout:
 
 
 def stored_tensors(paths: Iterable[Path]) -> dict[str, torch.Tensor]:
-    """Mapped from their files, and not read."""
+    """Return the tensors in these weight files by name, memory-mapped and not read."""
     return {name: tensor for path in paths for name, tensor in load_state_dict(str(path)).items()}
 
 
 def stored_layout(model: Any, stored: Mapping[str, torch.Tensor]) -> StoredLayout:
-    """Sort the stored tensors by their use. `from_pretrained`'s report leaves out those that it expects to drop."""
-    own, tied = model.state_dict(), tied_names(model)
+    """Sort the stored tensors into used and unused. `from_pretrained`'s report omits those that it expects to drop."""
+    state_dict, tied = model.state_dict(), tied_names(model)
     layout = StoredLayout(vocabulary=len(model.get_input_embeddings().weight))
-    for name, target, converted in follow_names(model, stored, own):
-        if target not in own:
+    for name, target, converted in follow_names(model, stored, state_dict):
+        if target not in state_dict:
             layout.unused[name] = stored[name]
         elif not converted:
             layout.used[name] = tied.get(target, target)
     return layout
 
 
-def follow_names(model: Any, names: Iterable[str], own: Mapping[str, Any]) -> Iterator[tuple[str, str, bool]]:
-    """Follow stored names to the model's `own`, as `from_pretrained` does.
+def follow_names(model: Any, names: Iterable[str], state_dict: Mapping[str, Any]) -> Iterator[tuple[str, str, bool]]:
+    """Map stored tensor names to the keys of `state_dict`, as `from_pretrained` does.
 
     Yields each name, the one that it leads to, and whether the tensor is joined with others or split on the way.
     """
@@ -69,12 +69,12 @@ def follow_names(model: Any, names: Iterable[str], own: Mapping[str, Any]) -> It
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     for name in names:
-        target, converted = rename_source_key(name, renamings, converters, model.base_model_prefix, own)
-        if target not in own and name in own:
+        target, converted = rename_source_key(name, renamings, converters, model.base_model_prefix, state_dict)
+        if target not in state_dict and name in state_dict:
             target, converted = name, None
         yield name, target, bool(converted)
 
 
 def has_converters(model: Any) -> bool:
-    """Whether transformers may join or split any of the model's tensors as it loads them."""
+    """Return whether transformers may join or split any of the model's tensors as it loads them."""
     return any(isinstance(each, WeightConverter) for each in get_model_conversion_mapping(model))

@@ -37,24 +37,25 @@ _PUBLISHED_LENGTH = "length_before_tokens_were_added"
 
 
 def load_tokenizer(config: Config) -> Any:
+    """Load the run's tokenizer, and add the tokens, chat template and EOS that the flags ask for."""
     if not all(token.strip() for token in config.add_tokens):
         raise UserError("--add_tokens has an empty token.")
-    tokenizer = _load(config.tokenizer_name or config.model_name_or_path, config)
+    tokenizer = _read_tokenizer_with_flags(config.tokenizer_name or config.model_name_or_path, config)
     setattr(tokenizer, _PUBLISHED_LENGTH, len(tokenizer))
     if config.use_special_tokens:
-        _add(tokenizer, REFLECTION_TOKENS, special=True)
+        _add_missing_tokens(tokenizer, REFLECTION_TOKENS, special=True)
         if tokenizer.pad_token is None:
             tokenizer.add_special_tokens({"pad_token": _PAD})
-    _add(tokenizer, config.add_tokens, special=False)
+    _add_missing_tokens(tokenizer, config.add_tokens, special=False)
     if config.chat_template_path:
-        added = _take_template(tokenizer, config.chat_template_path, config)
+        added = _load_chat_template(tokenizer, config.chat_template_path, config)
     else:
-        added = _add(tokenizer, marker_tokens(config.template), special=True)
+        added = _add_missing_tokens(tokenizer, marker_tokens(config.template), special=True)
     if config.eos_token:
         if config.eos_token not in tokenizer.get_vocab():
             raise UserError(f"--eos_token {config.eos_token} is not in the vocabulary. Add it with --add_tokens.")
         _set_eos(tokenizer, config.eos_token)
-    added += _add(tokenizer, _end_tags(config, tokenizer), special=True)
+    added += _add_missing_tokens(tokenizer, _template_end_tags(config, tokenizer), special=True)
     setattr(tokenizer, _TEMPLATE_TOKENS, added)
     if added:
         more = f" and {len(added) - 8:,} more" if len(added) > 8 else ""
@@ -63,7 +64,7 @@ def load_tokenizer(config: Config) -> Any:
 
 
 def added_token_ids(config: Config, tokenizer: Any) -> list[int]:
-    """The tokens that --use_special_tokens and --add_tokens name, new or not, and those added for the template."""
+    """Return the ids that --use_special_tokens and --add_tokens name, new or not, and those added for the template."""
     tokens: list[str] = []
     if config.use_special_tokens:
         tokens += REFLECTION_TOKENS
@@ -74,14 +75,14 @@ def added_token_ids(config: Config, tokenizer: Any) -> list[int]:
 
 
 def published_length(tokenizer: Any) -> int:
-    """The tokenizer's length before `load_tokenizer` added to it."""
+    """Return the tokenizer's length before `load_tokenizer` added to it."""
     return getattr(tokenizer, _PUBLISHED_LENGTH, len(tokenizer))
 
 
 def saved_length(folder: Path, config: Config) -> int | None:
-    """The length of the tokenizer in a checkpoint. Another trainer's may have none."""
+    """Return the length of the tokenizer in a checkpoint, or None, as another trainer's may have none."""
     try:
-        return len(_load(str(folder), config))
+        return len(_read_tokenizer_with_flags(str(folder), config))
     except UserError:
         return None
 
@@ -108,16 +109,16 @@ def check_added_tokens(config: Config, tokenizer: Any) -> None:
         )
 
 
-def _end_tags(config: Config, tokenizer: Any) -> list[str]:
-    """Generation can stop only at a tag that is one token."""
+def _template_end_tags(config: Config, tokenizer: Any) -> list[str]:
+    """Return the tags that end an answer in the chat template. Generation stops only at one that is a single token."""
     try:
         return list(ChatFormat(choose_templates(config, tokenizer)[0], tokenizer).end_tags)
     except UserError:  # Preparing the data reports what is wrong with the template, after simpler faults.
         return []
 
 
-def _add(tokenizer: Any, tokens: Iterable[str], special: bool) -> list[str]:
-    """Returns those that were not there. Adding a token again would reset how it treats the white space around it."""
+def _add_missing_tokens(tokenizer: Any, tokens: Iterable[str], special: bool) -> list[str]:
+    """Add those `tokens` that are not added yet, and return them. Adding one again resets its white space rules."""
     present = tokenizer.get_added_vocab()
     new = [token for token in dict.fromkeys(tokens) if token not in present]
     tokenizer.add_tokens([AddedToken(token, special=special, normalized=False) for token in new], special)
@@ -125,12 +126,14 @@ def _add(tokenizer: Any, tokens: Iterable[str], special: bool) -> list[str]:
 
 
 def _set_eos(tokenizer: Any, token: str) -> None:
-    _add(tokenizer, [token], special=True)  # An ordinary piece keeps its id, and is now found wherever it stands.
+    _add_missing_tokens(
+        tokenizer, [token], special=True
+    )  # An ordinary piece keeps its id, and is now found wherever it stands.
     tokenizer.eos_token = token
 
 
-def _take_template(tokenizer: Any, name: str, config: Config) -> list[str]:
-    """As TRL does: a file gives its text, and a model its template, added tokens and EOS. Returns the new tokens."""
+def _load_chat_template(tokenizer: Any, name: str, config: Config) -> list[str]:
+    """Set the template from a file, or as TRL does from a model with its added tokens and EOS. Returns new tokens."""
     path = Path(name)
     if path.is_file() or path.suffix in (".jinja", ".j2"):
         try:
@@ -138,7 +141,7 @@ def _take_template(tokenizer: Any, name: str, config: Config) -> list[str]:
         except (OSError, UnicodeError) as error:
             raise UserError(f"Cannot read --chat_template_path {name}: {error}") from None
         return []
-    source = _load(str(path) if path.is_dir() else name, config)
+    source = _read_tokenizer_with_flags(str(path) if path.is_dir() else name, config)
     if not source.chat_template:
         raise UserError(f"--chat_template_path {name} has no chat template.")
     vocabulary = tokenizer.get_vocab()
@@ -150,7 +153,7 @@ def _take_template(tokenizer: Any, name: str, config: Config) -> list[str]:
     return [token.content for token in new]
 
 
-def _load(name: str, config: Config) -> Any:
+def _read_tokenizer_with_flags(name: str, config: Config) -> Any:
     revision = config.model_revision if name == config.model_name_or_path else None
     return read_tokenizer(name, config.trust_remote_code, config.cache_dir, revision)
 
@@ -158,7 +161,7 @@ def _load(name: str, config: Config) -> Any:
 def read_tokenizer(
     name: str, trust_remote_code: bool, cache_dir: str | None = None, revision: str | None = None
 ) -> Any:
-    """The tokenizer of a folder or of a model on the Hub, with nothing added."""
+    """Load the tokenizer of a folder or of a model on the Hub, with nothing added."""
     from transformers import AutoTokenizer
 
     find = cache(partial(find_file, name, cache_dir=cache_dir, revision=revision))

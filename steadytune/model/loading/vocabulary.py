@@ -1,16 +1,15 @@
 """The rows of tokens that a base has not learned: those that a run adds, and those that pre-training never saw."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from ...config import Config
-from ...data.prepare import Prepared
-from ...state import Kind, StateReader
+from ...state import StateReader
 from ..architecture import Architecture
 from ..generation import stop_ids
 from ..lora.adapter_weights import stored_vocabulary
@@ -20,7 +19,7 @@ _FIRST_COLUMNS = 128
 
 
 def first_new_token(config: Config, tokenizer: Any, stored_rows: int) -> int:
-    """The id from which on the tokens are new to the model, whether they land on spare rows or on new ones.
+    """Return the id from which on the tokens are new to the model, whether they land on spare rows or on new ones.
 
     A tokenizer from elsewhere may lack tokens that the model has learned, so it says nothing of the stored rows.
     """
@@ -28,33 +27,28 @@ def first_new_token(config: Config, tokenizer: Any, stored_rows: int) -> int:
     return min(published_length(tokenizer), stored_rows) if came_with_weights else stored_rows
 
 
-def tokens_in_use(data: Prepared, tokenizer: Any) -> list[int]:
-    """The template's tokens, and the tokenizer's other added tokens that the training data has."""
-    return sorted({*data.template_token_ids, *data.train.tokens_among(list(tokenizer.added_tokens_decoder))})
-
-
 def trained_token_rows(
     config: Config, architecture: Architecture, tokenizer: Any, untrained: Sequence[int] = ()
 ) -> list[int]:
-    """The tokens whose rows train beside an adapter. Added ones come last, so that a later run can add more."""
+    """Return the tokens whose rows train beside an adapter. Added ones come last, so that a later run can add more."""
     if tokenizer is None:
         return []
-    stored_rows = max(architecture.config.get_text_config().vocab_size, _rows_of_given_adapter(config))
+    stored_rows = max(architecture.config.get_text_config().vocab_size, _given_adapter_vocab_size(config))
     added = sorted({*added_token_ids(config, tokenizer), *range(stored_rows, len(tokenizer))})
     return list(dict.fromkeys([*untrained, *added]))
 
 
 def vocabulary_rows(config: Config, tokenizer: Any) -> int:
-    """The least number of rows that the embedding needs."""
-    return max(len(tokenizer), _rows_of_given_adapter(config))
+    """Return the least number of rows that the embedding needs."""
+    return max(len(tokenizer), _given_adapter_vocab_size(config))
 
 
-def _rows_of_given_adapter(config: Config) -> int:
+def _given_adapter_vocab_size(config: Config) -> int:
     return stored_vocabulary(Path(config.lora_weight_path)) if config.lora_weight_path else 0
 
 
 def untrained_tokens(tokens: Sequence[int], embedding_weight: torch.Tensor) -> list[int]:
-    """Those `tokens` whose rows are near zero or near copies of other rows.
+    """Return those `tokens` whose embedding rows are near zero or near copies of other rows.
 
     Tokens that pre-training never saw either decay towards zero or, in a tied embedding, all drift the same way.
     """
@@ -64,9 +58,9 @@ def untrained_tokens(tokens: Sequence[int], embedding_weight: torch.Tensor) -> l
         return []
     rows = weight[ids].float()
     typical = weight[:: max(1, len(weight) // 4096)].float().norm(dim=1).median()
-    twins = _count_near(rows, weight, 0.1 * typical) - 1
-    untrained = (rows.norm(dim=1) < 0.1 * typical) | (twins >= 2)
-    return [index for index, bad in zip(ids, untrained, strict=True) if bad]
+    near_copies = _count_near(rows, weight, 0.1 * typical) - 1
+    untrained = (rows.norm(dim=1) < 0.1 * typical) | (near_copies >= 2)
+    return [index for index, is_untrained in zip(ids, untrained, strict=True) if is_untrained]
 
 
 def _count_near(rows: torch.Tensor, table: torch.Tensor, radius: torch.Tensor) -> torch.Tensor:
@@ -80,7 +74,7 @@ def _count_near(rows: torch.Tensor, table: torch.Tensor, radius: torch.Tensor) -
 
 
 def untrained_in_checkpoint(tokens: Sequence[int], saved: StateReader, model: Any) -> list[int]:
-    """Those `tokens` that look untrained in the embedding that `saved` has for `model`, if it has one."""
+    """Return those `tokens` that look untrained in the embedding that `saved` has for `model`, if it has one."""
     embedding = model.get_input_embeddings().weight
     name = next(name for name, parameter in model.named_parameters() if parameter is embedding)
     if name not in saved.shapes:
@@ -89,36 +83,25 @@ def untrained_in_checkpoint(tokens: Sequence[int], saved: StateReader, model: An
     return untrained_tokens(tokens, saved.read("weight", name, 0, math.prod(shape)).view(shape))
 
 
-def end_of_text(model: Any, tokenizer: Any, known: int) -> int | None:
-    """The first EOS token of the base that pre-training has seen. The tokens from `known` on are new."""
-    ends = [*stop_ids(model.config.get_text_config()), tokenizer.eos_token_id]
-    ends = [token for token in ends if token is not None and token < known]
-    untrained = untrained_tokens(ends, model.get_input_embeddings().weight)
-    return next((token for token in ends if token not in untrained), None)
-
-
-@dataclass(frozen=True)
-class _FirstRows:
-    """A checkpoint whose tensors end where `shapes` says."""
-
-    saved: StateReader
-    shapes: Mapping[str, tuple[int, ...]]
-
-    def read(self, kind: Kind, name: str, start: int, stop: int) -> torch.Tensor:
-        return self.saved.read(kind, name, start, stop)
+def first_trained_eos(model: Any, tokenizer: Any, first_new: int) -> int | None:
+    """Return the base's first EOS token that pre-training has seen, or None. Tokens from `first_new` on are new."""
+    eos_ids = [*stop_ids(model.config.get_text_config()), tokenizer.eos_token_id]
+    eos_ids = [token for token in eos_ids if token is not None and token < first_new]
+    untrained = untrained_tokens(eos_ids, model.get_input_embeddings().weight)
+    return next((token for token in eos_ids if token not in untrained), None)
 
 
 def without_spare_rows(saved: StateReader, folder: Path, config: Config, model: Any, tokenizer: Any) -> StateReader:
-    """The checkpoint in `folder`, less the spare rows that would overwrite those of the tokens that this run adds."""
+    """Return `saved` without its embeddings' padding rows, which would overwrite those of this run's new tokens."""
     rows = model.config.get_text_config().vocab_size
-    known = saved_length(folder, config)
-    if known is None or not first_new_token(config, tokenizer, rows) <= known < len(tokenizer):
+    saved_tokens = saved_length(folder, config)
+    if saved_tokens is None or not first_new_token(config, tokenizer, rows) <= saved_tokens < len(tokenizer):
         return saved
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    ends = {*embedding.parameters(), *head.parameters()}
+    end_parameters = {*embedding.parameters(), *head.parameters()}
     shapes = dict(saved.shapes)
     for name, parameter in model.named_parameters():
-        is_token_table = (parameter in ends or "token" in name) and parameter.shape[:1] == (rows,)
+        is_token_table = (parameter in end_parameters or "token" in name) and parameter.shape[:1] == (rows,)
         if is_token_table and name in shapes:
-            shapes[name] = (min(known, shapes[name][0]), *shapes[name][1:])
-    return _FirstRows(saved, shapes)
+            shapes[name] = (min(saved_tokens, shapes[name][0]), *shapes[name][1:])
+    return SimpleNamespace(shapes=shapes, read=saved.read)

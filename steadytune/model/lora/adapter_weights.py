@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
+from transformers.modeling_utils import load_state_dict
 
 from ...errors import UserError, one_line
 from ...file_names import ADAPTER_CONFIG, ADAPTER_FORMATS, ADAPTER_WEIGHTS, CONSTANTS, MANIFEST
@@ -21,11 +21,11 @@ _WHOLE_EMBEDDING = re.compile(r"\.(embed_tokens\w*|embed_in|wte|word_embeddings|
 # These make an adapter depend on more than the token at hand, or add layers or biases to the base.
 _UNSUPPORTED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "lora_bias", "megatron_config")
 # Any other way of initializing an adapter also rewrites the base's weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def read_settings(folder: Path) -> Any:
-    """peft's configuration of the adapter in `folder`."""
+    """Return the `LoraConfig` of the adapter in `folder`. Raises `UserError` for a kind that cannot train further."""
     from peft import LoraConfig
 
     try:
@@ -39,7 +39,7 @@ def read_settings(folder: Path) -> Any:
         raise UserError(f"{folder} is an adapter for {raw['task_type']}, not for a causal language model.")
     if used := [name for name in _UNSUPPORTED if raw.get(name)]:
         raise UserError(f"The adapter in {folder} uses {', '.join(used)}, which steadytune cannot train.")
-    if settings.init_lora_weights not in _PLAIN_STARTS:
+    if settings.init_lora_weights not in _PLAIN_INITS:
         raise UserError(
             f"The adapter in {folder} began with {settings.init_lora_weights}, which changes the base's weights. Save "
             "it as a plain LoRA adapter first, with peft's save_pretrained(path_initial_model_for_weight_conversion=)."
@@ -52,7 +52,7 @@ def weights_file(folder: Path) -> Path | None:
 
 
 def base_flags(folder: Path) -> dict[str, Any]:
-    """The flags that decided how the adapter's base was held, as our exports record them in the weights' header."""
+    """Return the flags that quantized the adapter's base, which our exports record in the weights' header, or {}."""
     try:
         with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
             return dict(json.loads((file.metadata() or {}).get(BASE_FLAGS, "{}")))
@@ -61,33 +61,34 @@ def base_flags(folder: Path) -> dict[str, Any]:
 
 
 def stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each tensor of the adapter or the LoRA checkpoint in `folder`, by name."""
     if path := weights_file(folder):
-        return {name: tuple(tensor.shape) for name, tensor in _read(path).items()}
+        return {name: tuple(tensor.shape) for name, tensor in _read_tensors(path).items()}
     try:
         shapes = {name: tuple(shape) for name, shape in json.loads((folder / MANIFEST).read_bytes())["shapes"].items()}
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"Cannot read the adapter's weights in {folder}: {one_line(error)}") from None
-    return shapes | {name: tuple(tensor.shape) for name, tensor in _constants(folder).items()}
+    return shapes | {name: tuple(tensor.shape) for name, tensor in _read_constants(folder).items()}
 
 
 def stored_vocabulary(folder: Path) -> int:
-    """The rows of the whole embedding or head that an adapter brings, or 0. peft saves them after a resize."""
+    """Return the row count of the whole embedding or head that an adapter brings, or 0. peft saves them on a resize."""
     shapes = stored_shapes(folder)
     whole = [name for name in shapes if _WHOLE_EMBEDDING.search(name) and ".lora_" not in name]
     return max((shapes[name][0] for name in whole), default=0)
 
 
 def brings_frozen_embedding(folder: Path) -> bool:
-    """Whether the adapter or the checkpoint in `folder` has a whole embedding or head that does not train."""
+    """Return whether the adapter or the checkpoint in `folder` has a whole embedding or head that does not train."""
     if not (folder / ADAPTER_CONFIG).is_file():
         return False
     try:
         path = weights_file(folder)
-        stored = _read(path) if path else _constants(folder)
+        stored = _read_tensors(path) if path else _read_constants(folder)
         trained = {name.rpartition(".")[2] for name in read_settings(folder).modules_to_save or ()}
     except UserError:  # Opening the checkpoint explains a damaged file, or finds another copy of the weights.
         return False
-    tables = [found for name in stored if ".lora_" not in name and (found := _WHOLE_EMBEDDING.search(name))]
+    tables = [match for name in stored if ".lora_" not in name and (match := _WHOLE_EMBEDDING.search(name))]
     return any(table[1] not in trained or ".original_module." in table[0] for table in tables)
 
 
@@ -100,14 +101,19 @@ def load_adapter_weights(model: Any, folder: Path, adds_tokens: bool) -> list[to
     misfit = f"The adapter in {folder} does not fit this model"
     path = weights_file(folder)
     try:
-        unplaced = _load_peft_file(model, path, adds_tokens) if path else _load_constants(model, folder)
+        if path:
+            unexpected = _load_peft_file(model, path, adds_tokens)
+        else:  # A checkpoint, of which only the frozen tensors load here.
+            stored = _read_constants(folder)
+            _load_whole_embedding(model, stored, leave=())
+            unexpected = model.load_state_dict(stored, strict=False).unexpected_keys
     except KeyError as error:  # peft's answer when a saved module or a set of token rows is not in the file.
         raise UserError(f"{misfit}: it lacks {error.args[0]}.") from None
     except (RuntimeError, ValueError) as error:
         raise UserError(f"{misfit}: {one_line(error)[:300]}") from None
     written = [parameter for parameter, version in versions.items() if parameter._version != version]
     # peft only warns of either, and the run would start from a part of the adapter.
-    if extra := [name for name in unplaced if ".lora_" in name or _WHOLE_EMBEDDING.search(name)]:
+    if extra := [name for name in unexpected if ".lora_" in name or _WHOLE_EMBEDDING.search(name)]:
         raise UserError(f"{misfit}, which has no place for {extra[0]}.")
     fresh = [name for name, each in model.named_parameters() if ".lora_" in name and each._version == versions[each]]
     if path and fresh:
@@ -116,16 +122,16 @@ def load_adapter_weights(model: Any, folder: Path, adds_tokens: bool) -> list[to
 
 
 def _load_peft_file(model: Any, path: Path, adds_tokens: bool) -> list[str]:
-    """Returns the names for which the model has no place."""
+    """Load an adapter's weight file into a peft model. Returns the names for which the model has no place."""
     from peft import get_peft_model_state_dict, set_peft_model_state_dict
 
-    stored = _read(path)
+    stored = _read_tensors(path)
     for name, tensor in stored.items():
         if not is_finite(tensor):
             raise UserError(f"The adapter {path} is damaged: {name} holds NaN or infinity.")
     trained = get_peft_model_state_dict(model, save_embedding_layers=False)  # Views, so they show the next step.
-    _take_whole_embedding(model, stored, leave=trained)
-    prefixes = tuple(_embedding_and_head(model))
+    _load_whole_embedding(model, stored, leave=trained)
+    prefixes = tuple(_token_modules(model))
     for name, fresh in trained.items():
         if not name.startswith(prefixes) or ".lora_" in name:
             continue
@@ -136,56 +142,47 @@ def _load_peft_file(model: Any, path: Path, adds_tokens: bool) -> list[str]:
     return set_peft_model_state_dict(model, stored).unexpected_keys
 
 
-def _load_constants(model: Any, folder: Path) -> list[str]:
-    """Returns the names for which the model has no place."""
-    stored = _constants(folder)
-    _take_whole_embedding(model, stored, leave=())
-    return model.load_state_dict(stored, strict=False).unexpected_keys
-
-
 @torch.no_grad()
-def _take_whole_embedding(model: Any, stored: dict[str, torch.Tensor], leave: Collection[str]) -> None:
+def _load_whole_embedding(model: Any, stored: dict[str, torch.Tensor], leave: Collection[str]) -> None:
     """Move the embedding and the head that an adapter brings from `stored` into the first rows of the base's.
 
     peft would load them by name and shape, and both change when this run adds tokens. The names in `leave` stay.
     """
-    ends = _embedding_and_head(model)
-    for prefix, end in ends.items():
+    modules = _token_modules(model)
+    for prefix, module in modules.items():
         for name in [name for name in stored if name.startswith(prefix) and ".lora_" not in name and name not in leave]:
             tensor, attribute = stored.pop(name), name.rpartition(".")[2]
             # Beside the base's tensors, peft saves second copies of those that train.
             if attribute in ("weight", "bias") and ".modules_to_save." not in name:
-                getattr(_base_layer(end), attribute)[: len(tensor)].copy_(tensor)
+                getattr(_base_layer(module), attribute)[: len(tensor)].copy_(tensor)
     # What trains there began as a copy of the base's values, which have just been replaced.
-    for end in ends.values():
-        if hasattr(end, "token_adapter"):
-            tokens = end.token_adapter.token_indices["default"]
-            end.token_adapter.trainable_tokens_delta["default"].copy_(_base_layer(end).weight[tokens])
-        elif hasattr(end, "modules_to_save"):
-            end.modules_to_save["default"].load_state_dict(_base_layer(end).state_dict())
+    for module in modules.values():
+        if hasattr(module, "token_adapter"):
+            tokens = module.token_adapter.token_indices["default"]
+            module.token_adapter.trainable_tokens_delta["default"].copy_(_base_layer(module).weight[tokens])
+        elif hasattr(module, "modules_to_save"):
+            module.modules_to_save["default"].load_state_dict(_base_layer(module).state_dict())
 
 
-def _embedding_and_head(model: Any) -> dict[str, Any]:
-    """With any other table whose token rows train, by the prefix of their tensors' names."""
+def _token_modules(model: Any) -> dict[str, Any]:
+    """Return the embedding, the head and any other module whose token rows train, by their tensors' name prefix."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     modules = model.named_modules()
     return {f"{name}.": module for name, module in modules if module in ends or hasattr(module, "token_adapter")}
 
 
 def _base_layer(module: Any) -> Any:
-    """The layer inside any of peft's wrappers."""
+    """Return the layer inside any of peft's wrappers."""
     module = getattr(module, "original_module", module)
     return getattr(module, "base_layer", module)
 
 
-def _constants(folder: Path) -> dict[str, torch.Tensor]:
-    return _read(folder / CONSTANTS) if (folder / CONSTANTS).is_file() else {}
+def _read_constants(folder: Path) -> dict[str, torch.Tensor]:
+    return _read_tensors(folder / CONSTANTS) if (folder / CONSTANTS).is_file() else {}
 
 
-def _read(path: Path) -> dict[str, torch.Tensor]:
+def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
     try:
-        if path.suffix == ".bin":
-            return dict(torch.load(path, "cpu", weights_only=True))
-        return load_file(path)
+        return dict(load_state_dict(str(path)))
     except (OSError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
         raise UserError(f"Cannot read {path}: {one_line(error)[:200]}") from None

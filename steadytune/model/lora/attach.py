@@ -1,6 +1,6 @@
 """Gives a model an adapter, through peft."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,25 +11,25 @@ from ...config import Config
 from ...errors import UserError, one_line
 from ..families.wrappers import freeze_towers, tower_modules
 from .adapter_weights import load_adapter_weights, read_settings
-from .settings import given_settings, new_settings, refuse_other_targets, token_rows
+from .settings import given_lora_config, new_lora_config, refuse_other_targets, token_rows
 from .targets import choose_targets
 
 
 def add_adapter(model: Any, config: Config, tokens: Sequence[int], stock_targets: bool = False) -> Any:
     """Freeze `model` and give it a fresh adapter in fp32.
 
-    The rows of `tokens` train too, in each table of tokens. `stock_targets` is as in `new_settings`.
+    The rows of `tokens` train too, in each table of tokens. `stock_targets` is as in `new_lora_config`.
     """
     from peft import get_peft_model
     from peft.tuners.lora import LoraLayer, ParamWrapper
 
     wanted = None
     if config.lora_weight_path:
-        settings = given_settings(model, config, tokens)
+        settings = given_lora_config(model, config, tokens)
         if config.lora_target_modules or config.lora_target_parameters or config.lora_modules_to_save:
             wanted = choose_targets(model, config)
     else:
-        settings = new_settings(model, config, tokens, stock_targets)
+        settings = new_lora_config(model, config, tokens, stock_targets)
     settings.revision = config.model_revision
     # peft refuses dropout in an adapter that has any stacked experts, so there its settings do not record it.
     settings.lora_dropout = 0.0 if settings.target_parameters else config.lora_dropout
@@ -47,19 +47,14 @@ def add_adapter(model: Any, config: Config, tokens: Sequence[int], stock_targets
     for module in adapted.modules():
         if config.lora_dropout and isinstance(module, LoraLayer) and not isinstance(module, ParamWrapper):
             module.lora_dropout["default"] = nn.Dropout(config.lora_dropout)
-        # Under autocast peft would widen each adapter's input, only to have it narrowed again into a copy that is kept.
+        # Under autocast peft would upcast each adapter's input, only to have it cast down into a copy that is kept.
         if hasattr(module, "cast_input_dtype_enabled"):
             module.cast_input_dtype_enabled = False
-        if getattr(module, "lora_magnitude_vector", None):
-            _measure_magnitudes(module)
+        # peft takes DoRA's first magnitudes in the base's stored dtype, whose rounding would change the model.
+        if getattr(module, "lora_magnitude_vector", None) and type(module.base_layer) is nn.Linear:
+            module.lora_magnitude_vector["default"].weight.data = module.base_layer.weight.data.float().norm(dim=1)
     freeze_towers(adapted)
     return adapted
-
-
-def _measure_magnitudes(layer: Any) -> None:
-    """peft takes DoRA's first magnitudes in the base's stored dtype, whose rounding would change the model."""
-    if type(layer.base_layer) is nn.Linear:
-        layer.lora_magnitude_vector["default"].weight.data = layer.base_layer.weight.data.float().norm(dim=1)
 
 
 def fill_adapter(model: Any, config: Config) -> dict[str, torch.Tensor]:
@@ -68,22 +63,13 @@ def fill_adapter(model: Any, config: Config) -> dict[str, torch.Tensor]:
     Returns the tensors that belong to the adapter and do not train: its layers in a wrapper's towers, and a whole
     embedding that it brings.
     """
-    own: set[nn.Parameter] = set()
+    loaded: set[nn.Parameter] = set()
     if config.lora_weight_path:
         folder = Path(config.lora_weight_path)
         given, used = read_settings(folder), model.active_peft_config
         adds_tokens = token_rows(given) != token_rows(used) or given.modules_to_save != used.modules_to_save
-        own.update(load_adapter_weights(model, folder, adds_tokens))
+        loaded.update(load_adapter_weights(model, folder, adds_tokens))
     for name, module in tower_modules(model).items():
         if "default" in name.split("."):  # peft keeps what it adds to a layer under the adapter's name.
-            own.update(module.parameters())
-    return {name: each.detach() for name, each in model.named_parameters() if each in own and not each.requires_grad}
-
-
-def adapter_tensors(model: Any, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The contents of an adapter's file. `weights` are under the parameter names of `model`, a peft model."""
-    from peft import get_peft_model_state_dict
-
-    tensors = get_peft_model_state_dict(model, state_dict=dict(weights), save_embedding_layers=False)
-    # Weights of the base itself, which the adapter replaces. peft loads them under the names that they have here.
-    return tensors | {name: value for name, value in weights.items() if ".default" not in name}
+            loaded.update(module.parameters())
+    return {name: each.detach() for name, each in model.named_parameters() if each in loaded and not each.requires_grad}

@@ -12,7 +12,7 @@ from ..loading.stored import FourBitWeight
 from .experts import stacked_experts
 from .targets import is_read_directly
 
-_FOUR_BITS = {"quant_type": "nf4", "compress_statistics": True}
+_NF4 = {"quant_type": "nf4", "compress_statistics": True}
 
 
 def require_bitsandbytes() -> None:
@@ -21,13 +21,13 @@ def require_bitsandbytes() -> None:
 
 
 def quantized_layers(model: Any) -> dict[str, Any]:
-    """In a base that was published in 4 bits, only the layers that it holds so."""
+    """Return the linear layers that --q_lora holds in 4 bits, by name. In a 4-bit base, only those that are so."""
     layers = {name: layer for name, layer in linear_layers(model).items() if not is_read_directly(name)}
-    published = published_weights(model)
+    published = prequantized_weights(model)
     return {name: layer for name, layer in layers.items() if name in published} if published else layers
 
 
-def published_weights(model: Any) -> dict[str, FourBitWeight]:
+def prequantized_weights(model: Any) -> dict[str, FourBitWeight]:
     return model.stored_layout.four_bit if hasattr(model, "stored_layout") else {}
 
 
@@ -37,16 +37,16 @@ def quantize(model: Any, device: torch.device, dtype: torch.dtype) -> None:
 
     for name, layer in quantized_layers(model).items():
         weight = layer.weight.data if isinstance(layer, nn.Linear) else layer.weight.data.t()
-        small = bnb.nn.Linear4bit(*reversed(weight.shape), False, dtype, device="meta", **_FOUR_BITS)
-        if published := published_weights(model).get(name):  # Rounding its values again would move them.
+        linear = bnb.nn.Linear4bit(*reversed(weight.shape), False, dtype, device="meta", **_NF4)
+        if published := prequantized_weights(model).get(name):  # Rounding its values again would move them.
             state = published.state.as_dict(packed=True)
-            small.weight = bnb.nn.Params4bit.from_prequantized(published.packed, state, device=device, module=small)
+            linear.weight = bnb.nn.Params4bit.from_prequantized(published.packed, state, device=device, module=linear)
         else:
-            small.weight = bnb.nn.Params4bit(weight.contiguous(), False, module=small, **_FOUR_BITS).to(device)
-        small.bias = layer.bias
+            linear.weight = bnb.nn.Params4bit(weight.contiguous(), False, module=linear, **_NF4).to(device)
+        linear.bias = layer.bias
         # On some CPUs bitsandbytes repacks the weight at the first evaluation, into a form that has no backward.
-        small.support_avx512bf16_for_cpu = False
-        model.set_submodule(name, small)
+        linear.support_avx512bf16_for_cpu = False
+        model.set_submodule(name, linear)
     model.is_loaded_in_4bit = True  # peft picks its layers by this.
 
 
@@ -58,14 +58,15 @@ def quantize_experts(model: Any, device: torch.device, dtype: torch.dtype) -> No
         if not stack.requires_grad:
             path, _, matrix = name.rpartition(".")
             experts = model.get_submodule(path)
-            setattr(experts, matrix, bnb.nn.Params4bit(stack.data.contiguous(), False, **_FOUR_BITS).to(device))
+            setattr(experts, matrix, bnb.nn.Params4bit(stack.data.contiguous(), False, **_NF4).to(device))
             experts.compute_dtype = dtype
 
 
-def as_quantized(weight: torch.Tensor, transposed: bool = False) -> torch.Tensor:
-    """The values that a weight has once it is quantized. transformers' Conv1D holds its own `transposed`."""
+def nf4_round_trip(weight: torch.Tensor, device: torch.device, transposed: bool) -> torch.Tensor:
+    """Quantize a weight on `device`, and return it dequantized on the CPU. Conv1D holds its own `transposed`."""
     import bitsandbytes.functional as bnb
 
+    weight = weight.data.to(device)
     weight = weight.t() if transposed else weight
-    rounded = bnb.dequantize_4bit(*bnb.quantize_4bit(weight.contiguous(), **_FOUR_BITS)).view(weight.shape)
-    return rounded.t() if transposed else rounded
+    rounded = bnb.dequantize_4bit(*bnb.quantize_4bit(weight.contiguous(), **_NF4)).view(weight.shape)
+    return (rounded.t() if transposed else rounded).cpu()

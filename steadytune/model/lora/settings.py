@@ -17,11 +17,11 @@ from .adapter_weights import read_settings, stored_vocabulary
 from .targets import (
     ALL_LINEAR,
     Targets,
-    abbreviated,
-    check_present,
     choose_targets,
-    experts_named,
+    experts_matching,
     is_named,
+    require_modules,
+    shorten_targets,
     target_names,
 )
 
@@ -29,11 +29,11 @@ _DEFAULT_RANK = 16
 _EXPERTS_AT_FULL_RANK = 16
 
 
-def new_settings(model: Any, config: Config, tokens: Sequence[int], stock_targets: bool) -> Any:
-    """From the flags. With `stock_targets` they mean what they do in peft, which adapts towers and routers too."""
+def new_lora_config(model: Any, config: Config, tokens: Sequence[int], stock_targets: bool) -> Any:
+    """Build a `LoraConfig` from the flags. With `stock_targets`, peft chooses, and adapts towers and routers too."""
     from peft import LoraConfig
 
-    check_present("--lora_modules_to_save", config.lora_modules_to_save, model)
+    require_modules("--lora_modules_to_save", config.lora_modules_to_save, model)
     settings = LoraConfig(
         task_type="CAUSAL_LM",
         r=config.lora_r or _DEFAULT_RANK,
@@ -54,6 +54,7 @@ def new_settings(model: Any, config: Config, tokens: Sequence[int], stock_target
 
 
 def _set_targets(settings: Any, model: Any, config: Config) -> None:
+    """Set the target modules and parameters in `settings` from the flags, and the rank of stacked experts."""
     from peft import LoraConfig
     from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
@@ -62,15 +63,15 @@ def _set_targets(settings: Any, model: Any, config: Config) -> None:
         raise UserError(
             "--use_dora cannot adapt stacked experts. Drop it, or leave them out with --lora_target_parameters none."
         )
-    modules, parameters = abbreviated(targets, model)
+    modules, parameters = shorten_targets(targets, model)
     settings.target_modules, settings.target_parameters = set(modules), parameters or None
     stacks = [name for name in targets.parameters if model.get_parameter(name).dim() == 3]
     experts = max((len(model.get_parameter(name)) for name in stacks), default=0)
-    joined = {name for name in experts_named(model, target_names(model, config)) if name.endswith("gate_up_proj")}
+    fused = {name for name in experts_matching(model, target_names(model, config)) if name.endswith("gate_up_proj")}
     if config.quantizes_experts and config.lora_r is None and experts > _EXPERTS_AT_FULL_RANK:
         # At the full rank, the adapter and its optimizer state would take as much memory as the 4-bit base.
         _set_rank(settings, stacks, max(settings.r * _EXPERTS_AT_FULL_RANK // experts, 1))
-    elif joined.intersection(stacks):
+    elif fused.intersection(stacks):
         # Where a model's files hold the experts' gate and up projections apart, peft gives the pair twice the rank.
         stock = LoraConfig(r=settings.r, lora_alpha=settings.lora_alpha, target_modules=ALL_LINEAR)
         convert_peft_config_for_transformers(stock, model, conversions=None)
@@ -78,7 +79,7 @@ def _set_targets(settings: Any, model: Any, config: Config) -> None:
 
 
 def _set_rank(settings: Any, parameters: Sequence[str], rank: int) -> None:
-    """Their alpha changes too, so that one scale holds for the whole adapter, as servers assume."""
+    """Give `parameters` their own rank, and an alpha that keeps one scale for the whole adapter, as servers assume."""
     share = rank / settings.r
     patterns = {re.escape(".".join(name.split(".")[-2:])) for name in parameters}
     settings.rank_pattern = dict.fromkeys(sorted(patterns), rank)
@@ -86,16 +87,16 @@ def _set_rank(settings: Any, parameters: Sequence[str], rank: int) -> None:
     settings.alpha_pattern = dict.fromkeys(sorted(patterns), alpha)
 
 
-def given_settings(model: Any, config: Config, tokens: Sequence[int]) -> Any:
-    """Those of the adapter at --lora_weight_path, with rows for the `tokens` that it does not know yet."""
+def given_lora_config(model: Any, config: Config, tokens: Sequence[int]) -> Any:
+    """Return the `LoraConfig` of the adapter at --lora_weight_path, with rows for the `tokens` that it lacks."""
     folder = Path(config.lora_weight_path or "")
     settings = read_settings(folder)
     settings.task_type, settings.inference_mode, settings.init_lora_weights = "CAUSAL_LM", False, True
     settings.eva_config = settings.auto_mapping = None
-    own, rows = token_rows(settings), len(model.get_input_embeddings().weight)
-    if own and max(own) >= rows:
+    ids, rows = token_rows(settings), len(model.get_input_embeddings().weight)
+    if ids and max(ids) >= rows:
         raise UserError(
-            f"The adapter in {folder} trains token {max(own):,}, and the vocabulary has only {rows:,}. Add the same "
+            f"The adapter in {folder} trains token {max(ids):,}, and the vocabulary has only {rows:,}. Add the same "
             "tokens as its run did, or give --tokenizer_name the tokenizer that it was trained with."
         )
     _train_token_rows(settings, model, tokens_without_given_rows(config, model, tokens))
@@ -103,19 +104,19 @@ def given_settings(model: Any, config: Config, tokens: Sequence[int]) -> Any:
 
 
 def tokens_without_given_rows(config: Config, model: Any, tokens: Sequence[int]) -> list[int]:
-    """Those `tokens` that the adapter at --lora_weight_path, if there is one, does not train yet."""
+    """Return those `tokens` that the adapter at --lora_weight_path, if there is one, does not train yet."""
     if not config.lora_weight_path:
         return list(tokens)
     folder = Path(config.lora_weight_path)
     settings = read_settings(folder)
-    own = set(token_rows(settings))
+    trained_tokens = set(token_rows(settings))
     # The rows that it brings learn through its adapter on the embedding or the head.
-    brought = stored_vocabulary(folder) if _adapts_embedding_or_head(settings.target_modules, model) else 0
-    return [token for token in tokens if token not in own and token >= brought]
+    brought_rows = stored_vocabulary(folder) if _adapts_embedding_or_head(settings.target_modules, model) else 0
+    return [token for token in tokens if token not in trained_tokens and token >= brought_rows]
 
 
 def token_rows(settings: Any) -> list[int]:
-    """The tokens whose rows train beside the adapter, in the order of their parameter."""
+    """Return the tokens whose rows train beside the adapter, in the order of their parameter."""
     indices = settings.trainable_token_indices or []
     if isinstance(indices, dict):  # In an adapter from elsewhere, the head may have fewer than the embedding.
         indices = max(indices.values(), key=len)
@@ -123,20 +124,20 @@ def token_rows(settings: Any) -> list[int]:
 
 
 def unlearnable_tokens(config: Config, model: Any, untrained: Sequence[int]) -> list[int]:
-    """Those of the `untrained` tokens that the adapter could not learn to write without rows of their own."""
-    targets, own = config.lora_target_modules, []
+    """Return those of the `untrained` tokens that the adapter could not learn to write without rows of their own."""
+    targets, trained_tokens = config.lora_target_modules, []
     if config.lora_weight_path:
         folder = Path(config.lora_weight_path)
         if stored_vocabulary(folder):  # It replaces the rows that look untrained.
             return []
         given = read_settings(folder)
-        targets, own = given.target_modules, token_rows(given)
-    _, head = _end_names(model)
-    return [] if _is_target(head, targets) else [token for token in untrained if token not in own]
+        targets, trained_tokens = given.target_modules, token_rows(given)
+    _, head = _embedding_and_head_names(model)
+    return [] if _is_target(head, targets) else [token for token in untrained if token not in trained_tokens]
 
 
 def _adapts_embedding_or_head(targets: str | Collection[str] | None, model: Any) -> bool:
-    return any(_is_target(end, targets) for end in _end_names(model))
+    return any(_is_target(name, targets) for name in _embedding_and_head_names(model))
 
 
 def _is_target(name: str, targets: str | Collection[str] | None) -> bool:
@@ -146,7 +147,7 @@ def _is_target(name: str, targets: str | Collection[str] | None) -> bool:
 
 
 def refuse_other_targets(adapted: Any, wanted: Targets, config: Config) -> None:
-    """`adapted` has the adapter at --lora_weight_path, and `wanted` is what the flags would have chosen."""
+    """Raise `UserError` if the given adapter in `adapted` is on other layers than the flags' choice, `wanted`."""
     towers = tower_modules(adapted.get_base_model())
     modules = {name for name in adapted.targeted_module_names if name not in towers}
     same_parameters = set(adapted.targeted_parameter_names) == set(wanted.parameters)
@@ -166,7 +167,7 @@ def _train_token_rows(settings: Any, model: Any, tokens: Sequence[int]) -> None:
     """Change `settings` so that the rows of `tokens` train in each table of tokens, after any that already do."""
     if not tokens:
         return
-    embedding, head = _end_names(model)
+    embedding, head = _embedding_and_head_names(model)
     if _adapts_embedding_or_head(settings.target_modules, model):
         raise UserError(
             "The adapter's targets include the embedding or the head, whose rows for new or untrained tokens must "
@@ -193,7 +194,6 @@ def _train_token_rows(settings: Any, model: Any, tokens: Sequence[int]) -> None:
     settings.modules_to_save = in_full or None
 
 
-def _end_names(model: Any) -> tuple[str, str]:
-    """Of the embedding and the head."""
+def _embedding_and_head_names(model: Any) -> tuple[str, str]:
     names = {module: name for name, module in model.named_modules()}
     return names[model.get_input_embeddings()], names[model.get_output_embeddings()]

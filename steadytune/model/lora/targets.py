@@ -15,7 +15,7 @@ from ..families.wrappers import tower_modules
 from .experts import adapted_experts, adapters_of, router_modules, stacked_experts
 
 ALL_LINEAR = "all-linear"
-_JOINED = {"gate_up_proj": ("gate_proj", "up_proj")}  # Stacked matrices that hold two layers.
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj")}  # Stacked matrices that hold two layers.
 
 
 class Targets(NamedTuple):
@@ -24,25 +24,25 @@ class Targets(NamedTuple):
 
 
 def choose_targets(model: Any, config: Config) -> Targets:
-    """The full names that the flags select."""
+    """Return the full names of the modules and parameters that the flags give an adapter."""
     names, towers = target_names(model, config), tower_modules(model)
     layers = {name: module for name, module in model.named_modules() if name and name not in towers}
-    parameters = experts_named(model, names)
+    parameters = experts_matching(model, names)
     if names:
-        aliases = [alias for name in parameters for alias in _as_layers(name)]
-        check_present("--lora_target_modules", names, model, aliases)
+        aliases = [alias for name in parameters for alias in _layer_aliases(name)]
+        require_modules("--lora_target_modules", names, model, aliases)
         modules = [name for name in layers if is_named(name, names)]
         if refused := [name for name in modules if _is_bypassed(name, model)]:
             raise UserError(
-                f"--lora_target_modules names {_kind(refused[0])}, which cannot have an adapter: its layer passes the "
-                "weight straight to a kernel. Leave that name out."
+                f"--lora_target_modules names {_name_in_block(refused[0])}, which cannot have an adapter: its layer "
+                "passes the weight straight to a kernel. Leave that name out."
             )
     else:
-        spared = {*router_modules(model).values(), model.get_output_embeddings()}
-        linear = [name for name, module in layers.items() if is_linear(module) and module not in spared]
+        excluded = {*router_modules(model).values(), model.get_output_embeddings()}
+        linear = [name for name, module in layers.items() if is_linear(module) and module not in excluded]
         modules = [name for name in linear if not _is_bypassed(name, model)]
     if config.lora_target_parameters:
-        parameters = _named_parameters(config.lora_target_parameters, layers)
+        parameters = _match_target_parameters(config.lora_target_parameters, layers)
 
     in_full = tuple(f"{name}." for name in layers if is_named(name, config.lora_modules_to_save))
     modules = [name for name in modules if not f"{name}.".startswith(in_full)]
@@ -50,47 +50,50 @@ def choose_targets(model: Any, config: Config) -> Targets:
 
 
 def target_names(model: Any, config: Config) -> list[str]:
-    """--lora_target_modules as the loaded model calls them, or none for the default."""
+    """Return --lora_target_modules as the loaded model calls them, or an empty list for the default."""
     if config.lora_target_modules == (ALL_LINEAR,):
         return []
     present = {name.rpartition(".")[2] for name, _ in model.named_modules()}
     return [name for given in config.lora_target_modules for name in converted_layer_names(given, present)]
 
 
-def experts_named(model: Any, names: Sequence[str]) -> list[str]:
-    """The stacked experts that `names` would select if each expert had layers of its own. No names select all."""
+def experts_matching(model: Any, names: Sequence[str]) -> list[str]:
+    """Return the stacked experts that `names` would select if each expert had its own layers. No names select all."""
     stacks = stacked_experts(model)
-    return [stack for stack in stacks if not names or any(is_named(alias, names) for alias in _as_layers(stack))]
+    return [stack for stack in stacks if not names or any(is_named(alias, names) for alias in _layer_aliases(stack))]
 
 
-def abbreviated(targets: Targets, model: Any) -> Targets:
-    """The shortest endings by which peft finds `targets` and nothing else, now and when it loads the adapter."""
+def shorten_targets(targets: Targets, model: Any) -> Targets:
+    """Return the shortest suffixes by which peft finds `targets` and nothing else, now and when it loads them."""
     # On some models peft takes the name of a layer for that of the experts' matrix as well.
-    aliases = [alias for stack in stacked_experts(model) for alias in _as_layers(stack)]
-    modules = _endings(targets.modules, [*dict(model.named_modules()), *aliases])
-    return Targets(modules, _endings(targets.parameters, dict(model.named_parameters())))
+    aliases = [alias for stack in stacked_experts(model) for alias in _layer_aliases(stack)]
+    modules = _unique_suffixes(targets.modules, [*dict(model.named_modules()), *aliases])
+    return Targets(modules, _unique_suffixes(targets.parameters, dict(model.named_parameters())))
 
 
 def describe_targets(adapted: Any) -> dict[str, str]:
-    """For the plan: the kinds of matrix that have an adapter in a peft model, and those in its blocks without."""
-    chosen = {_kind(name) for name in (*adapted.targeted_module_names, *adapted.targeted_parameter_names)}
+    """Return the plan's lines on a peft model, by label: its rank, and the matrices with and without an adapter."""
+    chosen = {_name_in_block(name) for name in (*adapted.targeted_module_names, *adapted.targeted_parameter_names)}
     inside = {parameter for block in blocks(adapted.get_base_model()) for parameter in block.parameters()}
     frozen = set()
     for name, parameter in adapted.named_parameters():
         is_matrix = parameter.dim() > 1 and not name.endswith("bias") and ".original_module." not in name
         if is_matrix and parameter in inside and not parameter.requires_grad:
-            frozen.add(_kind(name.replace(".base_layer", "")))
-    lines = {"Adapter": f"rank {adapted.active_peft_config.r} on {', '.join(sorted(chosen))}"}
-    ranks = {module.r["default"] for experts in adapted_experts(adapted) for module in adapters_of(experts)}
-    if ranks - {adapted.active_peft_config.r}:
-        lines["Experts"] = f"rank {' and '.join(map(str, sorted(ranks)))} in each expert"
+            frozen.add(_name_in_block(name.replace(".base_layer", "")))
+    rank = adapted.active_peft_config.r
+    lines = {"Adapter": f"rank {rank} on {', '.join(sorted(chosen))}"}
+    wrappers = [wrapper for experts in adapted_experts(adapted) for wrapper in adapters_of(experts)]
+    expert_ranks = sorted({wrapper.r["default"] for wrapper in wrappers})
+    if set(expert_ranks) - {rank}:
+        ranks = " and ".join(map(str, expert_ranks))
+        lines["Experts"] = f"rank {ranks} for each of the {wrappers[0].num_experts} experts"
     if left_out := sorted(frozen - chosen):
         lines["Left out"] = ", ".join(left_out)
     return lines
 
 
-def check_present(flag: str, wanted: Sequence[str], model: Any, aliases: Sequence[str] = ()) -> None:
-    """peft is content if any one name matches."""
+def require_modules(flag: str, wanted: Sequence[str], model: Any, aliases: Sequence[str] = ()) -> None:
+    """Raise `UserError` if any name in `wanted` matches no module. peft is content if one of them matches."""
     towers = tower_modules(model)
     names = [*aliases, *(name for name, _ in model.named_modules() if name not in towers)]
     if missing := [each for each in wanted if not any(is_named(name, [each]) for name in names)]:
@@ -102,15 +105,17 @@ def check_present(flag: str, wanted: Sequence[str], model: Any, aliases: Sequenc
 
 
 def is_read_directly(name: str) -> bool:
-    """Whether a selective scan multiplies by this layer's weight and never calls it, on any device."""
+    """Return whether a selective scan multiplies by this layer's weight and never calls it, on any device."""
     return is_named(name, ["dt_proj"])
 
 
-def is_named(name: str, endings: Collection[str]) -> bool:
-    return any(f".{name}".endswith(f".{ending}") for ending in endings)
+def is_named(name: str, suffixes: Collection[str]) -> bool:
+    """Return whether the dotted `name` ends with one of `suffixes`, in whole parts."""
+    return any(f".{name}".endswith(f".{suffix}") for suffix in suffixes)
 
 
-def _named_parameters(wanted: Sequence[str], layers: dict[str, nn.Module]) -> list[str]:
+def _match_target_parameters(wanted: Sequence[str], layers: dict[str, nn.Module]) -> list[str]:
+    """Return the full names of the parameters that --lora_target_parameters names. Raises if a name matches none."""
     if tuple(wanted) == NO_PARAMETERS:
         return []
     bare = [
@@ -130,7 +135,7 @@ def _named_parameters(wanted: Sequence[str], layers: dict[str, nn.Module]) -> li
 
 
 def _is_bypassed(name: str, model: Any) -> bool:
-    """peft refuses the layers whose weights some state-space models hand to a fused kernel."""
+    """Return whether a state-space model uses this layer's weight without calling it, so that no adapter would act."""
     from peft import LoraConfig
     from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 
@@ -141,22 +146,24 @@ def _is_bypassed(name: str, model: Any) -> bool:
     return is_read_directly(name)
 
 
-def _as_layers(stack: str) -> list[str]:
+def _layer_aliases(stack: str) -> list[str]:
+    """Return the layer names that stand for a stack: for gate_up_proj, itself, gate_proj and up_proj."""
     path, _, matrix = stack.rpartition(".")
-    return [f"{path}.{layer}" for layer in (matrix, *_JOINED.get(matrix, ()))]
+    return [f"{path}.{layer}" for layer in (matrix, *_FUSED.get(matrix, ()))]
 
 
-def _kind(name: str) -> str:
-    """A weight's name inside its block."""
+def _name_in_block(name: str) -> str:
+    """Return a weight's name inside its block, such as mlp.up_proj."""
     return re.sub(r"^.*?\.\d+\.|\.weight$", "", name)
 
 
-def _endings(chosen: Sequence[str], names: Iterable[str]) -> list[str]:
-    taken = {ending for name in set(names).difference(chosen) for ending in _all_endings(name)}
-    return sorted({next((each for each in _all_endings(name) if each not in taken), name) for name in chosen})
+def _unique_suffixes(chosen: Sequence[str], names: Iterable[str]) -> list[str]:
+    """Return, for each of `chosen`, its shortest dotted suffix that no other of `names` has."""
+    taken = {suffix for name in set(names).difference(chosen) for suffix in _suffixes(name)}
+    return sorted({next((each for each in _suffixes(name) if each not in taken), name) for name in chosen})
 
 
-def _all_endings(name: str) -> list[str]:
-    """Shortest first."""
+def _suffixes(name: str) -> list[str]:
+    """Return c, b.c and a.b.c for a.b.c."""
     parts = name.split(".")
     return [".".join(parts[start:]) for start in reversed(range(len(parts)))]

@@ -147,7 +147,7 @@ def test_one_rank_a_node_hashes_and_nodes_must_agree(config, tmp_path):
 def test_a_slow_read_shows_its_progress_through_every_shard(tmp_path, monkeypatch, caplog):
     tiny_model().save_pretrained(tmp_path / "sharded", max_shard_size="100KB")
     shards = list((tmp_path / "sharded").glob("*.safetensors"))
-    monkeypatch.setattr(fetch, "_WORTH_A_LINE", 0)
+    monkeypatch.setattr(fetch, "_MIN_BYTES_TO_LOG", 0)
     monkeypatch.setattr(fetch, "_SECONDS_BETWEEN_LINES", 0)
     caplog.set_level(logging.INFO)
     fetch.fetch_weights(str(tmp_path / "sharded"))

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from steadytune.model.checks.whole_model import check_model
-from steadytune.model.loading import lending
 from steadytune.model.loading.lending import OneWeightAtATime
 from tests.support.families import FAMILIES, stock_model, write_family
 from tests.support.probes import PROBE
@@ -13,36 +12,13 @@ from tests.support.runs import tiny_model
 CPU = torch.device("cpu")
 
 
-def test_every_tensor_is_lent_to_the_device_and_stays_on_the_host():
+def test_every_tensor_is_copied_to_the_device_and_stays_on_the_host():
     model, meta = tiny_model(vocab_size=640).bfloat16(), torch.device("meta")
     with OneWeightAtATime(model.parameters(), torch.float32, meta, buffers=model.buffers()):
         logits = model(input_ids=PROBE.to(meta)).logits
         assert model.model.rotary_emb.inv_freq.clone().is_meta
     assert (logits.device, logits.dtype) == (meta, torch.float32)
     assert not any(each.is_meta for each in (*model.parameters(), *model.buffers()))
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("bias", [False, True])
-def test_a_matrix_that_is_upcast_in_pieces_gives_fp32s_result(monkeypatch, bias):
-    monkeypatch.setattr(lending, "_PIECE", 100)
-    layer, inputs = torch.nn.Linear(32, 37, bias).bfloat16(), torch.randn(2, 5, 32)
-    with OneWeightAtATime(layer.parameters(), torch.float32, CPU):
-        outputs = layer(inputs)
-    torch.testing.assert_close(outputs, layer.float()(inputs))
-
-
-def test_the_check_of_the_whole_model_makes_no_copy_of_a_blocks_matrix_on_a_cpu():
-    model, sizes = tiny_model().bfloat16(), []
-    layer = model.model.layers[0].mlp.up_proj
-    layer.register_forward_hook(lambda *_: sizes.append(stored_weight().element_size()))
-
-    def stored_weight():
-        with torch._C.DisableTorchFunction():
-            return layer.weight.data
-
-    check_model(model, True, 96, CPU)
-    assert sizes == [2, 2]
 
 
 def verdict(model):

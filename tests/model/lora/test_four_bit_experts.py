@@ -111,7 +111,7 @@ def test_many_4_bit_experts_share_the_default_rank(config, tmp_path, capsys):
     base = write_family(tmp_path / "base", "qwen3_moe", num_experts=32, num_hidden_layers=1, moe_intermediate_size=8)
     config = replace(config, model_name_or_path=base, max_steps=1)
     steadytune.train(config)
-    assert "rank 8 in each expert" in capsys.readouterr().out
+    assert "rank 8 for each of the 32 experts" in capsys.readouterr().out
     adapted = PeftModel.from_pretrained(stock_model(base, "qwen3_moe"), config.output_dir)
     assert {layer.scaling["default"] for layer in adapted.modules() if hasattr(layer, "lora_A")} == {2.0}
     tensors = load_file(Path(config.output_dir, "adapter_model.safetensors"))
