@@ -15,12 +15,12 @@ from ..file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..model.architecture import skeleton
 from ..model.families.wrappers import is_renamed_by_causal_loader
 from ..model.loading.fingerprint import BaseModelRef
-from ..model.loading.lending import Overrides
 from ..model.lora.adapter_weights import BASE_FLAGS
 from ..model.lora.experts import stacked_experts
 from ..model.lora.four_bit import nf4_round_trip, prequantized_weights, quantized_layers
 from ..model.lora.targets import is_named
 from ..model.parameters import trains_in_full
+from .probe import Overrides
 from .weights import Tensors, require_finite
 
 # Written even at their defaults, for the servers that read adapter_config.json without peft.
@@ -59,13 +59,11 @@ def _with_full_target_names(lora_config: Any, model: Any) -> Any:
     return full
 
 
-def write_adapter_weights(
-    folder: Path, peft_model: Any, weights: Tensors, dtype: torch.dtype, base: BaseModelRef
-) -> None:
-    """Write `weights`, which have the parameter names of `peft_model`, to adapter_model.safetensors in `dtype`."""
+def write_adapter_weights(folder: Path, model: Any, weights: Tensors, dtype: torch.dtype, base: BaseModelRef) -> None:
+    """Write `weights`, which have the parameter names of the peft `model`, to adapter_model.safetensors in `dtype`."""
     from peft import get_peft_model_state_dict
 
-    tensors = get_peft_model_state_dict(peft_model, state_dict=dict(weights), save_embedding_layers=False)
+    tensors = get_peft_model_state_dict(model, state_dict=dict(weights), save_embedding_layers=False)
     # Weights of the base itself, which the adapter replaces. peft loads them under the names that they have here.
     tensors |= {name: value for name, value in weights.items() if ".default" not in name}
     tensors = {name: require_finite(name, value.to(dtype)) for name, value in tensors.items()}
@@ -91,6 +89,7 @@ class AdaptedModel:
     """
 
     def __init__(self, model: Any, lora_config: Any, weights: Tensors, overrides: Overrides) -> None:
+        """Wrap `model` with peft, and set the adapter's parameters to `weights`."""
         from peft import get_peft_model
         from peft.tuners.tuners_utils import BaseTunerLayer
 

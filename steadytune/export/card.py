@@ -173,6 +173,7 @@ def is_local_path(name: str) -> bool:
 
 
 def _strip_local_dirs(name: str) -> str:
+    """Return the last part of a local path, and any other name as it is."""
     return Path(name).name if is_local_path(name) else name
 
 

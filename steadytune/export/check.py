@@ -59,7 +59,7 @@ class Checker:
         except RunError:
             raise
         except Exception as error:  # Code that needs a GPU can fail in any way without one.
-            warn_unchecked(f"the model does not run on the CPU ({with_type(error)})")
+            _warn_unchecked(f"the model does not run on the CPU ({with_type(error)})")
             return None
 
     def adapter_reference(self, lora_config: Any, weights: Tensors) -> tuple[Reference | None, Gain | None]:
@@ -110,7 +110,7 @@ class Checker:
         # peft computes with these parts in the base's dtype, and not beside it in fp32.
         parts = (lora_config.target_parameters, lora_config.modules_to_save, lora_config.trainable_token_indices)
         uses_base_dtype = any(parts) or lora_config.bias != "none"
-        is_rounded = staged.dtype.itemsize < 4 or (uses_base_dtype and base_dtype.itemsize < 4)
+        is_rounded = staged.dtype != torch.float32 or (uses_base_dtype and loses_precision(base_dtype, torch.float32))
         if loses_precision(base_dtype, staged.dtype):
             staged = staged._replace(dtype=base_dtype)
         try:
@@ -128,7 +128,7 @@ class Checker:
             if self.base.is_intact(self.assets.config):
                 raise
         # The adapter is whole without its base, which may go or change while a run trains.
-        warn_unchecked(f"{self.base.name} no longer holds the model that the adapter was trained on")
+        _warn_unchecked(f"{self.base.name} no longer holds the model that the adapter was trained on")
         return 0.0
 
     def _load_base(self) -> ModelRunner:
@@ -144,14 +144,14 @@ class Checker:
             return None
         gc.collect()
         if self._stacked_expert_bytes(staged) > available_bytes():  # The system would kill the run, weights and all.
-            warn_unchecked("the host has no room for a second copy of the experts")
+            _warn_unchecked("the host has no room for a second copy of the experts")
             return None
         try:
             model = staged.loader.load(staged.path, self.base.cache_dir, self.device)
         except Exception as error:  # Whatever stops a model here would stop it in the user's hands.
             # transformers reports running out of memory while it quantizes as a plain RuntimeError.
             if staged.loader.four_bit and self.device != CPU:
-                warn_unchecked(f"the GPU could not load the base again beside the run's ({with_type(error)})")
+                _warn_unchecked(f"the GPU could not load the base again beside the run's ({with_type(error)})")
                 return None
             raise _failed_check_error(staged, f"it does not load ({with_type(error)})") from None
         export = ModelRunner(model, self.batch, self.device)
@@ -193,7 +193,7 @@ def tokenizes_as_trained(folder: Path, assets: ModelAssets, trust_remote_code: b
     return exported.encode(text) == trained.encode(text)
 
 
-def warn_unchecked(reason: str) -> None:
+def _warn_unchecked(reason: str) -> None:
     logger.warning("What the export computes is not checked, because %s.", reason)
 
 
@@ -204,7 +204,7 @@ def _can_run(export: ModelRunner, reference: Reference, staged: StagedExport) ->
     except Exception as error:
         if reference.on_cpu:
             raise _failed_check_error(staged, f"it does not run ({with_type(error)})") from None
-        warn_unchecked(f"the model does not run on the CPU ({with_type(error)})")
+        _warn_unchecked(f"the model does not run on the CPU ({with_type(error)})")
         return False
     return True
 

@@ -14,8 +14,8 @@ import torch
 from ..checkpoint.destination import Destination
 from ..errors import RunError, one_line
 from ..model.assets import ModelAssets
+from ..model.loading import load
 from ..model.loading.fingerprint import BaseModelRef
-from ..model.loading.load import unused_tensors
 from ..model.loading.quantized import stock_libraries_can_load
 from ..model.parameters import tied_names
 from .adapter import AdaptedModel, qlora_overrides, write_adapter_config, write_adapter_weights
@@ -52,18 +52,18 @@ class Exporter:
     ) -> Notes:
         """Export a whole model, with the trained parameters from `weights`. `model` need hold no weights."""
 
-        def write(staging: Path, dtype: torch.dtype) -> None:
+        def write_files(staging: Path, dtype: torch.dtype) -> None:
             self.assets.with_dtype(dtype).write(staging)
             write_weights(staging, model, dtype, shapes, weights, constants, self.base.tensor_names or {})
 
         is_rounded = loses_precision(self.dtype or self.assets.config.dtype, trained_in)
         gain = self.checker.measure_gain(reference, shapes, weights) if reference and is_rounded else None
-        return self._publish_model(folder, write, reference, gain)
+        return self._publish_model(folder, write_files, reference, gain)
 
     def write_merged(self, folder: Destination, lora_config: Any, weights: Tensors) -> Notes:
         """Export the base with the adapter's `weights` merged in, as a whole model."""
 
-        def write(staging: Path, dtype: torch.dtype) -> None:
+        def write_files(staging: Path, dtype: torch.dtype) -> None:
             try:
                 self._write_merged_files(staging, dtype, lora_config, weights)
             except (ValueError, RuntimeError) as error:
@@ -71,7 +71,7 @@ class Exporter:
 
         reference, gain = self.checker.adapter_reference(lora_config, weights)
         is_rounded = loses_precision(self.dtype or self.assets.config.dtype, torch.float32)
-        return self._publish_model(folder, write, reference, gain if is_rounded else None)
+        return self._publish_model(folder, write_files, reference, gain if is_rounded else None)
 
     def write_adapter(
         self, folder: Destination, model: Any, weights: Tensors, reference: Reference | None, merged: bool = False
@@ -94,11 +94,11 @@ class Exporter:
             staged = StagedExport(staging, folder.path, loader, dtype)
             lost = self.checker.check_adapter(staged, reference, lora_config, weights)
             if lost > MAX_SHARE_LOST and dtype != torch.float32:
-                notes["Precision"] = f"{_rounding_note(dtype, lost)} {_ADVICE}"
+                notes["Precision"] = f"{_loss_note(dtype, lost)} {_ADVICE}"
             elif lost > MAX_SHARE_LOST:
                 loader = loader.with_arguments(dtype="torch.float32")
                 advice = "Load the adapter's base in float32, as its card does."
-                notes["Precision"] = f"{advice} {_rounding_note(config.dtype, lost)}"
+                notes["Precision"] = f"{advice} {_loss_note(config.dtype, lost)}"
             adds_tokens = config.get_text_config().vocab_size > base.vocabulary
             notes["Serving"] = adapter_serving_advice(lora_config, base, adds_tokens, merged)
             self._write_card(staging, folder, base, loader, notes)
@@ -113,6 +113,7 @@ class Exporter:
             write_weights(staging, model, dtype, _shapes(model), model.get_parameter, _constants(model), names)
 
     def _write_merged_files(self, staging: Path, dtype: torch.dtype, lora_config: Any, weights: Tensors) -> None:
+        """Load the base, and write its files to `staging` with the adapter merged in, untying the head if need be."""
         gc.collect()  # peft's wrappers hold a base in cycles, so one that was loaded for a check may still be there.
         assets, model = self.assets.with_dtype(dtype), self.base.load(self.assets.config)
         # Taken first, since the adapter renames the model's parts.
@@ -146,11 +147,9 @@ class Exporter:
             staged = StagedExport(staging, folder.path, loader, dtype)
             lost = self.checker.check_model(staged, reference, gain, dtype_is_final=bool(self.dtype))
             if lost > MAX_SHARE_LOST and self.dtype:
-                notes["Precision"] = f"{_rounding_note(dtype, lost)} {_ADVICE}"
+                notes["Precision"] = f"{_loss_note(dtype, lost)} {_ADVICE}"
             elif lost > MAX_SHARE_LOST:
-                notes["Precision"] = (
-                    f"The whole model is in float32. {_rounding_note(dtype, lost)} {SERVING_IN_FLOAT32}"
-                )
+                notes["Precision"] = f"The whole model is in float32. {_loss_note(dtype, lost)} {SERVING_IN_FLOAT32}"
                 dtype = torch.float32
                 shutil.rmtree(staging)
                 staging.mkdir()
@@ -168,7 +167,8 @@ class Exporter:
             (staging / CARD).write_text(card_text(facts, self.assets, base, loader, notes.values()), encoding="utf-8")
 
 
-def _rounding_note(dtype: torch.dtype, lost: float) -> str:
+def _loss_note(dtype: torch.dtype, lost: float) -> str:
+    """Return the sentence that says what share of the run's gain rounding to `dtype` loses."""
     return f"Rounding to {str(dtype).removeprefix('torch.')} loses about {lost:.0%} of what the run gained."
 
 
@@ -179,5 +179,4 @@ def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
 def _constants(model: Any) -> dict[str, torch.Tensor]:
     """Return the tensors of a freshly loaded base that are no parameters: saved buffers and unused tensors."""
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    buffers = {name: value for name, value in model.state_dict().items() if name not in parameters}
-    return buffers | unused_tensors(model)
+    return {name: value for name, value in load.constants(model).items() if name not in parameters}

@@ -103,7 +103,7 @@ def _export_whole(
 ) -> Notes:
     """Export the checkpoint of a full fine-tune, checked against its weights in the dtype that they trained in."""
 
-    def as_trained(name: str) -> torch.Tensor:
+    def read_weight(name: str) -> torch.Tensor:
         return state.weight(name).to(trained_in)
 
     config = copy.deepcopy(exporter.assets.config)
@@ -114,7 +114,7 @@ def _export_whole(
     reference = None
     if batch := exporter.checker.batch:
         model.load_state_dict(constants, strict=False, assign=True)
-        overrides = {model.get_parameter(name): partial(as_trained, name) for name in state.shapes}
+        overrides = {model.get_parameter(name): partial(read_weight, name) for name in state.shapes}
         reference = exporter.checker.compute_reference(ModelRunner(model, batch, overrides=overrides))
         if reference and trained_in != torch.float32:  # The export is of the optimizer's own weights, which are finer.
             reference = replace(reference, exact=False)

@@ -55,7 +55,7 @@ def export_run(
         checker.gain_limit = abs(facts.state.first_probe_loss - float(reference.outputs.losses.mean()))
     exporter = Exporter(prepared.assets, prepared.base, facts, checker, export_dtype(config.export_dtype))
 
-    def write(weights: Weights) -> Notes:
+    def write_export(weights: Weights) -> Notes:
         model, shapes, constants = prepared.model, prepared.shapes, prepared.constants
         if prepared.adapter is None:
             return exporter.write_model(out, model, shapes, weights, constants, reference, DTYPES[config.precision])
@@ -67,7 +67,7 @@ def export_run(
                 notes["Precision"] = f"{notes.get('Precision', '')} {merge_notes['Precision']}".strip()
         return notes
 
-    return _write_on_rank_zero(write, prepared, engine, world)
+    return _write_on_rank_zero(write_export, prepared, engine, world)
 
 
 @contextmanager
@@ -85,11 +85,11 @@ def _as_run_error() -> Iterator[None]:
 def outputs_in_engine(batch: Probe, engine: Engine, world: World, config: Config, objective: Objective) -> Reference:
     """Run the engine's model on the batch, and return its outputs. Every rank calls this."""
 
-    def forward(ids: torch.Tensor) -> torch.Tensor:
+    def row_logits(ids: torch.Tensor) -> torch.Tensor:
         with objective.own_attention():
             return objective.inner(input_ids=ids[None].to(world.device), use_cache=False).logits[0]
 
-    outputs = batch.reduce_logits(engine.infer(partial(forward, ids)) for ids in batch.ids)
+    outputs = batch.reduce_logits(engine.infer(partial(row_logits, ids)) for ids in batch.ids)
     # bitsandbytes may multiply in 16 bits, whatever the run's precision.
     is_rounded = config.precision != "fp32" or config.q_lora or torch.backends.cuda.matmul.allow_tf32
     return Reference(outputs, exact=not is_rounded, on_cpu=world.device.type == "cpu")

@@ -1,6 +1,6 @@
 """The fixed batch that an export is checked on, and the means to run a model on it in place."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.rnn import pad_sequence
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from ..data.examples import Example, Examples
 from ..data.read.tokens import IGNORED
@@ -19,7 +21,9 @@ from ..model.assets import ModelAssets
 from ..model.kernels.linear import dequantized
 from ..model.kernels.recurrent import without_libraries
 from ..model.kernels.replacing import Forwards, forwards_replaced
-from ..model.loading.lending import OneWeightAtATime, Overrides
+
+# For some of a model's parameters, a function that gives the value to compute with instead.
+Overrides = Mapping[torch.Tensor, Callable[[], torch.Tensor]]
 
 CPU = torch.device("cpu")
 SENTENCE = (
@@ -128,18 +132,41 @@ class ModelRunner:
 def compute_logits(
     model: Any, ids: torch.Tensor, overrides: Overrides, dtype: torch.dtype = torch.float32, device: torch.device = CPU
 ) -> torch.Tensor:
-    """Compute the logits on `device`, one weight at a time.
+    """Return the model's logits, (rows, positions, vocabulary), computed on `device` one weight at a time.
 
-    The model runs on eager attention, since the others leave out soft-capping, and on no library's recurrent
-    or 4-bit kernel.
+    It uses eager attention, since the others leave out soft-capping, and no library's recurrent or 4-bit kernel.
     """
     model.eval().config._attn_implementation = "eager"
     four_bit = [each for each in model.modules() if isinstance(each, nn.Linear) and hasattr(each.weight, "quant_state")]
     forwards: Forwards = {layer: partial(_dequantized_linear, layer) for layer in four_bit}
-    weights = [each for each in model.parameters() if not hasattr(each, "quant_state")]
-    upcasting = OneWeightAtATime(weights, dtype, device, overrides, model.buffers())
+    upcasting = _OneWeightAtATime(model, overrides, dtype, device)
     with torch.no_grad(), without_libraries(model), forwards_replaced(forwards), upcasting:
         return model(input_ids=ids.to(device), use_cache=False).logits
+
+
+class _OneWeightAtATime(TorchFunctionMode):
+    """Hands each operation its weights on `device` and in `dtype`, and keeps none of them. For use without gradients.
+
+    So the model itself can stay mapped from its files in 16 bits, or with `overrides` hold no weights at all.
+    """
+
+    def __init__(self, model: Any, overrides: Overrides, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self._weights = {each for each in model.parameters() if not hasattr(each, "quant_state")}
+        self._buffers = set(model.buffers())  # They keep their own dtype.
+        self._overrides, self._dtype, self._device = overrides, dtype, device
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Call `function` with the model's tensors among its arguments moved to the device, and weights cast."""
+        args, kwargs = tree_map_only(torch.Tensor, self._move_and_cast, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def _move_and_cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor not in self._weights:
+            return tensor.to(self._device) if tensor in self._buffers else tensor
+        value = self._overrides[tensor]() if tensor in self._overrides else tensor
+        moved = value.to(self._device)  # One call that also changed the dtype would convert on the host.
+        return moved.to(self._dtype) if moved.is_floating_point() else moved
 
 
 def _dequantized_linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:

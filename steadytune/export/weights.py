@@ -46,6 +46,7 @@ def write_weights(
         stored_as[name].append(stored)
 
     def to_stored_format(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Rename, split or join the model's tensors into those that its files hold."""
         named = {stored: tensor for name, tensor in tensors.items() for stored in stored_as[name]}
         return named or revert_weight_conversion(model, tensors)
 

@@ -149,7 +149,7 @@ def test_a_model_that_needs_a_gpu_goes_unchecked(monkeypatch):
         assert inputs[0].is_cuda
 
     reasons, model, checker = [], tiny_model(vocab_size=640), Checker(None, None, SENTENCE)
-    monkeypatch.setattr(check, "warn_unchecked", reasons.append)
+    monkeypatch.setattr(check, "_warn_unchecked", reasons.append)
     expected = checker.compute_reference(ModelRunner(model, SENTENCE))
     model.lm_head.register_forward_pre_hook(needs_a_gpu)
     with pytest.raises(RunError, match="it does not run"):  # It ran on the CPU as it was trained.
@@ -164,7 +164,7 @@ def test_a_4_bit_base_that_the_gpu_cannot_load_again_goes_unchecked(monkeypatch)
         raise RuntimeError("We encountered some issues during automatic conversion of the weights.")
 
     reasons, expected = [], Reference(None, exact=False, on_cpu=False)
-    monkeypatch.setattr(check, "warn_unchecked", reasons.append)
+    monkeypatch.setattr(check, "_warn_unchecked", reasons.append)
     check_on("cuda", None, expected, load)
     assert len(reasons) == 1
     with pytest.raises(RunError, match="it does not load"):
@@ -254,6 +254,15 @@ def test_the_check_computes_in_fp32_and_upcasts_no_weight_for_good():
     assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
     assert model.dtype == torch.bfloat16
     torch.testing.assert_close(logits, model.float()(PROBE).logits)
+
+
+def test_every_tensor_is_copied_to_the_device_and_stays_on_the_host():
+    model, meta = tiny_model(vocab_size=640).bfloat16(), torch.device("meta")
+    with probe._OneWeightAtATime(model, {}, torch.float32, meta):
+        logits = model(input_ids=PROBE.to(meta)).logits
+        assert model.model.rotary_emb.inv_freq.clone().is_meta
+    assert (logits.device, logits.dtype) == (meta, torch.float32)
+    assert not any(each.is_meta for each in (*model.parameters(), *model.buffers()))
 
 
 @pytest.mark.full

@@ -116,6 +116,7 @@ def _list_added_tokens(files: dict[str, bytes], settings: dict[str, Any], tokeni
 
 
 def _set_special_tokens(settings: dict[str, Any], special_tokens: dict[str, str]) -> None:
+    """Write `special_tokens`, such as eos_token, into `settings`, and keep the entries that agree already."""
     for name, token in special_tokens.items():
         stated = settings.get(name)
         if (stated["content"] if isinstance(stated, dict) else stated) != token:

@@ -109,9 +109,4 @@ def constants(model: Any) -> dict[str, torch.Tensor]:
     frozen = {
         name: value.detach() for name, value in model.state_dict(keep_vars=True).items() if not value.requires_grad
     }
-    return frozen | unused_tensors(model)
-
-
-def unused_tensors(model: Any) -> dict[str, torch.Tensor]:
-    """Return the tensors in the base's files that the model has no place for, resized to its vocabulary."""
-    return model.stored_layout.unused_for(len(model.get_input_embeddings().weight))
+    return frozen | model.stored_layout.unused_for(len(model.get_input_embeddings().weight))

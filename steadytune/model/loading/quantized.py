@@ -113,10 +113,10 @@ def declared_fp8_blocks(settings: Mapping[str, Any]) -> Iterator[None]:
 
     stock = Fp8Dequantize._dequantize_one
 
-    def dequantize(self: Any, weight: torch.Tensor, scales: torch.Tensor, **options: Any) -> torch.Tensor:
+    def dequantize_one(self: Any, weight: torch.Tensor, scales: torch.Tensor, **options: Any) -> torch.Tensor:
         return stock(self, weight, _scales_of_equal_blocks(scales, weight.shape[-2:], block), **options)
 
-    with patch.object(Fp8Dequantize, "_dequantize_one", dequantize):
+    with patch.object(Fp8Dequantize, "_dequantize_one", dequantize_one):
         yield
 
 

@@ -73,6 +73,7 @@ def forwards(model: nn.Module, grouped: bool) -> Forwards:
 
 
 def _grouped_forward(experts: nn.Module, adapters: list[Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Run the experts and their adapters as grouped matmuls."""
     factors = {adapter.parameter_name: _lora_factors(adapter) for adapter in adapters}
     if kwargs:  # Each family has names of its own for the router's outputs.
         args = inspect.signature(type(experts).forward).bind(experts, *args, **kwargs).args[1:]

@@ -28,6 +28,7 @@ def quantized_layers(model: Any) -> dict[str, Any]:
 
 
 def prequantized_weights(model: Any) -> dict[str, FourBitWeight]:
+    """Return the packed weights of a base that was published in 4 bits, by layer, or {}."""
     return model.stored_layout.four_bit if hasattr(model, "stored_layout") else {}
 
 

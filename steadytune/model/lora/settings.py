@@ -133,14 +133,14 @@ def unlearnable_tokens(config: Config, model: Any, untrained: Sequence[int]) -> 
         given = read_settings(folder)
         targets, trained_tokens = given.target_modules, token_rows(given)
     _, head = _embedding_and_head_names(model)
-    return [] if _is_target(head, targets) else [token for token in untrained if token not in trained_tokens]
+    return [] if _matches_targets(head, targets) else [token for token in untrained if token not in trained_tokens]
 
 
 def _adapts_embedding_or_head(targets: str | Collection[str] | None, model: Any) -> bool:
-    return any(_is_target(name, targets) for name in _embedding_and_head_names(model))
+    return any(_matches_targets(name, targets) for name in _embedding_and_head_names(model))
 
 
-def _is_target(name: str, targets: str | Collection[str] | None) -> bool:
+def _matches_targets(name: str, targets: str | Collection[str] | None) -> bool:
     if isinstance(targets, str):  # peft takes a single string for a pattern.
         return bool(re.fullmatch(targets, name))
     return is_named(name, targets or ())

@@ -4,21 +4,9 @@ import pytest
 import torch
 
 from steadytune.model.checks.whole_model import check_model
-from steadytune.model.loading.lending import OneWeightAtATime
 from tests.support.families import FAMILIES, stock_model, write_family
-from tests.support.probes import PROBE
-from tests.support.runs import tiny_model
 
 CPU = torch.device("cpu")
-
-
-def test_every_tensor_is_copied_to_the_device_and_stays_on_the_host():
-    model, meta = tiny_model(vocab_size=640).bfloat16(), torch.device("meta")
-    with OneWeightAtATime(model.parameters(), torch.float32, meta, buffers=model.buffers()):
-        logits = model(input_ids=PROBE.to(meta)).logits
-        assert model.model.rotary_emb.inv_freq.clone().is_meta
-    assert (logits.device, logits.dtype) == (meta, torch.float32)
-    assert not any(each.is_meta for each in (*model.parameters(), *model.buffers()))
 
 
 def verdict(model):
