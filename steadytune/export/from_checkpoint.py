@@ -126,7 +126,7 @@ def _export_whole(
 
 
 def _layout_of_base(model: Any, base: BaseModelRef) -> StoredLayout:
-    """For a checkpoint that holds neither the base's names nor its unused tensors, if the base is still at hand."""
+    """Read the base's tensor names and unused tensors, for a checkpoint without them. Empty if the base is gone."""
     with suppress(OSError, ValueError, SafetensorError):
         place = {"cache_dir": base.cache_dir, "revision": base.revision, "local_files_only": True}
         if PretrainedConfig.get_config_dict(base.name, **place)[0].get("model_type") == model.config.model_type:

@@ -54,7 +54,7 @@ class ModelAssets:
 
     @classmethod
     def read(cls, folder: Path, trust_remote_code: bool, base: Sources, plain_text: bool) -> "ModelAssets":
-        """Those of the checkpoint in `folder`. `base` is needed only if `lacks_base_files(folder)`."""
+        """Read the assets of the checkpoint in `folder`. `base` is needed only if `lacks_base_files(folder)`."""
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         files = read_base_files(Sources(str(folder)), config.model_type)
@@ -134,7 +134,7 @@ class ModelAssets:
 
 
 def lacks_base_files(checkpoint: Path) -> bool:
-    """Whether a checkpoint's files came from `save_pretrained`, as in the first release, and not from the base.
+    """Return whether a checkpoint's files came from `save_pretrained`, as in the first release, and not from the base.
 
     `config_settings` always writes torch_dtype, and transformers 5 never does.
     """
@@ -142,7 +142,7 @@ def lacks_base_files(checkpoint: Path) -> bool:
 
 
 def _recovered(base: Sources, config: Any, tokenizer: Any, trust_remote_code: bool) -> BaseFiles | None:
-    """The files of the base, if it is still there and the checkpoint's vocabulary is its own, or an extension."""
+    """Return the base's own files, or None with a warning if it is gone or its vocabulary is not the checkpoint's."""
     # tokenizers raises a plain Exception for a damaged file.
     with suppress(Exception):
         options = {"cache_dir": base.cache_dir, "revision": base.revision, "trust_remote_code": trust_remote_code}

@@ -119,6 +119,7 @@ class BaseModelRef:
         return True
 
     def _matches(self, model: Any) -> bool:
+        """Return whether `model` has this base's weights: by the digest, or by the fingerprint if there is none."""
         if self.digest is None:
             return sample_fingerprint(model) == self.fingerprint
         return whole_digest(model, self.name, self.digest["rows"]) == self.digest
