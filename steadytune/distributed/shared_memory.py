@@ -13,6 +13,7 @@ import logging
 import os
 import pickle
 import re
+import resource
 import socket
 import sys
 import uuid
@@ -94,7 +95,10 @@ def _share(loaded: list[Any], open_files: ExitStack) -> _Handle:
     loaded.clear()
     gc.collect()  # A model has reference cycles.
 
-    _allow_more_open_files(open_files)
+    # A large model has more storages than the usual soft limit of 1,024 open files.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    open_files.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
     mappings, regions = _unchanged_file_mappings(), {}
     open_once = cache(lambda path: _path_for_other_ranks(open_files.enter_context(open(path, "rb"))))  # noqa: SIM115
     while storages:
@@ -119,7 +123,11 @@ def _attach(handle: _Handle) -> Any:
     regions, pickled = pickle.loads(Path(handle.path).read_bytes())
     map_once = cache(lambda path: torch.UntypedStorage.from_file(path, False, os.path.getsize(path)))
     storages = {key: map_once(path)[start:stop] for key, (path, start, stop) in regions.items()}
-    return _Unpickler(io.BytesIO(pickled), storages).load()
+
+    class Unpickler(pickle.Unpickler):
+        persistent_load = storages.__getitem__
+
+    return Unpickler(io.BytesIO(pickled)).load()
 
 
 class _Pickler(pickle.Pickler):
@@ -140,15 +148,6 @@ class _Pickler(pickle.Pickler):
             return None
         self._storages[id(value)] = value
         return id(value)
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, storages: dict[int, torch.UntypedStorage]) -> None:
-        super().__init__(file)
-        self._storages = storages
-
-    def persistent_load(self, key: int) -> torch.UntypedStorage:
-        return self._storages[key]
 
 
 def _rebuild_tensor(storage: Any, dtype: torch.dtype, view: tuple[Any, ...], attributes: Any) -> torch.Tensor:
@@ -186,12 +185,3 @@ def _write_memfd(name: str, content: Any, open_files: ExitStack) -> str:
 
 def _path_for_other_ranks(file: Any) -> str:
     return f"/proc/{os.getpid()}/fd/{file.fileno()}"
-
-
-def _allow_more_open_files(until: ExitStack) -> None:
-    """Raise the soft limit on open files, often 1,024, since a large model has more storages than that."""
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    until.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))

@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from types import FrameType
-from typing import NoReturn, Self
+from typing import Self
 
 from .world import World
 
@@ -60,11 +60,7 @@ def _end_on_second_signal(reader: socket.socket, numbers: list[signal.Signals]) 
             if first_at is None:
                 first_at = time.monotonic()
             elif time.monotonic() - first_at > _SAME_REQUEST_SECONDS:
-                _end(signal.Signals(received[0]))
-
-
-def _end(number: signal.Signals) -> NoReturn:
-    with suppress(OSError, ValueError):
-        print(f"Ended at once by a second signal, {number.name}. Saved checkpoints are intact.", file=sys.stderr)
-        sys.stderr.flush()
-    os._exit(128 + number)
+                with suppress(OSError, ValueError):
+                    message = f"Ended at once by a second signal, {signal.Signals(received[0]).name}."
+                    print(f"{message} Saved checkpoints are intact.", file=sys.stderr, flush=True)
+                os._exit(128 + received[0])

@@ -7,6 +7,7 @@ progress, and rank 0 answers with the state of the run.
 """
 
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -23,6 +24,12 @@ PEER_FAILED = "Another rank has failed or stopped answering. Saved checkpoints a
 HEAD_START = 10.0  # Seconds that other timeouts allow beyond this one, so that the message which names a rank wins.
 _BEAT, _GRACE = 1.0, 10.0  # Seconds. The grace lets a rank that is not stuck end by itself.
 _LEAST_BYTES = 1 << 14  # In one beat. Less is this thread's own reading, or a tracker's.
+# gloo raises a plain RuntimeError when another rank has gone.
+_LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|gloo.*(Broken pipe|Timed out)")
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
 
 
 class State(IntEnum):

@@ -20,13 +20,15 @@ from ..errors import UserError
 from ..memory.estimate import GB
 from ..model.checks.agreement import Disagreement
 from .findings import Finding
-from .speed import seconds_for
+from .kernels import seconds_for
 
 LINKS_FIX = (
     "Run again with NCCL_DEBUG=INFO. Between nodes, name the network in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME. "
     "Within one, try NCCL_P2P_DISABLE=1, and give a container more shared memory."
 )
 _TIMED_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
+FOLDER_FIX = "Give --output_dir a folder with free space that every rank can write to, at the same path on every node."
+_TIMED_BYTES = 32 << 20
 
 
 def check_links(world: World) -> Finding:
@@ -62,10 +64,6 @@ def _check_values(world: World) -> None:
     for name, (result, expected) in results.items():
         if not torch.equal(result, expected):
             raise Disagreement(f"{name} gave wrong values")
-
-
-FOLDER_FIX = "Give --output_dir a folder with free space that every rank can write to, at the same path on every node."
-_TIMED_BYTES = 32 << 20
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Whole tiny runs, held to the curve of plain training: each engine, resumes across engines, LoRA and QLoRA."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -90,9 +91,7 @@ class _Trial:
 
         self._world.on_rank_zero(write_inputs)
         run(replace(self._config, dry_run=True, dump_labels=str(self._labels)))
-        self._expected = self._world.on_rank_zero(
-            lambda: sample.plain_curve(sample.tiny_model(), self._labels, self._config)
-        )
+        self._expected = self._reference_curve(sample.tiny_model)
         first, last = self._expected.losses[0], self._expected.losses[-1]
         return Finding("ok", f"the reference's loss goes from {first:.3f} to {last:.3f} in {_STEPS} steps")
 
@@ -118,9 +117,7 @@ class _Trial:
         """From an adapter that stock peft made, so that both curves have the same start. The run merges it too."""
         name = "qlora" if four_bit else "lora"
         adapter = self._scratch / f"{name}-start"
-        expected = self._world.on_rank_zero(
-            lambda: sample.plain_curve(sample.adapted_model(adapter, four_bit), self._labels, self._config)
-        )
+        expected = self._reference_curve(partial(sample.adapted_model, adapter, four_bit))
         flags: dict[str, Any] = {"lora_weight_path": str(adapter), "merge_lora": True}
         precision = "fp32"
         if four_bit:  # bitsandbytes may multiply in 16 bits, whatever the run's precision.
@@ -129,6 +126,9 @@ class _Trial:
         difference = self._run(name, expected, **flags)
         detail = f"the loss is within {difference:.0e} of stock peft's in {precision}, and the adapter merges"
         return Finding("ok", detail, figures={precision: difference})
+
+    def _reference_curve(self, build_model: Callable[[], Any]) -> Curve:
+        return self._world.on_rank_zero(lambda: sample.plain_curve(build_model(), self._labels, self._config))
 
     def _run(self, folder: str, expected: Curve, **flags: Any) -> float:
         """Train, and return the largest relative difference from the reference's losses."""

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ..distributed.world import World, join_world
 from ..errors import RunError, UserError, one_line
 from ..report.console import quiet_libraries
-from . import cluster, engines, kernels, machine, speed
+from . import cluster, engines, kernels, machine
 from .findings import Anonymizer, Finding, Report
 
 
@@ -29,7 +29,7 @@ def examine(parts: Collection[str], output_dir: Path, json_path: Path, use_cpu: 
         report.world = world
         ranks = world.gather(machine.describe_rank(world.device))
         anonymize.add_hosts(rank["host"] for rank in ranks)
-        report.note("ranks", ranks)
+        report.content["ranks"] = ranks
         report.check("Device", partial(machine.check_device, ranks))
         report.check("Libraries", partial(machine.check_libraries, ranks))
         if "links" in parts and not report.check("Links", partial(cluster.check_links, world), cluster.LINKS_FIX):
@@ -38,15 +38,14 @@ def examine(parts: Collection[str], output_dir: Path, json_path: Path, use_cpu: 
             kernels.check_kernels(report)
         if "folder" in parts or "engines" in parts:
             with cluster.scratch(output_dir, world) as scratch:
-                usable = report.check(
-                    "Output folder", partial(cluster.check_folder, scratch, world), cluster.FOLDER_FIX
-                )
+                check_folder = partial(cluster.check_folder, scratch, world)
+                usable = report.check("Output folder", check_folder, cluster.FOLDER_FIX)
                 if "engines" in parts and usable:
                     engines.check_engines(report, scratch)
                 elif "engines" in parts:
                     report.add("Engines", Finding("skipped", "they need the output folder"))
         if "speed" in parts:
-            report.check("Speed at 7B's shape", partial(speed.check_speed, world), speed.FIX)
+            report.check("Speed at 7B's shape", partial(kernels.check_speed, world), kernels.FIX)
         report.finish()
 
 

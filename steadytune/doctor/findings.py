@@ -27,9 +27,17 @@ from ..errors import RunError, UserError, one_line
 from ..file_names import is_reserved
 from ..model import checks
 
+logger = logging.getLogger(__name__)
+
+Status = Literal["failed", "warning", "ok", "skipped"]
+
 _LIBRARY_FOLDER = re.compile(r'(?<=File ")[^"]*/(site-packages/|dist-packages/|(?=steadytune/))')  # In a traceback.
 _PATH = re.compile(r"""(?<![\w<>./])~?/[^\s"',:;]+""")
 _ADDRESS = re.compile(r"\b\d+(\.\d+){3}(?=\]?:\d)")
+_WORST_FIRST: tuple[Status, ...] = ("failed", "warning", "ok", "skipped")
+_LARGEST_REPORT = 1 << 26  # Bytes. A larger file is not read.
+_LONGEST_DETAIL, _LONGEST_LOG = 600, 8000  # Characters.
+_SLOWER = "Runs here are right, but slower than they could be. A kernel's own row says what it needs."
 
 
 class Anonymizer:
@@ -61,15 +69,6 @@ class Anonymizer:
         return text
 
 
-logger = logging.getLogger(__name__)
-
-Status = Literal["failed", "warning", "ok", "skipped"]
-_WORST_FIRST: tuple[Status, ...] = ("failed", "warning", "ok", "skipped")
-_LARGEST_REPORT = 1 << 26  # Bytes. A larger file is not read.
-_LONGEST_DETAIL, _LONGEST_LOG = 600, 8000  # Characters.
-_SLOWER = "Runs here are right, but slower than they could be. A kernel's own row says what it needs."
-
-
 @dataclass(frozen=True)
 class Finding:
     status: Status
@@ -85,7 +84,7 @@ class Report:
     def __init__(self, path: Path, world: World, about: dict[str, Any], timeout: float, anonymize: Anonymizer) -> None:
         self.world, self._timeout = world, timeout
         self._path, self._anonymize = path, anonymize
-        self._content: dict[str, Any] = {
+        self.content: dict[str, Any] = {
             "passed": False,
             "unfinished": None,
             "unfinished_fix": None,
@@ -99,7 +98,7 @@ class Report:
 
     def check(self, name: str, function: Callable[[], Finding], fix: str = "") -> bool:
         """Call it on every rank. `fix` is for an exception that `function` raises. Returns whether the check held."""
-        self._content |= {"unfinished": name, "unfinished_fix": fix}
+        self.content |= {"unfinished": name, "unfinished_fix": fix}
         self._save()
         began = time.monotonic()
         with self._speaking_up_if_slow(name, fix):
@@ -112,20 +111,17 @@ class Report:
         return finding.status != "failed"
 
     def add(self, name: str, finding: Finding, seconds: float = 0.0) -> None:
-        self._content["checks"].append({"name": name, **asdict(finding), "seconds": round(seconds, 2)})
-        self._content |= {"unfinished": None, "unfinished_fix": None}
+        self.content["checks"].append({"name": name, **asdict(finding), "seconds": round(seconds, 2)})
+        self.content |= {"unfinished": None, "unfinished_fix": None}
         self._save()
         _print_row(name, "FAILED" if finding.status == "failed" else finding.status, finding.detail)
         if finding.fix:
             _print_row("", "", f"Fix: {finding.fix}")
 
-    def note(self, key: str, value: Any) -> None:
-        self._content[key] = value
-
     def finish(self) -> None:
         """Raises the same error on every rank if a check has failed."""
-        failed = "; ".join(check["name"] for check in self._content["checks"] if check["status"] == "failed")
-        self._content["passed"] = not failed
+        failed = "; ".join(check["name"] for check in self.content["checks"] if check["status"] == "failed")
+        self.content["passed"] = not failed
         self._save()
         if failed:
             raise RunError(f"These checks failed: {failed}. For a bug report, attach {self._path}.", on_every_rank=True)
@@ -155,7 +151,7 @@ class Report:
         if not self.world.is_rank_zero:
             return
         try:
-            self._path.write_text(json.dumps(self._anonymize(self._content), indent=2) + "\n")
+            self._path.write_text(json.dumps(self._anonymize(self.content), indent=2) + "\n")
         except OSError as error:
             raise UserError(f"Cannot write {self._path}: {error.strerror}. Name another file with --json.") from None
 

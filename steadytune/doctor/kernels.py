@@ -1,16 +1,29 @@
-"""Each kernel against its reference, by the checks that a run makes as it starts."""
+"""Each kernel against its reference, by the checks that a run makes as it starts.
 
+Times the forward and backward pass of a few blocks of a 7B model, against the device's own matrix rate.
+"""
+
+import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from ..data.batching.pack import make_pack
+from ..data.examples import Example
+from ..distributed.world import World
 from ..model.checks.agreement import Disagreement
-from ..model.checks.attention import check_kernel
-from ..model.checks.fusion import check_fused_kernel
+from ..model.checks.attention import check_kernel, choose_kernel
+from ..model.checks.fusion import check_fused_kernel, kernels_of, sound_kernels
+from ..model.families import PLAIN_MODEL_TYPE
 from ..model.kernels import attention, fused
 from ..model.kernels.attention import Call, Kernel, Options
+from ..model.objective import ForwardMode, Objective
 from ..model.parameters import DTYPES
+from ..model.transform import replace_forwards
 from .findings import Finding, Report
 from .machine import installed_version
 from .sample import half_precision, tiny_model
@@ -21,6 +34,27 @@ _FALLS_BACK = "Runs leave this kernel out, so they are right and slower."
 _TRITON_FIX = "Triton needs a C compiler, Python's headers, and the version of triton that torch asks for."
 _TORCH_FIX = "Reinstall the torch of requirements.txt."
 _FLASH_FIX = "Build flash-attn for this torch: pip install --force-reinstall --no-deps --no-build-isolation flash-attn"
+FIX = "This needs about 5 GB of GPU memory. See with nvidia-smi whether another process holds it."
+_TIMED_BLOCKS, _EXAMPLES, _REPEATS = 2, 2, 5
+_VOCABULARY = 128  # So small that the embedding and the head take no time.
+_SLOW_RANK = 0.8  # Of the fastest rank's speed.
+
+
+class Shape(NamedTuple):
+    hidden: int
+    inner: int
+    heads: int
+    blocks: int
+    length: int  # Of an example.
+
+    @property
+    def block_flops(self) -> int:
+        """For one token, forward and backward. A token attends to half of its example, on average."""
+        weights = 4 * self.hidden**2 + 3 * self.hidden * self.inner
+        return 6 * weights + 6 * self.hidden * self.length
+
+
+SHAPES = {"cuda": Shape(hidden=4096, inner=11008, heads=32, blocks=32, length=2048)}  # A CPU would take minutes.
 
 
 def check_kernels(report: Report) -> None:
@@ -60,3 +94,77 @@ def _in_each(precisions: list[str], check: Callable[[torch.dtype], None]) -> Fin
         except Disagreement as disagreement:
             raise Disagreement(f"wrong results in {precision}: {disagreement}") from None
     return Finding("ok", f"outputs and gradients match the reference in {' and '.join(precisions)}")
+
+
+def check_speed(world: World) -> Finding:
+    if world.device.type not in SHAPES:
+        return Finding("skipped", "it needs a GPU")
+    shape, precision = SHAPES[world.device.type], half_precision(world.device)
+    with world.together():
+        own = _measure(shape, world.device, DTYPES[precision])
+    ranks = world.gather(own)
+    speeds = [figures["tokens_per_second"] for figures in ranks]
+    slowest = speeds.index(min(speeds))
+    figures = ranks[slowest]
+    detail = (
+        f"{figures['tokens_per_second']:,.0f} tokens/s a rank through {shape.blocks} blocks in {precision}, "
+        f"{figures['share_of_matrix_rate']:.0%} of the matrix rate of {figures['matrix_flops'] / 1e12:.3g} TFLOP/s"
+    )
+    if min(speeds) < _SLOW_RANK * max(speeds):
+        fix = "Every step waits for this rank. Look at its GPU's clocks, heat and other processes with nvidia-smi."
+        detail = f"rank {slowest} has {min(speeds) / max(speeds):.0%} of the best speed: {detail}"
+        return Finding("warning", detail, fix, figures)
+    return Finding("ok", detail, figures=figures)
+
+
+def _measure(shape: Shape, device: torch.device, dtype: torch.dtype) -> dict[str, float]:
+    objective, tokens = _blocks(shape, device, dtype), _EXAMPLES * shape.length
+    rows = np.random.default_rng(0).integers(_VOCABULARY, size=(_EXAMPLES, shape.length))
+    pack = make_pack([Example(0, row, row) for row in rows], share=False).to(device)
+
+    def forward_and_backward() -> None:
+        objective.zero_grad()
+        (objective(pack, 1 / tokens) / tokens).backward()
+
+    block_seconds = seconds_for(forward_and_backward, device) / _TIMED_BLOCKS
+    left = torch.randn(tokens, shape.hidden, device=device, dtype=dtype)
+    right = torch.randn(shape.inner, shape.hidden, device=device, dtype=dtype)
+    matrix_flops = 2 * tokens * shape.hidden * shape.inner / seconds_for(lambda: left @ right.t(), device)
+    return {
+        "tokens_per_second": tokens / (block_seconds * shape.blocks),
+        "matrix_flops": matrix_flops,
+        "share_of_matrix_rate": tokens * shape.block_flops / block_seconds / matrix_flops,
+    }
+
+
+def _blocks(shape: Shape, device: torch.device, dtype: torch.dtype) -> Objective:
+    """On the kernels that a run would take on this device."""
+    settings = AutoConfig.for_model(
+        PLAIN_MODEL_TYPE,
+        vocab_size=_VOCABULARY,
+        hidden_size=shape.hidden,
+        intermediate_size=shape.inner,
+        num_attention_heads=shape.heads,
+        num_hidden_layers=_TIMED_BLOCKS,
+    )
+    with device:
+        model = AutoModelForCausalLM.from_config(settings, dtype=dtype).train()
+    size, alone = settings.head_dim, World(device=device)
+    call = attention.Call(shape.heads, shape.heads, size, size, attention.Options(size**-0.5))
+    kernel = choose_kernel(bool(installed_version("flash-attn")), [call], alone, dtype)
+    kernels = sound_kernels(model, kernels_of(model, device), alone, dtype)
+    mode = ForwardMode(packed=True, kernel=kernel, fused=kernels)
+    replace_forwards(model, mode, device)
+    return Objective(model, mode)
+
+
+def seconds_for(work: Callable[[], object], device: torch.device) -> float:
+    """The mean of a few calls, after one that compiles kernels and opens connections."""
+    backend = torch.get_device_module(device)
+    work()
+    backend.synchronize(device)
+    began = time.perf_counter()
+    for _ in range(_REPEATS):
+        work()
+    backend.synchronize(device)
+    return (time.perf_counter() - began) / _REPEATS

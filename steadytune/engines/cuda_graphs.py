@@ -22,6 +22,9 @@ _MOST_GRAPHS = 64  # Each takes tens of megabytes. Packs of further shapes run p
 
 # Takes a pack on the device, adds to gradients that stay in place, and returns the loss.
 Pass = Callable[[Pack], torch.Tensor]
+_SHORTEST = 16  # Tokens. Examples are cut no shorter for the check, whatever the data has.
+_SAMPLE = 1 << 16  # Elements of each flat tensor of gradients that are compared.
+_LOSS_ROUNDING, _GRADIENT_ROUNDING = 5e-3, 3e-2  # Attention's backward pass adds in no fixed order.
 
 
 class CudaGraphs:
@@ -110,11 +113,6 @@ class Replayer:
 
 def _shapes(pack: Pack) -> tuple[torch.Size, ...]:
     return tuple(tensor.shape for tensor in pack.tensors().values())
-
-
-_SHORTEST = 16  # Tokens. Examples are cut no shorter for the check, whatever the data has.
-_SAMPLE = 1 << 16  # Elements of each flat tensor of gradients that are compared.
-_LOSS_ROUNDING, _GRADIENT_ROUNDING = 5e-3, 3e-2  # Attention's backward pass adds in no fixed order.
 
 
 def packs_of_one_shape(size: int, longest: int, vocabulary: int, share: bool) -> tuple[Pack, Pack]:

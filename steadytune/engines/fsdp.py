@@ -4,7 +4,6 @@ import math
 import os
 import socket
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,8 +23,6 @@ from .torch_engine import TorchEngine
 
 
 class FsdpEngine(TorchEngine):
-    recovery = None
-
     def _place(self) -> None:
         world = self._world
         with world.together():
@@ -67,9 +64,6 @@ class FsdpEngine(TorchEngine):
     def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
         with optimizer_threads(self._layout.offload_optimizer):
             return super().update(loss, learning_rate)
-
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext()  # Weights are gathered in the computing dtype.
 
     def _local(self, tensor: Any) -> tuple[int, torch.Tensor]:
         first_row = min(math.ceil(len(tensor) / self._shards) * (self._world.rank % self._shards), len(tensor))

@@ -6,8 +6,7 @@ Dynamic loss scaling for fp16, by DeepSpeed's rule, so that its state moves betw
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -16,29 +15,24 @@ from ..data.batching.pack import Pack
 from ..errors import RunError
 from ..state import Counters, Kind, Slice
 
+T = TypeVar("T")
+
 
 class Update(NamedTuple):
     loss: float
     grad_norm: float  # Before clipping. Not finite if the update was withheld.
 
 
-class Recovery(Protocol):
-    """How a step is given up after its backward passes have failed on some ranks. Every rank calls both."""
+class Dropped(Exception):
+    """A rank's passes failed. Every rank has dropped its gradient and raises this, so the run can go on."""
 
-    def send_gradients(self) -> None:
-        """Send what the step's passes have not. Until then, other ranks' GPUs may be held up."""
-
-    def discard(self) -> None:
-        """Drop the step's gradient so far."""
+    def __init__(self, cause: str, here: bool) -> None:
+        super().__init__(cause)
+        self.here = here  # Whether this rank is one of those that failed.
 
 
 class Engine(Protocol):
-    replica: tuple[int, int]
-    """This rank's place among the ranks that hold the same slices, and their number."""
-
-    @property
-    def recovery(self) -> Recovery | None:
-        """None where the passes hold collectives, in which the other ranks would wait for one that has failed."""
+    replica: tuple[int, int]  # This rank's index among the ranks that hold the same slices, and their number.
 
     def keep(self, weights: bool, gradients: bool) -> None:
         """From the next step on, gather sharded weights, or reduce gradients, once a step and not each micro-batch."""
@@ -48,6 +42,14 @@ class Engine(Protocol):
 
         The pack is still on the host.
         """
+
+    def attempt(self, passes: Callable[[], T], recoverable: Callable[[Exception], bool]) -> T:
+        """Run a step's forward and backward passes, and return their result.
+
+        One device and DDP turn a `recoverable` error on any rank into `Dropped` on all. Under a sharded engine the
+        error stays as it is, on its own rank: the others are inside a collective.
+        """
+        return passes()
 
     def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
         """Sum `loss` over the ranks and, if it and the gradient are finite, take a step."""
@@ -111,25 +113,6 @@ def optimizer_threads(offloaded: bool) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(1)
-
-
-_WINDOW = 1000
-
-
-@dataclass
-class LossScale:
-    scale: float = 2.0**16
-    clean_steps: float = 0  # Since the last overflow.
-
-    def update(self, overflow: bool) -> None:
-        if overflow:
-            if self.scale <= 1:
-                raise overflow_at_smallest_scale()
-            self.scale, self.clean_steps = self.scale / 2, 0
-            return
-        if self.clean_steps and self.clean_steps % _WINDOW == 0:
-            self.scale *= 2
-        self.clean_steps += 1
 
 
 def overflow_at_smallest_scale() -> RunError:

@@ -6,7 +6,8 @@ they are never freed, and it cannot go on after a backward pass has failed on on
 One device, or DDP: every rank holds the whole model, and autocast lowers the arithmetic.
 """
 
-from collections.abc import Iterable, Iterator
+import gc
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -16,15 +17,17 @@ import torch.distributed as dist
 from torch import nn
 
 from ..data.batching.pack import Pack, padded, padded_length
+from ..errors import one_line
 from ..model.checks.agreement import problem_on_any_rank
 from ..model.parameters import make_resident, trained
 from ..state import zeros
 from .cuda_graphs import Replayer, check_replay, packs_of_one_shape
-from .interface import Recovery, Update
+from .interface import Dropped, T, Update
 from .torch_engine import TorchEngine
 
 BUCKET_ELEMENTS = 1 << 24
 _ALIGNMENT = 16  # Elements. cuBLAS and compiled kernels are fastest on aligned memory.
+_CPU_NORM_PIECE = 1 << 18
 
 
 class GradientBuckets:
@@ -101,9 +104,6 @@ def _grouped(parameters: Iterable[nn.Parameter]) -> Iterator[list[nn.Parameter]]
         yield group
 
 
-_CPU_NORM_PIECE = 1 << 18
-
-
 class ReplicatedEngine(TorchEngine):
     _replayer: Replayer | None = None
     _replayed_tokens = 0
@@ -131,10 +131,10 @@ class ReplicatedEngine(TorchEngine):
 
         `longest` is the longest example's length. The check records the largest shape, which sizes the graphs' pool.
         """
-        replayer = Replayer(self._weighted_pass, self._world.device)
+        replayer = Replayer(self._pass, self._world.device)
         vocabulary = self._objective.inner.config.get_text_config().vocab_size
         packs = packs_of_one_shape(tokens, longest, vocabulary // 2, self._objective.mode.share)
-        check = partial(check_replay, replayer, self._weighted_pass, self.infer, self._buckets.flat, packs)
+        check = partial(check_replay, replayer, self._pass, self.infer, self._buckets.flat, packs)
         if problem := problem_on_any_rank(check, self._world):
             return problem
         self._replayer, self._replayed_tokens = replayer, tokens
@@ -153,23 +153,26 @@ class ReplicatedEngine(TorchEngine):
             self._buckets.expect_last_backward()
         return super().backward(pack, weight, last)
 
-    def _weighted_pass(self, pack: Pack) -> torch.Tensor:
-        return self._pass(pack, 1.0)
-
     def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
         self._buckets.finish()
         return super().update(loss, learning_rate)
 
-    @property
-    def recovery(self) -> Recovery:
-        return self
-
-    def send_gradients(self) -> None:
-        self._buckets.send_rest()
-
-    def discard(self) -> None:
-        self._buckets.finish()  # Other ranks may have sent theirs, and would wait for this one's.
+    def attempt(self, passes: Callable[[], T], recoverable: Callable[[Exception], bool]) -> T:
+        failure = None
+        try:
+            result = passes()
+        except Exception as error:
+            if not recoverable(error):
+                raise
+            failure = one_line(error)[:200]  # The error itself must go, since its traceback holds the activations.
+        self._buckets.send_rest()  # Until then, other ranks' GPUs may be held up.
+        if not self._world.all_reduce_max(int(failure is not None)):
+            return result
+        self._buckets.finish()
         self._zero_gradients()
+        gc.collect()
+        torch.cuda.empty_cache()
+        raise Dropped(next(filter(None, self._world.gather(failure))), here=failure is not None)
 
     def _gradients(self) -> list[torch.Tensor]:
         if self._world.device.type == "cpu":  # torch's norm there sums in one fp32 number, 1% short at 100M elements.

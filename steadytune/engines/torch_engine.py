@@ -1,10 +1,10 @@
 """What the engines that are built on torch alone have in common: the step, the loss scale and the optimizer."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import asdict
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -18,13 +18,29 @@ from ..model.parameters import DTYPES, trained
 from ..schedule import Plan
 from ..state import Counters, Kind, Slice
 from . import interface
-from .interface import LossScale, Update
+from .interface import Engine, Update, overflow_at_smallest_scale, placed
 from .layout import Layout
 
+_WINDOW = 1000  # Steps without an overflow, after which the loss scale doubles.
 
-class TorchEngine(ABC):
-    replica: tuple[int, int]
 
+@dataclass
+class LossScale:
+    scale: float = 2.0**16
+    clean_steps: float = 0  # Since the last overflow.
+
+    def update(self, overflow: bool) -> None:
+        if overflow:
+            if self.scale <= 1:
+                raise overflow_at_smallest_scale()
+            self.scale, self.clean_steps = self.scale / 2, 0
+            return
+        if self.clean_steps and self.clean_steps % _WINDOW == 0:
+            self.scale *= 2
+        self.clean_steps += 1
+
+
+class TorchEngine(Engine):
     def __init__(self, objective: Objective, config: Config, plan: Plan, world: World, layout: Layout) -> None:
         self._objective, self._config, self._world, self._layout = objective, config, world, layout
         self._max_norm = plan.max_grad_norm
@@ -44,20 +60,18 @@ class TorchEngine(ABC):
         """Put the model on the device with `_cast`, and set `replica`."""
 
     @abstractmethod
-    def _autocast(self) -> AbstractContextManager[Any]: ...
-
-    @abstractmethod
     def _local(self, tensor: torch.Tensor) -> tuple[int, torch.Tensor]:
         """Where this rank's part of a tensor starts, and that part."""
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext()  # FSDP2 gathers the weights in the compute dtype.
 
     def _cast(self, module: nn.Module) -> None:
         for parameter in module.parameters():
             if parameter.is_floating_point() and type(parameter) is nn.Parameter:
                 dtype = self._trained_dtype if parameter.requires_grad else self._dtype
                 # A weight that trains must not stay mapped from its file, which could change under it.
-                parameter.data = interface.placed(
-                    parameter.data, self._world.device, dtype, copy=parameter.requires_grad
-                )
+                parameter.data = placed(parameter.data, self._world.device, dtype, copy=parameter.requires_grad)
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
         return self._pass(pack.to(self._world.device), self._factor(weight)) * weight
@@ -66,7 +80,7 @@ class TorchEngine(ABC):
         """What the loss is multiplied by for the backward pass. The ranks' gradients are averaged."""
         return weight * self._world.size * (self._scaler.scale if self._scaler else 1)
 
-    def _pass(self, pack: Pack, factor: float) -> torch.Tensor:
+    def _pass(self, pack: Pack, factor: float = 1.0) -> torch.Tensor:
         """Add `factor` times the gradient of a pack that is on the device. Returns its loss."""
         with self._autocast():
             loss = self._objective(pack, factor)

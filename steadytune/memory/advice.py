@@ -40,7 +40,9 @@ def check_fit(plan: MemoryPlan, measure: Measure) -> None:
     proven = plan.earlier and config.fits
     if machine.capacity == math.inf or (proven and plan.host_holds(plan.heaviest)):
         return
-    place = f"in --memory_limit {config.memory_limit:g}" if machine.limited else f"a GPU of {_card(plan)}"
+    planned = config.plan_gpu_memory
+    card = f"{planned:g} GB" if planned else f"which {machine.capacity / GIB:.0f} GB are free"
+    place = f"in --memory_limit {config.memory_limit:g}" if machine.limited else f"a GPU of {card}"
     if plan.fits:
         expected = f" From --auto_fit, expect {plan.layout}; {plan.choice}." if config.fits else ""
         logger.info("The run should fit %s.%s", place, expected)
@@ -71,11 +73,6 @@ def length_advice(plan: MemoryPlan, room: float) -> str:
         f"{example} has {workload.longest:,} tokens, and the longest that would fit has about {length:,}: "
         f"--model_max_length {length} cuts examples to that."
     )
-
-
-def _card(plan: MemoryPlan) -> str:
-    given = plan.config.plan_gpu_memory
-    return f"{given:g} GB" if given else f"which {plan.machine.capacity / GIB:.0f} GB are free"
 
 
 def _host_need(plan: MemoryPlan) -> str:

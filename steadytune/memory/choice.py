@@ -32,12 +32,6 @@ class Choice:
     offloaded: bool = False  # The inputs of recomputed blocks wait in host memory.
     replayed: int = 0  # Micro-batches that pad to at most this many tokens are padded, and replayed as CUDA graphs.
 
-    @classmethod
-    def of_flags(cls, config: Config, tokens: int, blocks: int) -> "Choice":
-        """What a run does without --auto_fit."""
-        recomputed = blocks if config.recomputes else 0
-        return cls(tokens, recomputed, tiled=config.tiled_mlp, offloaded=config.activation_offloading)
-
     def __str__(self) -> str:
         parts = [f"micro-batches of up to {self.tokens:,} tokens", f"blocks recomputed: {self.recomputed}"]
         if self.keep_weights:
@@ -85,7 +79,6 @@ class Costs:
 
     can_offload: bool  # Whether the host's memory is another than the device's, and has room for activations.
     overhead: float  # The time that the host takes for a micro-batch, however small it is.
-    overlaps: bool = False  # Whether the device computes while the host launches, as a GPU does.
     most_replayed: int = 0  # The largest micro-batch that a CUDA graph would speed up, or 0 where there can be none.
 
     def parts(self, choice: Choice) -> dict[str, float]:
@@ -131,8 +124,6 @@ class Costs:
             passes_in_overhead += 1
         recomputing = _FORWARD_SHARE * choice.recomputed / max(self.blocks, 1)
         on_device, on_host = split.computed * (1 + recomputing), self.overhead * passes / passes_in_overhead
-        if not self.overlaps:
-            return on_device + on_host
         if split.computed / split.micro_batches < choice.replayed:
             on_host = 0
         return max(on_device + _PASS_ON_DEVICE * passes, on_host * (1 + recomputing))

@@ -8,7 +8,7 @@ from typing import Any
 from ..config import Config
 from ..engines.layout import Layout
 from ..engines.zero import config as zero_config
-from ..engines.zero.blocks import with_block_buckets
+from ..engines.zero.engine import with_block_buckets
 from ..model.kernels.loss import CHUNK_LOGITS
 from ..model.parameters import DTYPES
 from ..model.recompute import TILES
@@ -71,7 +71,6 @@ def estimate(sizes: ModelSizes, config: Config, layout: Layout, device: str, spe
         chunk_tokens=max(CHUNK_LOGITS[device] // sizes.vocabulary, 1),
         can_offload=device != "cpu" and sizes.blocks > 0,
         overhead=overhead,
-        overlaps=device != "cpu",
         most_replayed=min(int(overhead), _MOST_REPLAYED) if _can_replay(sizes, config, layout, device) else 0,
     )
 
@@ -82,8 +81,10 @@ def _can_replay(sizes: ModelSizes, config: Config, layout: Layout, device: str) 
     return config.cuda_graphs and device == "cuda" and sizes.replayable and engine_allows
 
 
-def checkpoint_bytes(sizes: ModelSizes) -> int:
-    return 4 * len(KINDS) * sizes.trained
+def checkpoint_bytes(sizes: ModelSizes, config: Config) -> int:
+    """Return a checkpoint's size. Without LoRA it also holds frozen parameters, such as a vision tower's."""
+    frozen = 0 if config.lora else sizes.total - sizes.trained
+    return 4 * (len(KINDS) * sizes.trained + frozen)
 
 
 def host_bytes(sizes: ModelSizes, config: Config, costs: Costs, choice: Choice, least: bool = False) -> float:

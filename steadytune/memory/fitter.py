@@ -10,19 +10,18 @@ from typing import Any
 from torch.distributed import DistError
 
 from ..data.batching.batches import Batch, Batcher
+from ..distributed.watchdog import is_lost_peer
 from ..distributed.world import World
-from ..engines.interface import Engine
+from ..engines.interface import Dropped, Engine
 from ..engines.replicated import ReplicatedEngine
 from ..errors import RunError, UserError, one_line
 from ..model.recompute import Recomputation
 from ..schedule import Plan
 from .advice import gigabytes, length_advice
 from .choice import Choice, FitRecord, choose, leave_note, note_in, smaller
-from .failures import Dropped, is_lost_peer, is_out_of_memory
-from .gauge import Gauge, usable
-from .plan import MemoryPlan
+from .gauge import Gauge, is_out_of_memory, usable
+from .plan import MemoryPlan, StepShape, measure_steps
 from .probes import InconclusiveProbes, Prober
-from .step_shape import StepShape, measure_steps
 
 logger = logging.getLogger(__name__)
 
@@ -89,9 +88,8 @@ class Fitter:
         except Exception as error:
             if isinstance(error, RunError | DistError) or is_lost_peer(error):
                 raise
-            cautious = (
-                smaller(replace(self.choice, tokens=shape.longest, replayed=0), self._plan.costs, 0) or self.choice
-            )
+            one_example = replace(self.choice, tokens=shape.longest, replayed=0)
+            cautious = smaller(one_example, self._plan.costs, 0) or self.choice
             self._leave_note(cautious)
             raise RunError(
                 f"--auto_fit could not measure ({one_line(error)[:200]}), and the engine cannot go on after that. "

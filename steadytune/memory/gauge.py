@@ -1,18 +1,25 @@
 """How much memory a rank may use, and the most that it has used."""
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Protocol
 
 import psutil
 import torch
 
 from ..distributed.host_memory import release_freed_memory
 
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.004, 0.1  # Seconds between two looks at the resident memory.
-_FASTEST_GROWTH = 2e10  # Bytes a second. Far from the limit, the looks can be further apart.
+# torch's CPU allocator, cuBLAS and CUDA itself each raise a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
+_POLL_SECONDS = 0.004
 _TRIM_EVERY = 1 << 24  # Bytes of growth. Pages that are handed back must be faulted in again, which takes time.
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def usable(device_type: str, capacity: float, settled: float = 0) -> float:
@@ -34,28 +41,6 @@ def resident_bytes() -> int:
     """Of this process, after glibc has handed back the pages that are free."""
     release_freed_memory()
     return psutil.Process().memory_info().rss
-
-
-class Gauge(Protocol):
-    def capacity(self) -> float:
-        """The bytes that this rank may use, those in use included."""
-
-    def reset_peak(self) -> None: ...
-
-    def peak(self) -> int: ...
-
-    def exact(self) -> AbstractContextManager[None]:
-        """Inside this, `peak` leaves out memory that has been freed and is only held for reuse."""
-
-    def close(self) -> None: ...
-
-
-def open_gauge(device: torch.device, limit_gb: float | None) -> Gauge | None:
-    """None on a CPU without a limit: the host's free memory is shared with too much else to count on."""
-    limit = None if limit_gb is None else limit_gb * 1e9
-    if device.type == "cuda":
-        return GpuGauge(device, limit)
-    return None if limit is None else HostGauge(limit)
 
 
 class GpuGauge:
@@ -103,14 +88,12 @@ class HostGauge:
         return self._process.memory_info().rss
 
     def _watch(self) -> None:
-        wait = _SHORTEST_WAIT
-        while not self._closed.wait(wait):
+        while not self._closed.wait(_POLL_SECONDS):
             resident = self._resident()
             self._peak = max(self._peak, resident)
             self._trimmed_to = min(self._trimmed_to, resident)
             if resident > max(self._trim_above, self._trimmed_to + _TRIM_EVERY):
                 self._trimmed_to = resident_bytes()
-            wait = min(max((self._trim_above - resident) / _FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT)
 
     def capacity(self) -> float:
         return self._limit
@@ -133,3 +116,14 @@ class HostGauge:
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
+
+
+Gauge = GpuGauge | HostGauge
+
+
+def open_gauge(device: torch.device, limit_gb: float | None) -> Gauge | None:
+    """None on a CPU without a limit: the host's free memory is shared with too much else to count on."""
+    limit = None if limit_gb is None else limit_gb * 1e9
+    if device.type == "cuda":
+        return GpuGauge(device, limit)
+    return None if limit is None else HostGauge(limit)

@@ -14,13 +14,18 @@ from torch import nn
 
 from ..data.batching.pack import Pack
 from ..distributed.world import World
-from ..engines.interface import Engine
+from ..engines.interface import Dropped, Engine
 from ..model.recompute import Recomputation
 from .choice import Choice, Costs, choose
-from .failures import Dropped, attempt, is_out_of_memory
-from .gauge import Gauge, usable
-from .plan import MemoryPlan
-from .step_shape import StepShape
+from .gauge import Gauge, is_out_of_memory, usable
+from .plan import MemoryPlan, StepShape
+
+_COUNTED_BLOCKS = 4  # Enough for a model that alternates kinds of layer.
+_FEWEST_TOKENS, _MOST_TOKENS = 32, 4096  # Of the micro-batch whose saved tensors are counted.
+_HEAD_AT_WORK = 3  # A whole table of logits is held as logits, log-probabilities and a gradient.
+_CLEARLY_LONGER = 1.3  # A GPU's time grows with the tokens only once they take longer than the host does.
+_MOST_PROBED = 8192  # Tokens. Attention's time grows with their square, while memory grows in step with them.
+_CHECKS = 3
 
 
 @dataclass
@@ -40,7 +45,9 @@ def count_saved(blocks: Sequence[nn.Module]) -> Iterator[Saved]:
         if isinstance(tensor, nn.Parameter):
             return tensor  # Not a copy, since ZeRO-3 empties the parameter and fills it again.
         storage = tensor.untyped_storage()
-        if not _costs_nothing(tensor) and storage.data_ptr() not in seen:
+        # A view of a weight costs nothing, except under ZeRO-3, where it keeps the gathered weight alive.
+        is_free = isinstance(tensor._base, nn.Parameter) and not hasattr(tensor._base, "ds_id")
+        if not is_free and storage.data_ptr() not in seen:
             seen.add(storage.data_ptr())
             setattr(saved, stages[-1], getattr(saved, stages[-1]) + storage.nbytes())
         return tensor.detach()
@@ -51,20 +58,6 @@ def count_saved(blocks: Sequence[nn.Module]) -> Iterator[Saved]:
             stack.enter_context(blocks[-1].register_forward_hook(lambda *_: stages.append("after")))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor))
         yield saved
-
-
-def _costs_nothing(tensor: torch.Tensor) -> bool:
-    """A view of a weight does, except under ZeRO-3, where it keeps the gathered weight alive."""
-    return isinstance(tensor._base, nn.Parameter) and not hasattr(tensor._base, "ds_id")
-
-
-_COUNTED_BLOCKS = 4  # Enough for a model that alternates kinds of layer.
-_FEWEST_TOKENS, _MOST_TOKENS = 32, 4096  # Of the micro-batch whose saved tensors are counted.
-_HEAD_AT_WORK = 3  # A whole table of logits is held as logits, log-probabilities and a gradient.
-_LEAST_OVERHEAD, _MOST_CPU_OVERHEAD = 16, 512  # Tokens' worth. Timings outside these are noise.
-_CLEARLY_LONGER = 1.3  # A GPU's time grows with the tokens only once they take longer than the host does.
-_MOST_PROBED = 8192  # Tokens. Attention's time grows with their square, while memory grows in step with them.
-_CHECKS = 3
 
 
 class InconclusiveProbes(Exception):
@@ -97,7 +90,7 @@ class Prober:
         costs, measured = self._counted_costs()
         capacity = min(self.world.gather(self.gauge.capacity()))  # After a step, when NCCL has taken its buffers.
         # Replicas keep their state in place, and can redo a step that has run out of memory.
-        settled = costs.weights + costs.gradients + costs.optimizer if self.engine.recovery else 0
+        settled = costs.weights + costs.gradients + costs.optimizer if costs.layout.engine == "torch" else 0
         room = usable(self.world.device.type, capacity, settled)
 
         def best() -> Choice:
@@ -171,9 +164,7 @@ class Prober:
         counters = engine.counters()
         with self.gauge.exact():
             self.gauge.reset_peak()
-            readings = attempt(
-                lambda: [self._read(pack, pack is packs[-1]) for pack in packs], engine, self.world, expected
-            )
+            readings = engine.attempt(lambda: [self._read(pack, pack is packs[-1]) for pack in packs], expected)
             engine.update(torch.zeros((), device=device), 0.0)
             peak = self.gauge.peak()
         engine.restored(counters)
@@ -187,11 +178,10 @@ class Prober:
 
 
 def _overhead(costs: Costs, small: Reading, large: Reading) -> float:
-    """The host's time for a micro-batch in tokens' worth, from the times of two."""
-    if costs.overlaps:  # The small one took the host's time, and the large one the longer of the two.
-        if large.seconds < _CLEARLY_LONGER * small.seconds:
-            return max(costs.overhead, large.tokens)
-        return large.tokens * small.seconds / large.seconds
-    per_token = (large.seconds - small.seconds) / (large.tokens - small.tokens)
-    overhead = small.seconds / per_token - small.tokens if per_token > 0 else _MOST_CPU_OVERHEAD
-    return min(max(overhead, _LEAST_OVERHEAD), _MOST_CPU_OVERHEAD)
+    """Return the host's time to launch a micro-batch, as the number of tokens that the device computes in that time.
+
+    The small probe took the host's time, and the large one the longer of the host's and the device's.
+    """
+    if large.seconds < _CLEARLY_LONGER * small.seconds:
+        return max(costs.overhead, large.tokens)
+    return large.tokens * small.seconds / large.seconds

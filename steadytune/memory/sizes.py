@@ -31,6 +31,11 @@ from ..model.parameters import trained
 from ..model.recompute import Recomputation
 from ..standalone.resize import token_tables
 
+# A recurrence works in fp32, on several copies of each channel of the convolution before it.
+_VALUES_PER_CHANNEL = 6
+_EXPERT_COPIES = 1.5  # Of both sides of a matrix, since tokens are gathered, weighted and put back in order.
+_FAST_PATH = ForwardMode(packed=True, chunked=True)
+
 
 class LoadingBytes(NamedTuple):
     per_node: int  # The weights that loading stacks, splits or dequantizes. A node's ranks share them.
@@ -75,12 +80,6 @@ def _converted(model: Any, config: Config, published: dict[str, Any]) -> set[nn.
     if not names:  # Most mixtures are published with each expert apart.
         return experts
     return {own[target] for _, target, converted in follow_names(model, names, own) if converted and target in own}
-
-
-# A recurrence works in fp32, on several copies of each channel of the convolution before it.
-_VALUES_PER_CHANNEL = 6
-_EXPERT_COPIES = 1.5  # Of both sides of a matrix, since tokens are gathered, weighted and put back in order.
-_FAST_PATH = ForwardMode(packed=True, chunked=True)
 
 
 class BlockValues(NamedTuple):

@@ -71,7 +71,9 @@ def evaluate(config: Config, predictions: Predictions | None) -> Scores:
         model = prepare_model(config, inputs.architecture, inputs.tokenizer, data, world)
         world.on_rank_zero(lambda: check_given_adapter(config, model.identity.model))
         logger.info("%-11s %s", "Path", model.mode)
-        _freeze_nearly_all(model.model)
+        # Engines keep fp32 weights and optimizer state for whatever trains, and need at least one such parameter.
+        for parameter in sorted(trained(model.model).values(), key=torch.Tensor.numel)[1:]:
+            parameter.requires_grad_(False)
         objective = Objective(model.model, model.mode)
         plan = new_plan(config, len(data.train), world.size, {"global_batch": 1})
         batcher = make_batcher(data.train, config.per_device_eval_batch_size, data, model, world)
@@ -102,10 +104,3 @@ def with_own_precision(config: Config, world: World) -> Config:
         return config
     logger.info("Computing in %s, as %s is stored. For fp32, give --%s False.", own, name, own)
     return replace(config, bf16=own == "bf16", fp16=own == "fp16")
-
-
-def _freeze_nearly_all(model: Any) -> None:
-    """Engines keep fp32 weights and optimizer state for whatever trains, and need at least one such parameter."""
-    parameters = sorted(trained(model).values(), key=torch.Tensor.numel)
-    for parameter in parameters[1:]:
-        parameter.requires_grad_(False)

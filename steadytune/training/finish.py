@@ -38,34 +38,34 @@ def measure_start(
         state.first_probe_loss = float(first.outputs.losses.mean())
 
 
-def export(config: Config, state: RunState, saver: Saver, data: Prepared, world: World) -> dict[str, str]:
+def export(state: RunState, saver: Saver, data: Prepared) -> dict[str, str]:
     """Export the run's model. Returns what the run's last lines say of the export, by label."""
-    out = saver.out
+    config, out, world = saver.config, saver.out, saver.world
     _check_updates_were_made(config, state, saver.prepared.engine)
     state.best_checkpoint = saver.kept.path_of_best(state)
     state.exported_step = state.step
     try:
         if config.load_best_model_at_end:
-            _load_best_weights(config, saver, state, world)
+            _load_best_weights(state, saver)
         world.on_rank_zero(lambda: output_folder.begin_export(config, out))
-        return _write(replace(out, step=state.step), config, state, saver, data, world, checked=True)
+        return _write(replace(out, step=state.step), config, state, saver, data, checked=True)
     except RunError as error:
         # The weights of an earlier step came from a checkpoint, and the last step's are in one too.
         if error.on_every_rank and state.exported_step == state.step:
-            _save_weights(config, state, saver, data, world)
+            _save_weights(state, saver, data)
         raise
 
 
 def _write(
-    folder: Destination, config: Config, state: RunState, saver: Saver, data: Prepared, world: World, checked: bool
+    folder: Destination, config: Config, state: RunState, saver: Saver, data: Prepared, checked: bool
 ) -> dict[str, str]:
     assert state.exported_step is not None
     prepared, facts = saver.prepared, RunFacts.of_run(config, data, state, state.exported_step)
     examples = data.train if checked else None
-    return export_run(folder, prepared.model, prepared.engine, world, config, prepared.objective, facts, examples)
+    return export_run(folder, prepared.model, prepared.engine, saver.world, config, prepared.objective, facts, examples)
 
 
-def _save_weights(config: Config, state: RunState, saver: Saver, data: Prepared, world: World) -> None:
+def _save_weights(state: RunState, saver: Saver, data: Prepared) -> None:
     """Keep the weights after a failed export, since under --save_strategy no the engine has the only copy.
 
     A checkpoint takes 12 bytes a parameter. Where that fails, an export without its check may fit in 4, or else in 2.
@@ -76,9 +76,8 @@ def _save_weights(config: Config, state: RunState, saver: Saver, data: Prepared,
     folder = Destination(saver.out.path / "unchecked")
     for dtype in ("float32", "bfloat16"):
         with suppress(RunError):
-            _write(
-                folder, replace(config, export_dtype=dtype, merge_lora=False), state, saver, data, world, checked=False
-            )
+            unmerged = replace(saver.config, export_dtype=dtype, merge_lora=False)
+            _write(folder, unmerged, state, saver, data, checked=False)
             logger.warning("No checkpoint could be saved. The trained weights are in %s, in %s.", folder.path, dtype)
             return
     logger.warning("The trained weights could not be saved in any form.")
@@ -93,10 +92,10 @@ def _check_updates_were_made(config: Config, state: RunState, engine: Engine) ->
         )
 
 
-def _load_best_weights(config: Config, saver: Saver, state: RunState, world: World) -> None:
+def _load_best_weights(state: RunState, saver: Saver) -> None:
     """Put the weights of the best evaluation into the engine, and note their step as the exported one."""
-    engine = saver.prepared.engine
-    if folder := best_checkpoint(config, state, saver.kept, world):
+    engine, world = saver.prepared.engine, saver.world
+    if folder := best_checkpoint(saver.config, state, saver.kept, world):
         with world.together():
             manifest = read_manifest(folder)
         state.exported_step = manifest.step

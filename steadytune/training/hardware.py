@@ -23,7 +23,7 @@ from ..engines.fsdp import FsdpEngine
 from ..engines.interface import Engine
 from ..engines.layout import Layout
 from ..engines.replicated import ReplicatedEngine
-from ..engines.zero.engine import ZeroEngine, allows_fp16
+from ..engines.zero.engine import ZeroEngine, import_deepspeed
 from ..memory.choice import note_in, remove_notes
 from ..memory.fitter import Fitter
 from ..memory.gauge import open_gauge
@@ -35,6 +35,8 @@ from .answering import Answerer
 from .step import Stepper
 
 logger = logging.getLogger(__name__)
+
+_ENGINES: dict[str, Callable[..., Engine]] = {"torch": ReplicatedEngine, "fsdp": FsdpEngine, "zero": ZeroEngine}
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ def fit_to_device(config: Config, layout: Layout, device: torch.device) -> Confi
         logger.info("--tf32 has no effect without a GPU.")
     if config.bf16:
         warn_if_bf16_is_emulated(device)
-    if config.fp16 and layout.engine == "zero" and not allows_fp16(device):
+    if config.fp16 and layout.engine == "zero" and not import_deepspeed(device).get_accelerator().is_fp16_supported():
         logger.warning("DeepSpeed refuses fp16 on this device, so the run uses bf16.")
         return replace(config, fp16=False, bf16=True)
     return config
@@ -130,9 +132,6 @@ def make_batcher(examples: Examples, per_device: int, data: Prepared, model: Pre
     budget = data.micro_batch_tokens(per_device) if model.mode.packed else 0  # With no room, each example goes alone.
     balancer = RankBalancer.for_model(world.size, budget, model.assets.config.get_text_config().hidden_size)
     return Batcher(examples, balancer, world.rank, model.mode.share)
-
-
-_ENGINES: dict[str, Callable[..., Engine]] = {"torch": ReplicatedEngine, "fsdp": FsdpEngine, "zero": ZeroEngine}
 
 
 def build_engine(objective: Objective, config: Config, plan: Plan, world: World, layout: Layout) -> Engine:

@@ -46,17 +46,17 @@ class Listeners:
 
     def logged(self, entry: Mapping[str, Any]) -> None:
         self.trackers.entry(entry)
-        self._note([callback.on_log(dict(entry)) for callback in self.callbacks])
+        for callback in self.callbacks:
+            self.want_stop |= bool(callback.on_log(dict(entry)))
 
     def evaluated(self, entry: Mapping[str, Any]) -> None:
         self.trackers.entry(entry)
-        self._note([callback.on_evaluate(dict(entry)) for callback in self.callbacks])
+        for callback in self.callbacks:
+            self.want_stop |= bool(callback.on_evaluate(dict(entry)))
 
     def saved(self, step: int, folder: Path) -> None:
-        self._note([callback.on_save(step, folder) for callback in self.callbacks])
-
-    def _note(self, answers: list[bool | None]) -> None:
-        self.want_stop |= any(answers)
+        for callback in self.callbacks:
+            self.want_stop |= bool(callback.on_save(step, folder))
 
 
 @dataclass
@@ -73,17 +73,20 @@ class Loop:
     def run(self) -> None:
         state, first_step, total = self.state, self.state.step, self.state.plan.total_steps
         self._stop_if_signalled()
+        # Imported weights have no checkpoint of ours, so their evaluation must not become the best.
+        exportable = not self.config.load_best_model_at_end or self.saver.kept.folder(state.step) is not None
         if state.step == 0:
             self._evaluate_untrained()
-        elif self._evaluation_due() and self._can_be_exported_later():
+        elif self._evaluation_due() and exportable:
             self._evaluate_and_log()  # A signal came between this step and its evaluation.
         self._sample()
 
+        stepper = self.prepared.stepper
         progress = Progress(state.step, total, bar=self.world.is_rank_zero and not self.config.disable_tqdm)
-        with closing(progress), closing(self.prepared.stepper.updates(state.step)) as updates:
+        with closing(progress):
             while state.step < total and not self._ends_early():
                 began = time.monotonic()
-                self._record(next(updates), progress, began)
+                self._record(stepper.take(state.step, stepper.batch(state.step)), progress, began)
                 if state.step == first_step + 1:  # Not earlier, so that the memory which a step takes is known.
                     self.saver.prepare(state, time.monotonic() - began)
                 self._after_update()
@@ -92,10 +95,6 @@ class Loop:
             self._finish_early()
         self.saver.wait()
         self.saver.background.release_memory()
-
-    def _can_be_exported_later(self) -> bool:
-        """Imported weights have no checkpoint of ours, so their evaluation must not become the best."""
-        return not self.config.load_best_model_at_end or self.saver.kept.folder(self.state.step) is not None
 
     def _finish_early(self) -> None:
         """What the last step would have brought."""
@@ -138,9 +137,8 @@ class Loop:
         if self.state.evaluated and self.state.out_of_patience(patience):
             logger.info("Stopping early at step %d: no better evaluation in the last %d.", self.state.step, patience)
             return True
-        if self.state.step and self.world.all_reduce_max(
-            self.listeners.want_stop
-        ):  # At step 0 there is nothing to keep.
+        # At step 0 there is nothing to keep.
+        if self.state.step and self.world.all_reduce_max(self.listeners.want_stop):
             logger.info("Stopping early at step %d, as a callback has asked.", self.state.step)
             return True
         return False

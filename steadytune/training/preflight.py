@@ -16,7 +16,6 @@ import torch
 from ..config import Config
 from ..data.batching.batches import Batcher
 from ..data.batching.plan import RankBalancer
-from ..data.prepare import dump_labels
 from ..distributed.world import World
 from ..engines.layout import Layout
 from ..errors import UserError
@@ -39,14 +38,6 @@ logger = logging.getLogger(__name__)
 _FEW_UPDATES = 20
 _FIRST_WITH_FP8 = (8, 9)  # Compute capability.
 _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")
-
-
-def dry_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world: World) -> None:
-    if path := config.dump_labels:
-        world.on_rank_zero(lambda: dump_labels(inputs.data.train, path))
-    if not start.finished:
-        plan_run(config, layout, inputs, start, world)
-    logger.info("Dry run: no weights were loaded and nothing was trained.")
 
 
 def plan_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world: World) -> MemoryPlan:
@@ -76,14 +67,8 @@ def plan_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world
     measure = partial(measure_model, architecture=inputs.architecture, tokenizer=inputs.tokenizer, mode=mode)
     world.on_rank_zero(lambda: check_fit(memory, measure))
     evaluates = inputs.data.eval is not None and config.eval_strategy != "no"
-    of_export = partial(export_bytes, config, inputs.architecture, sizes)
-    world.on_rank_zero(lambda: check_disk(config, start, evaluates, _checkpoint_bytes(config, sizes), of_export()))
+    world.on_rank_zero(lambda: _check_disk(config, start, evaluates, inputs.architecture, sizes))
     return memory
-
-
-def _checkpoint_bytes(config: Config, sizes: ModelSizes) -> int:
-    """A whole model's checkpoint holds its frozen parameters too, such as a vision tower's, in up to 4 bytes each."""
-    return checkpoint_bytes(sizes) + (0 if config.lora else 4 * (sizes.total - sizes.trained))
 
 
 def has_only_a_config(config: Config) -> bool:
@@ -143,7 +128,7 @@ def _print_plan(memory: MemoryPlan, model: Any, of_the_data: dict[str, str]) -> 
         **(describe_targets(model) if memory.config.lora else {}),
         **of_the_data,
         "Memory": describe_memory(memory),
-        "Disk": f"about {_checkpoint_bytes(memory.config, sizes) / GB:.2f} GB per checkpoint",
+        "Disk": f"about {checkpoint_bytes(sizes, memory.config) / GB:.2f} GB per checkpoint",
     }
     logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items()))
 
@@ -176,13 +161,14 @@ def _warn_few_updates(config: Config, layout: Layout, plan: Plan) -> None:
     logger.warning("This run makes only %s, so the model will learn little. %s", updates, advice)
 
 
-def check_disk(config: Config, start: Start, evaluates: bool, checkpoint_bytes: int, model_bytes: int) -> None:
+def _check_disk(config: Config, start: Start, evaluates: bool, architecture: Architecture, sizes: ModelSizes) -> None:
+    per_checkpoint, model_bytes = checkpoint_bytes(sizes, config), export_bytes(config, architecture, sizes)
     if not (config.check_disk_space and config.output_dir) or config.plans_for_another_machine:
         return
     out = Path(config.output_dir).resolve()
     disk = shutil.disk_usage(next(folder for folder in (out, *out.parents) if folder.exists()))
     at_peak, at_end = _added_checkpoints(config, start, evaluates)
-    needed = max(at_peak * checkpoint_bytes, at_end * checkpoint_bytes + model_bytes)
+    needed = max(at_peak * per_checkpoint, at_end * per_checkpoint + model_bytes)
     if disk.total and needed > disk.free:  # Some mounted stores report no size at all.
         fewer = "--save_total_limit, --save_minutes 0"
         if not config.load_best_model_at_end:

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 import torch
 
 from ..config import Config
-from ..distributed.watchdog import PEER_FAILED
+from ..distributed.watchdog import PEER_FAILED, is_lost_peer
 from ..distributed.world import World, join_world
 from ..engines.layout import Layout
 from ..errors import RunError, UserError, one_line
-from ..memory.failures import is_lost_peer, is_out_of_memory
+from ..memory.gauge import is_out_of_memory
 from ..report.console import console, quiet_libraries
 
 # These allocate outside torch's allocator, and raise a plain RuntimeError.
@@ -67,16 +67,11 @@ def _explained() -> Iterator[None]:
         raise RunError(f"The ranks cannot communicate. Saved checkpoints are intact. ({one_line(error)})") from None
     except (MemoryError, OSError, RuntimeError) as error:
         if is_out_of_memory(error) or getattr(error, "errno", None) == errno.ENOMEM:
-            raise _out_of_memory(error) from None
+            on_gpu = isinstance(error, torch.OutOfMemoryError) or _GPU_LIBRARY.search(str(error))
+            raise RunError(
+                f"Out of {'GPU' if on_gpu else 'host'} memory. Saved checkpoints are intact. --dry_run suggests flags "
+                f"that fit, and a resume may use them. ({one_line(error)[:200]})"
+            ) from None
         if is_lost_peer(error):
             raise RunError(PEER_FAILED) from None
         raise
-
-
-def _out_of_memory(error: BaseException) -> RunError:
-    on_gpu = isinstance(error, torch.OutOfMemoryError) or _GPU_LIBRARY.search(str(error))
-    memory = "GPU memory" if on_gpu else "host memory"
-    return RunError(
-        f"Out of {memory}. Saved checkpoints are intact. --dry_run suggests flags that fit, and a resume may use "
-        f"them. ({one_line(error)[:200]})"
-    )

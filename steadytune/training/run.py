@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,6 +16,7 @@ from ..checkpoint.run_state import RunState
 from ..checkpoint.slices import load_state
 from ..config import Config
 from ..config.public import config_as_yaml
+from ..data.prepare import dump_labels
 from ..distributed.signals import StopRequest
 from ..distributed.world import World
 from ..engines.layout import Layout, choose_layout
@@ -41,7 +43,7 @@ from .hardware import fit_to_device, prepare_engine
 from .inputs import Rows, label_flags, read_inputs
 from .loop import Listeners, Loop
 from .process import check_backend, joined_process
-from .saving import Saver, background_writer
+from .saving import Saver
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +81,11 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             world.on_rank_zero(lambda: try_export(config, inputs.architecture, inputs.tokenizer, inputs.data))
         if config.dry_run:
             announce(start, config)
-            preflight.dry_run(config, layout, inputs, start, world)
+            if path := config.dump_labels:
+                world.on_rank_zero(lambda: dump_labels(inputs.data.train, path))
+            if not start.finished:
+                preflight.plan_run(config, layout, inputs, start, world)
+            logger.info("Dry run: no weights were loaded and nothing was trained.")
             return []
         job = _Run(config, as_given, layout, inputs, base, start, world, callbacks, stack)
         state = job.confirm_finished() if start.finished else job.train()
@@ -135,10 +141,11 @@ class _Run:
             world.on_rank_zero(lambda: self._take_over(out, state))
             with Trackers(config, state, world.is_rank_zero) as trackers, self._leaving_a_log(state, out):
                 listeners = Listeners(trackers, self.callbacks)
-                with background_writer(config, world) as background:
-                    saver = Saver(config, out, prepared, start.kept, background, listeners.saved, state.step)
+                # However this block ends, the executor first finishes a save that is under way.
+                with world.for_another_thread() as group, ThreadPoolExecutor(1) as thread:
+                    saver = Saver(config, out, prepared, start.kept, world, group, thread, listeners.saved, state.step)
                     Loop(config, state, world, prepared, saver, self.inputs, listeners, stop).run()
-                    exported = finish.export(config, state, saver, self.inputs.data, world)
+                    exported = finish.export(state, saver, self.inputs.data)
                 state.finished, state.merged, state.export_dtype = True, config.merge_lora, config.export_dtype
                 world.on_rank_zero(lambda: finish.write_state_and_plot(state, out))
                 world.on_rank_zero(lambda: out.note(exporting=False))

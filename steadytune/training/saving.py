@@ -8,11 +8,9 @@ import logging
 import math
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -37,12 +35,10 @@ _SHARE_OF_FREE_MEMORY = 0.7  # That the copy may take. The run's own use still m
 class Background:
     """Every rank makes the same calls, in the same order."""
 
-    def __init__(self, config: Config, world: World, writers: World, thread: ThreadPoolExecutor) -> None:
-        self.world = world
-        self._config, self._writers, self._thread = config, writers, thread
+    def __init__(self, config: Config, world: World, thread: ThreadPoolExecutor) -> None:
+        self._config, self._world, self._thread = config, world, thread
         self._usable: bool | None = None if config.background_save else False  # Decided when first asked.
         self._copies: Future[dict[str, Slice]] | None = None  # Kept between saves.
-        self._pending: Future[Path] | None = None
 
     def has_room_for(self, slices: dict[str, Slice]) -> bool:
         if self._usable is None:
@@ -53,11 +49,11 @@ class Background:
         return self._usable
 
     def _shortage(self, needed: int) -> str | None:
-        if self._config.memory_limit and self.world.device.type == "cpu":
+        if self._config.memory_limit and self._world.device.type == "cpu":
             return "a copy of the state would not stay under --memory_limit"
-        if self._config.lean_optimizer and self.world.device.type == "cpu":
+        if self._config.lean_optimizer and self._world.device.type == "cpu":
             return f"on a CPU, a copy of the state would take the memory that --optim {self._config.optim} saves"
-        ranks = self.world.gather((socket.gethostname(), needed, host_memory.available_bytes()))
+        ranks = self._world.gather((socket.gethostname(), needed, host_memory.available_bytes()))
         for host in dict.fromkeys(host for host, _, _ in ranks):
             total = sum(size for name, size, _ in ranks if name == host)
             free = min(available for name, _, available in ranks if name == host)
@@ -79,31 +75,12 @@ class Background:
                 target.copy_(source)
         return copies
 
-    def begin(self, write: Callable[[World], Path]) -> None:
-        self._pending = self._thread.submit(write, self._writers)
-
-    def ended_everywhere(self) -> bool:
-        """Ranks agree on this, so that they all raise a write's error at the same step."""
-        return self._pending is not None and not self.world.all_reduce_max(not self._pending.done())
-
-    def wait(self) -> Path | None:
-        """What the write under way returns, if there is one."""
-        pending, self._pending = self._pending, None
-        return pending.result() if pending else None
-
     def release_memory(self) -> None:
         self._copies = None
 
 
 def _on_host(part: Slice) -> Slice:
     return replace(part, tensors=tuple(torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in part.tensors))
-
-
-@contextmanager
-def background_writer(config: Config, world: World) -> Iterator[Background]:
-    """However the block ends, a write that is under way is finished first."""
-    with world.for_another_thread() as writers, ThreadPoolExecutor(1) as thread:
-        yield Background(config, world, writers, thread)
 
 
 @dataclass
@@ -114,10 +91,16 @@ class Saver:
     out: Destination
     prepared: PreparedEngine
     kept: KeptCheckpoints
-    background: Background
+    world: World
+    writers: World  # The same ranks, on a group for `thread`.
+    thread: ThreadPoolExecutor
     on_saved: Callable[[int, Path], None]
     saved_step: int  # Of the newest checkpoint, which may be on its way, or where the run started.
     saved_at: float = field(default_factory=time.monotonic)  # When training went on after that.
+    _pending: Future[Path] | None = None  # The background save under way.
+
+    def __post_init__(self) -> None:
+        self.background = Background(self.config, self.world, self.thread)
 
     def save(self, state: RunState, wait: bool, timed: bool = False) -> None:
         """With `wait`, nothing follows that a background save could run beside, so no copy is made."""
@@ -134,10 +117,10 @@ class Saver:
         slices = owned_state(engine)
         if wait or not self.background.has_room_for(slices):
             snapshot = Snapshot(state, engine.counters(), slices, record)
-            self.on_saved(state.step, self._write(snapshot, began, None, self.background.world))
+            self.on_saved(state.step, self._write(snapshot, began, None, self.world))
         else:
             snapshot = Snapshot(copy.deepcopy(state), engine.counters(), self.background.copy(slices), record)
-            self.background.begin(partial(self._write, snapshot, began, time.monotonic() - began))
+            self._pending = self.thread.submit(self._write, snapshot, began, time.monotonic() - began, self.writers)
         self.saved_at = time.monotonic()
 
     def save_if_overdue(self, state: RunState) -> None:
@@ -149,12 +132,12 @@ class Saver:
         if not self.config.saves_by_time:
             return False
         seconds = time.monotonic() + seconds_from_now - self.saved_at
-        return bool(self.background.world.all_reduce_max(seconds >= 60 * self.config.save_minutes))
+        return bool(self.world.all_reduce_max(seconds >= 60 * self.config.save_minutes))
 
     def is_best_so_far(self, state: RunState) -> bool:
         """Whether the evaluation of this step, which is the last, beats that of every checkpoint."""
         beaten = any(each < state.evaluations()[-1] for each in self.kept.best_first(state))
-        return self.background.world.broadcast(not beaten)  # Only rank 0 knows which ones it has removed.
+        return self.world.broadcast(not beaten)  # Only rank 0 knows which ones it has removed.
 
     def prepare(self, state: RunState, step_seconds: float) -> None:
         """Get the memory for background saves ready while training goes on, if one is to be expected."""
@@ -170,13 +153,15 @@ class Saver:
             self.background.reserve(slices)
 
     def check(self) -> None:
-        """Take up the result of a background save that has ended, which may be an error."""
-        if self.background.ended_everywhere():
+        """Finish the background save if it has ended on every rank, so that all raise its error at the same step."""
+        if self._pending and not self.world.all_reduce_max(not self._pending.done()):
             self.wait()
 
     def wait(self) -> None:
-        if folder := self.background.wait():
-            self.on_saved(self.saved_step, folder)
+        """Wait for the background save under way, if any. Raise its error, or else report it to the callbacks."""
+        pending, self._pending = self._pending, None
+        if pending:
+            self.on_saved(self.saved_step, pending.result())
 
     def _write(self, snapshot: Snapshot, began: float, paused: float | None, world: World) -> Path:
         folder = write_checkpoint(self.out.path, snapshot, self.prepared.model, world)

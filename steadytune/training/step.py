@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Generator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -12,12 +11,13 @@ import torch
 
 from ..config import Config
 from ..data.batching.batches import Batch, Batcher
-from ..data.batching.plan import RankBalancer, step_examples
+from ..data.batching.plan import RankBalancer
 from ..distributed.world import World
-from ..engines.interface import Engine, Update
+from ..engines.interface import Dropped, Engine, Update
 from ..errors import RunError
-from ..memory.failures import Dropped, attempt, is_out_of_memory
 from ..memory.fitter import Fitter
+from ..memory.gauge import is_out_of_memory
+from ..memory.plan import examples_at
 from ..schedule import Plan
 
 logger = logging.getLogger(__name__)
@@ -42,25 +42,13 @@ class Stepper:
     fitter: Fitter | None = None
     _prepared: tuple[int, RankBalancer, Batch] | None = None
 
-    def updates(self, first_step: int) -> Generator[StepResult, None, None]:
-        """Makes one update each time that it is advanced, from `first_step` to the end of the plan."""
-        for step in range(first_step, self.plan.total_steps):
-            yield self.take(step, self._batch(step))
-
-    def _batch(self, step: int) -> Batch:
-        """The step's batch under the present budget, which may have been prepared already."""
-        batcher = self._batcher()
+    def batch(self, step: int) -> Batch:
+        """Return this rank's micro-batches for `step` at the present micro-batch size. The last result is cached."""
+        batcher = self.batcher.resized(self.fitter.choice.tokens) if self.fitter else self.batcher
         if self._prepared is None or self._prepared[:2] != (step, batcher.balancer):
-            self._prepared = step, batcher.balancer, batcher.batch(self._examples(step))
+            indices = examples_at(self.plan.position(step), self.plan, batcher)
+            self._prepared = step, batcher.balancer, batcher.batch(indices)
         return self._prepared[2]
-
-    def _batcher(self) -> Batcher:
-        return self.batcher.resized(self.fitter.choice.tokens) if self.fitter else self.batcher
-
-    def _examples(self, step: int) -> np.ndarray:
-        plan = self.plan
-        groups = self.batcher.examples.groups if plan.shuffle_by_row else None
-        return step_examples(plan.examples, plan.global_batch, plan.order_seed, plan.position(step), groups)
 
     def take(self, step: int, batch: Batch) -> StepResult:
         if not self.fitter:
@@ -68,11 +56,11 @@ class Stepper:
         while True:
             try:
                 with self.fitter.watching(step, batch):
-                    losses = attempt(partial(self._backward, step, batch), self.engine, self.world, is_out_of_memory)
+                    losses = self.engine.attempt(partial(self._backward, step, batch), is_out_of_memory)
                     return self._update(step, batch, losses)
             except Dropped as cause:
                 self.fitter.back_off(step, batch, cause)
-                batch = self._batch(step)
+                batch = self.batch(step)
 
     def _backward(self, step: int, batch: Batch) -> list[torch.Tensor]:
         # Dropout is a function of the step, so a resumed run needs no saved generator.
@@ -87,7 +75,7 @@ class Stepper:
     def _update(self, step: int, batch: Batch, losses: list[torch.Tensor]) -> StepResult:
         if step + 1 < self.plan.total_steps:
             # Now, while a GPU works through the passes. A thread would take the GIL just as they are being launched.
-            self._batch(step + 1)
+            self.batch(step + 1)
         learning_rate = self.plan.learning_rate_at(step)
         update = self.engine.update(torch.stack(losses).sum(), learning_rate)
         if math.isfinite(update.grad_norm):

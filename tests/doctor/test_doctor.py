@@ -20,14 +20,14 @@ from steadytune import UserError
 from steadytune.checkpoint import lock
 from steadytune.cli import main
 from steadytune.distributed import world
-from steadytune.doctor import cluster, engines, machine, sample, speed
+from steadytune.doctor import cluster, engines, kernels, machine, sample
 from steadytune.doctor.findings import Finding
 from steadytune.engines.torch_engine import TorchEngine
 from steadytune.model.kernels import fused, linear, torch_kernels, triton_kernels
 from tests.support.ranks import on_ranks, rank_environments
 from tests.support.runs import ROOT
 
-TINY_SHAPE = speed.Shape(hidden=64, inner=96, heads=2, blocks=8, length=32)
+TINY_SHAPE = kernels.Shape(hidden=64, inner=96, heads=2, blocks=8, length=32)
 
 
 class Outcome(NamedTuple):
@@ -54,7 +54,7 @@ def doctor(folder, *flags):
 
 def _whole(folder):
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_TOKEN": "a secret"}
-    speed.SHAPES["cpu"] = TINY_SHAPE
+    kernels.SHAPES["cpu"] = TINY_SHAPE
     return doctor(folder)
 
 
@@ -273,9 +273,9 @@ def test_the_timing_counts_the_arithmetic_that_torch_counts(monkeypatch):
             work()
         return counter.get_total_flops()
 
-    monkeypatch.setattr(speed, "seconds_for", flops_of)
-    shape = speed.Shape(hidden=512, inner=1376, heads=4, blocks=8, length=4)
-    figures = speed._measure(shape, torch.device("cpu"), torch.float32)
+    monkeypatch.setattr(kernels, "seconds_for", flops_of)
+    shape = kernels.Shape(hidden=512, inner=1376, heads=4, blocks=8, length=4)
+    figures = kernels._measure(shape, torch.device("cpu"), torch.float32)
     assert figures["matrix_flops"] == 1 and figures["share_of_matrix_rate"] == pytest.approx(1, abs=0.02)
     assert 1 / figures["tokens_per_second"] == pytest.approx(8 * shape.block_flops, rel=0.02)
 

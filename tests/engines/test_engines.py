@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM
 
 import steadytune
 from steadytune.checkpoint.manifest import read_manifest
-from steadytune.engines import interface
 from steadytune.engines.interface import optimizer_threads
 from steadytune.engines.replicated import ReplicatedEngine
+from steadytune.engines.torch_engine import LossScale
 from steadytune.training import hardware
 from tests.support import oracle
 from tests.support.families import HYBRID, family_run
@@ -209,7 +209,7 @@ def test_an_offloaded_update_borrows_the_cores_that_torchrun_left_idle(monkeypat
 
 
 def test_an_fp16_overflow_skips_the_update_and_lowers_the_scale(config, monkeypatch, capsys):
-    monkeypatch.setattr(interface.LossScale.__init__, "__defaults__", (2.0**24, 0))
+    monkeypatch.setattr(LossScale.__init__, "__defaults__", (2.0**24, 0))
     history = steadytune.train(replace(config, fp16=True, gradient_accumulation_steps=17, max_steps=12))
     norms, losses = column(history, "grad_norm"), column(history)
     assert norms[0] is None and norms[-1] is not None
@@ -221,7 +221,7 @@ def test_an_fp16_overflow_skips_the_update_and_lowers_the_scale(config, monkeypa
 def test_loss_scale_follows_deepspeeds_rule():
     from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 
-    ours, theirs = interface.LossScale(), DynamicLossScaler(2.0**16, 1000, 1, 1, False)
+    ours, theirs = LossScale(), DynamicLossScaler(2.0**16, 1000, 1, 1, False)
     for _ in range(3500):
         ours.update(False)
         theirs.update_scale(False)

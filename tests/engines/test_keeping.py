@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM
 
 import steadytune
-from steadytune.engines.zero.blocks import with_block_buckets
+from steadytune.engines.zero.engine import with_block_buckets
 from steadytune.memory.choice import Choice
 from steadytune.model.loading.tokenizer import load_tokenizer
 from steadytune.model.objective import Objective

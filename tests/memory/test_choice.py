@@ -9,9 +9,8 @@ import pytest
 from steadytune.engines.layout import Layout
 from steadytune.memory.choice import Choice, Costs, Split, choose, smaller
 from steadytune.memory.gauge import usable
-from steadytune.memory.plan import Workload
+from steadytune.memory.plan import Workload, budgets
 from steadytune.memory.probes import Reading, _overhead
-from steadytune.memory.step_shape import budgets
 
 GB = 1e9
 # Llama-2-7B in bf16 under ZeRO-3 on 8 ranks.
@@ -126,7 +125,6 @@ EIGHT_B = replace(
     kept_weights=0,
     block_token=0.13e6,
     overhead=2700,
-    overlaps=True,
     most_replayed=2700,
 )
 DEFAULT_BATCH = [Split(900, 2.1, 1500), Split(2560, 1, 1500)]
@@ -135,7 +133,6 @@ DEFAULT_BATCH = [Split(900, 2.1, 1500), Split(2560, 1, 1500)]
 def test_a_gpu_takes_the_larger_of_the_hosts_time_and_its_own():
     """So two micro-batches that each keep the card busy are better than one with blocks recomputed."""
     splits = Workload.even(8, 2048).splits
-    assert choice_from(replace(EIGHT_B, overlaps=False, most_replayed=0), 77 * GB, splits=splits).recomputed > 0
     choice = choice_from(EIGHT_B, 77 * GB, splits=splits)
     assert (choice.recomputed, choice.replayed) == (0, 0) and choice.tokens >= 8192
 

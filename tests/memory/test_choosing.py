@@ -16,7 +16,7 @@ from steadytune.checkpoint.manifest import read_manifest
 from steadytune.memory import probes
 from steadytune.memory.choice import Choice
 from steadytune.memory.gauge import HostGauge
-from steadytune.memory.step_shape import StepShape
+from steadytune.memory.plan import StepShape
 from steadytune.model.objective import Objective
 from steadytune.training.step import Stepper
 from tests.support import oracle

@@ -16,7 +16,7 @@ from steadytune.cli import train_command
 from steadytune.engines import replicated
 from steadytune.engines.replicated import ReplicatedEngine
 from steadytune.memory.choice import Choice
-from steadytune.memory.failures import is_out_of_memory
+from steadytune.memory.gauge import is_out_of_memory
 from steadytune.model.objective import Objective
 from tests.support import oracle
 from tests.support.checkpoints import SAVING

@@ -9,7 +9,7 @@ from steadytune.data.batching import batches
 from steadytune.data.batching.batches import Batcher
 from steadytune.data.batching.plan import RankBalancer, step_examples
 from steadytune.data.examples import Example
-from steadytune.memory.step_shape import measure_steps
+from steadytune.memory.plan import measure_steps
 from steadytune.schedule import new_plan
 from tests.support.examples import InMemory, random_examples
 

@@ -22,7 +22,7 @@ from steadytune.checkpoint import files, store
 from steadytune.checkpoint.manifest import read_manifest
 from steadytune.cli import main
 from steadytune.distributed import host_memory
-from steadytune.engines import interface
+from steadytune.engines.torch_engine import LossScale
 from steadytune.training import saving
 from steadytune.training.step import Stepper
 from tests.support import oracle
@@ -186,7 +186,7 @@ def test_a_released_checkpoint_that_is_not_finite_counts_as_damaged(tmp_path, ca
 
 
 def test_skipped_fp16_updates_are_counted_and_a_run_of_nothing_else_fails(config, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(interface.LossScale.__init__, "__defaults__", (2.0**22, 0))
+    monkeypatch.setattr(LossScale.__init__, "__defaults__", (2.0**22, 0))
     history = steadytune.train(replace(config, fp16=True, max_steps=9))
     skipped = column(history, "grad_norm").count(None)
     assert 2 <= skipped < 9 and f"{skipped} of 9 updates" in capsys.readouterr().out

@@ -1,13 +1,17 @@
-"""DeepSpeed ZeRO-1, -2 and -3, with or without offload."""
+"""DeepSpeed ZeRO-1, -2 and -3, with or without offload.
+
+Has ZeRO move a whole block in each collective. Left alone, it gathers and reduces one matrix at a time.
+"""
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ...config import Config
 from ...data.batching.pack import Pack
@@ -21,13 +25,14 @@ from ...optimizers import adamw
 from ...schedule import Plan
 from ...state import Counters, Kind, Slice
 from .. import interface
-from ..interface import Update, overflow_at_smallest_scale
+from ..interface import Engine, Update, overflow_at_smallest_scale
 from ..layout import Layout
 from . import config as zero_config
 from . import internals
-from .blocks import can_gather_whole, gather_whole, with_block_buckets
+from .file import stated
 
 _PERSISTENCE = "stage3_param_persistence_threshold"
+_LARGEST_BUCKET = 500_000_000  # Elements. This is DeepSpeed's default size.
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -38,10 +43,6 @@ def import_deepspeed(device: torch.device) -> Any:
     if device.type == "cpu":
         internals.skip_shared_memory_extension()
     return deepspeed
-
-
-def allows_fp16(device: torch.device) -> bool:
-    return import_deepspeed(device).get_accelerator().is_fp16_supported()
 
 
 def _settings(layout: Layout, config: Config, hidden_size: int, units: list[nn.Module]) -> dict[str, Any]:
@@ -57,16 +58,15 @@ def _reading_inner_weights(objective: Objective, gathered: list[nn.Module]) -> l
     return [wrapper for wrapper in wrappers if wrapper not in inside]
 
 
-class ZeroEngine:
+class ZeroEngine(Engine):
     replica = (0, 1)
-    recovery = None
 
     def __init__(self, objective: Objective, config: Config, plan: Plan, world: World, layout: Layout) -> None:
         deepspeed = import_deepspeed(world.device)
         # DeepSpeed takes its device from this, and a caller of the API may have chosen another.
-        os.environ["LOCAL_RANK"] = (
-            str(world.device.index or 0) if world.device.type == "cuda" else os.environ.get("LOCAL_RANK", "0")
-        )
+        if world.device.type == "cuda":
+            os.environ["LOCAL_RANK"] = str(world.device.index or 0)
+        os.environ.setdefault("LOCAL_RANK", "0")
         self._objective, self._world, self._fp16 = objective, world, config.fp16
         self._layout, self._parameters = layout, trained(objective.model)
         self._pinned: internals.PinnedWeights | None = None
@@ -170,3 +170,49 @@ class ZeroEngine:
     def close(self) -> None:
         self._engine.destroy()
         nn.functional.linear = self._stock_linear
+
+
+def with_block_buckets(settings: Mapping[str, Any], block: int, block_trained: int, hidden_size: int) -> dict[str, Any]:
+    """`settings`, with each bucket that is "auto" large enough for a block of that many parameters."""
+    zero = dict(settings["zero_optimization"])
+    for key, size in {"reduce_bucket_size": block_trained, "stage3_prefetch_bucket_size": block}.items():
+        if zero.get(key) == "auto":
+            zero[key] = min(max(size, hidden_size**2), _LARGEST_BUCKET)
+    if zero.get(_PERSISTENCE) == "auto":
+        zero[_PERSISTENCE] = 10 * hidden_size
+    return {**settings, "zero_optimization": zero}
+
+
+def can_gather_whole(blocks: Sequence[nn.Module], settings: Mapping[str, Any]) -> bool:
+    """Not where the file has its own say on the matter, or allows fewer gathered parameters than a block has."""
+    leaf_keys = ("leaf_module", "stage3_module_granularity_threshold")
+    if any(stated(settings, f"zero_optimization.{key}") for key in leaf_keys):
+        return False
+    allowed = float(stated(settings, "zero_optimization.stage3_max_live_parameters") or 1e9)
+    if any(sum(parameter.numel() for parameter in block.parameters()) > allowed for block in blocks):
+        return False
+    parameters = [parameter for block in blocks for parameter in block.parameters()]
+    if len(set(parameters)) < len(parameters):  # A weight that two blocks share would be reduced twice.
+        return False
+    # DeepSpeed's hooks see positional arguments only, and these blocks promise to take their input as one.
+    return all(isinstance(block, GradientCheckpointingLayer) for block in blocks)
+
+
+def gather_whole(block: nn.Module) -> None:
+    """Call this before `deepspeed.initialize`."""
+    from deepspeed.utils.z3_leaf_module import set_z3_leaf_module
+
+    set_z3_leaf_module(block, True)
+    if any(parameter.requires_grad for parameter in block.parameters()):
+        block.register_forward_pre_hook(_require_input_gradient)
+
+
+def _require_input_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """DeepSpeed reduces a leaf module's gradients when the gradient of its input is ready.
+
+    Behind a frozen embedding there is no such gradient, and it would reduce zeros before the block's backward pass.
+    """
+    hidden, *others = inputs
+    if torch.is_grad_enabled() and not hidden.requires_grad:
+        hidden = hidden.detach().requires_grad_()
+    return hidden, *others
