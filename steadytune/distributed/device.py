@@ -26,6 +26,7 @@ class Gpu(NamedTuple):
 
 
 def choose_device(use_cpu: bool) -> torch.device:
+    """Return this rank's device, with CUDA started. Raise if the node has a GPU that cannot be used."""
     if use_cpu:
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -56,12 +57,13 @@ def warn_if_bf16_is_emulated(device: torch.device) -> None:
 
 
 def nvidia_gpus() -> list[Gpu]:
-    """The GPUs that the driver shows, whether or not torch can use them."""
+    """Return the GPUs that nvidia-smi lists, whether or not torch can use them."""
     lines = [line for line in _ask_nvidia_smi().splitlines() if line.startswith("0x")]
     return [Gpu(name.strip(), driver.strip()) for _, name, driver in (line.split(",") for line in lines)]
 
 
 def _ask_nvidia_smi() -> str:
+    """Return nvidia-smi's list of GPUs or its error message, or "" if it cannot be run."""
     # The PCI id, which begins with 0x, tells a GPU's line from a line of an error message.
     command = ["nvidia-smi", "--query-gpu=pci.device_id,name,driver_version", "--format=csv,noheader"]
     try:
@@ -71,6 +73,7 @@ def _ask_nvidia_smi() -> str:
 
 
 def _gpu_index() -> int:
+    """Return the index of this rank's GPU, which is usually its local rank. Raise if there is no such GPU."""
     if dist.is_initialized() and torch.cuda.current_device():
         return torch.cuda.current_device()  # The caller has chosen, as Ray Train does.
     count, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
@@ -85,13 +88,13 @@ def _gpu_index() -> int:
 
 
 def _start(device: torch.device) -> None:
-    """torch calls a GPU available even if it is taken or the build has no code for it. The first kernel shows that."""
+    """Select the GPU and run a first kernel, which fails if the GPU is taken or torch has no code for it."""
     torch.cuda.set_device(device)
     torch.ones(1, device=device).item()
 
 
 def _refuse_unusable_gpu() -> None:
-    """torch only warns when it cannot start CUDA, and a 7B model would then train on the CPU for months."""
+    """Raise if the node has an NVIDIA GPU that torch cannot use. A run would otherwise fall back to the CPU."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles"):  # The last is Slurm's word for no GPU.
         return
     if gpus := nvidia_gpus():
@@ -103,14 +106,14 @@ def _refuse_unusable_gpu() -> None:
             f"Restart the node. {_OR_THE_CPU}"
         )
     # A job or a container that was given no GPU still sees the node's bus. There nvidia-smi finds none, or is absent.
-    if "failed" in answer.lower() and _gpu_on_the_bus():
+    if "failed" in answer.lower() and _pci_bus_has_nvidia_gpu():
         raise UserError(
             f"This node has an NVIDIA GPU, but its driver does not answer ({' '.join(answer.split())[:200]}). "
             f"Reinstall the driver, as is needed after a kernel upgrade, or restart the container. {_OR_THE_CPU}"
         )
 
 
-def _gpu_on_the_bus() -> bool:
+def _pci_bus_has_nvidia_gpu() -> bool:
     for device in _PCI_DEVICES.glob("*"):
         with suppress(OSError):
             vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
@@ -120,6 +123,7 @@ def _gpu_on_the_bus() -> bool:
 
 
 def _cause_and_fix(gpu: Gpu) -> str:
+    """Return a message that says why torch cannot use `gpu`, and how to mend that."""
     if not torch.version.cuda:
         return f"torch {torch.__version__} was built without CUDA. Install a CUDA build {_OTHER_BUILD}."
     needed = _OLDEST_DRIVER.get(int(torch.version.cuda.split(".")[0]), 0)

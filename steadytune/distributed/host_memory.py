@@ -18,7 +18,7 @@ def release_freed_memory() -> None:
 
 
 def available_bytes() -> int:
-    """psutil sees the whole machine, and not the control groups through which Slurm and Kubernetes set limits."""
+    """Return the free host memory, within the cgroup limits of Slurm or Kubernetes, which psutil does not see."""
     room = [psutil.virtual_memory().available]
     lines = _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []
     for _, controllers, group in (line.split(":", 2) for line in lines):

@@ -117,7 +117,7 @@ def _share(loaded: list[Any], open_files: ExitStack) -> _Handle:
 
 
 def _attach(handle: _Handle) -> Any:
-    """Rebuild a shared object on copy-on-write mappings of its files."""
+    """Unpickle a shared object, with its tensors on copy-on-write mappings of its files."""
     if handle.name not in os.readlink(handle.path):
         raise OSError("they do not see each other's processes")
     regions, pickled = pickle.loads(Path(handle.path).read_bytes())
@@ -138,12 +138,14 @@ class _Pickler(pickle.Pickler):
         self._storages = storages
 
     def reducer_override(self, value: Any) -> Any:
+        """Pickle a CPU tensor as a view of its storage, and anything else as usual."""
         if type(value) is not torch.Tensor or not value.is_cpu:  # A parameter pickles its data as a plain tensor.
             return NotImplemented
         view = (value.storage_offset(), value.shape, value.stride())
         return _rebuild_tensor, (value.untyped_storage(), value.dtype, view, vars(value))
 
     def persistent_id(self, value: Any) -> int | None:
+        """Collect a storage, and return the key that takes its place in the pickle. Return None for other values."""
         if not isinstance(value, torch.UntypedStorage):
             return None
         self._storages[id(value)] = value
@@ -184,4 +186,5 @@ def _write_memfd(name: str, content: Any, open_files: ExitStack) -> str:
 
 
 def _path_for_other_ranks(file: Any) -> str:
+    """Return the path under /proc at which other processes can open one of this process's open files."""
     return f"/proc/{os.getpid()}/fd/{file.fileno()}"

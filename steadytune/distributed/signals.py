@@ -17,19 +17,22 @@ _SAME_REQUEST_SECONDS = 1.0
 
 
 class StopRequest:
+    """Catches SIGTERM, SIGINT, SIGUSR1 and SIGHUP inside a `with` block."""
+
     def __init__(self, world: World) -> None:
         self._world = world
         self._received = 0
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
+        """Install the signal handlers, and start the thread that ends the process on a second signal."""
         if threading.current_thread() is not threading.main_thread():  # Python allows handlers nowhere else.
             return self
         numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a closed terminal must change nothing.
             numbers.append(signal.SIGHUP)
         for number in numbers:
-            previous = signal.signal(number, self._note)
+            previous = signal.signal(number, self._remember_first_signal)
             self._cleanup.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
         # A handler runs only once the main thread is back in Python, and a stuck rank never is. Python also writes each
         # signal's number to this socket, at once.
@@ -42,16 +45,17 @@ class StopRequest:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def _note(self, number: int, _: FrameType | None) -> None:
+    def _remember_first_signal(self, number: int, _: FrameType | None) -> None:
         self._received = self._received or number
 
     def agreed(self) -> signal.Signals | None:
-        """The signal that any rank has received. Every rank must ask at the same point."""
+        """Return the stop signal that any rank has received, or None. Every rank must ask at the same point."""
         number = self._world.all_reduce_max(self._received)
         return signal.Signals(number) if number else None
 
 
 def _end_on_second_signal(reader: socket.socket, numbers: list[signal.Signals]) -> None:
+    """Read signal numbers from `reader`, and exit the process at once on a second request to stop."""
     first_at = None
     with reader:
         while received := reader.recv(1):

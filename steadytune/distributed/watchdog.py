@@ -29,6 +29,7 @@ _LOST_PEER = re.compile(r"Connection (closed|reset) by (remote )?peer|gloo.*(Bro
 
 
 def is_lost_peer(error: BaseException) -> bool:
+    """Return whether `error` is gloo's report that another rank has died or timed out."""
     return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
 
 
@@ -43,7 +44,7 @@ class Beat(NamedTuple):
 
 
 class Activity:
-    """Whether the thread that makes this is getting anywhere."""
+    """Tracks whether the thread that created it is making progress."""
 
     def __init__(self, device: torch.device | None = None) -> None:
         self._device = device or torch.device("cpu")
@@ -54,7 +55,7 @@ class Activity:
         self.waiting: set[int] = set()  # The threads that wait for other ranks. `World` keeps it.
 
     def beat(self, state: State) -> Beat:
-        """Progress since the last call: the thread has computed, or the process has read or written, as in a download.
+        """Return a heartbeat: whether the thread has computed or the process done I/O since the last, and if it waits.
 
         A thread that waits for a GPU spins, so its time counts only while the device gets through its work.
         """
@@ -68,7 +69,7 @@ class Activity:
         return Beat(state, progressed, held_up or bool(self.waiting))
 
     def _device_is_held_up(self) -> bool:
-        """Whether it has yet to finish what it had been given by the last call."""
+        """Return whether the device has yet to finish the work that was queued by the time of the last call."""
         backend = torch.get_device_module(self._device)
         backend.set_device(self._device)  # A new thread starts on GPU 0, and would open a context there.
         if self._marker is not None and not self._marker.query():
@@ -78,7 +79,7 @@ class Activity:
         return False
 
 
-class _Silent(Exception):
+class _Frozen(Exception):
     """These ranks have frozen."""
 
 
@@ -90,16 +91,17 @@ class _Watcher:
         self.state, self.leaving = State.RUNNING, threading.Event()
 
     def watch(self) -> None:
+        """Exchange heartbeats until the run ends, and exit the process if a rank has failed or frozen."""
         state, message = State.RUNNING, PEER_FAILED
         try:
             while state == State.RUNNING:
                 self.leaving.wait(_BEAT)
                 beat = self._activity.beat(self.state)
                 state = self._collect(beat) if self._rank == 0 else self._report(beat)
-        except _Silent as silent:
+        except _Frozen as frozen:
             state = State.FROZEN
             message = (
-                f"Rank {', '.join(map(str, silent.args))} has made no progress for {self._timeout:g} s "
+                f"Rank {', '.join(map(str, frozen.args))} has made no progress for {self._timeout:g} s "
                 "(--ddp_timeout). Saved checkpoints are intact."
             )
         except RuntimeError:
@@ -111,40 +113,43 @@ class _Watcher:
         os._exit(1)
 
     def _report(self, beat: Beat) -> State:
+        """Send this rank's heartbeat to rank 0, and return the state of the run that it answers with."""
         answer, patience = torch.zeros(1, dtype=torch.int64), self._timeout + HEAD_START / 2
-        _finish(dist.isend(torch.tensor(beat, dtype=torch.int64), 0, self._group), 0, patience)
-        _finish(dist.irecv(answer, 0, self._group), 0, patience)
+        _wait_for(dist.isend(torch.tensor(beat, dtype=torch.int64), 0, self._group), 0, patience)
+        _wait_for(dist.irecv(answer, 0, self._group), 0, patience)
         return State(int(answer))
 
     def _collect(self, own: Beat) -> State:
+        """Receive all heartbeats on rank 0, and answer with the run's state. Raise if progress has stopped."""
         beats, others = [own], range(1, self._size)
         for rank in others:
             received = torch.zeros(len(own), dtype=torch.int64)
-            _finish(dist.irecv(received, rank, self._group), rank, self._timeout)
+            _wait_for(dist.irecv(received, rank, self._group), rank, self._timeout)
             beats.append(Beat(*received.tolist()))
         if any(beat.progressed for beat in beats):
             self._progressed_at = time.monotonic()
         elif time.monotonic() - self._progressed_at > self._timeout:
             stuck = [rank for rank, beat in enumerate(beats) if not beat.waiting]
-            raise _Silent(*stuck or range(self._size))
+            raise _Frozen(*stuck or range(self._size))
         state = State(max(beat.state for beat in beats))
         for rank in others:
-            _finish(dist.isend(torch.tensor([state]), rank, self._group), rank, self._timeout)
+            _wait_for(dist.isend(torch.tensor([state]), rank, self._group), rank, self._timeout)
         return state
 
 
-def _finish(work: Any, peer: int, seconds: float) -> None:
+def _wait_for(work: Any, peer: int, seconds: float) -> None:
+    """Wait for a send or receive, and raise `_Frozen` for `peer` if it times out."""
     try:
         work.wait(timedelta(seconds=seconds))
     except RuntimeError as error:
         if "Timed out" in str(error):  # gloo has one type of error for this and for a closed connection.
-            raise _Silent(peer) from None
+            raise _Frozen(peer) from None
         raise
 
 
 @contextmanager
 def watch_peers(group: Any, timeout: float, activity: Activity) -> Iterator[None]:
-    """`group` is a gloo group that nothing else uses."""
+    """Run the watchdog thread for the length of the block. `group` is a gloo group that nothing else uses."""
     watcher = _Watcher(group, timeout, activity)
     thread = threading.Thread(target=watcher.watch, daemon=True)
     thread.start()

@@ -23,6 +23,8 @@ _PATIENCE = timedelta(days=365)
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank and device, with the collectives that the package uses. On one rank they do nothing."""
+
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
@@ -35,7 +37,7 @@ class World:
         return self.rank == 0
 
     def backend(self) -> str | None:
-        """The backend that carries the device's tensors, such as "nccl", or None without a process group."""
+        """Return the backend that carries the device's tensors, such as "nccl", or None without a process group."""
         if not dist.is_initialized():
             return None
         by_device = dict(pair.split(":") for pair in dist.get_backend_config().split(","))  # "cpu:gloo,cuda:nccl"
@@ -43,7 +45,7 @@ class World:
 
     @contextmanager
     def for_another_thread(self) -> Iterator["World"]:
-        """The same ranks on a group of their own, since the collectives of two threads come in no fixed order."""
+        """Yield this world on a new gloo group, since the collectives of two threads come in no fixed order."""
         if self.size == 1:
             yield self
             return
@@ -52,7 +54,7 @@ class World:
         dist.destroy_process_group(group)  # Not after an error, when a collective on it may never end.
 
     def _call(self, collective: Callable[..., Any], *arguments: Any, group: Any) -> None:
-        """The watchdog is told that this thread waits for other ranks. A single rank has nothing to exchange."""
+        """Run a collective, unless there is only one rank, and tell the watchdog that this thread is waiting."""
         if self.size == 1:
             return
         self.activity.waiting.add(threading.get_ident())
@@ -62,12 +64,13 @@ class World:
             self.activity.waiting.discard(threading.get_ident())
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's `value`, which may be any picklable object, in rank order."""
         values = [value] * self.size
         self._call(dist.all_gather_object, values, value, group=self.control)
         return values
 
     def broadcast(self, value: T) -> T:
-        """Rank 0's value."""
+        """Return rank 0's `value` on every rank."""
         values = [value]
         self._call(dist.broadcast_object_list, values, 0, group=self.control)
         return values[0]
@@ -78,13 +81,13 @@ class World:
         return int(tensor)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The sum over ranks of a tensor on the device, in place."""
+        """Sum a tensor on the device over all ranks, in place, and return it."""
         self._call(dist.all_reduce, tensor, group=None)
         return tensor
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block fails on any rank, it fails on all. It must hold no collective, as one rank may leave early."""
+        """Raise on every rank if the block fails on any. It must hold no collective, as one rank may leave it early."""
         error = None
         try:
             yield
@@ -114,7 +117,7 @@ def join_world(use_cpu: bool, timeout: int, needs_group: bool) -> Iterator[World
     limit = timedelta(seconds=seconds + HEAD_START)
     owned = not dist.is_initialized() and (needs_group or int(os.environ.get("WORLD_SIZE", 1)) > 1)
     if owned:
-        _start_group(device, limit)
+        _init_process_group(device, limit)
     if not dist.is_initialized():
         yield World(device=device)
         return
@@ -136,7 +139,7 @@ def join_world(use_cpu: bool, timeout: int, needs_group: bool) -> Iterator[World
         raise agreed
 
 
-def _start_group(device: torch.device, timeout: timedelta) -> None:
+def _init_process_group(device: torch.device, timeout: timedelta) -> None:
     backend = "nccl" if device.type == "cuda" else "gloo"
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)

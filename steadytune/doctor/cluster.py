@@ -1,7 +1,4 @@
-"""The collectives that the engines use, on values whose results are known, and their speed.
-
-What checkpoints need of the output folder: that every rank sees it, and can write to it.
-"""
+"""Checks what the ranks share: their collectives, and the output folder."""
 
 import os
 import secrets
@@ -32,6 +29,7 @@ _TIMED_BYTES = 32 << 20
 
 
 def check_links(world: World) -> Finding:
+    """Check that the collectives between ranks give right results, and measure the all-reduce's bandwidth."""
     if world.size == 1:
         return Finding("skipped", "there is one rank")
     tensor = torch.zeros(_TIMED_ELEMENTS[world.device.type], device=world.device)
@@ -44,8 +42,10 @@ def check_links(world: World) -> Finding:
 
 
 def _check_values(world: World) -> None:
+    """Raise if all-reduce, broadcast, all-gather or reduce-scatter gives a wrong result on known values."""
+
     def values(rank: int) -> torch.Tensor:
-        """Small whole numbers, whose sums are exact in any order."""
+        """Return a rank's test tensor of small whole numbers, whose sums are exact in any order."""
         return (torch.arange(1024 * world.size, device=world.device) + rank).remainder(251).float()
 
     own, everyones = values(world.rank), torch.stack([values(rank) for rank in range(world.size)])
@@ -68,7 +68,7 @@ def _check_values(world: World) -> None:
 
 @contextmanager
 def scratch(output_dir: Path, world: World) -> Iterator[Path]:
-    """The name of a new folder in `output_dir`, which is removed afterwards. A run may be using `output_dir` itself."""
+    """Yield the path of a temporary folder in `output_dir`, and remove it afterwards. A run may be using the rest."""
     folder = output_dir / world.broadcast(f"steadytune-doctor-{secrets.token_hex(4)}")
     try:
         yield folder
@@ -78,9 +78,10 @@ def scratch(output_dir: Path, world: World) -> Iterator[Path]:
 
 
 def check_folder(folder: Path, world: World) -> Finding:
+    """Check that every rank can see and write to `folder`, and measure the write speed and the free space."""
     with lock.claim(folder, world), world.together():
         try:
-            rate = _write_rate(folder / f"rank-{world.rank}")
+            rate = _measure_write_speed(folder / f"rank-{world.rank}")
         except OSError as error:
             raise UserError(f"Rank {world.rank} cannot write to {folder.parent}: {error.strerror}.") from None
     slowest, free = min(world.gather(rate)), shutil.disk_usage(folder).free
@@ -88,7 +89,7 @@ def check_folder(folder: Path, world: World) -> Finding:
     return Finding("ok", detail, figures={"bytes_per_second": slowest, "free_bytes": free})
 
 
-def _write_rate(path: Path) -> float:
+def _measure_write_speed(path: Path) -> float:
     content = os.urandom(_TIMED_BYTES)  # Some file systems compress.
     began = time.perf_counter()
     with path.open("wb") as file:

@@ -31,6 +31,7 @@ _RESUME_FIX = "Install the versions in requirements.txt. Until this passes, resu
 
 
 def engine_flags(ranks: int) -> dict[str, dict[str, Any]]:
+    """Return the flags that select each engine, by the engine's name in the report."""
     return {
         "one device" if ranks == 1 else "DDP": {},
         "FSDP2": {"fsdp": "full_shard auto_wrap"},
@@ -41,17 +42,18 @@ def engine_flags(ranks: int) -> dict[str, dict[str, Any]]:
 
 
 def check_engines(report: Report, scratch: Path) -> None:
+    """Report whether tiny runs match plain training: on each engine, across resumes, and with LoRA and QLoRA."""
     trial = _Trial(scratch, report.world)
     if not report.check("Plain training", trial.prepare, "Install the versions in requirements.txt."):
         return
-    sound = []
+    passing = []
     for name, flags in trial.engines.items():
         if "deepspeed" in flags and not installed_version("deepspeed"):
             report.add(f"Engine: {name}", Finding("skipped", "DeepSpeed is not installed"))
         elif report.check(f"Engine: {name}", partial(trial.train_on, name), _FIX):
-            sound.append(name)
+            passing.append(name)
     # In a ring, so that each engine writes a checkpoint for another, and reads one of another's.
-    for saver, resumer in zip(sound, sound[1:] + sound[:1], strict=True):
+    for saver, resumer in zip(passing, passing[1:] + passing[:1], strict=True):
         report.check(f"Resume: {saver} to {resumer}", partial(trial.resume, saver, resumer), _RESUME_FIX)
     report.check("LoRA", partial(trial.train_adapter, four_bit=False), _LORA_FIX)
     if installed_version("bitsandbytes"):
@@ -85,6 +87,8 @@ class _Trial:
         )
 
     def prepare(self) -> Finding:
+        """Write the tiny model and data, and compute the reference's loss curve on them."""
+
         def write_inputs() -> None:
             sample.write_model(Path(self._config.model_name_or_path))
             sample.write_chats(Path(self._config.data_path[0]), _EXAMPLES_A_RANK * self._world.size)
@@ -96,7 +100,7 @@ class _Trial:
         return Finding("ok", f"the reference's loss goes from {first:.3f} to {last:.3f} in {_STEPS} steps")
 
     def train_on(self, engine: str) -> Finding:
-        """Once in fp32, which shows small faults, and once as real runs are made."""
+        """Check an engine against the reference: in fp32, which shows small faults, and in 16 bits as real runs are."""
         half = sample.half_precision(self._world.device)
         as_real: dict[str, Any] = {half: True, "gradient_checkpointing": True, "auto_fit": True}
         as_real["flash_attn"] = bool(installed_version("flash-attn"))
@@ -108,13 +112,14 @@ class _Trial:
         return Finding("ok", detail, figures={"fp32": exact, half: rough})
 
     def resume(self, saver: str, resumer: str) -> Finding:
+        """Resume engine `saver`'s checkpoint on engine `resumer`, and check the curve against the reference."""
         checkpoint = self._scratch / saver / f"checkpoint-{_SAVED_STEP}"
         flags = self.engines[resumer] | {"resume_from_checkpoint": str(checkpoint)}
         difference = self._run(f"{saver} to {resumer}", self._expected, **flags)
         return Finding("ok", f"the loss is within {difference:.0e} of the reference", figures={"fp32": difference})
 
     def train_adapter(self, four_bit: bool) -> Finding:
-        """From an adapter that stock peft made, so that both curves have the same start. The run merges it too."""
+        """Train and merge a LoRA or QLoRA adapter, and check the curve against stock peft's from the same start."""
         name = "qlora" if four_bit else "lora"
         adapter = self._scratch / f"{name}-start"
         expected = self._reference_curve(partial(sample.adapted_model, adapter, four_bit))
@@ -128,10 +133,11 @@ class _Trial:
         return Finding("ok", detail, figures={precision: difference})
 
     def _reference_curve(self, build_model: Callable[[], Any]) -> Curve:
+        """Train the model in plain torch on rank 0, and return its curve on every rank."""
         return self._world.on_rank_zero(lambda: sample.plain_curve(build_model(), self._labels, self._config))
 
     def _run(self, folder: str, expected: Curve, **flags: Any) -> float:
-        """Train, and return the largest relative difference from the reference's losses."""
+        """Train with `flags`, raise if the curve strays from `expected`, and return the largest relative error."""
         config = replace(self._config, output_dir=str(self._scratch / folder), **flags)
         steps = [entry for entry in run(config) if "loss" in entry]
         losses, norms = ([entry[key] for entry in steps] for key in ("loss", "grad_norm"))
@@ -141,6 +147,7 @@ class _Trial:
 
 
 def _compare(what: str, ours: list[float], expected: list[float], rounding: dict[str, float], precision: str) -> float:
+    """Return the largest relative difference between two curves, and raise if it is more than rounding."""
     values = np.array(ours, dtype=float)  # A skipped update has None for its norm, which becomes NaN.
     differences = np.abs(values / expected - 1)
     for step, difference in enumerate(differences):

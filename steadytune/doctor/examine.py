@@ -19,7 +19,7 @@ from .findings import Anonymizer, Finding, Report
 
 
 def examine(parts: Collection[str], output_dir: Path, json_path: Path, use_cpu: bool, timeout: int) -> None:
-    """Call it on every rank. It raises `RunError` if a check fails."""
+    """Run the doctor's checks of `parts` and write the report. Every rank calls this, and raises if a check fails."""
     launched = World(rank=int(os.environ.get("RANK", 0)))  # Until the ranks have met, each stands alone.
     anonymize = Anonymizer([output_dir])
     report = Report(json_path, launched, machine.about(), timeout, anonymize)
@@ -45,13 +45,13 @@ def examine(parts: Collection[str], output_dir: Path, json_path: Path, use_cpu: 
                 elif "engines" in parts:
                     report.add("Engines", Finding("skipped", "they need the output folder"))
         if "speed" in parts:
-            report.check("Speed at 7B's shape", partial(kernels.check_speed, world), kernels.FIX)
+            report.check("Speed at 7B's shape", partial(kernels.check_speed, world), kernels.SPEED_FIX)
         report.finish()
 
 
 @contextmanager
 def _joined(report: Report, use_cpu: bool, timeout: int) -> Iterator[World]:
-    """One process group for all the tiny runs. If there is none to be had, that is the report's only finding."""
+    """Join one process group for all the checks. If that fails, report it as the only finding, and raise."""
     with ExitStack() as stack:
         try:
             world = stack.enter_context(join_world(use_cpu, timeout, needs_group=True))

@@ -1,7 +1,4 @@
-"""Takes host names and folders out of the report, which is meant to be posted in public.
-
-Runs one check on every rank, and keeps what came of it: as a row on the console, and in the JSON report.
-"""
+"""The doctor's report: a row on the console for each check, and a JSON file that is safe to post in public."""
 
 import io
 import json
@@ -41,8 +38,10 @@ _SLOWER = "Runs here are right, but slower than they could be. A kernel's own ro
 
 
 class Anonymizer:
+    """Takes host names, addresses and paths out of the report."""
+
     def __init__(self, folders: Iterable[Path]) -> None:
-        """`folders` are the ones that the user gave, which may be relative or have spaces in their names."""
+        """Hide this host and the user's `folders`, which may be relative or have spaces in their names."""
         names = {str(each) for folder in (*folders, Path.home(), Path.cwd()) for each in (folder, folder.resolve())}
         self._folders = sorted(names - {".", "/"}, key=len, reverse=True)
         self._hosts: list[str] = []
@@ -52,7 +51,7 @@ class Anonymizer:
         self._hosts += [host for host in dict.fromkeys(hosts) if host and host not in self._hosts]
 
     def __call__(self, content: Any) -> Any:
-        """A copy of `content`, which is what JSON can hold."""
+        """Return a copy of the JSON value `content`, with every string anonymized."""
         if isinstance(content, dict):
             return {key: self(value) for key, value in content.items()}
         if isinstance(content, list):
@@ -60,6 +59,7 @@ class Anonymizer:
         return self._text(content) if isinstance(content, str) else content
 
     def _text(self, text: str) -> str:
+        """Replace the paths, IP addresses and host names in `text` with placeholders."""
         text = _LIBRARY_FOLDER.sub("", text)
         for folder in self._folders:
             text = re.sub(rf"""(?<![\w/]){re.escape(folder)}(?!\w)[^\s"',:;]*""", "<path>", text)
@@ -79,7 +79,7 @@ class Finding:
 
 
 class Report:
-    """The file is written again at each check, so that it names the one in which a crash or a hang came."""
+    """The findings so far. The file is written at each check, so that it names the one that crashed or hung."""
 
     def __init__(self, path: Path, world: World, about: dict[str, Any], timeout: float, anonymize: Anonymizer) -> None:
         self.world, self._timeout = world, timeout
@@ -97,20 +97,21 @@ class Report:
         _print_row("Check", "Result", "Details")
 
     def check(self, name: str, function: Callable[[], Finding], fix: str = "") -> bool:
-        """Call it on every rank. `fix` is for an exception that `function` raises. Returns whether the check held."""
+        """Run a check on every rank, record the worst finding, and return whether it passed. `fix` is for an error."""
         self.content |= {"unfinished": name, "unfinished_fix": fix}
         self._save()
         began = time.monotonic()
-        with self._speaking_up_if_slow(name, fix):
+        with self._warning_if_slow(name, fix):
             own = _attempt(function, fix)
         try:
             finding = _worst(self.world.gather(own))
         except RuntimeError as error:
-            raise self._ranks_parted(name, own, error, time.monotonic() - began) from None
+            raise self._lost_peer_error(name, own, error, time.monotonic() - began) from None
         self.add(name, finding, time.monotonic() - began)
         return finding.status != "failed"
 
     def add(self, name: str, finding: Finding, seconds: float = 0.0) -> None:
+        """Record a check's finding in the report's file, and print its row."""
         self.content["checks"].append({"name": name, **asdict(finding), "seconds": round(seconds, 2)})
         self.content |= {"unfinished": None, "unfinished_fix": None}
         self._save()
@@ -119,7 +120,7 @@ class Report:
             _print_row("", "", f"Fix: {finding.fix}")
 
     def finish(self) -> None:
-        """Raises the same error on every rank if a check has failed."""
+        """Write the final report, and raise on every rank if a check has failed."""
         failed = "; ".join(check["name"] for check in self.content["checks"] if check["status"] == "failed")
         self.content["passed"] = not failed
         self._save()
@@ -128,8 +129,8 @@ class Report:
         logger.info("No check failed. The report is in %s.", self._path)
 
     @contextmanager
-    def _speaking_up_if_slow(self, name: str, fix: str) -> Iterator[None]:
-        """When a collective hangs, NCCL ends the process soon after the timeout, with no exception to catch."""
+    def _warning_if_slow(self, name: str, fix: str) -> Iterator[None]:
+        """Print `fix` if the block outlasts the timeout. NCCL ends a hung process then, with no exception to catch."""
         text = f'The check "{name}" has run for {self._timeout:g} s. If it never ends: {fix}'
         timer = threading.Timer(self._timeout, print, [text], {"file": sys.stderr, "flush": True})
         if self.world.is_rank_zero:
@@ -139,8 +140,8 @@ class Report:
         finally:
             timer.cancel()
 
-    def _ranks_parted(self, name: str, own: Finding, error: RuntimeError, seconds: float) -> RunError:
-        """A rank has died, or waits in a collective that this one has left. No further check can run."""
+    def _lost_peer_error(self, name: str, own: Finding, error: RuntimeError, seconds: float) -> RunError:
+        """Record that another rank has died or hung during a check, and return the error that ends the doctor."""
         if own.status != "failed":
             fix = "Read that rank's message. If it is only slow, raise --timeout."
             own = Finding("failed", "another rank has stopped answering", fix, log=one_line(error))
@@ -148,6 +149,7 @@ class Report:
         return RunError(f'The ranks lost each other in the check "{name}": {own.detail.rstrip(".")}. {own.fix}')
 
     def _save(self) -> None:
+        """Write the anonymized report to its JSON file, on rank 0."""
         if not self.world.is_rank_zero:
             return
         try:
@@ -166,6 +168,7 @@ def _refuse_other_file(path: Path) -> None:
 
 
 def _attempt(function: Callable[[], Finding], fix: str) -> Finding:
+    """Run a check with its output captured. An exception becomes a failed finding, and a fallback a warning."""
     printed = io.StringIO()
     try:
         with redirect_stdout(printed), redirect_stderr(printed), _noting_fallbacks() as fallbacks:
@@ -182,7 +185,7 @@ def _attempt(function: Callable[[], Finding], fix: str) -> Finding:
 
 @contextmanager
 def _noting_fallbacks() -> Iterator[list[logging.LogRecord]]:
-    """The warnings of a run's start-up checks and of --auto_fit. The curve is right on the slow path too."""
+    """Collect the warnings that start-up checks and --auto_fit log in the block, as they fall back to slow paths."""
     handler = BufferingHandler(capacity=sys.maxsize)
     handler.setLevel(logging.WARNING)
     sources = [logging.getLogger(package.__name__) for package in (checks, memory)]
@@ -196,7 +199,7 @@ def _noting_fallbacks() -> Iterator[list[logging.LogRecord]]:
 
 
 def _worst(findings: list[Finding]) -> Finding:
-    """Of one check on all ranks. It names the ranks, unless they all had the same result."""
+    """Return the worst of the ranks' findings for one check. It names the ranks, unless all had that result."""
     worst = min(findings, key=lambda finding: _WORST_FIRST.index(finding.status))
     ranks = [str(rank) for rank, finding in enumerate(findings) if finding.status == worst.status]
     if len(ranks) == len(findings):

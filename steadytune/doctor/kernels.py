@@ -1,7 +1,4 @@
-"""Each kernel against its reference, by the checks that a run makes as it starts.
-
-Times the forward and backward pass of a few blocks of a 7B model, against the device's own matrix rate.
-"""
+"""Checks the kernels on this device: each against its reference, and their speed in the blocks of a 7B model."""
 
 import time
 from collections.abc import Callable
@@ -34,7 +31,7 @@ _FALLS_BACK = "Runs leave this kernel out, so they are right and slower."
 _TRITON_FIX = "Triton needs a C compiler, Python's headers, and the version of triton that torch asks for."
 _TORCH_FIX = "Reinstall the torch of requirements.txt."
 _FLASH_FIX = "Build flash-attn for this torch: pip install --force-reinstall --no-deps --no-build-isolation flash-attn"
-FIX = "This needs about 5 GB of GPU memory. See with nvidia-smi whether another process holds it."
+SPEED_FIX = "This needs about 5 GB of GPU memory. See with nvidia-smi whether another process holds it."
 _TIMED_BLOCKS, _EXAMPLES, _REPEATS = 2, 2, 5
 _VOCABULARY = 128  # So small that the embedding and the head take no time.
 _SLOW_RANK = 0.8  # Of the fastest rank's speed.
@@ -49,7 +46,7 @@ class Shape(NamedTuple):
 
     @property
     def block_flops(self) -> int:
-        """For one token, forward and backward. A token attends to half of its example, on average."""
+        """Return a block's FLOPs for one token, forward and backward. On average it attends to half its example."""
         weights = 4 * self.hidden**2 + 3 * self.hidden * self.inner
         return 6 * weights + 6 * self.hidden * self.length
 
@@ -58,6 +55,7 @@ SHAPES = {"cuda": Shape(hidden=4096, inner=11008, heads=32, blocks=32, length=20
 
 
 def check_kernels(report: Report) -> None:
+    """Report whether each fused kernel and attention kernel matches its reference on this device."""
     device = report.world.device
     half = half_precision(device)
     triton = fused.uses_triton(device)
@@ -68,26 +66,29 @@ def check_kernels(report: Report) -> None:
         label = f"Kernel: {name} ({'Triton' if triton and name != fused.LINEAR else 'torch'})"
         report.check(label, partial(_in_each, ["fp32", half], check), fix)
 
-    def check_attention(name: str, kernel: Kernel, precisions: list[str], fix: str) -> None:
-        report.check(f"Attention: {name}", partial(_in_each, precisions, partial(_attend, kernel, device)), fix)
+    def report_attention(name: str, kernel: Kernel, precisions: list[str], fix: str) -> None:
+        check = partial(_check_attention_kernel, kernel, device)
+        report.check(f"Attention: {name}", partial(_in_each, precisions, check), fix)
 
-    check_attention("SDPA", attention.per_segment, ["fp32", half], _TORCH_FIX)
+    report_attention("SDPA", attention.per_segment, ["fp32", half], _TORCH_FIX)
     if device.type != "cuda" or half != "bf16":  # The GPUs that have bf16 are those that have these two kernels.
         report.add("Attention: variable-length kernels", Finding("skipped", "they need a GPU, Ampere or newer"))
         return
-    check_attention("torch's varlen", attention.torch_varlen, [half], f"{_FALLS_BACK} {_TORCH_FIX}")
+    report_attention("torch's varlen", attention.torch_varlen, [half], f"{_FALLS_BACK} {_TORCH_FIX}")
     if installed_version("flash-attn"):
-        check_attention("flash-attn", attention.flash, [half], f"{_FALLS_BACK} {_FLASH_FIX}")
+        report_attention("flash-attn", attention.flash, [half], f"{_FALLS_BACK} {_FLASH_FIX}")
     else:
         report.add("Attention: flash-attn", Finding("skipped", "it is not installed"))
 
 
-def _attend(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
+def _check_attention_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
+    """Raise if an attention kernel differs from the reference on one of the test shapes."""
     for call in _CALLS:
         check_kernel(kernel, call, device, dtype)
 
 
 def _in_each(precisions: list[str], check: Callable[[torch.dtype], None]) -> Finding:
+    """Run `check` in each precision. Return an "ok" finding, or raise with the precision that failed."""
     for precision in precisions:
         try:
             check(DTYPES[precision])
@@ -97,6 +98,7 @@ def _in_each(precisions: list[str], check: Callable[[torch.dtype], None]) -> Fin
 
 
 def check_speed(world: World) -> Finding:
+    """Time a 7B model's blocks on each GPU, and return the slowest rank's figures, as a warning if it lags."""
     if world.device.type not in SHAPES:
         return Finding("skipped", "it needs a GPU")
     shape, precision = SHAPES[world.device.type], half_precision(world.device)
@@ -108,7 +110,7 @@ def check_speed(world: World) -> Finding:
     figures = ranks[slowest]
     detail = (
         f"{figures['tokens_per_second']:,.0f} tokens/s a rank through {shape.blocks} blocks in {precision}, "
-        f"{figures['share_of_matrix_rate']:.0%} of the matrix rate of {figures['matrix_flops'] / 1e12:.3g} TFLOP/s"
+        f"{figures['share_of_matrix_rate']:.0%} of the matmul rate of {figures['matrix_flops'] / 1e12:.3g} TFLOP/s"
     )
     if min(speeds) < _SLOW_RANK * max(speeds):
         fix = "Every step waits for this rank. Look at its GPU's clocks, heat and other processes with nvidia-smi."
@@ -118,6 +120,7 @@ def check_speed(world: World) -> Finding:
 
 
 def _measure(shape: Shape, device: torch.device, dtype: torch.dtype) -> dict[str, float]:
+    """Time a few blocks and a large matmul. Return tokens a second, the matmul's FLOP/s, and the share reached."""
     objective, tokens = _blocks(shape, device, dtype), _EXAMPLES * shape.length
     rows = np.random.default_rng(0).integers(_VOCABULARY, size=(_EXAMPLES, shape.length))
     pack = make_pack([Example(0, row, row) for row in rows], share=False).to(device)
@@ -138,7 +141,7 @@ def _measure(shape: Shape, device: torch.device, dtype: torch.dtype) -> dict[str
 
 
 def _blocks(shape: Shape, device: torch.device, dtype: torch.dtype) -> Objective:
-    """On the kernels that a run would take on this device."""
+    """Build a random model with a few blocks of `shape`, on the kernels that a run would use on this device."""
     settings = AutoConfig.for_model(
         PLAIN_MODEL_TYPE,
         vocab_size=_VOCABULARY,
@@ -150,7 +153,7 @@ def _blocks(shape: Shape, device: torch.device, dtype: torch.dtype) -> Objective
     with device:
         model = AutoModelForCausalLM.from_config(settings, dtype=dtype).train()
     size, alone = settings.head_dim, World(device=device)
-    call = attention.Call(shape.heads, shape.heads, size, size, attention.Options(size**-0.5))
+    call = Call(shape.heads, shape.heads, size, size, Options(size**-0.5))
     kernel = choose_kernel(bool(installed_version("flash-attn")), [call], alone, dtype)
     kernels = sound_kernels(model, kernels_of(model, device), alone, dtype)
     mode = ForwardMode(packed=True, kernel=kernel, fused=kernels)
@@ -159,7 +162,7 @@ def _blocks(shape: Shape, device: torch.device, dtype: torch.dtype) -> Objective
 
 
 def seconds_for(work: Callable[[], object], device: torch.device) -> float:
-    """The mean of a few calls, after one that compiles kernels and opens connections."""
+    """Return the mean seconds that `work` takes, after a warm-up call that compiles kernels and opens connections."""
     backend = torch.get_device_module(device)
     work()
     backend.synchronize(device)

@@ -21,16 +21,18 @@ _TF32_VARIABLES = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
 
 
 def about() -> dict[str, Any]:
-    """What is known even if no GPU can be used, or the ranks cannot meet."""
+    """Return the versions and settings that are known even if no GPU can be used, or the ranks cannot meet."""
     versions = {"steadytune": __version__, "python": platform.python_version(), "platform": platform.platform()}
     return versions | {"torch": torch.__version__, "cuda": torch.version.cuda, "environment": _environment()}
 
 
 def _environment() -> dict[str, str]:
+    """Return the environment variables that bear on training, and are safe to publish."""
     return {name: value for name, value in os.environ.items() if name.startswith(_VARIABLES + _TF32_VARIABLES)}
 
 
 def describe_rank(device: torch.device) -> dict[str, Any]:
+    """Return this rank's host, cores, memory, GPU, library versions and environment, for the report."""
     names = dict.fromkeys([*_SHOWN, *(requirement.name for requirement in _requirements())])
     return {
         "host": platform.node(),
@@ -55,6 +57,7 @@ def _describe_gpu(device: torch.device) -> dict[str, Any]:
 
 
 def check_device(ranks: list[dict[str, Any]]) -> Finding:
+    """Summarize the ranks' devices. It fails if ranks share a GPU or are launched wrongly, and warns of no bf16."""
     hosts = {rank["host"] for rank in ranks}
     spread = f"ranks: {len(ranks)}, nodes: {len(hosts)}"
     interactive = "SLURM_PTY_PORT" in os.environ  # The shell of srun --pty counts every task, and is the only one.
@@ -74,6 +77,7 @@ def check_device(ranks: list[dict[str, Any]]) -> Finding:
 
 
 def check_libraries(ranks: list[dict[str, Any]]) -> Finding:
+    """Check that all ranks have the same library versions, and that those meet the package's requirements."""
     versions = ranks[0]["libraries"]
     for number, rank in enumerate(ranks):
         for name, version in versions.items():
@@ -86,9 +90,9 @@ def check_libraries(ranks: list[dict[str, Any]]) -> Finding:
         if version is None:
             missing.append(requirement)
         elif not requirement.specifier.contains(version, prereleases=True):
-            return Finding("failed", f"{requirement.name} {version} is not supported", _install([requirement]))
+            return Finding("failed", f"{requirement.name} {version} is not supported", _pip_command([requirement]))
     if missing:
-        return Finding("warning", f"missing: {', '.join(each.name for each in missing)}", _install(missing))
+        return Finding("warning", f"missing: {', '.join(each.name for each in missing)}", _pip_command(missing))
     return Finding("ok", ", ".join(f"{name} {versions[name]}" for name in _SHOWN if versions[name]))
 
 
@@ -100,12 +104,12 @@ def installed_version(name: str) -> str | None:
 
 
 def _requirements() -> list[Requirement]:
-    """Those of pyproject.toml, less the extras. A copy that pip has not installed has none on record."""
+    """Return the package's requirements without the extras, or none for a copy that pip has not installed."""
     if installed_version("steadytune") is None:
         return []
     requirements = [Requirement(line) for line in metadata.requires("steadytune") or []]
     return [each for each in requirements if each.marker is None or each.marker.evaluate({"extra": ""})]
 
 
-def _install(requirements: list[Requirement]) -> str:
+def _pip_command(requirements: list[Requirement]) -> str:
     return "pip install " + " ".join(f"'{requirement}'" for requirement in requirements)

@@ -23,14 +23,14 @@ class Curve(NamedTuple):
 
 
 def half_precision(device: torch.device) -> str:
-    """The 16-bit precision to train in on this device."""
+    """Return the 16-bit precision to train in on this device: "bf16", or "fp16" on a GPU without it."""
     if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         return "fp16"
     return "bf16"
 
 
 def tiny_model(vocabulary: int = _BYTES + 1, activation: str = "silu") -> Any:
-    """The same weights at each call. They are large enough for the loss to depend on what a token attends to."""
+    """Build a tiny model, with the same random weights each time. They are large enough for attention to matter."""
     settings = AutoConfig.for_model(
         PLAIN_MODEL_TYPE,
         vocab_size=vocabulary,
@@ -50,7 +50,7 @@ def tiny_model(vocabulary: int = _BYTES + 1, activation: str = "silu") -> Any:
 
 
 def write_model(folder: Path) -> None:
-    """With a tokenizer that has a token for each byte."""
+    """Save the tiny model to `folder`, with a tokenizer that has a token for each byte."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -60,7 +60,7 @@ def write_model(folder: Path) -> None:
 
 
 def write_chats(path: Path, count: int) -> None:
-    """Of uneven lengths, so that ranks get unequal shares. Only seven differ, which keeps the plain training short."""
+    """Write `count` short chats as JSON Lines. Their lengths are uneven, so that ranks get unequal shares."""
     with path.open("w") as file:
         for row in range(count):
             words = _WORDS[: 1 + row % len(_WORDS)]
@@ -70,7 +70,7 @@ def write_chats(path: Path, count: int) -> None:
 
 
 def adapted_model(folder: Path, four_bit: bool) -> Any:
-    """The tiny model under stock peft, with a random adapter that is also saved to `folder`."""
+    """Return the tiny model with a random LoRA adapter from stock peft, and save that adapter to `folder`."""
     from peft import LoraConfig, get_peft_model
 
     model = tiny_model()
@@ -89,7 +89,7 @@ def adapted_model(folder: Path, four_bit: bool) -> Any:
 
 
 def plain_curve(model: Any, labels_file: Path, config: Config) -> Curve:
-    """transformers' own model and torch's AdamW on the CPU, an example at a time, with all examples in every step."""
+    """Train `model` with a plain torch loop on the CPU, all examples in each step, and return its losses and norms."""
     rows = [json.loads(line) for line in labels_file.read_text().splitlines()]
     copies = Counter((tuple(row["input_ids"]), tuple(row["labels"])) for row in rows)
     model.train().config._attn_implementation = "eager"

@@ -1,7 +1,4 @@
-"""Replays small micro-batches as CUDA graphs, where the card would otherwise wait for Python to launch its kernels.
-
-The start-up check of CUDA graphs: a graph that was recorded on one pack must give the plain result on another.
-"""
+"""Replays small micro-batches as CUDA graphs, where the GPU would otherwise wait for Python to launch its kernels."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -18,7 +15,7 @@ from ..model.checks.agreement import agree
 
 logger = logging.getLogger(__name__)
 
-_MOST_GRAPHS = 64  # Each takes tens of megabytes. Packs of further shapes run plainly.
+_MOST_GRAPHS = 64  # Each takes tens of megabytes. Packs of further shapes run eagerly.
 
 # Takes a pack on the device, adds to gradients that stay in place, and returns the loss.
 Pass = Callable[[Pack], torch.Tensor]
@@ -34,7 +31,7 @@ class CudaGraphs:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def run(self, run: Pass, pack: Pack) -> torch.Tensor:
-        """Run plainly on the stream that records, so that kernels compile and libraries take their workspaces."""
+        """Run a pass eagerly on the capture stream, so that kernels compile and libraries take their workspaces."""
         self._stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self._stream):
@@ -43,7 +40,7 @@ class CudaGraphs:
             torch.cuda.current_stream().wait_stream(self._stream)
 
     def record(self, run: Pass, pack: Pack) -> Callable[[], torch.Tensor]:
-        """Return a function that repeats the pass on what the pack's tensors hold by then. Nothing is computed now."""
+        """Capture a pass as a CUDA graph, and return a function that replays it on the pack's contents by then."""
         graph = torch.cuda.CUDAGraph()
         # Another thread may be writing a checkpoint meanwhile.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
@@ -57,7 +54,7 @@ class CudaGraphs:
 
     @contextmanager
     def forbidding_waits(self) -> Iterator[None]:
-        """Inside this, an operation that makes the host wait for the device raises an error. No graph can hold one."""
+        """Raise inside the block on any operation that synchronizes with the GPU, since no graph can hold one."""
         before = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -72,7 +69,7 @@ class _Graph(NamedTuple):
 
 
 class Replayer:
-    """Runs padded packs: the first of each shape plainly, and the later ones as replays. Both give the same bits."""
+    """Runs padded packs: the first of each shape eagerly, and the later ones as replays. Both give the same bits."""
 
     def __init__(self, run: Pass, device: torch.device) -> None:
         self._run, self._device = run, device
@@ -80,6 +77,7 @@ class Replayer:
         self._graphs: dict[tuple[torch.Size, ...], _Graph] = {}
 
     def __call__(self, pack: Pack) -> torch.Tensor:
+        """Run a pack forward and backward and return its loss: by replay, or else eagerly, then capturing its shape."""
         if _shapes(pack) in self._graphs:
             return self.replay(pack)
         inputs = pack.to(self._device)
@@ -94,20 +92,21 @@ class Replayer:
         return loss
 
     def replay(self, pack: Pack) -> torch.Tensor:
-        """Replay the graph of the pack's shape."""
+        """Copy the pack into the inputs of its shape's graph, replay that, and return the loss."""
         graph = self._graphs[_shapes(pack)]
         for source, target in zip(pack.tensors().values(), graph.inputs.tensors().values(), strict=True):
             target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
         return graph.replay()
 
     def record_first(self, pack: Pack) -> None:
-        """Run a pack and record its shape. Raises if the pass waits for the device, or cannot be recorded."""
+        """Run a pack and capture its graph. Raise if the pass synchronizes with the GPU, or cannot be captured."""
         inputs = pack.to(self._device)
         with self._recorder.forbidding_waits():
             self._recorder.run(self._run, inputs)
         self._record(inputs)
 
     def _record(self, inputs: Pack) -> None:
+        """Capture a CUDA graph on `inputs`, and keep it under their shapes."""
         self._graphs[_shapes(inputs)] = _Graph(inputs, self._recorder.record(self._run, inputs))
 
 
@@ -116,7 +115,7 @@ def _shapes(pack: Pack) -> tuple[torch.Size, ...]:
 
 
 def packs_of_one_shape(size: int, longest: int, vocabulary: int, share: bool) -> tuple[Pack, Pack]:
-    """Two packs that are padded to `size` tokens, and differ in their tokens, lengths and labels."""
+    """Return two random packs that pad to the same `size`, and differ in their tokens, lengths and labels."""
     count = max(size // max(longest, _SHORTEST) + 2, 4)
     common = size // count // 4 if share else 0  # The tokens that the second example takes from the first.
     draw, packs = np.random.default_rng(0), []
@@ -136,7 +135,7 @@ def check_replay(
     gradients: list[torch.Tensor],
     packs: tuple[Pack, Pack],
 ) -> None:
-    """Raises unless padding keeps the loss, and a replay gives the loss and gradients of a plain pass.
+    """Raise unless padding keeps the loss, and a graph captured on one pack gives the eager result on another.
 
     `run` and `infer` take a pack on the device. `gradients` are the tensors that `run` adds to, and are left at zero.
     """
@@ -144,6 +143,7 @@ def check_replay(
     first, second = padded(packs[0], 1.0), padded(packs[1], 0.5)
 
     def outcome(compute: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Run `compute` from zeroed gradients, and return its loss and a sample of the gradients."""
         torch._foreach_zero_(gradients)
         torch.manual_seed(0)  # For dropout.
         loss = compute()

@@ -24,6 +24,7 @@ from .torch_engine import TorchEngine
 
 class FsdpEngine(TorchEngine):
     def _place(self) -> None:
+        """Cast and shard the model with `fully_shard`, a block at a time."""
         world = self._world
         with world.together():
             self._units = blocks(self._objective.model, self._config.block_classes)
@@ -46,6 +47,7 @@ class FsdpEngine(TorchEngine):
         self.keep(weights=False, gradients=False)
 
     def keep(self, weights: bool, gradients: bool) -> None:
+        """Set whether weights stay gathered, and gradients unreduced, between a step's micro-batches."""
         # Without resharding after the forward pass, all weights are gathered at the peak anyway.
         self._keep_weights, self._keep_gradients = weights or self._layout.stage < 3, gradients
         unit: Any
@@ -53,6 +55,7 @@ class FsdpEngine(TorchEngine):
             unit.set_reshard_after_forward(not self._keep_weights, recurse=False)
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
+        """Accumulate a micro-batch's gradient and return its weighted loss, resharding and reducing as `keep` set."""
         root: Any = self._objective
         root.set_reshard_after_backward(last or not self._keep_weights)
         root.set_reshard_after_backward(last, recurse=False)  # The embedding is needed again at once.
@@ -66,6 +69,7 @@ class FsdpEngine(TorchEngine):
             return super().update(loss, learning_rate)
 
     def _local(self, tensor: Any) -> tuple[int, torch.Tensor]:
+        """Return the offset of this rank's shard in the flattened tensor, and that shard."""
         first_row = min(math.ceil(len(tensor) / self._shards) * (self._world.rank % self._shards), len(tensor))
         with torch.no_grad():
             return first_row * math.prod(tensor.shape[1:]), tensor.to_local()
@@ -87,39 +91,41 @@ def _zero_unused_gradients(unit: nn.Module) -> None:
     """
     zeros: dict[nn.Parameter, torch.Tensor] = {}  # Each is one element, expanded.
 
-    def before_forward(*_: Any) -> None:
+    def attach_zero_gradients(*_: Any) -> None:
         for parameter in unit.parameters():
             if not parameter.requires_grad or isinstance(parameter, DTensor):  # The latter is an inner unit's shard.
                 continue
             if parameter not in zeros:
                 zeros[parameter] = parameter.new_zeros(()).expand(parameter.shape)
-                parameter.register_hook(partial(before_accumulation, parameter))
+                parameter.register_hook(partial(detach_zero_gradient, parameter))
             if parameter.grad is None:
                 parameter.grad = zeros[parameter]
 
-    def before_accumulation(parameter: nn.Parameter, _: torch.Tensor) -> None:
+    def detach_zero_gradient(parameter: nn.Parameter, _: torch.Tensor) -> None:
         if parameter.grad is zeros[parameter]:
             parameter.grad = None
 
-    unit.register_forward_pre_hook(before_forward)
+    unit.register_forward_pre_hook(attach_zero_gradients)
 
 
 def _keep_gradients_in_fp32(unit: Any) -> None:
-    """FSDP2 reduces in fp32, but then casts to the shard's dtype, and would add up micro-batches in that.
+    """Make a sharded unit accumulate its gradients in fp32, though its weights are in 16 bits.
 
-    It has no setting for this, and notes that dtype during the first forward pass, in a hook that runs before ours.
+    FSDP2 reduces in fp32, but then casts to the shard's dtype. It has no setting for this, and notes that dtype during
+    the first forward pass, in a hook that runs before ours.
     """
 
-    def before_forward(*_: Any) -> None:
+    def set_gradient_dtype(*_: Any) -> None:
         if group := unit._get_fsdp_state()._fsdp_param_group:
             group._orig_dtype = torch.float32
 
-    unit.register_forward_pre_hook(before_forward)
+    unit.register_forward_pre_hook(set_gradient_dtype)
     for shard in trained(unit).values():
         shard.grad_dtype = torch.float32
 
 
 def _mesh(world: World, shards: int) -> DeviceMesh:
+    """Return the device mesh: one dimension for full sharding, or (replicate, shard) for hybrid sharding."""
     if shards == world.size:
         return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
     # The groups that torch would make have its default timeout, and not --ddp_timeout.

@@ -1,7 +1,4 @@
-"""What the loop and the checkpoints know of an engine, and what the engines share.
-
-Dynamic loss scaling for fp16, by DeepSpeed's rule, so that its state moves between engines.
-"""
+"""What the loop and the checkpoints know of an engine, and the helpers that all engines share."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -23,8 +20,8 @@ class Update(NamedTuple):
     grad_norm: float  # Before clipping. Not finite if the update was withheld.
 
 
-class Dropped(Exception):
-    """A rank's passes failed. Every rank has dropped its gradient and raises this, so the run can go on."""
+class StepDropped(Exception):
+    """Raised on every rank after a step has failed on some, and all have dropped its gradient. It can be redone."""
 
     def __init__(self, cause: str, here: bool) -> None:
         super().__init__(cause)
@@ -32,57 +29,61 @@ class Dropped(Exception):
 
 
 class Engine(Protocol):
+    """Runs the model's passes and its optimizer under one parallel layout. Every rank makes the same calls."""
+
     replica: tuple[int, int]  # This rank's index among the ranks that hold the same slices, and their number.
 
     def keep(self, weights: bool, gradients: bool) -> None:
-        """From the next step on, gather sharded weights, or reduce gradients, once a step and not each micro-batch."""
+        """Set whether sharded weights are gathered, and gradients reduced, once a step and not for each micro-batch."""
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
-        """Add `weight` times the pack's loss to the gradient, summed over ranks. Returns that share of the loss.
+        """Run a micro-batch forward and backward, accumulating the gradient of `weight` times its loss.
 
-        The pack is still on the host.
+        Returns that weighted loss. The pack is still on the host, and `last` marks the step's last one.
         """
 
     def attempt(self, passes: Callable[[], T], recoverable: Callable[[Exception], bool]) -> T:
         """Run a step's forward and backward passes, and return their result.
 
-        One device and DDP turn a `recoverable` error on any rank into `Dropped` on all. Under a sharded engine the
+        One device and DDP turn a `recoverable` error on any rank into `StepDropped` on all. Under a sharded engine the
         error stays as it is, on its own rank: the others are inside a collective.
         """
         return passes()
 
     def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
-        """Sum `loss` over the ranks and, if it and the gradient are finite, take a step."""
+        """Sum `loss` over the ranks and, if it and the gradient are finite, clip and take an optimizer step."""
 
     def infer(self, work: Pack | Callable[[], torch.Tensor]) -> torch.Tensor:
-        """Run the objective in evaluation mode."""
+        """Return a pack's loss, or the result of a function that calls the model, in eval mode without gradients."""
 
     def slices(self, kind: Kind) -> Iterator[Slice]:
-        """This rank's part of one kind of state, for each trained parameter."""
+        """Yield this rank's shard of each trained parameter's weight or Adam moment, to read or to write."""
 
-    def counters(self) -> Counters: ...
+    def counters(self) -> Counters:
+        """Return the optimizer's step count and the fp16 loss scale."""
 
     def restored(self, counters: Counters) -> None:
-        """Take up the state that has been written through `slices`."""
+        """Finish loading a checkpoint that was written through `slices`: set `counters`, and refresh the weights."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the engine's hooks and memory."""
 
 
-def placed(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype, copy: bool) -> torch.Tensor:
-    """Moved first and cast there. Asked for both at once, torch converts on the host, while the GPU waits."""
+def move_and_cast(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype, copy: bool) -> torch.Tensor:
+    """Move `tensor` to `device`, and then cast it. Asked for both at once, torch casts on the host, which is slow."""
     moved = tensor.to(device)
     return moved.to(dtype, copy=copy and moved is tensor)
 
 
 def rounded_by(dtype: torch.dtype, parameters: Mapping[str, nn.Parameter]) -> dict[str, torch.Tensor]:
-    """The weights, as they were loaded, that would lose digits in `dtype`."""
+    """Return the weights, as they were loaded, that would lose precision if cast to `dtype`."""
     if dtype == torch.float32:
         return {}
     return {name: parameter.data for name, parameter in parameters.items() if parameter.dtype != dtype}
 
 
 def write_weights(slices: Iterable[Slice], weights: Mapping[str, torch.Tensor]) -> None:
-    """An optimizer starts from the model's 16-bit weights. This gives it those of `rounded_by` in full."""
+    """Write the full-precision `weights` into an optimizer's master `slices`, which began as 16-bit copies."""
     for part in slices:
         if part.name in weights:
             for piece in part.pieces():
@@ -90,6 +91,7 @@ def write_weights(slices: Iterable[Slice], weights: Mapping[str, torch.Tensor]) 
 
 
 def infer(objective: nn.Module, run: Callable[[], Any]) -> Any:
+    """Call `run` without gradients and with the model in eval mode, and return to training mode."""
     objective.eval()
     try:
         with torch.no_grad():
@@ -115,6 +117,7 @@ def optimizer_threads(offloaded: bool) -> Iterator[None]:
         torch.set_num_threads(1)
 
 
-def overflow_at_smallest_scale() -> RunError:
-    advice = "Use --bf16, or a lower rate."
+def smallest_loss_scale_error() -> RunError:
+    """Return the error for an fp16 gradient that overflows even at the smallest loss scale."""
+    advice = "Use --bf16, or a lower learning rate."
     return RunError(f"The fp16 gradient overflows even at the smallest loss scale. {advice}", on_every_rank=True)

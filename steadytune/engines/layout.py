@@ -36,12 +36,13 @@ class Layout:
         return f"{name} on 1 rank" if self.ranks == 1 else f"{name} on {self.ranks} ranks"
 
     def optimizer(self, config: Config) -> type[Optimizer]:
-        """ZeRO steps flat fp32 tensors of its own, so it has no use for the lean one."""
+        """Return the class of the optimizer to use. ZeRO steps flat fp32 tensors of its own, so it gets AdamW."""
         return LeanAdamW if config.lean_optimizer and self.engine != "zero" else AdamW
 
 
 def choose_layout(config: Config, ranks: int) -> Layout:
-    layout = _zero(config, config.deepspeed, ranks) if config.deepspeed else _fsdp(config.fsdp, ranks)
+    """Return the engine and sharding that --deepspeed or --fsdp ask for, and raise if other flags rule it out."""
+    layout = _zero_layout(config, config.deepspeed, ranks) if config.deepspeed else _fsdp_layout(config.fsdp, ranks)
     if config.q_lora and (layout.stage == 3 or layout.engine == "fsdp"):
         raise UserError(
             f"--q_lora cannot run under {layout}: 4-bit weights cannot be sharded. "
@@ -54,6 +55,7 @@ def choose_layout(config: Config, ranks: int) -> Layout:
 
 
 def _tell_of_optimizer(config: Config, layout: Layout) -> None:
+    """Log what --optim runs as, and its bytes a parameter, where its name would suggest something else."""
     size = sum(layout.optimizer(config).cost(config.precision))
     if layout.optimizer(config) is LeanAdamW:
         how = "the lean optimizer: AdamW with 8-bit moments"
@@ -66,8 +68,8 @@ def _tell_of_optimizer(config: Config, layout: Layout) -> None:
     logger.info("--optim %s runs as %s. It takes %.0f bytes for each trained parameter.", config.optim, how, size)
 
 
-def _zero(config: Config, source: str, ranks: int) -> Layout:
-    settings = zero_file.read(source)
+def _zero_layout(config: Config, deepspeed_file: str, ranks: int) -> Layout:
+    settings = zero_file.read(deepspeed_file)
     zero_config.check(settings, config)
     stage = zero_file.stage(settings)
     if not stage:
@@ -77,11 +79,11 @@ def _zero(config: Config, source: str, ranks: int) -> Layout:
     return Layout("zero", ranks, stage, zero_file.offloads(settings, "optimizer"), offload_weights, False, settings)
 
 
-def _fsdp(text: str, ranks: int) -> Layout:
-    options = set(text.lower().replace(",", " ").split()) - {"false"}
-    known = (*FSDP_STRATEGIES, "auto_wrap", "offload")
-    if unknown := options - {*known, "true"}:
-        raise UserError(f"--fsdp does not know {', '.join(sorted(unknown))}. Choose from: {', '.join(known)}.")
+def _fsdp_layout(fsdp_flag: str, ranks: int) -> Layout:
+    options = set(fsdp_flag.lower().replace(",", " ").split()) - {"false"}
+    valid = (*FSDP_STRATEGIES, "auto_wrap", "offload")
+    if unknown := options - {*valid, "true"}:
+        raise UserError(f"--fsdp does not know {', '.join(sorted(unknown))}. Choose from: {', '.join(valid)}.")
     strategies = [name for name in FSDP_STRATEGIES if name in options]
     if len(strategies) > 1:
         raise UserError(f"--fsdp takes one strategy, not {' and '.join(strategies)}.")

@@ -1,9 +1,7 @@
-"""Replicas' gradients: views of a few flat tensors, each averaged over ranks once the backward pass has filled it.
+"""One device, or DDP: every rank holds the whole model, and computes in mixed precision under autocast.
 
-torch's DistributedDataParallel does the same. But it holds a second copy of the gradients while they accumulate unless
-they are never freed, and it cannot go on after a backward pass has failed on one rank.
-
-One device, or DDP: every rank holds the whole model, and autocast lowers the arithmetic.
+torch's DistributedDataParallel is not used. It holds a second copy of the gradients while they accumulate unless they
+are never freed, and it cannot go on after a backward pass has failed on one rank.
 """
 
 import gc
@@ -22,16 +20,19 @@ from ..model.checks.agreement import problem_on_any_rank
 from ..model.parameters import make_resident, trained
 from ..state import zeros
 from .cuda_graphs import Replayer, check_replay, packs_of_one_shape
-from .interface import Dropped, T, Update
+from .interface import StepDropped, T, Update
 from .torch_engine import TorchEngine
 
 BUCKET_ELEMENTS = 1 << 24
 _ALIGNMENT = 16  # Elements. cuBLAS and compiled kernels are fastest on aligned memory.
-_CPU_NORM_PIECE = 1 << 18
+_CPU_NORM_PIECE = 1 << 18  # Elements.
 
 
 class GradientBuckets:
-    """Every rank sends every bucket once a step, and in the same order, whichever gradients it has computed."""
+    """Gradients as views of a few flat tensors, each all-reduced once the backward pass has filled it.
+
+    Every rank sends every bucket once a step, and in the same order, whichever gradients it has computed.
+    """
 
     def __init__(self, parameters: Iterable[nn.Parameter], ranks: int) -> None:
         self._ranks = ranks
@@ -46,29 +47,32 @@ class GradientBuckets:
         for index, group in enumerate(self._groups):
             for parameter in group:
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._arrived, index)))
-        # NCCL allocates its buffers at the first collective, which must not come when activations fill the card.
+        # NCCL allocates its buffers at the first collective, which must not come when activations fill the GPU.
         dist.all_reduce(self.flat[0])
 
     def expect_last_backward(self) -> None:
+        """Have the next backward pass all-reduce each bucket as soon as its gradients are complete."""
         self._missing = [len(group) for group in self._groups]
 
     def _arrived(self, index: int, _: torch.Tensor) -> None:
+        """Count one more finished gradient of bucket `index`, and all-reduce the buckets that are now ready."""
         if not self._missing:
             return
         self._missing[index] -= 1
         while len(self._sent) < len(self._to_send) and not self._missing[len(self._sent)]:
-            self._send_next()
+            self._all_reduce_next()
 
-    def _send_next(self) -> None:
+    def _all_reduce_next(self) -> None:
         bucket = self._to_send[len(self._sent)]
         self._sent.append(dist.all_reduce(bucket.div_(self._ranks), async_op=True))
 
     def send_rest(self) -> None:
+        """Start the all-reduce of every bucket that has not been sent in this step."""
         while len(self._sent) < len(self._to_send):
-            self._send_next()
+            self._all_reduce_next()
 
     def finish(self) -> None:
-        """Send what is left, and wait for all of it."""
+        """All-reduce the buckets that are left, and wait for all of them."""
         self.send_rest()
         for work in self._sent:
             work.wait()
@@ -84,6 +88,7 @@ class GradientBuckets:
 
 
 def _new_bucket(group: list[nn.Parameter]) -> torch.Tensor:
+    """Allocate a flat fp32 tensor, and make the gradient of each parameter in `group` a view of it."""
     sizes = [parameter.numel() + -parameter.numel() % _ALIGNMENT for parameter in group]
     bucket = zeros([sum(sizes)], torch.float32, group[0].device)
     for parameter, part in zip(group, bucket.split(sizes), strict=True):
@@ -93,6 +98,7 @@ def _new_bucket(group: list[nn.Parameter]) -> torch.Tensor:
 
 
 def _grouped(parameters: Iterable[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
+    """Yield consecutive parameters in groups that each fill one gradient bucket."""
     group, size = [], 0
     for parameter in parameters:
         group.append(parameter)
@@ -109,7 +115,7 @@ class ReplicatedEngine(TorchEngine):
     _replayed_tokens = 0
 
     def _place(self) -> None:
-        """Every rank has loaded the same weights, so none are sent."""
+        """Cast the whole model, move it to the device and allocate its gradients. No weights need to be sent."""
         self.replica = (self._world.rank, self._world.size)
         self._cast(self._objective)
         self._objective.to(self._world.device)
@@ -121,13 +127,14 @@ class ReplicatedEngine(TorchEngine):
         return torch.autocast(self._world.device.type, self._dtype, self._dtype != torch.float32, cache_enabled=False)
 
     def _local(self, tensor: torch.Tensor) -> tuple[int, torch.Tensor]:
+        """Return offset 0 and the whole tensor, since nothing is sharded."""
         return 0, tensor
 
     def keep(self, weights: bool, gradients: bool) -> None:
-        """Replicas have nothing to gather, and always reduce once a step."""
+        """Do nothing, since replicas have no weights to gather, and always reduce gradients once a step."""
 
     def start_replaying(self, tokens: int, longest: int) -> str | None:
-        """Pad packs to up to `tokens` and replay them, if that passes its check on every rank. Else, return why not.
+        """Turn on CUDA graphs for packs of up to `tokens` if they pass their check on every rank, or return why not.
 
         `longest` is the longest example's length. The check records the largest shape, which sizes the graphs' pool.
         """
@@ -141,10 +148,11 @@ class ReplicatedEngine(TorchEngine):
         return None
 
     def stop_replaying(self) -> None:
-        """Free the graphs and their pool."""
+        """Turn CUDA graphs off, and free them and their pool."""
         self._replayer, self._replayed_tokens = None, 0
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
+        """Accumulate a micro-batch's gradient and return its weighted loss, through a CUDA graph if it is small."""
         if self._replayer and padded_length(pack) <= self._replayed_tokens:
             # A graph would keep a Python number for good, so the factor goes into the pack. It sends no bucket.
             factor = self._factor(weight)
@@ -154,10 +162,12 @@ class ReplicatedEngine(TorchEngine):
         return super().backward(pack, weight, last)
 
     def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
+        """Wait for the gradients' all-reduce, and take the optimizer step."""
         self._buckets.finish()
         return super().update(loss, learning_rate)
 
     def attempt(self, passes: Callable[[], T], recoverable: Callable[[Exception], bool]) -> T:
+        """Run a step's passes. On any rank's `recoverable` error, all drop the gradient and raise `StepDropped`."""
         failure = None
         try:
             result = passes()
@@ -172,7 +182,7 @@ class ReplicatedEngine(TorchEngine):
         self._zero_gradients()
         gc.collect()
         torch.cuda.empty_cache()
-        raise Dropped(next(filter(None, self._world.gather(failure))), here=failure is not None)
+        raise StepDropped(next(filter(None, self._world.gather(failure))), here=failure is not None)
 
     def _gradients(self) -> list[torch.Tensor]:
         if self._world.device.type == "cpu":  # torch's norm there sums in one fp32 number, 1% short at 100M elements.

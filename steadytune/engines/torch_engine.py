@@ -18,7 +18,7 @@ from ..model.parameters import DTYPES, trained
 from ..schedule import Plan
 from ..state import Counters, Kind, Slice
 from . import interface
-from .interface import Engine, Update, overflow_at_smallest_scale, placed
+from .interface import Engine, Update, move_and_cast, smallest_loss_scale_error
 from .layout import Layout
 
 _WINDOW = 1000  # Steps without an overflow, after which the loss scale doubles.
@@ -26,13 +26,16 @@ _WINDOW = 1000  # Steps without an overflow, after which the loss scale doubles.
 
 @dataclass
 class LossScale:
+    """Dynamic loss scaling for fp16, by DeepSpeed's rule, so that its state moves between engines."""
+
     scale: float = 2.0**16
     clean_steps: float = 0  # Since the last overflow.
 
     def update(self, overflow: bool) -> None:
+        """Halve the scale after an overflow, and double it after a long enough run of steps without one."""
         if overflow:
             if self.scale <= 1:
-                raise overflow_at_smallest_scale()
+                raise smallest_loss_scale_error()
             self.scale, self.clean_steps = self.scale / 2, 0
             return
         if self.clean_steps and self.clean_steps % _WINDOW == 0:
@@ -61,34 +64,36 @@ class TorchEngine(Engine):
 
     @abstractmethod
     def _local(self, tensor: torch.Tensor) -> tuple[int, torch.Tensor]:
-        """Where this rank's part of a tensor starts, and that part."""
+        """Return the offset of this rank's shard in the flattened tensor, and that shard."""
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return nullcontext()  # FSDP2 gathers the weights in the compute dtype.
 
     def _cast(self, module: nn.Module) -> None:
+        """Move the parameters to the device: trained ones in the optimizer's dtype, the rest in the compute dtype."""
         for parameter in module.parameters():
             if parameter.is_floating_point() and type(parameter) is nn.Parameter:
                 dtype = self._trained_dtype if parameter.requires_grad else self._dtype
                 # A weight that trains must not stay mapped from its file, which could change under it.
-                parameter.data = placed(parameter.data, self._world.device, dtype, copy=parameter.requires_grad)
+                parameter.data = move_and_cast(parameter.data, self._world.device, dtype, copy=parameter.requires_grad)
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
+        """Run a micro-batch forward and backward, accumulating its gradient, and return `weight` times its loss."""
         return self._pass(pack.to(self._world.device), self._factor(weight)) * weight
 
     def _factor(self, weight: float) -> float:
-        """What the loss is multiplied by for the backward pass. The ranks' gradients are averaged."""
+        """Return the loss's multiplier for backward: `weight`, the loss scale, and the ranks, which are averaged."""
         return weight * self._world.size * (self._scaler.scale if self._scaler else 1)
 
     def _pass(self, pack: Pack, factor: float = 1.0) -> torch.Tensor:
-        """Add `factor` times the gradient of a pack that is on the device. Returns its loss."""
+        """Accumulate `factor` times the gradient of a pack that is on the device, and return its loss."""
         with self._autocast():
             loss = self._objective(pack, factor)
         (loss * factor).backward()
         return loss.detach()
 
     def _gradients(self) -> list[torch.Tensor]:
-        """Tensors that hold this rank's part of the gradient."""
+        """Return the tensors that hold this rank's part of the gradient."""
         gradients = []
         for parameter in self._parameters.values():
             if parameter.grad is None:  # torch would skip it, while DeepSpeed decays it and counts the step.
@@ -101,6 +106,7 @@ class TorchEngine(Engine):
             parameter.grad = None
 
     def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
+        """Clip the gradient and step the optimizer, unless the loss or gradient is not finite. Return loss and norm."""
         gradients = self._gradients()
         square = torch.nn.utils.get_total_norm(gradients).square().to(loss.device) / self.replica[1]
         total, square = self._world.sum(torch.stack([loss, square])).tolist()  # The one wait for the device.

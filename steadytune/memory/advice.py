@@ -21,10 +21,12 @@ Measure = Callable[[Config], ModelSizes]
 
 
 def gigabytes(size: float) -> str:
+    """Format a number of bytes as gigabytes, without the unit."""
     return f"{size / GB:,.1f}" if size >= 10 * GB else f"{size / GB:.2f}"
 
 
 def describe_memory(plan: MemoryPlan) -> str:
+    """Describe the estimated peak memory of a rank, broken down by use, and the host memory that it needs."""
     machine = plan.machine
     detail = ", ".join(f"{name} {gigabytes(size)}" for name, size in plan.costs.parts(plan.heaviest).items())
     text = f"about {gigabytes(plan.need)} GB per {'GPU' if machine.device == 'cuda' else 'process'} ({detail})"
@@ -34,11 +36,11 @@ def describe_memory(plan: MemoryPlan) -> str:
 
 
 def check_fit(plan: MemoryPlan, measure: Measure) -> None:
-    """Say whether the run fits, and refuse one that cannot. A plan for another machine is only a question."""
+    """Log whether the run fits, with flags that would help, and raise if it cannot. A hypothetical plan only warns."""
     config, machine = plan.config, plan.machine
     # An earlier start has shown what the device holds, but this node may have less host memory free.
     proven = plan.earlier and config.fits
-    if machine.capacity == math.inf or (proven and plan.host_holds(plan.heaviest)):
+    if machine.capacity == math.inf or (proven and plan.fits_on_host(plan.heaviest)):
         return
     planned = config.plan_gpu_memory
     card = f"{planned:g} GB" if planned else f"which {machine.capacity / GIB:.0f} GB are free"
@@ -61,7 +63,7 @@ def check_fit(plan: MemoryPlan, measure: Measure) -> None:
 
 
 def length_advice(plan: MemoryPlan, room: float) -> str:
-    """The longest example that would fit, as a sentence, or nothing if length is not the trouble."""
+    """Return a sentence that suggests a --model_max_length which fits `room`, or "" if length is not the trouble."""
     length, workload = plan.most_tokens(room), plan.workload
     if not plan.config.fits:
         length //= plan.config.per_device_train_batch_size
@@ -76,6 +78,7 @@ def length_advice(plan: MemoryPlan, room: float) -> str:
 
 
 def _host_need(plan: MemoryPlan) -> str:
+    """Return the clause on the plan's host memory per node, or "" if that is under 1 GB."""
     return f", and {math.ceil(plan.host_need / GB):,} GB of host memory per node" if plan.host_need >= GB else ""
 
 
@@ -87,6 +90,7 @@ class _Suggestion:
     flags: tuple[str, ...] = ()
 
     def adding(self, flags: str, sizes: ModelSizes | None = None, /, **changes: Any) -> "_Suggestion":
+        """Return this suggestion with `flags` added, planned again with their `changes` to the config."""
         old = self.plan
         config = replace(old.config, **changes)
         layout = choose_layout(config, old.asked.ranks) if changes.keys() & {"deepspeed", "fsdp"} else old.asked
@@ -94,7 +98,7 @@ class _Suggestion:
         return _Suggestion(plan, (*self.flags, flags))
 
     def on_engine(self, flags: str = "", **changes: Any) -> "_Suggestion":
-        """In place of the engine that the user named."""
+        """Return this suggestion with the engine that `changes` name, or none, in place of the user's."""
         named = [name for name in ("deepspeed", "fsdp") if getattr(self.plan.config, name) and name not in changes]
         flags = " ".join([flags, *(f"and no --{name}" for name in named)]).strip()
         no_engine: dict[str, Any] = {"deepspeed": None, "fsdp": "", "fsdp_transformer_layer_cls_to_wrap": ()}
@@ -106,20 +110,23 @@ class _Suggestion:
 
 
 def _advice(plan: MemoryPlan, measure: Measure) -> str:
-    def first(suggestions: Iterator[_Suggestion]) -> _Suggestion | None:
+    """Return sentences that name flags with which the run would fit, preferring those that keep the loss curve."""
+
+    def first_that_fits(suggestions: Iterator[_Suggestion]) -> _Suggestion | None:
         return next((each for each in suggestions if each.plan.fits), None)
 
     own = _Suggestion(plan)
-    if same_training := first(_on_device(own)):
+    if same_training := first_that_fits(_on_device(own)):
         options = [same_training]
     else:  # Each of these has its price: a slightly different curve, speed and host memory, or another model.
-        options = list(filter(None, map(first, (_lean(own), _offloaded(own), _adapters(own, measure)))))
+        kinds = _suggest_8bit_optimizer(own), _suggest_zero3_offload(own), _suggest_lora(own, measure)
+        options = list(filter(None, map(first_that_fits, kinds)))
     sentences = [*map(str, options), length_advice(plan, plan.machine.room)]
     return " ".join(sentences).strip() or "Use more memory, or a smaller model."
 
 
 def _smaller_steps(way: _Suggestion) -> list[_Suggestion]:
-    """`way`, and then ever more of the cheap flags that save memory and keep the loss curve."""
+    """Return `way`, and then `way` with ever more of bf16, activation checkpointing and gradient accumulation."""
     ways, config = [way], way.plan.config
     if config.precision == "fp32":
         ways.append(ways[-1].adding("--bf16", bf16=True))
@@ -135,6 +142,7 @@ def _smaller_steps(way: _Suggestion) -> list[_Suggestion]:
 
 
 def _for_long_rows(way: _Suggestion) -> Iterator[_Suggestion]:
+    """Yield `way`, and then `way` with --tiled_mlp and --activation_offloading, unless --auto_fit decides those."""
     yield way
     for name in ("tiled_mlp", "activation_offloading"):
         if not way.plan.config.fits and not getattr(way.plan.config, name):
@@ -143,6 +151,7 @@ def _for_long_rows(way: _Suggestion) -> Iterator[_Suggestion]:
 
 
 def _on_device(way: _Suggestion) -> Iterator[_Suggestion]:
+    """Yield ever leaner variants of `way` that keep the training state on the GPUs, ending with sharding."""
     *larger, way = _smaller_steps(way)
     yield from larger
     yield from _for_long_rows(way)
@@ -154,18 +163,18 @@ def _on_device(way: _Suggestion) -> Iterator[_Suggestion]:
         yield from _for_long_rows(way.on_engine("--deepspeed zero3", deepspeed="zero3"))
 
 
-def _lean(way: _Suggestion) -> Iterator[_Suggestion]:
+def _suggest_8bit_optimizer(way: _Suggestion) -> Iterator[_Suggestion]:
     way = way.on_engine() if way.plan.config.deepspeed else way
     yield from _on_device(way.adding("--optim adamw_8bit", optim="adamw_8bit"))
 
 
-def _offloaded(way: _Suggestion) -> Iterator[_Suggestion]:
+def _suggest_zero3_offload(way: _Suggestion) -> Iterator[_Suggestion]:
     if not way.plan.config.q_lora:
         way = _smaller_steps(way)[-1]
         yield from _for_long_rows(way.on_engine("--deepspeed zero3_offload", deepspeed="zero3_offload"))
 
 
-def _adapters(way: _Suggestion, measure: Measure) -> Iterator[_Suggestion]:
+def _suggest_lora(way: _Suggestion, measure: Measure) -> Iterator[_Suggestion]:
     config, sizes = way.plan.config, way.plan.sizes
     if not config.lora:
         sizes = measure(replace(config, use_lora=True))

@@ -1,8 +1,7 @@
-"""How a step is cut up and what is kept meanwhile, chosen from costs by plain arithmetic.
+"""Chooses the micro-batch size and the activation checkpointing that fit in memory and run fastest.
 
-A choice changes time and memory, and the result only by rounding.
-
-A choice outlives its process: in each checkpoint, and in the note of a sharded run that ran out of memory.
+A choice changes time and memory, and the result only by rounding. Its `FitRecord` outlives the process: in each
+checkpoint, and in the note that a sharded run leaves when it runs out of memory.
 """
 
 import json
@@ -18,14 +17,38 @@ from ..data.batching.pack import rounded_length
 from ..engines.layout import Layout
 
 _FORWARD_SHARE = 1 / 3  # Of a block's arithmetic. This is what recomputing it adds.
-_PASS_ON_DEVICE = 128  # Tokens' worth of a GPU's own time for each pass over the weights, however few tokens it serves.
+_PASS_ON_DEVICE = 128  # The device's fixed time for each pass over the weights, in tokens computed.
 _POOL_GAPS = 1.25  # The graphs' pool cannot lend its free blocks, so it is larger than the tensors in it.
+
+_KEY = "auto_fit"  # In the manifest's "hardware".
+_NOTE = ".auto_fit-rank{}.json"  # Several ranks may fail at once.
+_DECIDING_FLAGS = (
+    "precision",
+    "memory_limit",
+    "per_device_train_batch_size",
+    "gradient_checkpointing",
+    "fsdp",
+    "flash_attn",
+    "share_prefixes",
+    "fused_kernels",
+)
+# These count only where they are not at their default, since the records of earlier releases do not have them.
+_DEFAULTS = {
+    "tiled_mlp": False,
+    "activation_offloading": False,
+    "lean_optimizer": False,
+    "fp8_base": False,
+    "cuda_graphs": True,
+    "fits": True,
+}
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The settings that trade time for memory. Checkpoints store these fields."""
+
     tokens: int  # In a micro-batch. A longer example goes alone.
-    recomputed: int  # How many blocks run again in the backward pass.
+    recomputed: int  # How many blocks use activation checkpointing, and so run again in the backward pass.
     keep_weights: bool = False  # Sharded weights are gathered once a step.
     keep_gradients: bool = False  # Gradients are reduced once a step.
     tiled: bool = False  # The MLPs and norms run in tiles along the sequence.
@@ -48,7 +71,7 @@ class Choice:
 
 
 class Split(NamedTuple):
-    """What a rank's share of a step comes to, on average, in micro-batches of up to `tokens`."""
+    """A rank's share of a step, on average, when it is cut into micro-batches of up to `tokens`."""
 
     tokens: int
     micro_batches: float
@@ -57,7 +80,7 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
-    """Of a run under one layout: memory in bytes on one rank, and time in tokens' worth."""
+    """The cost model of a run under one layout. Memory is in bytes on one rank, and time in tokens computed."""
 
     layout: Layout
     blocks: int
@@ -82,7 +105,7 @@ class Costs:
     most_replayed: int = 0  # The largest micro-batch that a CUDA graph would speed up, or 0 where there can be none.
 
     def parts(self, choice: Choice) -> dict[str, float]:
-        """The peak, by use."""
+        """Return the peak bytes under `choice`, by use: weights, gradients, optimizer, activations and so on."""
         parts = {
             "weights": self.weights + (self.kept_weights if choice.keep_weights else 0),
             "gradients": self.gradients + (self.kept_gradients if choice.keep_gradients else 0),
@@ -96,10 +119,11 @@ class Costs:
         return parts
 
     def memory(self, choice: Choice) -> float:
+        """Return a rank's estimated peak bytes under `choice`."""
         return sum(self.parts(choice).values())
 
     def _activations(self, choice: Choice) -> float:
-        """The peak comes as the backward pass begins: in the loss, or in the last block."""
+        """Return the peak bytes of activations, which comes as the backward pass begins: in the loss or last block."""
         tokens, kept = choice.tokens, self.blocks - choice.recomputed
         inputs = kept + 1 if choice.offloaded and self.can_offload else self.blocks
         saved = inputs * self.input_token * tokens + kept * (self.block + self.block_token * tokens)
@@ -113,6 +137,7 @@ class Costs:
         return saved + max(in_loss, in_block)
 
     def time(self, choice: Choice, split: Split) -> float:
+        """Estimate a step's time under `choice`, in tokens computed: the longer of the device's and the host's."""
         # The overhead is a few passes over the whole model, taken to cost alike: one to compute with it and, where
         # the engine shards, two to gather its weights and one to reduce its gradients.
         passes, passes_in_overhead = split.micro_batches, 1
@@ -129,16 +154,16 @@ class Costs:
         return max(on_device + _PASS_ON_DEVICE * passes, on_host * (1 + recomputing))
 
     def replay_sizes(self, tokens: int) -> list[int]:
-        """The values of `Choice.replayed` that are worth trying for micro-batches of up to `tokens`, largest first."""
+        """Return the CUDA graph sizes that are worth trying for micro-batches of up to `tokens`, largest first."""
         size = min(rounded_length(tokens + 1), self.most_replayed)
         return [rounded_length(size * share // 4) for share in (4, 3, 2, 1)] if size else []
 
     def matching(self, choice: Choice, peak: float) -> "Costs":
-        """These costs, with the buffers moved so that `choice` comes to its measured `peak`. It has no graphs."""
+        """Return these costs with `buffers` adjusted so that `choice` (without graphs) takes its measured `peak`."""
         return replace(self, buffers=self.buffers + peak - self.memory(choice))
 
     def last_resorts(self, tokens: int) -> list[Choice]:
-        """For an example that cannot be divided, ever slower and smaller."""
+        """Return the choices that recompute every block, each slower and smaller: plain, tiled, and offloaded."""
         choices = [Choice(tokens, self.blocks)]
         if self.tiled_token is not None:
             choices.append(replace(choices[-1], tiled=True))
@@ -147,13 +172,13 @@ class Costs:
         return choices
 
     def most_tokens(self, choice: Choice, room: float) -> int:
-        """The largest micro-batch that fits, up to that of `choice` and with the rest of it as it is."""
+        """Return the largest micro-batch size, up to that of `choice`, at which `choice` fits in `room` bytes."""
         sizes = range(1, choice.tokens + 1)
         return bisect_right(sizes, room, key=lambda tokens: self.memory(replace(choice, tokens=tokens)))
 
 
 def choose(options: Sequence[Costs], splits: Sequence[Split], room: float, recompute: bool) -> tuple[Costs, Choice]:
-    """The first of the layouts that fits, with its fastest choice. If nothing fits, the smallest choice there is.
+    """Return the first layout's costs that fit `room`, with the fastest choice there; else the smallest choice.
 
     The first split is that of the longest example. Without `recompute`, blocks recompute only if they must.
     """
@@ -165,12 +190,14 @@ def choose(options: Sequence[Costs], splits: Sequence[Split], room: float, recom
 
 
 def _fastest(costs: Costs, splits: Sequence[Split], room: float, recompute: bool) -> Choice | None:
+    """Return the fastest choice that fits in `room` bytes, or None. It has no tiles and no offload."""
     times = {choice: costs.time(choice, split) for split in splits for choice in _choices(costs, split.tokens)}
     fitting = [choice for choice in times if costs.memory(choice) <= room]
     if not recompute:
         fitting = [choice for choice in fitting if not choice.recomputed] or fitting
 
     def preference(choice: Choice) -> tuple[float, ...]:
+        """Return the key that sorts choices by their time, and then by their extras."""
         # Ties go against recomputation, which unlike a collective overlaps with nothing. Of two budgets that cut the
         # usual step alike, the larger also takes an unusually long step in fewer pieces.
         extras = choice.recomputed, choice.keep_gradients, choice.replayed > 0
@@ -180,6 +207,7 @@ def _fastest(costs: Costs, splits: Sequence[Split], room: float, recompute: bool
 
 
 def _choices(costs: Costs, tokens: int) -> Iterator[Choice]:
+    """Yield each candidate for micro-batches of `tokens`: by blocks recomputed, CUDA graphs, and what is kept."""
     for recomputed in range(costs.blocks + 1):
         yield Choice(tokens, recomputed)
         for replayed in costs.replay_sizes(tokens):
@@ -190,8 +218,8 @@ def _choices(costs: Costs, tokens: int) -> Iterator[Choice]:
             yield Choice(tokens, recomputed, keep_weights=bool(costs.kept_weights), keep_gradients=True)
 
 
-def smaller(choice: Choice, costs: Costs, divisible: int) -> Choice | None:
-    """What to try after `choice` has run out of memory, if anything is left to try.
+def smaller_choice(choice: Choice, costs: Costs, divisible: int) -> Choice | None:
+    """Return the choice to try after `choice` has run out of memory, or None if none is left.
 
     `divisible` is the size of the step's largest micro-batch, or 0 if that holds a single example.
     """
@@ -207,31 +235,10 @@ def smaller(choice: Choice, costs: Costs, divisible: int) -> Choice | None:
     return untried[0] if untried else None
 
 
-KEY = "auto_fit"  # In the manifest's "hardware".
-_NOTE = ".auto_fit-rank{}.json"  # Several ranks may fail at once.
-_DECIDING_FLAGS = (
-    "precision",
-    "memory_limit",
-    "per_device_train_batch_size",
-    "gradient_checkpointing",
-    "fsdp",
-    "flash_attn",
-    "share_prefixes",
-    "fused_kernels",
-)
-# These count only where they are not at their default, since the records of earlier releases do not have them.
-_DEFAULTS = {
-    "tiled_mlp": False,
-    "activation_offloading": False,
-    "lean_optimizer": False,
-    "fp8_base": False,
-    "cuda_graphs": True,
-    "fits": True,
-}
-
-
 @dataclass(frozen=True)
 class FitRecord:
+    """A choice as it is stored, with the hardware and flags that it was made for."""
+
     setting: dict[str, Any]
     choice: Choice
     sharded: bool  # Whether --auto_fit took FSDP2 in place of DDP.
@@ -239,16 +246,16 @@ class FitRecord:
 
 
 def setting_of(config: Config, layout: Layout, device: str, parameters: int, longest: int) -> dict[str, Any]:
-    """The hardware and flags for which a choice holds. If one of them differs on a resume, it is made anew."""
+    """Return the hardware and flags for which a choice holds. If one differs on a resume, the choice is made anew."""
     setting = {"device": device, "layout": str(layout), "parameters": parameters, "longest": longest}
     names = [*_DECIDING_FLAGS, *(name for name, default in _DEFAULTS.items() if getattr(config, name) != default)]
     return setting | {name: getattr(config, name) for name in names}
 
 
 def earlier_record(out: Path | None, saved: Mapping[str, Any], setting: dict[str, Any]) -> FitRecord | None:
-    """The latest choice for this setting, from the notes in `out` or the checkpoint's `saved` hardware."""
+    """Return the latest choice stored for `setting`, in the notes in `out` or a checkpoint's `saved` hardware."""
     records = []
-    for source in [saved.get(KEY), *(sorted(out.glob(_NOTE.format("*"))) if out else ())]:
+    for source in [saved.get(_KEY), *(sorted(out.glob(_NOTE.format("*"))) if out else ())]:
         with suppress(OSError, ValueError, KeyError, TypeError):  # An unreadable record costs only a new measurement.
             content: Any = json.loads(source.read_bytes()) if isinstance(source, Path) else source
             if content["setting"] == setting:
@@ -257,14 +264,16 @@ def earlier_record(out: Path | None, saved: Mapping[str, Any], setting: dict[str
 
 
 def note_in(hardware: dict[str, Any], record: FitRecord) -> None:
-    """Put the record into what each checkpoint saves."""
-    hardware[KEY] = asdict(record)
+    """Store `record` in the `hardware` dict that each checkpoint saves."""
+    hardware[_KEY] = asdict(record)
 
 
 def leave_note(out: Path, rank: int, record: FitRecord) -> None:
+    """Write `record` to a file in the output folder, for the rerun of a run that has run out of memory."""
     (out / _NOTE.format(rank)).write_text(json.dumps(asdict(record)))
 
 
 def remove_notes(out: Path) -> None:
+    """Delete the files that `leave_note` has written to the output folder."""
     for path in out.glob(_NOTE.format("*")):
         path.unlink(missing_ok=True)

@@ -20,7 +20,7 @@ GB = 1e9
 _FOUR_BIT_BYTES = 0.516  # With the block scales.
 _WHOLE_LOGIT = 12  # Bytes, in a whole table: the logit, its log-probability and a gradient.
 _GPUS_IN_A_NODE = 8  # Where no launcher says.
-_CPU_OVERHEAD = 128  # Tokens' worth. A guess at a micro-batch's fixed time, which the probes measure.
+_CPU_OVERHEAD = 128  # A guess at a micro-batch's fixed time, in tokens computed.
 # The arithmetic that an H100 does while the host launches both passes of a block: 5 ms at 500 TFLOP/s.
 _FLOPS_WHILE_LAUNCHING = 2.5e12
 _MOST_REPLAYED = 8192  # Tokens. Each further doubling would bring eight more graphs to record.
@@ -29,20 +29,23 @@ _BACKWARD_SHARE = 0.5  # The backward pass holds the gradients of about this sha
 
 
 def estimate(sizes: ModelSizes, config: Config, layout: Layout, device: str, speed: float = 1.0) -> Costs:
-    """Estimate a run's costs. Offloaded state counts only on a CPU. `speed` is a GPU's, relative to an H100."""
-    width, autocasts = _width(config), _autocasts(config, layout)
+    """Estimate a run's memory and time from the model's sizes and flags. `speed` is a GPU's, relative to an H100."""
+    # `width` is the bytes of a value in the compute dtype, and `stream` those of a token in the residual stream.
+    width, autocasts = _compute_itemsize(config), _autocasts(config, layout)
     # Under autocast, an fp32 embedding keeps the residual stream in fp32.
     stream = sizes.hidden * (4 if autocasts and not config.lora else width)
-    wide = 4 if device == "cpu" else width  # A CPU attends and multiplies in fp32.
+    upcast = 4 if device == "cpu" else width  # Bytes a value. A CPU computes attention and matmuls in fp32.
 
     def saved(values: BlockValues, tiles: int = 1) -> float:
+        """Return the bytes for each token that a block saves for the backward pass."""
         # The stream after attention, the two norms' outputs, and attention's output in the order of the tokens.
         hidden_states = stream + 3 * width * sizes.hidden
-        return hidden_states + width * values.tileable / tiles + wide * values.mixing
+        return hidden_states + width * values.tileable / tiles + upcast * values.mixing
 
-    def at_work(tiles: int) -> float:
+    def in_backward(tiles: int) -> float:
+        """Return the peak bytes for each token inside the block whose backward pass is running."""
         return max(
-            saved(values, tiles) + 2 * stream + wide * _BACKWARD_SHARE * (values.tileable / tiles + values.mixing)
+            saved(values, tiles) + 2 * stream + upcast * _BACKWARD_SHARE * (values.tileable / tiles + values.mixing)
             for values in sizes.block_values
         )
 
@@ -64,8 +67,8 @@ def estimate(sizes: ModelSizes, config: Config, layout: Layout, device: str, spe
         block=width * sizes.trained_in_block if autocasts and not config.fused_kernels else 0,
         input_token=stream,
         block_token=block_token,
-        backward_token=at_work(1) - block_token,
-        tiled_token=at_work(TILES) if any(values.tileable for values in sizes.block_values) else None,
+        backward_token=in_backward(1) - block_token,
+        tiled_token=in_backward(TILES) if any(values.tileable for values in sizes.block_values) else None,
         head_token=stream + 3 * width * sizes.hidden + (0 if sizes.chunked_loss else _WHOLE_LOGIT * sizes.vocabulary),
         logit_token=sizes.vocabulary * (4 if width == 4 else 4 + width),
         chunk_tokens=max(CHUNK_LOGITS[device] // sizes.vocabulary, 1),
@@ -76,7 +79,7 @@ def estimate(sizes: ModelSizes, config: Config, layout: Layout, device: str, spe
 
 
 def _can_replay(sizes: ModelSizes, config: Config, layout: Layout, device: str) -> bool:
-    """Under DDP a replay sends no gradient until it is over, which only an adapter's are small enough for."""
+    """Return whether the run can use CUDA graphs. Under DDP only LoRA can, as a replay overlaps no all-reduce."""
     engine_allows = layout.engine == "torch" and (layout.ranks == 1 or config.lora)
     return config.cuda_graphs and device == "cuda" and sizes.replayable and engine_allows
 
@@ -102,6 +105,7 @@ def host_bytes(sizes: ModelSizes, config: Config, costs: Costs, choice: Choice, 
 
 
 def ranks_in_a_node(config: Config, layout: Layout) -> int:
+    """Return the number of ranks on each node, from the launcher's variables. Without those, it is up to 8."""
     launched = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")  # torchrun's, and DeepSpeed's.
     if not launched and os.environ.get("SLURM_NTASKS") == str(layout.ranks):  # Each of Slurm's tasks is a rank.
         launched = os.environ.get("SLURM_NTASKS_PER_NODE")
@@ -110,8 +114,8 @@ def ranks_in_a_node(config: Config, layout: Layout) -> int:
 
 
 def _state_bytes(sizes: ModelSizes, config: Config, layout: Layout, device: str) -> tuple[float, float, float]:
-    """The weights, gradients and optimizer state that a rank holds from one step to the next."""
-    width, shards, frozen = _width(config), _shards(config, layout), _frozen_bytes(sizes, config)
+    """Return the bytes of weights, gradients and optimizer state that a rank keeps on its device between steps."""
+    width, shards, frozen = _compute_itemsize(config), _shards(config, layout), _frozen_bytes(sizes, config)
     cost = layout.optimizer(config).cost(config.precision)
     whole_gradient = 0  # ZeRO-1 shards the gradient only once the backward passes are over.
     if layout.engine == "zero":
@@ -135,11 +139,13 @@ def _state_bytes(sizes: ModelSizes, config: Config, layout: Layout, device: str)
 
 
 def _offloaded_state_bytes(sizes: ModelSizes, config: Config, layout: Layout, pinned: bool) -> float:
+    """Return the bytes of training state that a rank offloads to the host. `pinned` counts torch's rounding."""
+
     def block(size: float) -> float:
-        """torch rounds each block of pinned memory up to a power of two."""
+        """Round a size up to a power of two, as torch does with each block of pinned memory."""
         return 2 ** math.ceil(math.log2(size)) if pinned else size
 
-    width, shards, rounding = _width(config), _shards(config, layout), _PINNED_ROUNDING if pinned else 1
+    width, shards, rounding = _compute_itemsize(config), _shards(config, layout), _PINNED_ROUNDING if pinned else 1
     share, cost = sizes.trained / shards, layout.optimizer(config).cost(config.precision)
     state = cost.state * share
     if layout.engine == "fsdp":
@@ -159,30 +165,32 @@ def _offloaded_state_bytes(sizes: ModelSizes, config: Config, layout: Layout, pi
     return total
 
 
-def _width(config: Config) -> int:
+def _compute_itemsize(config: Config) -> int:
     return DTYPES[config.precision].itemsize
 
 
 def _autocasts(config: Config, layout: Layout) -> bool:
-    """Whether trained weights are in fp32, and are cast to 16 bits for their products."""
+    """Return whether trained weights are stored in fp32, and autocast to 16 bits for their matmuls."""
     stored = layout.optimizer(config).weight_dtype(config.precision)
     return layout.engine == "torch" and stored != DTYPES[config.precision]
 
 
 def _shards(config: Config, layout: Layout) -> int:
-    """The number of ranks that divide one copy of the state between them."""
+    """Return the number of ranks that one copy of the state is sharded over."""
     if layout.engine == "torch":
         return 1
     return ranks_in_a_node(config, layout) if layout.hybrid else layout.ranks
 
 
 def _frozen_bytes(sizes: ModelSizes, config: Config) -> float:
+    """Return the bytes of all frozen weights, of which --q_lora stores the quantizable ones in 4 bits."""
     quantized = sizes.quantizable if config.q_lora else 0
-    return (sizes.frozen - quantized) * _width(config) + quantized * _FOUR_BIT_BYTES
+    return (sizes.frozen - quantized) * _compute_itemsize(config) + quantized * _FOUR_BIT_BYTES
 
 
 def _model_buffers(sizes: ModelSizes, config: Config, layout: Layout) -> float:
-    width, total = _width(config), 0.0
+    """Return the bytes of the model's temporary tensors: the head's gradient, and merged or dequantized weights."""
+    width, total = _compute_itemsize(config), 0.0
     if sizes.head_trains and layout.engine == "torch" and config.fused_kernels:  # Its gradient goes into its sum.
         total = width * sizes.head if _autocasts(config, layout) else 0
     elif sizes.head_trains:  # Its gradient is summed in fp32, and a 16-bit run has a copy of that or of the head.
@@ -197,24 +205,26 @@ def _model_buffers(sizes: ModelSizes, config: Config, layout: Layout) -> float:
 
 
 def _engine_buffers(sizes: ModelSizes, config: Config, layout: Layout, device: str) -> float:
+    """Return the bytes of a sharded engine's communication buffers: gathered weights, and gradients being reduced."""
     if layout.engine == "zero":
         return _zero_buffers(sizes, config, layout, device)
     if layout.engine == "torch":
         return 0
-    width = _width(config)
+    width = _compute_itemsize(config)
     gathered = sizes.outside + 2 * sizes.block if layout.stage == 3 else sizes.trained + sizes.frozen
     being_reduced = sizes.trained_in_block if config.lora else max(sizes.trained_in_block, sizes.outside)
     return width * gathered + (width + 4) * being_reduced
 
 
 def _zero_section(sizes: ModelSizes, config: Config, layout: Layout) -> dict[str, Any]:
+    """Return the DeepSpeed config's `zero_optimization` section, with its "auto" values filled in."""
     settings = with_block_buckets(layout.zero_settings, sizes.block, sizes.trained_in_block, sizes.hidden)
     return zero_config.resolve(settings, config)["zero_optimization"]
 
 
 def _zero_buffers(sizes: ModelSizes, config: Config, layout: Layout, device: str) -> float:
-    """Where the file is silent, the sizes are DeepSpeed's defaults."""
-    zero, width = _zero_section(sizes, config, layout), _width(config)
+    """Return the bytes of ZeRO's buckets, flat gradient and gathered weights, at DeepSpeed's defaults if unset."""
+    zero, width = _zero_section(sizes, config, layout), _compute_itemsize(config)
     buckets = 2 * width * min(zero.get("reduce_bucket_size", 5e8), sizes.trained)
     # The step copies the gradient into one flat fp32 tensor: all of it, or under ZeRO-3 a group at a time.
     flattened = sizes.trained / layout.ranks

@@ -1,7 +1,4 @@
-"""What a run will do about memory, decided before its weights load. The dry run and the real run make the same plan.
-
-What a run's steps ask of a rank, learned by sizing a few of them at each micro-batch size.
-"""
+"""A run's memory plan: its machine, its workload and the choice that fits them. A dry run makes the same plan."""
 
 import itertools
 import math
@@ -50,12 +47,12 @@ class Machine:
 
     @property
     def room(self) -> float:
-        """What a plan may fill."""
+        """Return the bytes that a plan may fill on each rank."""
         return usable(self.device, self.capacity) - self.taken if self.capacity < math.inf else math.inf
 
 
 def find_machine(config: Config, world: World) -> Machine:
-    """The smallest of the ranks' machines, or the one that a dry run plans for."""
+    """Return the machine of the rank with the least memory, or the one that a dry run plans for."""
     if config.plans_for_another_machine:
         present = free_gpu_bytes(world.device) if world.device.type == "cuda" else math.inf
         capacity = config.plan_gpu_memory * GIB if config.plan_gpu_memory else present
@@ -76,13 +73,15 @@ def find_machine(config: Config, world: World) -> Machine:
 
 @dataclass(frozen=True)
 class StepShape:
+    """What a run's steps ask of a rank, learned by sizing a few of them at each micro-batch size."""
+
     splits: list[Split]
     longest: int
     keys_per_token: float  # Above 1 where examples share prefixes, whose keys are copied for each of them.
     highest_id: int
 
-    def stand_in(self, tokens: int) -> Pack:
-        """A micro-batch of about `tokens` that needs as much memory as any real one, and whose gradient is zero.
+    def dummy_pack(self, tokens: int) -> Pack:
+        """Return a dummy micro-batch of about `tokens`, as costly in memory as any real one, with a zero gradient.
 
         Its examples are as long as the longest, are supervised throughout, and share as much as any do.
         """
@@ -105,7 +104,7 @@ def examples_at(position: int, plan: Plan, batcher: Batcher) -> np.ndarray:
 
 
 def measure_steps(batcher: Batcher, plan: Plan) -> StepShape:
-    """Size the first steps at each budget. Every rank looks at rank 0's share, so that they all find the same."""
+    """Count the micro-batches and tokens of the first steps at each candidate size, on rank 0's share."""
     batcher = replace(batcher, rank=0)
     count = max(min(_SAMPLED_STEPS, _SAMPLED_EXAMPLES // plan.global_batch, plan.total_steps), 1)
     steps = [examples_at(position, plan, batcher) for position in range(count)]
@@ -124,7 +123,7 @@ def measure_steps(batcher: Batcher, plan: Plan) -> StepShape:
 
 
 def budgets(longest: int, most: int) -> Iterator[int]:
-    """Micro-batch sizes worth trying, from the longest example up to `most` tokens, about a fifth apart."""
+    """Yield micro-batch sizes worth trying, from the longest example up to `most` tokens, about a fifth apart."""
     yield longest
     for power in itertools.count():
         for tokens in (4 << power, 5 << power, 6 << power, 7 << power):
@@ -147,13 +146,14 @@ class Workload:
 
     @classmethod
     def even(cls, examples: int, length: int) -> "Workload":
-        """For a rank with `examples` examples a step, all of one length."""
+        """Return the workload of a rank that gets `examples` examples a step, all of one length."""
         counts = range(1, examples + 1)
         splits = [Split(count * length, math.ceil(examples / count), examples * length) for count in counts]
         return cls(longest=length, micro_batch_tokens=lambda n: n * length, heavy_step=examples * length, splits=splits)
 
     @classmethod
-    def of(cls, data: Prepared, plan: Plan, batcher: Batcher, machine: Machine) -> "Workload":
+    def from_data(cls, data: Prepared, plan: Plan, batcher: Batcher, machine: Machine) -> "Workload":
+        """Return the workload that the run's training data puts on a rank."""
         lengths, count = data.train.lengths, math.ceil(plan.global_batch / batcher.balancer.ranks)
         longest, usual = int(lengths.max()), count * lengths.mean()
         heavy = min(usual + 3 * math.sqrt(count) * lengths.std(), count * longest)
@@ -187,52 +187,55 @@ class MemoryPlan:
 
     @property
     def record(self) -> FitRecord:
-        """The earlier start's record, or else one of this plan's choice."""
+        """Return the earlier start's record, or else a new one of this plan's choice."""
         setting = setting_of(self.config, self.asked, self.machine.name, self.sizes.total, self.workload.longest)
         return self.earlier or FitRecord(setting, self.choice, sharded=self.layout != self.asked)
 
     def without_replay(self) -> "MemoryPlan":
-        """For a model that its start-up checks have put on a path that no graph can hold."""
+        """Return this plan without CUDA graphs, for a model whose start-up checks have ruled them out."""
         earlier = self.earlier and replace(self.earlier, choice=replace(self.earlier.choice, replayed=0))
         costs, choice = replace(self.costs, most_replayed=0), replace(self.choice, replayed=0)
         return replace(self, costs=costs, choice=choice, earlier=earlier)
 
     @property
     def heaviest(self) -> Choice:
-        """The choice, with the largest micro-batch that is likely to come."""
+        """Return the choice, with the size of the largest micro-batch that is likely to come."""
         tokens = min(self.choice.tokens, self.workload.heavy_step)
         return replace(self.choice, tokens=max(tokens, self.workload.longest))
 
     @property
     def need(self) -> float:
+        """Return a rank's estimated peak bytes on its device."""
         return self.costs.memory(self.heaviest)
 
     @property
     def least_need(self) -> float:
-        """Without the room that --auto_fit fills only to be faster."""
+        """Return the peak bytes without the memory that --auto_fit fills only to be faster."""
         smallest = Choice(self.workload.longest, self.costs.blocks) if self.config.fits else self.heaviest
         return min(self.need, self.costs.memory(smallest))
 
     @property
     def host_need(self) -> float:
-        return self._on_host(self.heaviest)
+        """Return a node's estimated peak bytes of host memory."""
+        return self._host_bytes(self.heaviest)
 
     @property
     def fits(self) -> bool:
+        """Return whether the estimate fits both the device's and the host's memory."""
         return self._holds(self.heaviest, self.machine.room)
 
     @property
     def cannot_fit(self) -> bool:
-        """Not even with all that is uncertain in the estimate taken in the run's favour."""
+        """Return whether the run needs too much memory even with every uncertainty taken in its favour."""
         parts, machine = self.costs.parts(self.heaviest), self.machine
         gradients, activations = parts["gradients"], parts["activations"] / _ACTIVATIONS_ERROR
         # In a sharded step of one micro-batch, the gradients may come only as the activations go.
         passing = gradients + activations if self.layout.engine == "torch" else max(gradients, activations)
         on_device = machine.taken + parts["weights"] + parts["optimizer"] + passing
-        return on_device > machine.capacity or self._on_host(self.heaviest, least=True) > machine.host
+        return on_device > machine.capacity or self._host_bytes(self.heaviest, least=True) > machine.host
 
     def most_tokens(self, room: float) -> int:
-        """The largest micro-batch, up to the heaviest, that fits both `room` and the host."""
+        """Return the largest micro-batch size, up to the heaviest, that fits both `room` bytes and the host."""
 
         def is_too_large(tokens: int) -> bool:
             choices = self.costs.last_resorts(tokens) if self.config.fits else [replace(self.choice, tokens=tokens)]
@@ -240,20 +243,21 @@ class MemoryPlan:
 
         return bisect_left(range(1, self.heaviest.tokens + 1), True, key=is_too_large)
 
-    def host_holds(self, choice: Choice) -> bool:
-        return self._on_host(choice) <= self.machine.host
+    def fits_on_host(self, choice: Choice) -> bool:
+        return self._host_bytes(choice) <= self.machine.host
 
     def within_host(self) -> "MemoryPlan":
-        """Rule offloaded activations out of all later choices, if the host cannot hold the longest example's."""
+        """Return this plan, with activation offloading ruled out if the host cannot hold the longest example's."""
         after_loading = replace(self, sizes=replace(self.sizes, loading=LoadingBytes(0, 0)))
-        if after_loading.host_holds(Choice(self.workload.longest, self.costs.blocks, offloaded=True)):
+        if after_loading.fits_on_host(Choice(self.workload.longest, self.costs.blocks, offloaded=True)):
             return self
         return replace(self, costs=replace(self.costs, can_offload=False))
 
     def _holds(self, choice: Choice, room: float) -> bool:
-        return self.costs.memory(choice) <= room and self.host_holds(choice)
+        """Return whether `choice` fits in `room` bytes of the device, and in the host's memory."""
+        return self.costs.memory(choice) <= room and self.fits_on_host(choice)
 
-    def _on_host(self, choice: Choice, least: bool = False) -> float:
+    def _host_bytes(self, choice: Choice, least: bool = False) -> float:
         if self.machine.device == "cpu":
             return 0  # There the estimate has it all.
         return host_bytes(self.sizes, self.config, self.costs, choice, least)
@@ -267,6 +271,7 @@ def plan_memory(
     machine: Machine,
     earlier: FitRecord | None = None,
 ) -> MemoryPlan:
+    """Estimate the run's costs, and choose a layout and micro-batches: as `earlier`, by --auto_fit or by the flags."""
     options = [estimate(sizes, config, layout, machine.device, machine.speed)]
     # The engine is ours to choose if the flags name none. 4-bit weights cannot be sharded.
     if config.fits and layout.ranks > 1 and not (config.deepspeed or config.fsdp or config.q_lora):
@@ -289,7 +294,7 @@ def plan_memory(
 
 
 def _replay_size_beside_flags(plan: MemoryPlan) -> int:
-    """The largest graphs whose pool fits beside what the flags decide, or 0. Offloading cannot be recorded.
+    """Return the largest CUDA graph size that fits without --auto_fit, or 0. Offloading cannot be captured.
 
     No probe refines this estimate and no step can be redone, so the pool takes at most half of the room that is left.
     """

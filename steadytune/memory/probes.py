@@ -1,7 +1,4 @@
-"""Counts the bytes that a forward pass saves for the backward pass. The count is exact, and the same on each rank.
-
-Refines the estimate with steps that change nothing, on the run's own engine.
-"""
+"""Refines the memory estimate with probe steps on the run's own engine, which change no weight or state."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +11,7 @@ from torch import nn
 
 from ..data.batching.pack import Pack
 from ..distributed.world import World
-from ..engines.interface import Dropped, Engine
+from ..engines.interface import Engine, StepDropped
 from ..model.recompute import Recomputation
 from .choice import Choice, Costs, choose
 from .gauge import Gauge, is_out_of_memory, usable
@@ -22,7 +19,7 @@ from .plan import MemoryPlan, StepShape
 
 _COUNTED_BLOCKS = 4  # Enough for a model that alternates kinds of layer.
 _FEWEST_TOKENS, _MOST_TOKENS = 32, 4096  # Of the micro-batch whose saved tensors are counted.
-_HEAD_AT_WORK = 3  # A whole table of logits is held as logits, log-probabilities and a gradient.
+_LOGIT_COPIES = 3  # A whole table of logits is held as logits, log-probabilities and a gradient.
 _CLEARLY_LONGER = 1.3  # A GPU's time grows with the tokens only once they take longer than the host does.
 _MOST_PROBED = 8192  # Tokens. Attention's time grows with their square, while memory grows in step with them.
 _CHECKS = 3
@@ -30,7 +27,7 @@ _CHECKS = 3
 
 @dataclass
 class Saved:
-    """Bytes, by when they were saved in relation to some consecutive blocks."""
+    """Bytes saved for the backward pass: before, inside and after some consecutive blocks."""
 
     before: int = 0
     inside: int = 0
@@ -39,9 +36,11 @@ class Saved:
 
 @contextmanager
 def count_saved(blocks: Sequence[nn.Module]) -> Iterator[Saved]:
+    """Count the bytes that autograd saves for the backward pass within the `with` block: exactly, and on any rank."""
     saved, seen, stages = Saved(), set(), ["before"]
 
-    def note(tensor: torch.Tensor) -> torch.Tensor:
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        """Add a saved tensor's storage to the count, unless it is a weight or has been counted."""
         if isinstance(tensor, nn.Parameter):
             return tensor  # Not a copy, since ZeRO-3 empties the parameter and fills it again.
         storage = tensor.untyped_storage()
@@ -56,7 +55,7 @@ def count_saved(blocks: Sequence[nn.Module]) -> Iterator[Saved]:
         if blocks:
             stack.enter_context(blocks[0].register_forward_pre_hook(lambda *_: stages.append("inside")))
             stack.enter_context(blocks[-1].register_forward_hook(lambda *_: stages.append("after")))
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor))
         yield saved
 
 
@@ -81,7 +80,7 @@ class Prober:
     shape: StepShape
 
     def refine(self) -> tuple[MemoryPlan, float]:
-        """The plan with measured costs and the choice from them, and the memory that each rank has.
+        """Run the probes. Return the plan with measured costs and the best choice, and each rank's capacity in bytes.
 
         Each probe is expected to fit, by the estimate or by the probes before it.
         """
@@ -90,36 +89,36 @@ class Prober:
         costs, measured = self._counted_costs()
         capacity = min(self.world.gather(self.gauge.capacity()))  # After a step, when NCCL has taken its buffers.
         # Replicas keep their state in place, and can redo a step that has run out of memory.
-        settled = costs.weights + costs.gradients + costs.optimizer if costs.layout.engine == "torch" else 0
-        room = usable(self.world.device.type, capacity, settled)
+        persistent = costs.weights + costs.gradients + costs.optimizer if costs.layout.engine == "torch" else 0
+        room = usable(self.world.device.type, capacity, persistent)
 
-        def best() -> Choice:
+        def best_choice() -> Choice:
             return choose([costs], self.shape.splits, room, self.plan.config.recomputes)[1]
 
-        choice = best()
+        choice = best_choice()
         for _ in range(_CHECKS):
             expected = costs.memory(choice)
             if expected + (expected - measured) <= room or expected > capacity:
                 break  # It fits even if the part that is extrapolated is twice as large, or it cannot fit.
             costs, checked = self._corrected(costs, choice, capacity), choice
-            if (choice := best()) == checked:
+            if (choice := best_choice()) == checked:
                 break
         return replace(self.plan, costs=costs, choice=choice), capacity
 
     def _corrected(self, costs: Costs, choice: Choice, capacity: float) -> Costs:
-        """The costs, matched to the measured peak of `choice`. A long micro-batch is tried at a part of its length."""
+        """Probe `choice`, and return `costs` corrected to its measured peak. A long micro-batch is probed in part."""
         plain = replace(choice, replayed=0)
         probed = replace(plain, tokens=min(choice.tokens, _MOST_PROBED))
-        packs = [self.shape.stand_in(2), self.shape.stand_in(probed.tokens)]  # The second finds gradients in place.
+        packs = [self.shape.dummy_pack(2), self.shape.dummy_pack(probed.tokens)]  # The second finds gradients in place.
         try:
             error = self._step(probed, packs, is_out_of_memory)[0] - costs.memory(probed)
-        except Dropped:
+        except StepDropped:
             return costs.matching(probed, capacity + 1)
         # An estimate that was too low may be so for each token.
         return costs.matching(plain, costs.memory(plain) + max(error, error * choice.tokens / probed.tokens))
 
     def _counted_costs(self) -> tuple[Costs, float]:
-        """The costs, with what the last blocks really save in place of the estimate's figure, and the probe's peak."""
+        """Probe what the last blocks really save and how long they take. Return the updated costs and the peak."""
         costs = self.plan.costs
         kept = min(costs.blocks, _COUNTED_BLOCKS)
         probed = Choice(min(self.shape.longest, _MOST_TOKENS), costs.blocks - kept)
@@ -129,7 +128,7 @@ class Prober:
         # Each size runs twice, and the first time only warms up: kernels compile for its shape, the allocator takes its
         # blocks, and ZeRO-3 learns the order of the layers. A step's last micro-batch also carries the reductions that
         # come once a step, so an untimed one takes that place.
-        packs = [self.shape.stand_in(size) for size in (tokens // 16, tokens, tokens // 16, tokens, tokens // 16)]
+        packs = [self.shape.dummy_pack(size) for size in (tokens // 16, tokens, tokens // 16, tokens, tokens // 16)]
         peak, (_, _, small, large, _) = self._step(probed, packs, lambda _: True)
         added = large.tokens - small.tokens
         if min(peak, added, sum(vars(large.saved).values()) - sum(vars(small.saved).values())) <= 0:
@@ -147,14 +146,14 @@ class Prober:
                 block_token=scale * costs.block_token,
                 backward_token=scale * costs.backward_token,
                 tiled_token=scale * (costs.tiled_token or 0) if can_tile else None,
-                head_token=max(_HEAD_AT_WORK * after, costs.head_token),
+                head_token=max(_LOGIT_COPIES * after, costs.head_token),
             )
         return costs.matching(probed, peak), peak
 
     def _step(
-        self, choice: Choice, packs: list[Pack], expected: Callable[[Exception], bool]
+        self, choice: Choice, packs: list[Pack], recoverable: Callable[[Exception], bool]
     ) -> tuple[float, list[Reading]]:
-        """The highest peak of any rank, and rank 0's readings.
+        """Run a probe step on `packs` under `choice`. Return the highest peak of any rank, and rank 0's readings.
 
         No optimizer state is loaded yet, so a zero gradient at a learning rate of zero leaves it and the weights as
         they are. Each real step seeds its own random numbers.
@@ -164,13 +163,14 @@ class Prober:
         counters = engine.counters()
         with self.gauge.exact():
             self.gauge.reset_peak()
-            readings = engine.attempt(lambda: [self._read(pack, pack is packs[-1]) for pack in packs], expected)
+            readings = engine.attempt(lambda: [self._read(pack, pack is packs[-1]) for pack in packs], recoverable)
             engine.update(torch.zeros((), device=device), 0.0)
             peak = self.gauge.peak()
         engine.restored(counters)
         return self.world.all_reduce_max(peak), self.world.broadcast(readings)
 
     def _read(self, pack: Pack, last: bool) -> Reading:
+        """Run one micro-batch forward and backward, and return its tokens, seconds and saved bytes."""
         began = time.perf_counter()
         with count_saved(self.recomputation.blocks[-_COUNTED_BLOCKS:]) as saved:
             self.engine.backward(pack, 1.0, last).item()  # Reading the loss waits for the device.

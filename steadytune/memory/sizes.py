@@ -1,9 +1,4 @@
-"""What a model takes of a node's host memory, from when it loads until the engine has placed it.
-
-Weights that stay mapped from their files are not counted, since the system can drop those pages and read them again.
-
-The sizes that a model's memory follows, read from the shapes of its skeleton.
-"""
+"""The sizes that a model's memory follows from, read from the shapes of a meta-device model."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -38,48 +33,13 @@ _FAST_PATH = ForwardMode(packed=True, chunked=True)
 
 
 class LoadingBytes(NamedTuple):
+    """The host memory that a model takes from when it loads until the engine has placed it.
+
+    Weights that stay mapped from their files are not counted, since the system can drop those pages.
+    """
+
     per_node: int  # The weights that loading stacks, splits or dequantizes. A node's ranks share them.
-    per_rank: int  # An adapter, and the tables of tokens where they have grown.
-
-
-def loading_bytes(model: Any, config: Config) -> LoadingBytes:
-    """Count them for an outline without peft's outer wrapper. No weights are read or downloaded."""
-    name, place = config.model_name_or_path, {"cache_dir": config.cache_dir, "revision": config.model_revision}
-    published: dict[str, Any] = {}
-    with suppress(OSError, ValueError):  # A plan may be for a shape that is published nowhere.
-        published, _ = PretrainedConfig.get_config_dict(name, local_files_only=True, **place)
-    converted = _converted(model, config, published)
-    grown = token_tables(model).values() if _has_grown(model, config, published) else ()
-    dtype = stored_dtype(name, **place) if published and (converted or grown) else None
-    width = 2 if quantization_in(published) else (dtype or torch.bfloat16).itemsize
-    adapter = trained(model).values() if config.lora else ()
-    return LoadingBytes(
-        per_node=width * sum(each.numel() for each in converted),
-        per_rank=width * sum(each.numel() for each in grown) + 4 * sum(each.numel() for each in adapter),
-    )
-
-
-def _has_grown(model: Any, config: Config, published: dict[str, Any]) -> bool:
-    """Whether the model has more rows for tokens than its base. --config_name may plan for another shape altogether."""
-    rows = (published.get("text_config") or published).get("vocab_size")
-    return bool(rows and not config.config_name and rows < model.config.get_text_config().vocab_size)
-
-
-def _converted(model: Any, config: Config, published: dict[str, Any]) -> set[nn.Parameter]:
-    """Find the parameters that the base's files hold in another form than the model does."""
-    own = {name.replace(".base_layer", ""): parameter for name, parameter in model.named_parameters()}
-    experts = set(stacked_experts(model).values())
-    if quantization_in(published):
-        return experts | {layer.weight for name, layer in linear_layers(model).items() if "lora_" not in name}
-    if family := conversions.for_settings(published):
-        split = {layer for layers in family.LAYER_NAMES.values() if len(layers) > 1 for layer in layers}
-        return {parameter for name, parameter in own.items() if name.split(".")[-2] in split}
-    if not has_converters(model):
-        return set()
-    names = stored_names(config.model_name_or_path, config.cache_dir, config.model_revision) if published else []
-    if not names:  # Most mixtures are published with each expert apart.
-        return experts
-    return {own[target] for _, target, converted in follow_names(model, names, own) if converted and target in own}
+    per_rank: int  # An adapter, and the embedding and the head where they have grown.
 
 
 class BlockValues(NamedTuple):
@@ -118,11 +78,13 @@ class ModelSizes:
 def measure_model(
     config: Config, architecture: Architecture, tokenizer: Any, mode: ForwardMode = _FAST_PATH
 ) -> ModelSizes:
+    """Build the model on the meta device, and return its sizes."""
     return sizes_of(outline_model(config, architecture, tokenizer), config, mode)
 
 
-def sizes_of(planned: Any, config: Config, mode: ForwardMode) -> ModelSizes:
-    model = planned.get_base_model() if config.lora else planned
+def sizes_of(meta_model: Any, config: Config, mode: ForwardMode) -> ModelSizes:
+    """Count the parameters and the saved activations of a meta-device model, which may have LoRA layers."""
+    model = meta_model.get_base_model() if config.lora else meta_model
     text, head = model.config.get_text_config(), model.get_output_embeddings()
     towers = {parameter for module in tower_modules(model).values() for parameter in module.parameters()}
     on_device = [parameter for parameter in model.parameters() if parameter not in towers]
@@ -131,11 +93,12 @@ def sizes_of(planned: Any, config: Config, mode: ForwardMode) -> ModelSizes:
     experts = set(stacked_experts(model).values())
     linear = {layer.weight for layer in linear_layers(model).values() if not layer.weight.requires_grad}
 
-    skipped = sum(stack.numel() * max(1 - _experts_a_token(text) / len(stack), 0) for stack in experts)
+    skipped = sum(stack.numel() * max(1 - _experts_per_token(text) / len(stack), 0) for stack in experts)
     # With dropout or DoRA, peft's own code keeps what the fused linear layers would compute again.
     rebuilds = config.fused_kernels and not (config.lora_dropout or config.use_dora)
 
     def saved(part: nn.Module) -> float:
+        """Return the values for each token that `part` saves for backward, less those that fused kernels recompute."""
         return _saved_values(part, text) - (sum(map(gated_width, part.modules())) if rebuilds else 0)
 
     recomputation = Recomputation(model, mode.packed)
@@ -146,40 +109,43 @@ def sizes_of(planned: Any, config: Config, mode: ForwardMode) -> ModelSizes:
         tileable = sum(saved(part) for part in group.children() if part in recomputation.tileable)
         block_values.append(BlockValues(tileable, saved(group) - tileable))
     return ModelSizes(
-        total=_count(model.parameters()),
-        trained=_count(trained(model).values()),
-        frozen=_count(each for each in on_device if not each.requires_grad),
-        quantizable=_count(linear if config.quantize_moe_experts is False else linear | experts),
+        total=_total_numel(model.parameters()),
+        trained=_total_numel(trained(model).values()),
+        frozen=_total_numel(each for each in on_device if not each.requires_grad),
+        quantizable=_total_numel(linear if config.quantize_moe_experts is False else linear | experts),
         largest_matrix=max((weight.numel() for weight in linear), default=0),
-        experts_in_block=max((_count(experts.intersection(unit.parameters())) for unit in units), default=0),
-        block=max((_count(unit.parameters()) for unit in units), default=0),
-        trained_in_block=max((_count(trained(unit).values()) for unit in units), default=0),
-        outside=_count(each for each in on_device if each not in in_units),
+        experts_in_block=max((_total_numel(experts.intersection(unit.parameters())) for unit in units), default=0),
+        block=max((_total_numel(unit.parameters()) for unit in units), default=0),
+        trained_in_block=max((_total_numel(trained(unit).values()) for unit in units), default=0),
+        outside=_total_numel(each for each in on_device if each not in in_units),
         head=text.vocab_size * text.hidden_size,
         head_trains=bool(trained(head)) and not is_plain_lora(head),
-        active=_count(in_units) - skipped + text.vocab_size * text.hidden_size,
-        fp8=_count(layer.weight for layer in fp8_layers(model)) if config.fp8_base else 0,
+        active=_total_numel(in_units) - skipped + text.vocab_size * text.hidden_size,
+        fp8=_total_numel(layer.weight for layer in fp8_layers(model)) if config.fp8_base else 0,
         blocks=len(recomputation.blocks),
         block_values=block_values,
         hidden=text.hidden_size,
         vocabulary=text.vocab_size,
         chunked_loss=mode.chunked,
         replayable=mode.replayable,
-        loading=loading_bytes(model, config),
+        loading=_loading_bytes(model, config),
     )
 
 
-def _count(parameters: Iterable[nn.Parameter]) -> int:
+def _total_numel(parameters: Iterable[nn.Parameter]) -> int:
     return sum(parameter.numel() for parameter in parameters)
 
 
-def _experts_a_token(text: Any) -> int:
+def _experts_per_token(text: Any) -> int:
     return getattr(text, "num_experts_per_tok", None) or getattr(text, "top_k_experts", None) or 1
 
 
 def _saved_values(part: nn.Module, text: Any) -> float:
-    """A matrix leads from the hidden states or back to them, and what is on its other side is saved."""
-    experts = _experts_a_token(text)
+    """Estimate how many activation values `part` saves for each token, from the shapes of its weights.
+
+    A matrix leads from the hidden states or back to them, and what is on its other side is saved.
+    """
+    experts = _experts_per_token(text)
     values = 0.0
     for name, module in part.named_modules():
         if "lora_" in name:  # An adapter saves its rank's worth of values.
@@ -192,3 +158,43 @@ def _saved_values(part: nn.Module, text: Any) -> float:
             elif weight.dim() == 2:
                 values += sum(weight.shape) - text.hidden_size if text.hidden_size in weight.shape else len(weight)
     return values
+
+
+def _loading_bytes(model: Any, config: Config) -> LoadingBytes:
+    """Estimate the host memory that loading takes, from a meta-device model without peft's outer wrapper."""
+    name, place = config.model_name_or_path, {"cache_dir": config.cache_dir, "revision": config.model_revision}
+    published: dict[str, Any] = {}
+    with suppress(OSError, ValueError):  # A plan may be for a shape that is published nowhere.
+        published, _ = PretrainedConfig.get_config_dict(name, local_files_only=True, **place)
+    converted = _converted(model, config, published)
+    grown = token_tables(model).values() if _has_grown(model, config, published) else ()
+    dtype = stored_dtype(name, **place) if published and (converted or grown) else None
+    itemsize = 2 if quantization_in(published) else (dtype or torch.bfloat16).itemsize
+    adapter = trained(model).values() if config.lora else ()
+    return LoadingBytes(
+        per_node=itemsize * _total_numel(converted),
+        per_rank=itemsize * _total_numel(grown) + 4 * _total_numel(adapter),
+    )
+
+
+def _has_grown(model: Any, config: Config, published: dict[str, Any]) -> bool:
+    """Return whether the vocabulary is larger than the base's. --config_name may plan for another shape altogether."""
+    rows = (published.get("text_config") or published).get("vocab_size")
+    return bool(rows and not config.config_name and rows < model.config.get_text_config().vocab_size)
+
+
+def _converted(model: Any, config: Config, published: dict[str, Any]) -> set[nn.Parameter]:
+    """Find the parameters that the base's files hold in another form than the model does."""
+    own = {name.replace(".base_layer", ""): parameter for name, parameter in model.named_parameters()}
+    experts = set(stacked_experts(model).values())
+    if quantization_in(published):
+        return experts | {layer.weight for name, layer in linear_layers(model).items() if "lora_" not in name}
+    if family := conversions.for_settings(published):
+        split = {layer for layers in family.LAYER_NAMES.values() if len(layers) > 1 for layer in layers}
+        return {parameter for name, parameter in own.items() if name.split(".")[-2] in split}
+    if not has_converters(model):
+        return set()
+    names = stored_names(config.model_name_or_path, config.cache_dir, config.model_revision) if published else []
+    if not names:  # Most mixtures are published with each expert apart.
+        return experts
+    return {own[target] for _, target, converted in follow_names(model, names, own) if converted and target in own}

@@ -1,7 +1,4 @@
-"""Answers many prompts on an engine: in batches, and with each rank taking its share.
-
-Greedy answers to --sample_prompts, from the model as it trains.
-"""
+"""Greedy generation on a training engine, for --sample_prompts and for `steadytune eval --predictions`."""
 
 import copy
 import os
@@ -26,6 +23,8 @@ from ..model.objective import Objective
 
 @dataclass(frozen=True)
 class Answerer:
+    """Generates answers to many prompts in batches, with each rank taking its share."""
+
     assets: ModelAssets
     objective: Objective
     engine: Engine
@@ -34,39 +33,41 @@ class Answerer:
 
     @property
     def generator(self) -> Generator:
-        """It stops where the export does."""
+        """Return a `Generator` for the model, with the stop tokens that the export will have."""
         return Generator(self.objective.inner, self.assets.tokenizer, stop_ids(self.assets.generation))
 
-    def answers(self, prompts: Sequence[Ids], most: int) -> Iterator[tuple[int, Answer]]:
-        """Each prompt's index and answer, in no fixed order. Every rank must take part, and each gets them all."""
-        for indices, room in self._rounds(prompts, most):
+    def answers(self, prompts: Sequence[Ids], max_new_tokens: int) -> Iterator[tuple[int, Answer]]:
+        """Yield each prompt's index and greedy answer, in no fixed order. Every rank calls this and gets them all."""
+        for indices, room in self._batches(prompts, max_new_tokens):
             # Sharded weights are gathered for each token, so a rank that has no prompt of its own repeats one.
             own = indices[self.world.rank :: self.world.size] or indices[:1]
             generated = self.engine.infer(partial(self._generate, [prompts[index] for index in own], room))
             answers = dict(zip(own, map(self.generator.read, generated.tolist()), strict=True))
-            for of_a_rank in self.world.gather(answers)[: len(indices)]:
-                yield from of_a_rank.items()
+            for rank_answers in self.world.gather(answers)[: len(indices)]:
+                yield from rank_answers.items()
 
-    def _rounds(self, prompts: Sequence[Ids], most: int) -> Iterator[tuple[list[int], int]]:
-        """The prompts that can go together with no effect on each other, and how long their answers may be.
+    def _batches(self, prompts: Sequence[Ids], max_new_tokens: int) -> Iterator[tuple[list[int], int]]:
+        """Yield batches of prompt indices that can be generated together, each with its limit on new tokens.
 
         A model that cannot keep packed examples apart may not ignore padding either, so it gets none.
         """
         groups = defaultdict(list)
         for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index])):
             length = None if self.objective.mode.packed else len(prompts[index])
-            groups[self.generator.room(prompts[index], most), length].append(index)
+            groups[self.generator.room(prompts[index], max_new_tokens), length].append(index)
         size = self.batch_size * self.world.size
         for (room, _), indices in groups.items():
             for first in range(0, len(indices), size):
                 yield indices[first : first + size], room
 
-    def _generate(self, prompts: list[Ids], most: int) -> torch.Tensor:
+    def _generate(self, prompts: list[Ids], max_new_tokens: int) -> torch.Tensor:
+        """Generate new tokens for one batch of prompts, under the model's own attention and not the packed one."""
         with self.objective.own_attention():
-            return self.generator.generate(prompts, most, self.world.device, in_step=self.world.size > 1)
+            return self.generator.generate(prompts, max_new_tokens, self.world.device, in_step=self.world.size > 1)
 
 
 def read_prompts(config: Config) -> list[str]:
+    """Return the prompts of --sample_prompts. A value that names a file gives one prompt for each line."""
     prompts = []
     for text in config.sample_prompts:
         path = os.path.expanduser(text)
@@ -83,7 +84,7 @@ def read_prompts(config: Config) -> list[str]:
 
 
 def check_prompts(prompts: list[str], data: Prepared, tokenizer: Any, context: int | None) -> None:
-    """Before the weights load: the run's template must take each prompt, and the model have room to answer."""
+    """Raise if the run's chat template refuses a sample prompt, or a prompt fills the model's context."""
     tokenizer = copy.copy(tokenizer)
     tokenizer.chat_template = data.chat_template
     longest = max(map(len, _encode(prompts, data, tokenizer)), default=0)
@@ -92,11 +93,12 @@ def check_prompts(prompts: list[str], data: Prepared, tokenizer: Any, context: i
 
 
 def _encode(prompts: list[str], data: Prepared, tokenizer: Any) -> list[list[int]]:
+    """Return the token ids of each prompt, rendered as a user's turn under the run's template."""
     prompter = Prompter(tokenizer, data.plain_text, data.system_prompt, data.chat_template_kwargs)
     return [prompter.ids([{"role": "user", "content": prompt}]) for prompt in prompts]
 
 
 def sample(prompts: list[str], data: Prepared, answerer: Answerer, max_new_tokens: int) -> str:
-    """Every rank must call this."""
+    """Generate an answer to each prompt, and return both as text for the log. Every rank must call this."""
     answers = dict(answerer.answers(_encode(prompts, data, answerer.assets.tokenizer), max_new_tokens))
     return "\n".join(f"> {prompt}\n{answers[index].text}" for index, prompt in enumerate(prompts))

@@ -12,10 +12,10 @@ class Callback:
     """
 
     def on_log(self, entry: Mapping[str, Any]) -> bool | None:
-        """A training entry of the log history: step, epoch, loss, mean_loss, learning_rate and grad_norm."""
+        """Handle a training entry of the log history: step, epoch, loss, mean_loss, learning_rate and grad_norm."""
 
     def on_evaluate(self, entry: Mapping[str, Any]) -> bool | None:
-        """An evaluation's entry: step, epoch and eval_loss."""
+        """Handle an evaluation's entry of the log history: step, epoch and eval_loss."""
 
     def on_save(self, step: int, folder: Path) -> bool | None:
-        """A checkpoint is whole on disk. After a background save, that is some updates past `step`."""
+        """Handle a checkpoint that is whole on disk. After a background save, that is some updates past `step`."""

@@ -44,7 +44,7 @@ class Scores(NamedTuple):
 
 
 def trained_with(folder: Path) -> dict[str, Any]:
-    """The flags that decide the labels, as the run that wrote `folder` had them."""
+    """Return the flags that decide the labels, as the run that exported the model in `folder` had them."""
     if store.is_ours(folder):
         raise UserError(f"{folder} is a checkpoint. Write its model first: steadytune checkpoint export {folder}")
     state = RunState.of_model(folder)
@@ -52,14 +52,14 @@ def trained_with(folder: Path) -> dict[str, Any]:
 
 
 def evaluate(config: Config, predictions: Predictions | None) -> Scores:
-    """Measure the model on the data."""
+    """Return the model's loss and token accuracy on the data, and write `predictions` if they are asked for."""
     with joined_process(config, builds_engine=True) as world:
         if predictions:
             world.on_rank_zero(lambda: predictions.file.check(config))
         with world.together():
             config = resolve_adapter(config)
         world.on_rank_zero(lambda: check_quantization(config))
-        config = with_own_precision(config, world)
+        config = _with_stored_precision(config, world)
         with world.together():
             layout = choose_layout(config, world.size)
         config = fit_to_device(config, layout, world.device)
@@ -89,8 +89,8 @@ def evaluate(config: Config, predictions: Predictions | None) -> Scores:
         return Scores(loss / tokens, correct / tokens, tokens, tally)
 
 
-def with_own_precision(config: Config, world: World) -> Config:
-    """On a GPU, compute in the 16-bit dtype that the model is stored in, if no flag speaks against it.
+def _with_stored_precision(config: Config, world: World) -> Config:
+    """Return `config` with the 16-bit precision that the model is stored in, on a GPU and if no flag says otherwise.
 
     For an adapter, `config` names its base as the model.
     """
@@ -99,8 +99,8 @@ def with_own_precision(config: Config, world: World) -> Config:
     name = config.model_name_or_path
     dtype = world.on_rank_zero(lambda: stored_dtype(name, config.cache_dir, config.model_revision))
     allowed = [precision for precision in ("bf16", "fp16") if precision not in config.given]
-    own = next((precision for precision in allowed if DTYPES[precision] == dtype), None)
-    if own is None:
+    stored = next((precision for precision in allowed if DTYPES[precision] == dtype), None)
+    if stored is None:
         return config
-    logger.info("Computing in %s, as %s is stored. For fp32, give --%s False.", own, name, own)
-    return replace(config, bf16=own == "bf16", fp16=own == "fp16")
+    logger.info("Computing in %s, as %s is stored. For fp32, give --%s False.", stored, name, stored)
+    return replace(config, bf16=stored == "bf16", fp16=stored == "fp16")

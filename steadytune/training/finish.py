@@ -1,4 +1,4 @@
-"""The end of a run: the choice of weights, their export, and the files that tell how it went."""
+"""The end of a run: the choice of weights, their export, and the final trainer state and loss plot."""
 
 import logging
 from contextlib import suppress
@@ -24,12 +24,13 @@ from .saving import Saver
 logger = logging.getLogger(__name__)
 
 
-def measure_start(
+def record_start_loss(
     config: Config, state: RunState, prepared: PreparedEngine, data: Prepared, world: World, corrected: bool
 ) -> None:
-    """Note the loss of a run that begins from other weights than the base's, so that its export can tell its gain.
+    """Record in `state` the starting loss of a run that does not begin from the base model's weights.
 
-    A loss on the earlier labels says nothing of `corrected` ones, so the gain then counts from here.
+    The export measures the run's gain from that loss. A loss on the earlier labels says nothing of `corrected` ones, so
+    the gain then counts from here.
     """
     begins = state.step == 0 and (config.lora_weight_path or config.init_from_checkpoint)
     if begins or (corrected and state.first_probe_loss is not None):
@@ -39,33 +40,34 @@ def measure_start(
 
 
 def export(state: RunState, saver: Saver, data: Prepared) -> dict[str, str]:
-    """Export the run's model. Returns what the run's last lines say of the export, by label."""
+    """Export the final or the best weights, and return the run summary's lines on the export, by label."""
     config, out, world = saver.config, saver.out, saver.world
-    _check_updates_were_made(config, state, saver.prepared.engine)
+    _raise_if_fp16_skipped_every_step(config, state, saver.prepared.engine)
     state.best_checkpoint = saver.kept.path_of_best(state)
     state.exported_step = state.step
     try:
         if config.load_best_model_at_end:
             _load_best_weights(state, saver)
         world.on_rank_zero(lambda: output_folder.begin_export(config, out))
-        return _write(replace(out, step=state.step), config, state, saver, data, checked=True)
+        return _export_to(replace(out, step=state.step), config, state, saver, data, checked=True)
     except RunError as error:
         # The weights of an earlier step came from a checkpoint, and the last step's are in one too.
         if error.on_every_rank and state.exported_step == state.step:
-            _save_weights(state, saver, data)
+            _rescue_weights(state, saver, data)
         raise
 
 
-def _write(
+def _export_to(
     folder: Destination, config: Config, state: RunState, saver: Saver, data: Prepared, checked: bool
 ) -> dict[str, str]:
+    """Export the engine's weights to `folder`. If `checked`, the export is verified on training examples."""
     assert state.exported_step is not None
     prepared, facts = saver.prepared, RunFacts.of_run(config, data, state, state.exported_step)
     examples = data.train if checked else None
     return export_run(folder, prepared.model, prepared.engine, saver.world, config, prepared.objective, facts, examples)
 
 
-def _save_weights(state: RunState, saver: Saver, data: Prepared) -> None:
+def _rescue_weights(state: RunState, saver: Saver, data: Prepared) -> None:
     """Keep the weights after a failed export, since under --save_strategy no the engine has the only copy.
 
     A checkpoint takes 12 bytes a parameter. Where that fails, an export without its check may fit in 4, or else in 2.
@@ -77,13 +79,13 @@ def _save_weights(state: RunState, saver: Saver, data: Prepared) -> None:
     for dtype in ("float32", "bfloat16"):
         with suppress(RunError):
             unmerged = replace(saver.config, export_dtype=dtype, merge_lora=False)
-            _write(folder, unmerged, state, saver, data, checked=False)
+            _export_to(folder, unmerged, state, saver, data, checked=False)
             logger.warning("No checkpoint could be saved. The trained weights are in %s, in %s.", folder.path, dtype)
             return
     logger.warning("The trained weights could not be saved in any form.")
 
 
-def _check_updates_were_made(config: Config, state: RunState, engine: Engine) -> None:
+def _raise_if_fp16_skipped_every_step(config: Config, state: RunState, engine: Engine) -> None:
     if config.fp16 and state.figures.step and not engine.counters().adam_step:
         raise RunError(
             f"The fp16 gradient overflowed in all {len(state.figures.step)} steps, so no update was made and there is "
@@ -93,7 +95,7 @@ def _check_updates_were_made(config: Config, state: RunState, engine: Engine) ->
 
 
 def _load_best_weights(state: RunState, saver: Saver) -> None:
-    """Put the weights of the best evaluation into the engine, and note their step as the exported one."""
+    """Load the best evaluation's checkpoint into the engine, and record its step as the exported one."""
     engine, world = saver.prepared.engine, saver.world
     if folder := best_checkpoint(saver.config, state, saver.kept, world):
         with world.together():
@@ -109,6 +111,7 @@ def _load_best_weights(state: RunState, saver: Saver) -> None:
 
 
 def write_state_and_plot(state: RunState, out: Destination) -> None:
+    """Write `trainer_state.json` and the loss plot to the output folder. A failed plot is only a warning."""
     with out.publishing(advice="") as draft:
         state.write(draft)
     try:

@@ -1,7 +1,4 @@
-"""Sets a run up on the hardware at hand: its precision, its engine and the size of its micro-batches.
-
-From a layout to its engine.
-"""
+"""Sets a run up on the hardware at hand: its precision, its engine and the size of its micro-batches."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -41,6 +38,8 @@ _ENGINES: dict[str, Callable[..., Engine]] = {"torch": ReplicatedEngine, "fsdp":
 
 @dataclass(frozen=True)
 class PreparedEngine:
+    """A model on its engine, with all that trains, evaluates and samples from it."""
+
     model: PreparedModel
     objective: Objective
     engine: Engine
@@ -50,7 +49,7 @@ class PreparedEngine:
     record: dict[str, Any]  # The manifest's "hardware". Running out of memory changes it between steps.
 
     def fitted(self, batcher: Batcher) -> Batcher:
-        """With training's micro-batch size, where memory has decided that. What fits with gradients fits without."""
+        """Resize `batcher` to training's micro-batch size, if --auto_fit chose that. What fits training fits here."""
         fitter = self.stepper.fitter
         if fitter and (fitter.gauge or fitter.record.setbacks):
             return batcher.resized(fitter.choice.tokens)
@@ -61,7 +60,7 @@ class PreparedEngine:
 def prepare_engine(
     model: PreparedModel, data: Prepared, plan: Plan, memory: MemoryPlan, world: World
 ) -> Iterator[PreparedEngine]:
-    """No state is loaded yet."""
+    """Build the engine, run --auto_fit and start CUDA graphs, and close them on exit. No checkpoint is loaded yet."""
     memory = memory if model.mode.replayable else memory.without_replay()
     config, layout = memory.config, memory.layout
     objective = Objective(model.model, model.mode)
@@ -101,7 +100,7 @@ def prepare_engine(
 
 
 def _start_replaying(engine: Engine, memory: MemoryPlan, fitter: Fitter | None, hardware: dict[str, Any]) -> bool:
-    """Turn CUDA graphs on if the choice has them and they pass their check. Checkpoints record the outcome."""
+    """Turn CUDA graphs on if the memory plan has them and they pass their check. Return whether they are on."""
     tokens = (fitter.choice if fitter else memory.choice).replayed
     if tokens:
         assert isinstance(engine, ReplicatedEngine)
@@ -116,6 +115,7 @@ def _start_replaying(engine: Engine, memory: MemoryPlan, fitter: Fitter | None, 
 
 
 def fit_to_device(config: Config, layout: Layout, device: torch.device) -> Config:
+    """Apply --tf32, warn of emulated bf16, and return `config` with bf16 for fp16 where DeepSpeed refuses that."""
     if config.tf32 is not None and device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = config.tf32
     elif config.tf32:
@@ -129,11 +129,12 @@ def fit_to_device(config: Config, layout: Layout, device: torch.device) -> Confi
 
 
 def make_batcher(examples: Examples, per_device: int, data: Prepared, model: PreparedModel, world: World) -> Batcher:
+    """Return a `Batcher` that packs `examples` into this rank's micro-batches, with room for `per_device` each."""
     budget = data.micro_batch_tokens(per_device) if model.mode.packed else 0  # With no room, each example goes alone.
     balancer = RankBalancer.for_model(world.size, budget, model.assets.config.get_text_config().hidden_size)
     return Batcher(examples, balancer, world.rank, model.mode.share)
 
 
 def build_engine(objective: Objective, config: Config, plan: Plan, world: World, layout: Layout) -> Engine:
-    """Every rank calls this, with the whole model on the host."""
+    """Build the engine that `layout` names. Every rank calls this, with the whole model on the host."""
     return _ENGINES[layout.engine](objective, config, plan, world, layout)

@@ -32,6 +32,7 @@ class Rows(NamedTuple):
 
 
 def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, purpose: str = "training") -> Inputs:
+    """Read and check the model's config, the tokenizer, the data and the sample prompts. Every rank calls this."""
     if path := config.dump_labels:
         world.on_rank_zero(lambda: label_file(path).check(config))
     settings = world.on_rank_zero(lambda: data_settings(config))
@@ -62,7 +63,7 @@ def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, pur
 
 
 def label_flags(config: Config, inputs: Inputs) -> dict[str, Any]:
-    """Those that the export's own files do not carry."""
+    """Return the flags that decide the labels and that the export's files do not carry, for `steadytune eval`."""
     names = (
         *("use_special_tokens", "train_on", "model_max_length"),
         *("drop_reasoning", "chat_template_kwargs", "tags_in_text"),
@@ -75,6 +76,7 @@ def label_flags(config: Config, inputs: Inputs) -> dict[str, Any]:
 
 
 def _check_flags(config: Config) -> None:
+    """Log the tracker and best-model flags that have no effect, and raise if --q_lora lacks bitsandbytes."""
     trackers = tracker_names(config)
     if config.logging_dir and "tensorboard" not in trackers:
         logger.info("--logging_dir has no effect without TensorBoard in --report_to.")
@@ -87,6 +89,7 @@ def _check_flags(config: Config) -> None:
 
 
 def _check_evaluation(config: Config, data: Prepared) -> None:
+    """Raise or warn if the flags ask for evaluation and there is no evaluation data."""
     if data.eval is not None:
         return
     advice = "Give --eval_data_path or --eval_fraction"

@@ -32,6 +32,7 @@ _EVAL_MICRO_BATCHES = 16  # Examples are assigned to ranks this many per-device 
 
 
 def evaluation_batches(batcher: Batcher, config: Config, world: World) -> Iterator[Batch]:
+    """Yield this rank's batches of all the batcher's examples, in their own order."""
     count, size = len(batcher.examples), config.per_device_eval_batch_size * world.size * _EVAL_MICRO_BATCHES
     return batcher.batches(np.arange(first, min(first + size, count)) for first in range(0, count, size))
 
@@ -44,17 +45,17 @@ class Listeners:
     callbacks: Sequence[Callback]
     want_stop: bool = False  # On this rank.
 
-    def logged(self, entry: Mapping[str, Any]) -> None:
+    def on_log(self, entry: Mapping[str, Any]) -> None:
         self.trackers.entry(entry)
         for callback in self.callbacks:
             self.want_stop |= bool(callback.on_log(dict(entry)))
 
-    def evaluated(self, entry: Mapping[str, Any]) -> None:
+    def on_evaluate(self, entry: Mapping[str, Any]) -> None:
         self.trackers.entry(entry)
         for callback in self.callbacks:
             self.want_stop |= bool(callback.on_evaluate(dict(entry)))
 
-    def saved(self, step: int, folder: Path) -> None:
+    def on_save(self, step: int, folder: Path) -> None:
         for callback in self.callbacks:
             self.want_stop |= bool(callback.on_save(step, folder))
 
@@ -71,6 +72,7 @@ class Loop:
     stop: StopRequest
 
     def run(self) -> None:
+        """Train from the state's step to the last, or to an early stop, and wait for the last checkpoint."""
         state, first_step, total = self.state, self.state.step, self.state.plan.total_steps
         self._stop_if_signalled()
         # Imported weights have no checkpoint of ours, so their evaluation must not become the best.
@@ -97,13 +99,14 @@ class Loop:
         self.saver.background.release_memory()
 
     def _finish_early(self) -> None:
-        """What the last step would have brought."""
+        """Run the final evaluation and save, after stopping early."""
         if self.prepared.evaluation is not None and self.config.eval_strategy != "no" and not self.state.evaluated:
             self._evaluate_and_log()
         if self.config.save_strategy != "no":
             self.saver.save(self.state, wait=True)
 
     def _record(self, result: StepResult, progress: Progress, began: float) -> None:
+        """Add a step's result to the run state and the progress bar, and log it if that is due."""
         config, state = self.config, self.state
         state.add_step(result.loss, result.learning_rate, result.grad_norm, result.tokens)
         due = state.plan.due(config.logging_strategy, config.logging_steps, state.step)
@@ -111,9 +114,10 @@ class Loop:
         seconds = time.monotonic() - began
         progress.advance(state.step, state.mean_loss(), result.learning_rate, result.tokens, seconds, logged)
         if logged:
-            self.listeners.logged(state.log_step())
+            self.listeners.on_log(state.log_step())
 
     def _after_update(self) -> None:
+        """Do what is due after an optimizer step: stop on a signal, evaluate, sample and save."""
         config, state = self.config, self.state
         last = state.step == state.plan.total_steps
         self.saver.check()
@@ -133,6 +137,7 @@ class Loop:
             self.saver.save_if_overdue(state)
 
     def _ends_early(self) -> bool:
+        """Return whether early stopping, or a callback on any rank, ends the run now."""
         patience = self.config.early_stopping_patience
         if self.state.evaluated and self.state.out_of_patience(patience):
             logger.info("Stopping early at step %d: no better evaluation in the last %d.", self.state.step, patience)
@@ -150,18 +155,19 @@ class Loop:
         return state.plan.due(*config.eval_schedule, state.step)
 
     def _evaluate_untrained(self) -> None:
-        """The summary compares with this loss. As in transformers, only --eval_on_start puts it in the log."""
+        """Evaluate before step 1, for the final summary. As in transformers, only --eval_on_start logs the loss."""
         config, state = self.config, self.state
         if self.prepared.evaluation is None or (config.eval_strategy == "no" and not config.eval_on_start):
             return
         state.first_eval_loss = self._evaluate()
         if config.eval_on_start:
-            self.listeners.evaluated(state.log_evaluation(state.first_eval_loss))
+            self.listeners.on_evaluate(state.log_evaluation(state.first_eval_loss))
 
     def _evaluate_and_log(self) -> None:
-        self.listeners.evaluated(self.state.log_evaluation(self._evaluate()))
+        self.listeners.on_evaluate(self.state.log_evaluation(self._evaluate()))
 
     def _evaluate(self) -> float:
+        """Return the mean loss over the evaluation data's supervised tokens, and print it."""
         assert self.prepared.evaluation is not None
         batcher, device = self.prepared.fitted(self.prepared.evaluation), self.world.device
         total = torch.zeros((), dtype=torch.float64, device=device)
@@ -174,12 +180,14 @@ class Loop:
         return loss
 
     def _sample(self) -> None:
+        """Generate and log answers to --sample_prompts, if there are any."""
         if prompts := self.inputs.prompts:
             text = sample(prompts, self.inputs.data, self.prepared.answerer, self.config.sample_max_new_tokens)
             logger.info("Samples at step %d:\n%s", self.state.step, text)
             self.listeners.trackers.text(self.state.step, text)
 
     def _stop_if_signalled(self) -> None:
+        """Save a checkpoint and raise `Stopped`, if any rank has received a signal to stop."""
         received = self.stop.agreed()
         if received is None:
             return

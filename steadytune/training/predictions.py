@@ -52,7 +52,7 @@ class Predictions:
         return ResultFile("--predictions", self.path, PREDICTION_FIELDS)
 
     def check(self, data: Prepared) -> None:
-        """Refuse rows that have no whole answer to compare a prediction with."""
+        """Raise if some rows have no whole answer to compare a prediction with."""
         counts = data.summary.counts
         if counts["text"]:
             raise UserError(f"--predictions needs rows with a prompt and an answer, and {counts['text']:,} are text.")
@@ -60,7 +60,7 @@ class Predictions:
             raise UserError(f"--predictions needs whole answers, and --model_max_length cuts {cut:,}. Leave it out.")
 
     def write(self, data: Prepared, answerer: Answerer) -> Tally:
-        """Every rank must call this."""
+        """Generate an answer for each row, write the predictions file, and return the counts. Every rank calls this."""
         questions, world = _questions(data), answerer.world
         texts = world.on_rank_zero(lambda: _texts(questions, data, answerer.generator))
         limit = self.max_new_tokens or max(2 * max(len(each.answer) for each in questions), _LEAST_NEW_TOKENS)
@@ -75,7 +75,7 @@ class Predictions:
 
 
 def _questions(data: Prepared) -> list[Question]:
-    """A row may yield several examples, of which the last holds its last answer."""
+    """Split each row's tokens into a prompt and its last answer. Of a row's examples, the last holds that answer."""
     examples, questions = data.train, []
     last_of_row = {row: index for index, row in enumerate(examples.rows.tolist())}
     for index in last_of_row.values():
@@ -86,7 +86,7 @@ def _questions(data: Prepared) -> list[Question]:
 
 
 def _texts(questions: Sequence[Question], data: Prepared, generator: Generator) -> dict[int, Texts]:
-    """Each row's prompt and answer as the data spells them.
+    """Return each row's prompt and answer as the data spells them, by row number.
 
     Decoding would not do: where a tokenizer loses characters, it loses the same ones from a prediction.
     """
@@ -115,6 +115,7 @@ def _texts(questions: Sequence[Question], data: Prepared, generator: Generator) 
 
 
 def _predict(answerer: Answerer, questions: Sequence[Question], limit: int) -> dict[int, Answer]:
+    """Generate an answer of up to `limit` tokens to each question, logging progress. Return them by index."""
     predicted, reported = {}, time.monotonic()
     for index, answer in answerer.answers([each.prompt for each in questions], limit):
         predicted[index] = answer

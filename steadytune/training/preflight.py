@@ -1,7 +1,4 @@
-"""What a run will do and need, told before it starts.
-
-Whether the disk has room for all that a run will write.
-"""
+"""Prints a run's plan before any weights load, and checks that the run will fit in memory and on the disk."""
 
 import logging
 import math
@@ -41,7 +38,7 @@ _TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")
 
 
 def plan_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world: World) -> MemoryPlan:
-    """Print the plan, and refuse a run that is known not to fit. No weights are loaded yet."""
+    """Print the run's plan, raise if it cannot fit in memory or on the disk, and return its memory plan."""
     plan, step = start.state.plan, start.state.step
     machine, examples = find_machine(config, world), inputs.data.train
     with world.together():
@@ -50,29 +47,29 @@ def plan_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world
         sizes = sizes_of(model, config, mode)
         _check_fp8(config, sizes, world.device)
         balancer = RankBalancer.for_model(layout.ranks, int(mode.packed), sizes.hidden)  # Other budgets are tried.
-        workload = Workload.of(inputs.data, plan, Batcher(examples, balancer, 0, mode.share), machine)
+        workload = Workload.from_data(inputs.data, plan, Batcher(examples, balancer, 0, mode.share), machine)
     setting = setting_of(config, layout, machine.name, sizes.total, workload.longest)
     out = Path(config.output_dir) if config.output_dir else None
     earlier = world.on_rank_zero(lambda: earlier_record(out, start.hardware, setting))
     memory = plan_memory(config, layout, sizes, workload, machine, earlier)
     schedule = {
-        "Batch": _batch(config, layout, plan, resumed=step > 0),
+        "Batch": _describe_global_batch(config, layout, plan, resumed=step > 0),
         "Updates": f"{plan.total_steps:,}, at {plan.steps_per_epoch:,} an epoch; {plan.warmup_steps:,} of warm-up to "
         f"{plan.learning_rate:g}, then {plan.lr_scheduler_type}",
     }
     if config.dry_run:  # A real run prints this line once its checks have decided.
         schedule["Path"] = _expected_path(mode, memory)
     _print_plan(memory, model, schedule)
-    _warn_few_updates(config, layout, plan)
+    _warn_if_few_updates(config, layout, plan)
     measure = partial(measure_model, architecture=inputs.architecture, tokenizer=inputs.tokenizer, mode=mode)
     world.on_rank_zero(lambda: check_fit(memory, measure))
     evaluates = inputs.data.eval is not None and config.eval_strategy != "no"
-    world.on_rank_zero(lambda: _check_disk(config, start, evaluates, inputs.architecture, sizes))
+    world.on_rank_zero(lambda: _check_disk_space(config, start, evaluates, inputs.architecture, sizes))
     return memory
 
 
 def has_only_a_config(config: Config) -> bool:
-    """Whether a dry run plans for other hardware, with a model folder that has no tokenizer to read the data with."""
+    """Return whether a dry run plans for other hardware, with a model folder that has no tokenizer files."""
     folder = Path(config.model_name_or_path)
     if not config.plans_for_another_machine or config.tokenizer_name or config.dump_labels:
         return False
@@ -80,6 +77,7 @@ def has_only_a_config(config: Config) -> bool:
 
 
 def plan_from_config(config: Config, layout: Layout, world: World) -> None:
+    """Print a memory plan from the model's config alone, taking every example to have the maximum length."""
     machine = find_machine(config, world)
     with world.together():
         architecture = read_architecture(config)
@@ -95,19 +93,21 @@ def plan_from_config(config: Config, layout: Layout, world: World) -> None:
         check_fit(memory, partial(measure_model, architecture=architecture, tokenizer=None, mode=mode))
 
 
-def _expected_mode(config: Config, architecture: Architecture, outline: Any, longest: int, device: str) -> ForwardMode:
+def _expected_mode(config: Config, architecture: Architecture, model: Any, longest: int, device: str) -> ForwardMode:
+    """Predict from the meta-device model which fast paths (packing, chunked loss, kernels) the run will take."""
     if not config.dry_run:  # Matching kernels takes time, and only a dry run shows them.
         config = replace(config, fused_kernels=False)
-    base = skeleton(architecture.config, config.trust_remote_code) if config.lora else outline
-    return expected_forward_mode(base, config, longest, torch.device(device), outline)
+    base = skeleton(architecture.config, config.trust_remote_code) if config.lora else model
+    return expected_forward_mode(base, config, longest, torch.device(device), model)
 
 
 def _expected_path(mode: ForwardMode, memory: MemoryPlan) -> str:
+    """Return the text of a dry run's `Path` line, which names the fast paths that it expects."""
     return f"{replace(mode, replayed=memory.choice.replayed > 0)} (if the start-up checks pass)"
 
 
 def _check_fp8(config: Config, sizes: ModelSizes, device: torch.device) -> None:
-    """Refuse --fp8_base where it cannot run, or would do nothing. A CPU emulates it."""
+    """Raise if --fp8_base cannot run on this device, or would do nothing. A CPU emulates it."""
     if not config.fp8_base:
         return
     if not sizes.fp8:
@@ -121,19 +121,20 @@ def _check_fp8(config: Config, sizes: ModelSizes, device: torch.device) -> None:
     logger.info("--fp8_base rounds %s of the %s frozen parameters.", f"{sizes.fp8:,}", f"{sizes.frozen:,}")
 
 
-def _print_plan(memory: MemoryPlan, model: Any, of_the_data: dict[str, str]) -> None:
+def _print_plan(memory: MemoryPlan, model: Any, data_lines: dict[str, str]) -> None:
+    """Log the plan's lines on the model, its memory and its disk space, with `data_lines` among them."""
     sizes = memory.sizes
     lines = {
         "Model": f"{sizes.total:,} parameters, {sizes.trained:,} trained; {memory.config.precision}, {memory.layout}",
         **(describe_targets(model) if memory.config.lora else {}),
-        **of_the_data,
+        **data_lines,
         "Memory": describe_memory(memory),
         "Disk": f"about {checkpoint_bytes(sizes, memory.config) / GB:.2f} GB per checkpoint",
     }
     logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items()))
 
 
-def _batch(config: Config, layout: Layout, plan: Plan, resumed: bool) -> str:
+def _describe_global_batch(config: Config, layout: Layout, plan: Plan, resumed: bool) -> str:
     factors = (config.per_device_train_batch_size, config.gradient_accumulation_steps, layout.ranks)
     asked = "batch x accumulation x ranks = {} x {} x {}".format(*factors)
     if config.global_batch_size:
@@ -144,7 +145,7 @@ def _batch(config: Config, layout: Layout, plan: Plan, resumed: bool) -> str:
     return f"{plan.global_batch:,} examples an update, {reason} ({asked} = {config.global_batch(layout.ranks):,})"
 
 
-def _warn_few_updates(config: Config, layout: Layout, plan: Plan) -> None:
+def _warn_if_few_updates(config: Config, layout: Layout, plan: Plan) -> None:
     if plan.total_steps >= _FEW_UPDATES:
         return
     if config.max_steps > 0:
@@ -161,7 +162,9 @@ def _warn_few_updates(config: Config, layout: Layout, plan: Plan) -> None:
     logger.warning("This run makes only %s, so the model will learn little. %s", updates, advice)
 
 
-def _check_disk(config: Config, start: Start, evaluates: bool, architecture: Architecture, sizes: ModelSizes) -> None:
+def _check_disk_space(
+    config: Config, start: Start, evaluates: bool, architecture: Architecture, sizes: ModelSizes
+) -> None:
     per_checkpoint, model_bytes = checkpoint_bytes(sizes, config), export_bytes(config, architecture, sizes)
     if not (config.check_disk_space and config.output_dir) or config.plans_for_another_machine:
         return
@@ -182,13 +185,13 @@ def _check_disk(config: Config, start: Start, evaluates: bool, architecture: Arc
 
 
 def _added_checkpoints(config: Config, start: Start, evaluates: bool) -> tuple[int, int]:
-    """How many more than now the output folder holds at most, and at the end."""
+    """Return how many checkpoints the run adds to the output folder: at the peak, and at the end."""
     plan, step, kept = start.state.plan, start.state.step, start.kept
     if config.save_strategy == "no" or step >= plan.total_steps:
         return 0, 0
 
     def multiples(interval: int) -> int:
-        """Count them among the steps to come, but for the last, which is saved in any case."""
+        """Count the remaining steps that `interval` divides, but for the last, which is saved in any case."""
         return (plan.total_steps - 1) // interval - step // interval
 
     saving = plan.interval(config.save_strategy, config.save_steps)

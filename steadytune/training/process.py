@@ -22,11 +22,12 @@ _GPU_LIBRARY = re.compile(r"CUDA|CUBLAS|CUDNN|Triton")
 
 @contextmanager
 def joined_process(config: Config, builds_engine: bool) -> Iterator[World]:
+    """Join the process group and set up the console and plain error messages, for the length of the block."""
     sharded = bool(config.deepspeed or config.fsdp) and builds_engine
     with (
         _old_objects_frozen(),
         quiet_libraries(),
-        _explained(),
+        _plain_errors(),
         join_world(config.use_cpu, config.ddp_timeout, needs_group=sharded) as world,
         console(speaks=world.is_rank_zero),
     ):
@@ -34,7 +35,7 @@ def joined_process(config: Config, builds_engine: bool) -> Iterator[World]:
 
 
 def check_backend(layout: Layout, world: World) -> None:
-    """Refuse to train on a process group that is known to give this layout wrong gradients."""
+    """Raise for ZeRO-3 on GPUs over gloo, which is known to compute wrong gradients."""
     if layout.engine == "zero" and layout.stage == 3 and world.device.type == "cuda" and world.backend() == "gloo":
         raise UserError(
             "ZeRO-3 computes wrong gradients on GPUs when the process group uses gloo. Make the group with the nccl "
@@ -60,7 +61,8 @@ def _old_objects_frozen() -> Iterator[None]:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _plain_errors() -> Iterator[None]:
+    """Turn errors of memory and of communication between ranks into a `RunError` with a plain message."""
     try:
         yield
     except torch.distributed.DistBackendError as error:

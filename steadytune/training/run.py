@@ -49,13 +49,14 @@ logger = logging.getLogger(__name__)
 
 
 def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] = ()) -> list[dict[str, Any]]:
+    """Train, resume or dry-run as `config` says, and return the log history. Every rank calls this."""
     as_given = config
     with joined_process(config, builds_engine=not config.dry_run) as world, ExitStack() as stack:
         with world.together():
             if not (config.output_dir or config.dry_run):
                 raise UserError("--output_dir is required.")
             config = with_recorded_max_length(flags_for_base(resolve_adapter(config)))
-            settings = result_settings(config)  # Before the device has its say, which it lacks in a dry run.
+            settings = result_settings(config)  # Before the device can change the precision, as in a dry run.
             layout = choose_layout(config, config.plan_gpus or world.size)
             check_backend(layout, world)
         own_uploads = world.on_rank_zero(lambda: check_upload(config))
@@ -75,7 +76,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             if finished is None:
                 raise
             announce(Start(finished, finished=True), config)
-            return [] if config.dry_run else _hand_over(finished, config, own_uploads, world)
+            return [] if config.dry_run else _finish(finished, config, own_uploads, world)
         start = decide_start(config, settings, layout, inputs, world)
         if not start.must_match:  # A run that has begun goes on.
             world.on_rank_zero(lambda: try_export(config, inputs.architecture, inputs.tokenizer, inputs.data))
@@ -89,10 +90,10 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             return []
         job = _Run(config, as_given, layout, inputs, base, start, world, callbacks, stack)
         state = job.confirm_finished() if start.finished else job.train()
-        return _hand_over(state, config, own_uploads, world)
+        return _finish(state, config, own_uploads, world)
 
 
-def _hand_over(finished: RunState, config: Config, own_uploads: set[str], world: World) -> list[dict[str, Any]]:
+def _finish(finished: RunState, config: Config, own_uploads: set[str], world: World) -> list[dict[str, Any]]:
     """Upload the model if the flags ask for that, and return the run's log."""
     if config.push_to_hub:
         world.on_rank_zero(lambda: upload(config, own_uploads))
@@ -104,7 +105,7 @@ class _Run:
     """A run whose start has been decided. No weights are loaded yet."""
 
     config: Config
-    as_given: Config  # Before an adapter or the device had their say.
+    as_given: Config  # Before an adapter or the device changed any flag.
     layout: Layout
     inputs: Inputs
     base: Base
@@ -114,6 +115,7 @@ class _Run:
     cleanup: ExitStack
 
     def confirm_finished(self) -> RunState:
+        """Check that a finished run in the output folder had this base model, say it is done, and return its state."""
         name = base_name(self.config)
         may_differ = name != self.start.state.identity.model.name or Path(name).is_dir()  # A Hub name is pinned.
         if may_differ and not self.base.full_run:
@@ -122,6 +124,7 @@ class _Run:
         return self.start.state
 
     def train(self) -> RunState:
+        """Load the model and any checkpoint, run the training loop, export the result, and return the final state."""
         config, start, world = self.config, self.start, self.world
         memory = preflight.plan_run(config, self.layout, self.inputs, start, world)
         model = self._load_model()
@@ -137,13 +140,15 @@ class _Run:
                 with world.together():
                     load_state(prepared.engine, start.reader, start.kinds)
                 prepared.engine.restored(start.counters)
-            finish.measure_start(config, state, prepared, self.inputs.data, world, start.corrected)
+            finish.record_start_loss(config, state, prepared, self.inputs.data, world, start.corrected)
             world.on_rank_zero(lambda: self._take_over(out, state))
-            with Trackers(config, state, world.is_rank_zero) as trackers, self._leaving_a_log(state, out):
+            with Trackers(config, state, world.is_rank_zero) as trackers, self._keeping_log_on_error(state, out):
                 listeners = Listeners(trackers, self.callbacks)
                 # However this block ends, the executor first finishes a save that is under way.
                 with world.for_another_thread() as group, ThreadPoolExecutor(1) as thread:
-                    saver = Saver(config, out, prepared, start.kept, world, group, thread, listeners.saved, state.step)
+                    saver = Saver(
+                        config, out, prepared, start.kept, world, group, thread, listeners.on_save, state.step
+                    )
                     Loop(config, state, world, prepared, saver, self.inputs, listeners, stop).run()
                     exported = finish.export(state, saver, self.inputs.data)
                 state.finished, state.merged, state.export_dtype = True, config.merge_lora, config.export_dtype
@@ -153,20 +158,23 @@ class _Run:
         return state
 
     def _load_model(self) -> PreparedModel:
+        """Load and verify the model. If a full fine-tune's base is gone or has changed, its checkpoint stands in."""
         checkpoint, architecture = self.start.checkpoint, self.inputs.architecture
         if not (checkpoint and self.base.full_run):
-            return self._confirmed(self._prepare(self.config, architecture))
+            return self._confirmed(self._prepare_model(self.config, architecture))
         if not self.base.stand_in:
             try:
-                return self._confirmed(self._prepare(self.config, architecture))
+                return self._confirmed(self._prepare_model(self.config, architecture))
             except UserError:
                 if self.world.on_rank_zero(lambda: self._base_is_intact(checkpoint)):
                     raise
                 logger.info("%s has changed, so the checkpoint stands in for it.", self.config.model_name_or_path)
-        return self._confirmed(load_without_base(checkpoint, self.config, self._prepare, self.world, self.cleanup))
+        return self._confirmed(
+            load_without_base(checkpoint, self.config, self._prepare_model, self.world, self.cleanup)
+        )
 
     def _base_is_intact(self, checkpoint: Path) -> bool:
-        """Whether the base still loads, and has the weights that the checkpoint's run began from."""
+        """Return whether the base model still loads, and has the weights that the checkpoint's run began from."""
         config = self.config
         base = replace(
             read_manifest(checkpoint).base,
@@ -177,18 +185,20 @@ class _Run:
         )
         return base.is_intact(continued_architecture(self.inputs.architecture, self.start.continued).config)
 
-    def _prepare(self, config: Config, architecture: Architecture) -> PreparedModel:
+    def _prepare_model(self, config: Config, architecture: Architecture) -> PreparedModel:
         inputs, start = self.inputs, self.start
         config = replace(config, seed=start.state.plan.seed)  # A resumed run keeps its checkpoint's.
         is_new = not (start.checkpoint or start.finished)
         return prepare_model(config, architecture, inputs.tokenizer, inputs.data, self.world, start.continued, is_new)
 
     def _confirmed(self, model: PreparedModel) -> PreparedModel:
+        """Return `model`, after checking on every rank that it is the model of the run that is being resumed."""
         with self.world.together():
             confirm_start(self.start, self.config, model.identity)
         return model
 
     def _first_state(self, model: PreparedModel) -> RunState:
+        """Return the state to train from: the start's, with this run's model identity, folder and label settings."""
         state = replace(
             self.start.state,
             identity=replace(model.identity, data=self.start.state.identity.data),
@@ -204,6 +214,7 @@ class _Run:
         return state
 
     def _take_over(self, out: Destination, state: RunState) -> None:
+        """Make the output folder this run's, start the log file there, and write `run_config.yaml`."""
         record = self.start.record
         assert record is not None
         output_folder.take_over(out.path, record, state.step, self.start.damaged)
@@ -212,7 +223,8 @@ class _Run:
             (draft / RUN_CONFIG).write_text(config_as_yaml(self.as_given), encoding="utf-8")
 
     @contextmanager
-    def _leaving_a_log(self, state: RunState, out: Destination) -> Iterator[None]:
+    def _keeping_log_on_error(self, state: RunState, out: Destination) -> Iterator[None]:
+        """Write the trainer state and the loss plot if the block raises after it has trained a step."""
         first_step = state.step
         try:
             yield

@@ -1,6 +1,6 @@
-"""A thread on each rank that writes from a copy of the state in host memory, while training goes on.
+"""Saves a run's checkpoints, and removes those past the limit.
 
-Saves a run's checkpoints, in the background where there is room, and removes those past the limit.
+Where host memory allows, each rank stages a copy of its state there, and a thread writes it while training goes on.
 """
 
 import copy
@@ -33,7 +33,7 @@ _SHARE_OF_FREE_MEMORY = 0.7  # That the copy may take. The run's own use still m
 
 
 class Background:
-    """Every rank makes the same calls, in the same order."""
+    """The copy of the state in host memory that background saves write from. Every rank makes the same calls."""
 
     def __init__(self, config: Config, world: World, thread: ThreadPoolExecutor) -> None:
         self._config, self._world, self._thread = config, world, thread
@@ -41,6 +41,7 @@ class Background:
         self._copies: Future[dict[str, Slice]] | None = None  # Kept between saves.
 
     def has_room_for(self, slices: dict[str, Slice]) -> bool:
+        """Return whether background saves are on and host memory can hold a copy of `slices`. It is decided once."""
         if self._usable is None:
             shortage = self._shortage(sum(tensor.nbytes for part in slices.values() for tensor in part.tensors))
             if shortage:
@@ -49,6 +50,7 @@ class Background:
         return self._usable
 
     def _shortage(self, needed: int) -> str | None:
+        """Return why there is no room in host memory for a copy of `needed` bytes on this rank, or None if there is."""
         if self._config.memory_limit and self._world.device.type == "cpu":
             return "a copy of the state would not stay under --memory_limit"
         if self._config.lean_optimizer and self._world.device.type == "cpu":
@@ -62,13 +64,16 @@ class Background:
         return None
 
     def reserve(self, slices: dict[str, Slice]) -> Future[dict[str, Slice]]:
-        """The first write to fresh memory can take ten times as long as a copy, so the thread makes it, with zeros."""
+        """Start allocating host buffers for `slices` in the thread, unless they exist, and return their future.
+
+        The first write to fresh memory can take ten times as long as a copy, so the thread makes it, with zeros.
+        """
         if self._copies is None:
-            self._copies = self._thread.submit(lambda: {key: _on_host(part) for key, part in slices.items()})
+            self._copies = self._thread.submit(lambda: {key: _zeros_on_host(part) for key, part in slices.items()})
         return self._copies
 
     def copy(self, slices: dict[str, Slice]) -> dict[str, Slice]:
-        """In the form that the optimizer keeps. This overwrites the last copy, so `wait` comes first."""
+        """Copy `slices` into the host buffers and return those. This overwrites the last save's copy."""
         copies = self.reserve(slices).result()
         for key, part in slices.items():
             for target, source in zip(copies[key].tensors, part.tensors, strict=True):
@@ -79,13 +84,13 @@ class Background:
         self._copies = None
 
 
-def _on_host(part: Slice) -> Slice:
+def _zeros_on_host(part: Slice) -> Slice:
     return replace(part, tensors=tuple(torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in part.tensors))
 
 
 @dataclass
 class Saver:
-    """Every rank makes the same calls, in the same order."""
+    """Writes and prunes checkpoints. Every rank makes the same calls, in the same order."""
 
     config: Config
     out: Destination
@@ -103,7 +108,10 @@ class Saver:
         self.background = Background(self.config, self.world, self.thread)
 
     def save(self, state: RunState, wait: bool, timed: bool = False) -> None:
-        """With `wait`, nothing follows that a background save could run beside, so no copy is made."""
+        """Save a checkpoint of this step, unless it has one: in the background, or with `wait` before returning.
+
+        `timed` marks a checkpoint that --save_minutes asked for.
+        """
         self.wait()
         if state.step == self.saved_step:
             return
@@ -128,19 +136,19 @@ class Saver:
             self.save(state, wait=False, timed=True)
 
     def _overdue(self, seconds_from_now: float) -> bool:
-        """The ranks' clocks differ, so --save_minutes have passed for all when they have for one."""
+        """Return whether --save_minutes will have passed by then since the last save, on any rank's clock."""
         if not self.config.saves_by_time:
             return False
         seconds = time.monotonic() + seconds_from_now - self.saved_at
         return bool(self.world.all_reduce_max(seconds >= 60 * self.config.save_minutes))
 
     def is_best_so_far(self, state: RunState) -> bool:
-        """Whether the evaluation of this step, which is the last, beats that of every checkpoint."""
+        """Return whether the latest evaluation beats that of every checkpoint that is kept."""
         beaten = any(each < state.evaluations()[-1] for each in self.kept.best_first(state))
         return self.world.broadcast(not beaten)  # Only rank 0 knows which ones it has removed.
 
     def prepare(self, state: RunState, step_seconds: float) -> None:
-        """Get the memory for background saves ready while training goes on, if one is to be expected."""
+        """Allocate the host memory for background saves ahead of time, if the run is expected to make one."""
         config, plan = self.config, state.plan
         if config.save_strategy == "no":
             return
@@ -164,6 +172,7 @@ class Saver:
             self.on_saved(self.saved_step, pending.result())
 
     def _write(self, snapshot: Snapshot, began: float, paused: float | None, world: World) -> Path:
+        """Write `snapshot` as a checkpoint, update the output folder's trainer state, and prune old checkpoints."""
         folder = write_checkpoint(self.out.path, snapshot, self.prepared.model, world)
         pause = "" if paused is None else f", of which training waited {paused:.1f} s"
         logger.info("Saved %s in %.1f s%s.", folder, time.monotonic() - began, pause)

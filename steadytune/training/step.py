@@ -13,7 +13,7 @@ from ..config import Config
 from ..data.batching.batches import Batch, Batcher
 from ..data.batching.plan import RankBalancer
 from ..distributed.world import World
-from ..engines.interface import Dropped, Engine, Update
+from ..engines.interface import Engine, StepDropped, Update
 from ..errors import RunError
 from ..memory.fitter import Fitter
 from ..memory.gauge import is_out_of_memory
@@ -34,35 +34,39 @@ class StepResult(NamedTuple):
 
 @dataclass
 class Stepper:
+    """Runs training steps: gradient accumulation over micro-batches, and then the optimizer."""
+
     config: Config
     plan: Plan
     world: World
     engine: Engine
     batcher: Batcher  # With a fitter, its budget gives way to the fitter's choice.
     fitter: Fitter | None = None
-    _prepared: tuple[int, RankBalancer, Batch] | None = None
+    _cached: tuple[int, RankBalancer, Batch] | None = None
 
     def batch(self, step: int) -> Batch:
         """Return this rank's micro-batches for `step` at the present micro-batch size. The last result is cached."""
         batcher = self.batcher.resized(self.fitter.choice.tokens) if self.fitter else self.batcher
-        if self._prepared is None or self._prepared[:2] != (step, batcher.balancer):
+        if self._cached is None or self._cached[:2] != (step, batcher.balancer):
             indices = examples_at(self.plan.position(step), self.plan, batcher)
-            self._prepared = step, batcher.balancer, batcher.batch(indices)
-        return self._prepared[2]
+            self._cached = step, batcher.balancer, batcher.batch(indices)
+        return self._cached[2]
 
     def take(self, step: int, batch: Batch) -> StepResult:
+        """Run one training step on `batch`. Under --auto_fit, redo it with less memory if it runs out."""
         if not self.fitter:
             return self._update(step, batch, self._backward(step, batch))
         while True:
             try:
-                with self.fitter.watching(step, batch):
+                with self.fitter.guarding(step, batch):
                     losses = self.engine.attempt(partial(self._backward, step, batch), is_out_of_memory)
                     return self._update(step, batch, losses)
-            except Dropped as cause:
+            except StepDropped as cause:
                 self.fitter.back_off(step, batch, cause)
                 batch = self.batch(step)
 
     def _backward(self, step: int, batch: Batch) -> list[torch.Tensor]:
+        """Seed dropout, accumulate the gradients of the step's micro-batches, and return their shares of the loss."""
         # Dropout is a function of the step, so a resumed run needs no saved generator.
         seed = int(np.random.SeedSequence([self.plan.seed, step, self.world.rank]).generate_state(1)[0])
         # torch.manual_seed would take a millisecond, to note a traceback for each kind of device that is not in use.
@@ -73,6 +77,10 @@ class Stepper:
         return [self.engine.backward(pack, 1 / batch.supervised, pack is packs[-1]) for pack in packs]
 
     def _update(self, step: int, batch: Batch, losses: list[torch.Tensor]) -> StepResult:
+        """Take the optimizer step and return its result. Raise if the loss or gradient is not finite.
+
+        An fp16 overflow only skips the step.
+        """
         if step + 1 < self.plan.total_steps:
             # Now, while a GPU works through the passes. A thread would take the GIL just as they are being launched.
             self.batch(step + 1)
@@ -81,11 +89,11 @@ class Stepper:
         if math.isfinite(update.grad_norm):
             return StepResult(update.loss, update.grad_norm, learning_rate, batch.tokens)
         if not (self.config.fp16 and math.isfinite(update.loss)):
-            raise self._not_finite(step, batch, losses, update)
+            raise self._not_finite_error(step, batch, losses, update)
         logger.info("Step %d: the fp16 gradient overflowed, so the update is skipped and the scale lowered.", step + 1)
         return StepResult(update.loss, None, learning_rate, batch.tokens)
 
-    def _not_finite(self, step: int, batch: Batch, losses: list[torch.Tensor], update: Update) -> RunError:
+    def _not_finite_error(self, step: int, batch: Batch, losses: list[torch.Tensor], update: Update) -> RunError:
         if math.isfinite(update.loss):
             what, packs = "gradient", batch.packs
         else:

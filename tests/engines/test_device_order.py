@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import steadytune
-from steadytune.engines.interface import placed
+from steadytune.engines.interface import move_and_cast
 from steadytune.engines.zero.engine import ZeroEngine
 from tests.support.checkpoints import SAVING, stopped_at
 from tests.support.ranks import on_ranks
@@ -24,9 +24,9 @@ def test_weights_are_moved_as_they_are_stored_and_cast_on_the_device():
 
     stored = torch.ones(2, dtype=torch.bfloat16)
     with Noting():
-        placed(stored, torch.device("meta"), torch.float32, copy=True)
+        move_and_cast(stored, torch.device("meta"), torch.float32, copy=True)
     assert copies == [("meta", torch.bfloat16), ("meta", torch.float32)]
-    assert placed(stored, stored.device, stored.dtype, copy=True).data_ptr() != stored.data_ptr()
+    assert move_and_cast(stored, stored.device, stored.dtype, copy=True).data_ptr() != stored.data_ptr()
 
 
 def _calls_of_a_resume(config):

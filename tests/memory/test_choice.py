@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from steadytune.engines.layout import Layout
-from steadytune.memory.choice import Choice, Costs, Split, choose, smaller
+from steadytune.memory.choice import Choice, Costs, Split, choose, smaller_choice
 from steadytune.memory.gauge import usable
 from steadytune.memory.plan import Workload, budgets
 from steadytune.memory.probes import Reading, _overhead
@@ -101,9 +101,9 @@ def test_sharding_comes_after_recomputation_and_before_tiles():
 
 def test_backing_off_halves_the_micro_batch_then_recomputes_tiles_and_offloads():
     choice = Choice(8192, 3, keep_weights=True, keep_gradients=True)
-    assert smaller(choice, SEVEN_B, divisible=3000) == Choice(1500, 3, keep_weights=True)
+    assert smaller_choice(choice, SEVEN_B, divisible=3000) == Choice(1500, 3, keep_weights=True)
     tried = []
-    while choice := smaller(choice, SEVEN_B, divisible=0):
+    while choice := smaller_choice(choice, SEVEN_B, divisible=0):
         tried.append(choice)
     assert tried == [Choice(8192, 32), Choice(8192, 32, tiled=True), Choice(8192, 32, tiled=True, offloaded=True)]
 

@@ -1,7 +1,4 @@
-"""DeepSpeed ZeRO-1, -2 and -3, with or without offload.
-
-Has ZeRO move a whole block in each collective. Left alone, it gathers and reduces one matrix at a time.
-"""
+"""DeepSpeed ZeRO-1, -2 and -3, with or without offload."""
 
 import math
 import os
@@ -25,7 +22,7 @@ from ...optimizers import adamw
 from ...schedule import Plan
 from ...state import Counters, Kind, Slice
 from .. import interface
-from ..interface import Engine, Update, overflow_at_smallest_scale
+from ..interface import Engine, Update, smallest_loss_scale_error
 from ..layout import Layout
 from . import config as zero_config
 from . import internals
@@ -45,19 +42,6 @@ def import_deepspeed(device: torch.device) -> Any:
     return deepspeed
 
 
-def _settings(layout: Layout, config: Config, hidden_size: int, units: list[nn.Module]) -> dict[str, Any]:
-    block = max((sum(each.numel() for each in unit.parameters()) for unit in units), default=0)
-    block_trained = max((sum(each.numel() for each in trained(unit).values()) for unit in units), default=0)
-    return zero_config.resolve(with_block_buckets(layout.zero_settings, block, block_trained, hidden_size), config)
-
-
-def _reading_inner_weights(objective: Objective, gathered: list[nn.Module]) -> list[nn.Module]:
-    """peft's wrappers that read weights without calling the modules that own them, outside the `gathered` blocks."""
-    inside = {module for unit in gathered for module in unit.modules()}
-    wrappers = [each for each in objective.modules() if hasattr(each, "token_adapter") or is_plain_lora(each)]
-    return [wrapper for wrapper in wrappers if wrapper not in inside]
-
-
 class ZeroEngine(Engine):
     replica = (0, 1)
 
@@ -69,7 +53,7 @@ class ZeroEngine(Engine):
         os.environ.setdefault("LOCAL_RANK", "0")
         self._objective, self._world, self._fp16 = objective, world, config.fp16
         self._layout, self._parameters = layout, trained(objective.model)
-        self._pinned: internals.PinnedWeights | None = None
+        self._gathered: internals.GatheredWeights | None = None
         self._keep_gradients = False
         self._unreduced: ExitStack | None = None  # Open during a step whose gradients are reduced at its end.
         dtype = DTYPES[config.precision]
@@ -79,16 +63,16 @@ class ZeroEngine(Engine):
         deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
         internals.use_default_group()
 
-        gathered = units if layout.stage == 3 and can_gather_whole(units, settings) else []
+        gathered = units if layout.stage == 3 and _can_gather_whole(units, settings) else []
         if gathered:
             for unit in gathered:
-                gather_whole(unit)
+                _gather_whole(unit)
             if layout.zero_settings["zero_optimization"].get(_PERSISTENCE) == "auto":
                 # Norms come with their block. Kept whole, each would cost a collective of its own after every step.
                 settings["zero_optimization"][_PERSISTENCE] = 0
         elif layout.stage == 3:
             for experts in adapted_experts(objective):
-                gather_whole(experts)
+                _gather_whole(experts)
         buffers = {buffer: buffer.data for buffer in objective.buffers()}
         # `zero.Init` replaces this for the whole process, by a version that does not keep a gathered weight alive.
         self._stock_linear = nn.functional.linear
@@ -96,7 +80,7 @@ class ZeroEngine(Engine):
         for parameter in objective.parameters():
             if parameter.is_floating_point():
                 # A copy, because DeepSpeed broadcasts into the tensor, which may be mapped from the model's file.
-                parameter.data = interface.placed(parameter.data, world.device, dtype, copy=True)
+                parameter.data = interface.move_and_cast(parameter.data, world.device, dtype, copy=True)
             if partition:
                 partition([parameter])
         for wrapper in _reading_inner_weights(objective, gathered) if partition else ():
@@ -105,26 +89,28 @@ class ZeroEngine(Engine):
         optimizer = adamw.torch_adamw(self._parameters.values(), plan)
         self._engine, self._zero, *_ = deepspeed.initialize(model=objective, optimizer=optimizer, config=settings)
         for buffer, values in buffers.items():
-            buffer.data = values.to(world.device)  # Rotary frequencies must stay in fp32.
+            buffer.data = values.to(world.device)  # RoPE frequencies must stay in fp32.
         self._adam = self._zero.optimizer
         adamw.create_moments(self._adam, internals.masters(self._zero))
         interface.write_weights(self.slices("weight"), originals)
 
     @staticmethod
     def _partitioner(deepspeed: Any, settings: dict[str, Any], dtype: torch.dtype) -> Callable[[list[Any]], None]:
-        """A function that partitions parameters, so that each can be cast and cut before the next is read."""
+        """Return a function that partitions parameters for ZeRO-3, so that each is cut before the next is read."""
         seed: Any = nn.ParameterList([torch.zeros(1, dtype=dtype)])
         deepspeed.zero.Init(module=seed, config_dict_or_path=settings, dtype=dtype)
         return seed[0].convert_to_zero_parameters
 
     def keep(self, weights: bool, gradients: bool) -> None:
-        if self._pinned:
-            self._pinned.release()
-        pins = weights and self._layout.stage == 3
-        self._pinned = internals.PinnedWeights(self._zero, self._objective.parameters()) if pins else None
+        """Set whether weights stay gathered, and gradients unreduced, between a step's micro-batches."""
+        if self._gathered:
+            self._gathered.release()
+        stay_gathered = weights and self._layout.stage == 3
+        self._gathered = internals.GatheredWeights(self._zero, self._objective.parameters()) if stay_gathered else None
         self._keep_gradients = gradients
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
+        """Run a micro-batch forward and backward, accumulating its gradient, and return `weight` times its loss."""
         factor = weight * self._world.size  # Ranks are averaged.
         if self._keep_gradients and not last and not self._unreduced:
             self._unreduced = ExitStack()
@@ -140,6 +126,7 @@ class ZeroEngine(Engine):
         return loss.detach() * weight
 
     def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
+        """Take DeepSpeed's optimizer step, unless the summed loss is not finite. Return loss and gradient norm."""
         total = self._world.sum(loss).item()
         if not math.isfinite(total):
             return Update(total, math.nan)
@@ -148,7 +135,7 @@ class ZeroEngine(Engine):
             with interface.optimizer_threads(self._layout.offload_optimizer):
                 self._engine.step()
         except Exception as error:  # DeepSpeed raises a plain Exception for this.
-            raise overflow_at_smallest_scale() if "loss scale already at minimum" in str(error) else error from None
+            raise smallest_loss_scale_error() if "loss scale already at minimum" in str(error) else error from None
         norm = math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
         return Update(total, norm if norm >= 0 else math.inf)  # DeepSpeed reports a norm that is not finite as -1.
 
@@ -172,8 +159,18 @@ class ZeroEngine(Engine):
         nn.functional.linear = self._stock_linear
 
 
+def _settings(layout: Layout, config: Config, hidden_size: int, units: list[nn.Module]) -> dict[str, Any]:
+    """Return the DeepSpeed config with its "auto" values filled in, and buckets sized to the model's blocks."""
+    block = max((sum(each.numel() for each in unit.parameters()) for unit in units), default=0)
+    block_trained = max((sum(each.numel() for each in trained(unit).values()) for unit in units), default=0)
+    return zero_config.resolve(with_block_buckets(layout.zero_settings, block, block_trained, hidden_size), config)
+
+
 def with_block_buckets(settings: Mapping[str, Any], block: int, block_trained: int, hidden_size: int) -> dict[str, Any]:
-    """`settings`, with each bucket that is "auto" large enough for a block of that many parameters."""
+    """Return `settings` with each "auto" bucket large enough for a block of that many parameters.
+
+    Left alone, ZeRO gathers and reduces one matrix at a time.
+    """
     zero = dict(settings["zero_optimization"])
     for key, size in {"reduce_bucket_size": block_trained, "stage3_prefetch_bucket_size": block}.items():
         if zero.get(key) == "auto":
@@ -183,8 +180,8 @@ def with_block_buckets(settings: Mapping[str, Any], block: int, block_trained: i
     return {**settings, "zero_optimization": zero}
 
 
-def can_gather_whole(blocks: Sequence[nn.Module], settings: Mapping[str, Any]) -> bool:
-    """Not where the file has its own say on the matter, or allows fewer gathered parameters than a block has."""
+def _can_gather_whole(blocks: Sequence[nn.Module], settings: Mapping[str, Any]) -> bool:
+    """Return whether ZeRO-3 can gather each block as one leaf module, under the config's own settings and limits."""
     leaf_keys = ("leaf_module", "stage3_module_granularity_threshold")
     if any(stated(settings, f"zero_optimization.{key}") for key in leaf_keys):
         return False
@@ -198,8 +195,8 @@ def can_gather_whole(blocks: Sequence[nn.Module], settings: Mapping[str, Any]) -
     return all(isinstance(block, GradientCheckpointingLayer) for block in blocks)
 
 
-def gather_whole(block: nn.Module) -> None:
-    """Call this before `deepspeed.initialize`."""
+def _gather_whole(block: nn.Module) -> None:
+    """Make `block` a ZeRO-3 leaf module, whose weights are gathered together. Call it before `deepspeed.initialize`."""
     from deepspeed.utils.z3_leaf_module import set_z3_leaf_module
 
     set_z3_leaf_module(block, True)
@@ -208,7 +205,7 @@ def gather_whole(block: nn.Module) -> None:
 
 
 def _require_input_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """DeepSpeed reduces a leaf module's gradients when the gradient of its input is ready.
+    """Make a block's input require a gradient, since DeepSpeed reduces a leaf module when that one is ready.
 
     Behind a frozen embedding there is no such gradient, and it would reduce zeros before the block's backward pass.
     """
@@ -216,3 +213,10 @@ def _require_input_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any,
     if torch.is_grad_enabled() and not hidden.requires_grad:
         hidden = hidden.detach().requires_grad_()
     return hidden, *others
+
+
+def _reading_inner_weights(objective: Objective, gathered: list[nn.Module]) -> list[nn.Module]:
+    """Return peft's wrappers that read weights without calling their modules, outside the `gathered` blocks."""
+    inside = {module for unit in gathered for module in unit.modules()}
+    wrappers = [each for each in objective.modules() if hasattr(each, "token_adapter") or is_plain_lora(each)]
+    return [wrapper for wrapper in wrappers if wrapper not in inside]

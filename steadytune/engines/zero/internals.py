@@ -10,7 +10,7 @@ from ...state import Kind, Slice
 
 
 def skip_shared_memory_extension() -> None:
-    """On a CPU, DeepSpeed compiles an all-reduce for inference at its first start, which takes minutes."""
+    """Keep DeepSpeed on a CPU from compiling its shared-memory all-reduce, which takes minutes and serves inference."""
     import deepspeed
 
     for name in deepspeed.ops.__compatible_ops__:
@@ -19,25 +19,28 @@ def skip_shared_memory_extension() -> None:
 
 
 def use_default_group() -> None:
-    """DeepSpeed would make a copy of the group that lacks our timeout, and keep it after that group has been closed."""
+    """Have DeepSpeed use torch's default process group. Its own copy would lack our timeout, and outlive the group."""
     from deepspeed.utils import groups
 
     groups._WORLD_GROUP = torch.distributed.group.WORLD
 
 
-def is_stage3(zero: Any) -> bool:
+def _is_stage3(zero: Any) -> bool:
     return hasattr(zero, "fp32_partitioned_groups_flat")
 
 
 def masters(zero: Any) -> list[torch.Tensor]:
-    """The flat fp32 tensors that the inner optimizer steps."""
-    return zero.fp32_partitioned_groups_flat if is_stage3(zero) else zero.single_partition_of_fp32_groups
+    """Return the flat fp32 master weights that ZeRO's inner optimizer steps."""
+    return zero.fp32_partitioned_groups_flat if _is_stage3(zero) else zero.single_partition_of_fp32_groups
 
 
 def slices(zero: Any, parameters: Mapping[str, Any], kind: Kind, rank: int) -> Iterator[Slice]:
-    """Without the padding that DeepSpeed adds where a size does not divide, on which its public setters fail."""
+    """Yield this rank's shard of each parameter's master weight or Adam moment, without DeepSpeed's padding.
+
+    Its public setters fail on that padding, which it adds where the ranks do not divide a size.
+    """
     for name, parameter in parameters.items():
-        if is_stage3(zero):
+        if _is_stage3(zero):
             group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
             start = min(rank * size, parameter.ds_numel)
             size = min(size, parameter.ds_numel - start)
@@ -52,10 +55,10 @@ def slices(zero: Any, parameters: Mapping[str, Any], kind: Kind, rank: int) -> I
 
 
 def refresh_working_weights(zero: Any) -> None:
-    """Copy the masters to the weights that the model computes with, as the end of a step does."""
+    """Copy the fp32 master weights to those that the model computes with, as the end of a step does."""
     from deepspeed.accelerator import get_accelerator
 
-    if not is_stage3(zero):
+    if not _is_stage3(zero):
         zero.update_lp_params()
         return
     zero._partition_all_parameters()
@@ -67,7 +70,7 @@ def refresh_working_weights(zero: Any) -> None:
         zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
 
 
-class PinnedWeights:
+class GatheredWeights:
     """Has ZeRO-3 keep each weight, once gathered, until the optimizer's step partitions them all."""
 
     _PREFETCH_LIMIT = "_PartitionedParameterCoordinator__max_n_available_params"
@@ -82,6 +85,7 @@ class PinnedWeights:
         setattr(self._coordinator, self._PREFETCH_LIMIT, sys.maxsize)
 
     def release(self) -> None:
+        """Let ZeRO-3 free gathered weights after each use again, and partition them now."""
         for parameter in self._marked:
             parameter.is_external_param = False
         setattr(self._coordinator, self._PREFETCH_LIMIT, self._limit)
@@ -89,6 +93,7 @@ class PinnedWeights:
 
 
 def loss_scale(zero: Any) -> dict[str, float]:
+    """Return the state of DeepSpeed's fp16 loss scaler, as checkpoints store it."""
     scaler = zero.loss_scaler
     if not scaler.dynamic:
         return {"scale": scaler.cur_scale}
@@ -97,6 +102,7 @@ def loss_scale(zero: Any) -> dict[str, float]:
 
 
 def set_loss_scale(zero: Any, saved: Mapping[str, float]) -> None:
+    """Restore DeepSpeed's fp16 loss scaler from a checkpoint's state, unless its scale is static."""
     scaler = zero.loss_scaler
     if scaler.dynamic:
         scaler.cur_scale = saved["scale"]
