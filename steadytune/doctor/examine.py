@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ..distributed.world import World, join_world
 from ..errors import RunError, UserError, one_line
 from ..report.console import quiet_libraries
-from . import cluster, engines, kernels, machine
+from . import engines, kernels, machine
 from .findings import Anonymizer, Finding, Report
 
 
@@ -32,14 +32,14 @@ def examine(parts: Collection[str], output_dir: Path, json_path: Path, use_cpu: 
         report.content["ranks"] = ranks
         report.check("Device", partial(machine.check_device, ranks))
         report.check("Libraries", partial(machine.check_libraries, ranks))
-        if "links" in parts and not report.check("Links", partial(cluster.check_links, world), cluster.LINKS_FIX):
+        if "links" in parts and not report.check("Links", partial(machine.check_links, world), machine.LINKS_FIX):
             report.finish()  # Each of the other checks would wait for its timeout.
         if "kernels" in parts:
             kernels.check_kernels(report)
         if "folder" in parts or "engines" in parts:
-            with cluster.scratch(output_dir, world) as scratch:
-                check_folder = partial(cluster.check_folder, scratch, world)
-                usable = report.check("Output folder", check_folder, cluster.FOLDER_FIX)
+            with machine.scratch(output_dir, world) as scratch:
+                check_folder = partial(machine.check_folder, scratch, world)
+                usable = report.check("Output folder", check_folder, machine.FOLDER_FIX)
                 if "engines" in parts and usable:
                     engines.check_engines(report, scratch)
                 elif "engines" in parts:

@@ -1,6 +1,5 @@
 """Checks the kernels on this device: each against its reference, and their speed in the blocks of a 7B model."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -22,7 +21,7 @@ from ..model.objective import ForwardMode, Objective
 from ..model.parameters import DTYPES
 from ..model.transform import replace_forwards
 from .findings import Finding, Report
-from .machine import installed_version
+from .machine import installed_version, seconds_for
 from .sample import half_precision, tiny_model
 
 # A key head for each head, then grouped heads under a sliding window.
@@ -32,7 +31,7 @@ _TRITON_FIX = "Triton needs a C compiler, Python's headers, and the version of t
 _TORCH_FIX = "Reinstall the torch of requirements.txt."
 _FLASH_FIX = "Build flash-attn for this torch: pip install --force-reinstall --no-deps --no-build-isolation flash-attn"
 SPEED_FIX = "This needs about 5 GB of GPU memory. See with nvidia-smi whether another process holds it."
-_TIMED_BLOCKS, _EXAMPLES, _REPEATS = 2, 2, 5
+_TIMED_BLOCKS, _EXAMPLES = 2, 2
 _VOCABULARY = 128  # So small that the embedding and the head take no time.
 _SLOW_RANK = 0.8  # Of the fastest rank's speed.
 
@@ -159,15 +158,3 @@ def _blocks(shape: Shape, device: torch.device, dtype: torch.dtype) -> Objective
     mode = ForwardMode(packed=True, kernel=kernel, fused=kernels)
     replace_forwards(model, mode, device)
     return Objective(model, mode)
-
-
-def seconds_for(work: Callable[[], object], device: torch.device) -> float:
-    """Return the mean seconds that `work` takes, after a warm-up call that compiles kernels and opens connections."""
-    backend = torch.get_device_module(device)
-    work()
-    backend.synchronize(device)
-    began = time.perf_counter()
-    for _ in range(_REPEATS):
-        work()
-    backend.synchronize(device)
-    return (time.perf_counter() - began) / _REPEATS

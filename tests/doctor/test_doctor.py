@@ -20,7 +20,7 @@ from steadytune import UserError
 from steadytune.checkpoint import lock
 from steadytune.cli import main
 from steadytune.distributed import world
-from steadytune.doctor import cluster, engines, kernels, machine, sample
+from steadytune.doctor import engines, kernels, machine, sample
 from steadytune.doctor.findings import Finding
 from steadytune.engines.torch_engine import TorchEngine
 from steadytune.model.kernels import fused, linear, torch_kernels, triton_kernels
@@ -108,7 +108,7 @@ def test_the_report_names_no_host_and_no_folder(tmp_path, monkeypatch):
 
     monkeypatch.setattr("platform.node", lambda: "gpu7")
     monkeypatch.setenv("CUDA_HOME", "/opt/alice/cuda")
-    monkeypatch.setattr(cluster, "check_links", fails)
+    monkeypatch.setattr(machine, "check_links", fails)
     failed = doctor(tmp_path, "--only", "links")
     passed = doctor(tmp_path, "--only", "folder", "--output_dir", str(tmp_path / "runs of alice"))
     assert "gpu7" in failed.printed and "runs of alice" in passed.printed
@@ -174,10 +174,10 @@ def test_a_check_that_may_never_end_gives_its_fix_meanwhile(tmp_path, monkeypatc
         return Finding("ok", "at last")
 
     seen = []
-    monkeypatch.setattr(cluster, "check_links", stuck)
+    monkeypatch.setattr(machine, "check_links", stuck)
     printed = doctor(tmp_path, "--only", "links", "--timeout", "1").printed
-    assert f'The check "Links" has run for 1 s. If it never ends: {cluster.LINKS_FIX}' in printed
-    assert (seen[0]["unfinished"], seen[0]["unfinished_fix"]) == ("Links", cluster.LINKS_FIX)
+    assert f'The check "Links" has run for 1 s. If it never ends: {machine.LINKS_FIX}' in printed
+    assert (seen[0]["unfinished"], seen[0]["unfinished_fix"]) == ("Links", machine.LINKS_FIX)
 
 
 def test_slurm_tasks_that_are_not_ranks_are_named(tmp_path, monkeypatch):
