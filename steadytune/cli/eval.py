@@ -33,8 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(given: argparse.Namespace) -> None:
-    from ..training.evaluate import evaluate
-    from ..training.predictions import Predictions
+    from ..training.evaluate import Predictions, evaluate
 
     with same_on_every_rank():
         config = _read_flags(given)
