@@ -47,7 +47,6 @@ class FsdpEngine(TorchEngine):
         self.keep(weights=False, gradients=False)
 
     def keep(self, weights: bool, gradients: bool) -> None:
-        """Set whether weights stay gathered, and gradients unreduced, between a step's micro-batches."""
         # Without resharding after the forward pass, all weights are gathered at the peak anyway.
         self._keep_weights, self._keep_gradients = weights or self._layout.stage < 3, gradients
         unit: Any

@@ -125,9 +125,11 @@ class TorchEngine(Engine):
             return interface.infer(self._objective, lambda: self._objective(work))
 
     def slices(self, kind: Kind) -> Iterator[Slice]:
+        """Yield this rank's shard of each trained parameter's weight or Adam moment, to read or to write."""
         return (self._optimizer.slice(kind, name) for name in self._parameters)
 
     def counters(self) -> Counters:
+        """Return the optimizer's step count and the fp16 loss scale."""
         return Counters(self._optimizer.steps, asdict(self._scaler) if self._scaler else None)
 
     def restored(self, counters: Counters) -> None:

@@ -102,7 +102,6 @@ class ZeroEngine(Engine):
         return seed[0].convert_to_zero_parameters
 
     def keep(self, weights: bool, gradients: bool) -> None:
-        """Set whether weights stay gathered, and gradients unreduced, between a step's micro-batches."""
         if self._gathered:
             self._gathered.release()
         stay_gathered = weights and self._layout.stage == 3
@@ -143,9 +142,11 @@ class ZeroEngine(Engine):
         return interface.infer(self._objective, lambda: self._engine(work))
 
     def slices(self, kind: Kind) -> Iterator[Slice]:
+        """Yield this rank's shard of each trained parameter's weight or Adam moment, to read or to write."""
         return internals.slices(self._zero, self._parameters, kind, self._world.rank)
 
     def counters(self) -> Counters:
+        """Return the optimizer's step count and the fp16 loss scale."""
         return Counters(adamw.steps_of(self._adam), internals.loss_scale(self._zero) if self._fp16 else None)
 
     def restored(self, counters: Counters) -> None:
