@@ -148,7 +148,8 @@ class Fitter:
         peak = self._world.all_reduce_max(gauge.peak())
         if peak <= gauge.capacity():
             return
-        if choice := smaller_choice(self.choice, self._plan.costs, max(self._world.gather(_divisible_tokens(batch)))):
+        divisible = max(self._world.gather(_divisible_tokens(batch)))
+        if choice := smaller_choice(self.choice, self._plan.costs, divisible):
             logger.warning("Step %d took %.2f GB, so the run goes on with less: %s.", step + 1, peak / 1e9, choice)
             self._adopt(self._after_setback(choice))
 
