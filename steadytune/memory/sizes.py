@@ -132,7 +132,7 @@ def sizes_of(meta_model: Any, config: Config, mode: ForwardMode) -> ModelSizes:
     )
 
 
-def _total_numel(parameters: Iterable[nn.Parameter]) -> int:
+def _total_numel(parameters: Iterable[torch.Tensor]) -> int:
     return sum(parameter.numel() for parameter in parameters)
 
 
