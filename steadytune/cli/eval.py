@@ -34,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Evaluate the model on the data, and print its loss, perplexity, accuracy and any predictions' counts."""
-    from ..training.evaluate import evaluate
-    from ..training.predictions import Predictions
+    from ..training.evaluate import Predictions, evaluate
 
     with same_on_every_rank():
         config = _evaluation_config(args)

@@ -14,12 +14,12 @@ import torch.distributed as dist
 from ..distributed.world import World, join_world
 from ..errors import RunError, UserError, one_line
 from ..report.console import quiet_libraries
-from . import cluster, engines, kernels, machine, speed
+from . import engines, kernels, machine
 from .findings import Anonymizer, Finding, Report
 
 
 def examine(parts: Collection[str], output_dir: Path, json_path: Path, use_cpu: bool, timeout: int) -> None:
-    """Call it on every rank. It raises `RunError` if a check fails."""
+    """Run the doctor's checks of `parts` and write the report. Every rank calls this, and raises if a check fails."""
     launched = World(rank=int(os.environ.get("RANK", 0)))  # Until the ranks have met, each stands alone.
     anonymize = Anonymizer([output_dir])
     report = Report(json_path, launched, machine.about(), timeout, anonymize)
@@ -29,30 +29,29 @@ def examine(parts: Collection[str], output_dir: Path, json_path: Path, use_cpu: 
         report.world = world
         ranks = world.gather(machine.describe_rank(world.device))
         anonymize.add_hosts(rank["host"] for rank in ranks)
-        report.note("ranks", ranks)
+        report.content["ranks"] = ranks
         report.check("Device", partial(machine.check_device, ranks))
         report.check("Libraries", partial(machine.check_libraries, ranks))
-        if "links" in parts and not report.check("Links", partial(cluster.check_links, world), cluster.LINKS_FIX):
+        if "links" in parts and not report.check("Links", partial(machine.check_links, world), machine.LINKS_FIX):
             report.finish()  # Each of the other checks would wait for its timeout.
         if "kernels" in parts:
             kernels.check_kernels(report)
         if "folder" in parts or "engines" in parts:
-            with cluster.scratch(output_dir, world) as scratch:
-                usable = report.check(
-                    "Output folder", partial(cluster.check_folder, scratch, world), cluster.FOLDER_FIX
-                )
+            with machine.scratch(output_dir, world) as scratch:
+                check_folder = partial(machine.check_folder, scratch, world)
+                usable = report.check("Output folder", check_folder, machine.FOLDER_FIX)
                 if "engines" in parts and usable:
                     engines.check_engines(report, scratch)
                 elif "engines" in parts:
                     report.add("Engines", Finding("skipped", "they need the output folder"))
         if "speed" in parts:
-            report.check("Speed at 7B's shape", partial(speed.check_speed, world), speed.FIX)
+            report.check("Speed at 7B's shape", partial(kernels.check_speed, world), kernels.SPEED_FIX)
         report.finish()
 
 
 @contextmanager
 def _joined(report: Report, use_cpu: bool, timeout: int) -> Iterator[World]:
-    """One process group for all the tiny runs. If there is none to be had, that is the report's only finding."""
+    """Join one process group for all the checks. If that fails, report it as the only finding, and raise."""
     with ExitStack() as stack:
         try:
             world = stack.enter_context(join_world(use_cpu, timeout, needs_group=True))

@@ -1,10 +1,10 @@
 """What the engines that are built on torch alone have in common: the step, the loss scale and the optimizer."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import asdict
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -18,13 +18,32 @@ from ..model.parameters import DTYPES, trained
 from ..schedule import Plan
 from ..state import Counters, Kind, Slice
 from . import interface
-from .interface import LossScale, Update
+from .interface import Engine, Update, move_and_cast, smallest_loss_scale_error
 from .layout import Layout
 
+_WINDOW = 1000  # Steps without an overflow, after which the loss scale doubles.
 
-class TorchEngine(ABC):
-    replica: tuple[int, int]
 
+@dataclass
+class LossScale:
+    """Dynamic loss scaling for fp16, by DeepSpeed's rule, so that its state moves between engines."""
+
+    scale: float = 2.0**16
+    clean_steps: float = 0  # Since the last overflow.
+
+    def update(self, overflow: bool) -> None:
+        """Halve the scale after an overflow, and double it after a long enough run of steps without one."""
+        if overflow:
+            if self.scale <= 1:
+                raise smallest_loss_scale_error()
+            self.scale, self.clean_steps = self.scale / 2, 0
+            return
+        if self.clean_steps and self.clean_steps % _WINDOW == 0:
+            self.scale *= 2
+        self.clean_steps += 1
+
+
+class TorchEngine(Engine):
     def __init__(self, objective: Objective, config: Config, plan: Plan, world: World, layout: Layout) -> None:
         self._objective, self._config, self._world, self._layout = objective, config, world, layout
         self._max_norm = plan.max_grad_norm
@@ -44,37 +63,37 @@ class TorchEngine(ABC):
         """Put the model on the device with `_cast`, and set `replica`."""
 
     @abstractmethod
-    def _autocast(self) -> AbstractContextManager[Any]: ...
-
-    @abstractmethod
     def _local(self, tensor: torch.Tensor) -> tuple[int, torch.Tensor]:
-        """Where this rank's part of a tensor starts, and that part."""
+        """Return the offset of this rank's shard in the flattened tensor, and that shard."""
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext()  # FSDP2 gathers the weights in the compute dtype.
 
     def _cast(self, module: nn.Module) -> None:
+        """Move the parameters to the device: trained ones in the optimizer's dtype, the rest in the compute dtype."""
         for parameter in module.parameters():
             if parameter.is_floating_point() and type(parameter) is nn.Parameter:
                 dtype = self._trained_dtype if parameter.requires_grad else self._dtype
                 # A weight that trains must not stay mapped from its file, which could change under it.
-                parameter.data = interface.placed(
-                    parameter.data, self._world.device, dtype, copy=parameter.requires_grad
-                )
+                parameter.data = move_and_cast(parameter.data, self._world.device, dtype, copy=parameter.requires_grad)
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
+        """Run a micro-batch forward and backward, accumulating its gradient, and return `weight` times its loss."""
         return self._pass(pack.to(self._world.device), self._factor(weight)) * weight
 
     def _factor(self, weight: float) -> float:
-        """What the loss is multiplied by for the backward pass. The ranks' gradients are averaged."""
+        """Return the loss's multiplier for backward: `weight`, the loss scale, and the ranks, which are averaged."""
         return weight * self._world.size * (self._scaler.scale if self._scaler else 1)
 
-    def _pass(self, pack: Pack, factor: float) -> torch.Tensor:
-        """Add `factor` times the gradient of a pack that is on the device. Returns its loss."""
+    def _pass(self, pack: Pack, factor: float = 1.0) -> torch.Tensor:
+        """Accumulate `factor` times the gradient of a pack that is on the device, and return its loss."""
         with self._autocast():
             loss = self._objective(pack, factor)
         (loss * factor).backward()
         return loss.detach()
 
     def _gradients(self) -> list[torch.Tensor]:
-        """Tensors that hold this rank's part of the gradient."""
+        """Return the tensors that hold this rank's part of the gradient."""
         gradients = []
         for parameter in self._parameters.values():
             if parameter.grad is None:  # torch would skip it, while DeepSpeed decays it and counts the step.
@@ -87,6 +106,7 @@ class TorchEngine(ABC):
             parameter.grad = None
 
     def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
+        """Clip the gradient and step the optimizer, unless the loss or gradient is not finite. Return loss and norm."""
         gradients = self._gradients()
         square = torch.nn.utils.get_total_norm(gradients).square().to(loss.device) / self.replica[1]
         total, square = self._world.sum(torch.stack([loss, square])).tolist()  # The one wait for the device.
@@ -105,9 +125,11 @@ class TorchEngine(ABC):
             return interface.infer(self._objective, lambda: self._objective(work))
 
     def slices(self, kind: Kind) -> Iterator[Slice]:
+        """Yield this rank's shard of each trained parameter's weight or Adam moment, to read or to write."""
         return (self._optimizer.slice(kind, name) for name in self._parameters)
 
     def counters(self) -> Counters:
+        """Return the optimizer's step count and the fp16 loss scale."""
         return Counters(self._optimizer.steps, asdict(self._scaler) if self._scaler else None)
 
     def restored(self, counters: Counters) -> None:

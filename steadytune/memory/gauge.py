@@ -1,65 +1,50 @@
-"""How much memory a rank may use, and the most that it has used."""
+"""How much memory a rank may use, the most that it has used, and whether it has run out."""
 
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Protocol
 
 import psutil
 import torch
 
 from ..distributed.host_memory import release_freed_memory
 
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.004, 0.1  # Seconds between two looks at the resident memory.
-_FASTEST_GROWTH = 2e10  # Bytes a second. Far from the limit, the looks can be further apart.
+# torch's CPU allocator, cuBLAS and CUDA itself each raise a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
+_POLL_SECONDS = 0.004
 _TRIM_EVERY = 1 << 24  # Bytes of growth. Pages that are handed back must be faulted in again, which takes time.
 
 
-def usable(device_type: str, capacity: float, settled: float = 0) -> float:
-    """The bytes to plan with. A GPU's margin is for its allocator's gaps, and a CPU's for the heap's.
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
-    `settled` bytes are allocated once and never freed, so on a GPU they leave no gaps.
+
+def usable(device_type: str, capacity: float, persistent: float = 0) -> float:
+    """Return how many of `capacity` bytes a plan may fill, after a margin for the allocator's fragmentation.
+
+    `persistent` bytes are allocated once and never freed, so on a GPU they leave no gaps.
     """
     if device_type == "cuda":
-        return capacity - max(0.08 * (capacity - settled), 0.025 * capacity, 1e9)
+        return capacity - max(0.08 * (capacity - persistent), 0.025 * capacity, 1e9)
     return capacity - max(0.03 * capacity, 5e7)
 
 
 def free_gpu_bytes(device: torch.device) -> int:
-    """What this process holds in torch's allocator, and what nobody holds."""
+    """Return the GPU memory that this process could use: what is free, and what torch's allocator has reserved."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
 def resident_bytes() -> int:
-    """Of this process, after glibc has handed back the pages that are free."""
+    """Return this process's resident memory, after having glibc hand back its free pages."""
     release_freed_memory()
     return psutil.Process().memory_info().rss
 
 
-class Gauge(Protocol):
-    def capacity(self) -> float:
-        """The bytes that this rank may use, those in use included."""
-
-    def reset_peak(self) -> None: ...
-
-    def peak(self) -> int: ...
-
-    def exact(self) -> AbstractContextManager[None]:
-        """Inside this, `peak` leaves out memory that has been freed and is only held for reuse."""
-
-    def close(self) -> None: ...
-
-
-def open_gauge(device: torch.device, limit_gb: float | None) -> Gauge | None:
-    """None on a CPU without a limit: the host's free memory is shared with too much else to count on."""
-    limit = None if limit_gb is None else limit_gb * 1e9
-    if device.type == "cuda":
-        return GpuGauge(device, limit)
-    return None if limit is None else HostGauge(limit)
-
-
 class GpuGauge:
-    """Reads torch's allocator."""
+    """Measures a GPU's memory through torch's allocator, and holds that to `limit` bytes."""
 
     def __init__(self, device: torch.device, limit: float | None) -> None:
         self._device, self._total = device, torch.cuda.get_device_properties(device).total_memory
@@ -68,18 +53,22 @@ class GpuGauge:
             torch.cuda.set_per_process_memory_fraction(self._limit / self._total, device)
 
     def capacity(self) -> float:
+        """Return the bytes that this rank may use, those in use included."""
         return min(free_gpu_bytes(self._device), self._limit)
 
     def reset_peak(self) -> None:
         torch.cuda.reset_peak_memory_stats(self._device)
 
     def peak(self) -> int:
+        """Return the most bytes that were allocated at once since `reset_peak`."""
         return torch.cuda.max_memory_allocated(self._device)
 
     def exact(self) -> AbstractContextManager[None]:
+        """Do nothing, since a GPU's `peak` never counts memory that is only cached for reuse."""
         return nullcontext()
 
     def close(self) -> None:
+        """Lift the allocator's limit."""
         if self._limit < self._total:
             torch.cuda.set_per_process_memory_fraction(1.0, self._device)
 
@@ -99,18 +88,14 @@ class HostGauge:
         self._thread = threading.Thread(target=self._watch, name="memory gauge", daemon=True)
         self._thread.start()
 
-    def _resident(self) -> int:
-        return self._process.memory_info().rss
-
     def _watch(self) -> None:
-        wait = _SHORTEST_WAIT
-        while not self._closed.wait(wait):
-            resident = self._resident()
+        """Poll the resident memory for its peak until `close`, and have glibc release free pages near the limit."""
+        while not self._closed.wait(_POLL_SECONDS):
+            resident = self._process.memory_info().rss
             self._peak = max(self._peak, resident)
             self._trimmed_to = min(self._trimmed_to, resident)
             if resident > max(self._trim_above, self._trimmed_to + _TRIM_EVERY):
                 self._trimmed_to = resident_bytes()
-            wait = min(max((self._trim_above - resident) / _FASTEST_GROWTH, _SHORTEST_WAIT), _LONGEST_WAIT)
 
     def capacity(self) -> float:
         return self._limit
@@ -119,10 +104,11 @@ class HostGauge:
         self._peak = 0
 
     def peak(self) -> int:
-        return max(self._peak, self._resident())
+        return max(self._peak, self._process.memory_info().rss)
 
     @contextmanager
     def exact(self) -> Iterator[None]:
+        """Release freed pages eagerly inside the block, so that `peak` counts only memory that is in use."""
         self._trimmed_to = resident_bytes()
         usual, self._trim_above = self._trim_above, 0
         try:
@@ -133,3 +119,14 @@ class HostGauge:
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
+
+
+Gauge = GpuGauge | HostGauge
+
+
+def open_gauge(device: torch.device, limit_gb: float | None) -> Gauge | None:
+    """Return a gauge of the device's memory, or None on a CPU without a limit, whose free memory is not ours alone."""
+    limit = None if limit_gb is None else limit_gb * 1e9
+    if device.type == "cuda":
+        return GpuGauge(device, limit)
+    return None if limit is None else HostGauge(limit)

@@ -1,14 +1,19 @@
-"""What a run will do about memory, decided before its weights load. The dry run and the real run make the same plan."""
+"""A run's memory plan: its machine, its workload and the choice that fits them. A dry run makes the same plan."""
 
+import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from ..config import Config
 from ..data.batching.batches import Batcher
+from ..data.batching.pack import Pack, make_pack
+from ..data.batching.plan import step_examples
+from ..data.examples import Example
 from ..data.prepare import Prepared
 from ..distributed import host_memory
 from ..distributed.world import World
@@ -18,12 +23,14 @@ from .choice import Choice, Costs, FitRecord, Split, choose, setting_of
 from .estimate import GB, estimate, host_bytes
 from .gauge import free_gpu_bytes, resident_bytes, usable
 from .sizes import LoadingBytes, ModelSizes
-from .step_shape import measure_steps
 
 GIB = 2**30  # GPUs are sold in these, as "GB".
 _ACTIVATIONS_ERROR = 1.5  # How far their estimate may be too high. That of the state is a plain count.
 # Roughly, by compute capability: A100, H100, B200 and B300, and all other cards.
 _SPEEDS, _OTHER_SPEED = {(8, 0): 0.4, (9, 0): 1.0, (10, 0): 2.0, (10, 3): 2.0}, 0.25
+_SAMPLED_STEPS, _SAMPLED_EXAMPLES = 8, 1024  # At most, though one step is always sized.
+_SPARE = 1.3  # Budgets go this far past the sampled steps, for the longer steps that were not sampled.
+_MOST_TOKENS = 1 << 17  # No device gains from a larger micro-batch.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,12 +47,12 @@ class Machine:
 
     @property
     def room(self) -> float:
-        """What a plan may fill."""
+        """Return the bytes that a plan may fill on each rank."""
         return usable(self.device, self.capacity) - self.taken if self.capacity < math.inf else math.inf
 
 
 def find_machine(config: Config, world: World) -> Machine:
-    """The smallest of the ranks' machines, or the one that a dry run plans for."""
+    """Return the machine of the rank with the least memory, or the one that a dry run plans for."""
     if config.plans_for_another_machine:
         present = free_gpu_bytes(world.device) if world.device.type == "cuda" else math.inf
         capacity = config.plan_gpu_memory * GIB if config.plan_gpu_memory else present
@@ -55,14 +62,76 @@ def find_machine(config: Config, world: World) -> Machine:
         speed = _SPEEDS.get(torch.cuda.get_device_capability(world.device), _OTHER_SPEED)
         machine = Machine(device="cuda", name=name, capacity=capacity, host=host_memory.available_bytes(), speed=speed)
     else:
-        machine = Machine(
-            device="cpu", name="cpu", capacity=math.inf, taken=resident_bytes() if config.memory_limit else 0
-        )
+        taken = resident_bytes() if config.memory_limit else 0
+        machine = Machine(device="cpu", name="cpu", capacity=math.inf, taken=taken)
     if config.fits and config.memory_limit and config.memory_limit * GB < machine.capacity:
         machine = replace(machine, capacity=config.memory_limit * GB, limited=True)
     machines = world.gather(machine)
     smallest = min(machines, key=lambda each: each.room)
     return replace(smallest, name=machines[0].name, host=min(each.host for each in machines))
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """What a run's steps ask of a rank, learned by sizing a few of them at each micro-batch size."""
+
+    splits: list[Split]
+    longest: int
+    keys_per_token: float  # Above 1 where examples share prefixes, whose keys are copied for each of them.
+    highest_id: int
+
+    def dummy_pack(self, tokens: int) -> Pack:
+        """Return a dummy micro-batch of about `tokens`, as costly in memory as any real one, with a zero gradient.
+
+        Its examples are as long as the longest, are supervised throughout, and share as much as any do.
+        """
+        draw, examples = np.random.default_rng(0), []
+        sharers = math.ceil(self.keys_per_token) - 1
+        for start in range(0, tokens, self.longest):
+            ids = draw.integers(self.highest_id + 1, size=max(min(self.longest, tokens - start), 2))
+            examples.append(ids)
+            for _ in range(sharers):
+                shared = min(int(len(ids) * (self.keys_per_token - 1) / sharers), len(ids) - 2)
+                examples.append(np.append(ids[:shared], draw.integers(self.highest_id + 1, size=2)))
+        pack = make_pack([Example(0, ids, ids) for ids in examples], share=sharers > 0)
+        return replace(pack, counts=pack.counts * 0, rows=[], supervised=[0] * len(examples))
+
+
+def examples_at(position: int, plan: Plan, batcher: Batcher) -> np.ndarray:
+    """Return the indices of the examples in the global batch at `position` of the run's data order."""
+    groups = batcher.examples.groups if plan.shuffle_by_row else None
+    return step_examples(plan.examples, plan.global_batch, plan.order_seed, position, groups)
+
+
+def measure_steps(batcher: Batcher, plan: Plan) -> StepShape:
+    """Count the micro-batches and tokens of the first steps at each candidate size, on rank 0's share."""
+    batcher = replace(batcher, rank=0)
+    count = max(min(_SAMPLED_STEPS, _SAMPLED_EXAMPLES // plan.global_batch, plan.total_steps), 1)
+    steps = [examples_at(position, plan, batcher) for position in range(count)]
+    longest = int(batcher.examples.lengths.max())
+    most = longest * math.ceil(plan.global_batch / batcher.balancer.ranks) if batcher.packs_examples else longest
+    candidates = list(budgets(longest, most))
+    sizes = np.array([batcher.sizes(indices, candidates) for indices in steps])  # (steps, fields of Sizes, budgets)
+    splits, keys_per_token = [], 1.0
+    for tokens, (micro_batches, computed, most_tokens, most_keys) in zip(candidates, sizes.T, strict=True):
+        splits.append(Split(tokens, float(micro_batches.mean()), float(computed.mean())))
+        keys_per_token = max(keys_per_token, int(most_keys.max()) / tokens)
+        if micro_batches.max() == 1 and tokens >= _SPARE * most_tokens.max():
+            break
+    highest_id = max(1, *(int(batcher.examples[index].input_ids.max()) for index in np.concatenate(steps)))
+    return StepShape(splits, longest, keys_per_token, highest_id)
+
+
+def budgets(longest: int, most: int) -> Iterator[int]:
+    """Yield micro-batch sizes worth trying, from the longest example up to `most` tokens, about a fifth apart."""
+    yield longest
+    for power in itertools.count():
+        for tokens in (4 << power, 5 << power, 6 << power, 7 << power):
+            if tokens > longest:
+                if most > longest:
+                    yield min(tokens, most)
+                if tokens >= min(most, _MOST_TOKENS):
+                    return
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,13 +146,14 @@ class Workload:
 
     @classmethod
     def even(cls, examples: int, length: int) -> "Workload":
-        """For a rank with `examples` examples a step, all of one length."""
+        """Return the workload of a rank that gets `examples` examples a step, all of one length."""
         counts = range(1, examples + 1)
         splits = [Split(count * length, math.ceil(examples / count), examples * length) for count in counts]
         return cls(longest=length, micro_batch_tokens=lambda n: n * length, heavy_step=examples * length, splits=splits)
 
     @classmethod
-    def of(cls, data: Prepared, plan: Plan, batcher: Batcher, machine: Machine) -> "Workload":
+    def from_data(cls, data: Prepared, plan: Plan, batcher: Batcher, machine: Machine) -> "Workload":
+        """Return the workload that the run's training data puts on a rank."""
         lengths, count = data.train.lengths, math.ceil(plan.global_batch / batcher.balancer.ranks)
         longest, usual = int(lengths.max()), count * lengths.mean()
         heavy = min(usual + 3 * math.sqrt(count) * lengths.std(), count * longest)
@@ -117,52 +187,55 @@ class MemoryPlan:
 
     @property
     def record(self) -> FitRecord:
-        """The earlier start's record, or else one of this plan's choice."""
+        """Return the earlier start's record, or else a new one of this plan's choice."""
         setting = setting_of(self.config, self.asked, self.machine.name, self.sizes.total, self.workload.longest)
         return self.earlier or FitRecord(setting, self.choice, sharded=self.layout != self.asked)
 
     def without_replay(self) -> "MemoryPlan":
-        """For a model that its start-up checks have put on a path that no graph can hold."""
+        """Return this plan without CUDA graphs, for a model whose start-up checks have ruled them out."""
         earlier = self.earlier and replace(self.earlier, choice=replace(self.earlier.choice, replayed=0))
         costs, choice = replace(self.costs, most_replayed=0), replace(self.choice, replayed=0)
         return replace(self, costs=costs, choice=choice, earlier=earlier)
 
     @property
     def heaviest(self) -> Choice:
-        """The choice, with the largest micro-batch that is likely to come."""
+        """Return the choice, with the size of the largest micro-batch that is likely to come."""
         tokens = min(self.choice.tokens, self.workload.heavy_step)
         return replace(self.choice, tokens=max(tokens, self.workload.longest))
 
     @property
     def need(self) -> float:
+        """Return a rank's estimated peak bytes on its device."""
         return self.costs.memory(self.heaviest)
 
     @property
     def least_need(self) -> float:
-        """Without the room that --auto_fit fills only to be faster."""
+        """Return the peak bytes without the memory that --auto_fit fills only to be faster."""
         smallest = Choice(self.workload.longest, self.costs.blocks) if self.config.fits else self.heaviest
         return min(self.need, self.costs.memory(smallest))
 
     @property
     def host_need(self) -> float:
-        return self._on_host(self.heaviest)
+        """Return a node's estimated peak bytes of host memory."""
+        return self._host_bytes(self.heaviest)
 
     @property
     def fits(self) -> bool:
+        """Return whether the estimate fits both the device's and the host's memory."""
         return self._holds(self.heaviest, self.machine.room)
 
     @property
     def cannot_fit(self) -> bool:
-        """Not even with all that is uncertain in the estimate taken in the run's favour."""
+        """Return whether the run needs too much memory even with every uncertainty taken in its favour."""
         parts, machine = self.costs.parts(self.heaviest), self.machine
         gradients, activations = parts["gradients"], parts["activations"] / _ACTIVATIONS_ERROR
         # In a sharded step of one micro-batch, the gradients may come only as the activations go.
         passing = gradients + activations if self.layout.engine == "torch" else max(gradients, activations)
         on_device = machine.taken + parts["weights"] + parts["optimizer"] + passing
-        return on_device > machine.capacity or self._on_host(self.heaviest, least=True) > machine.host
+        return on_device > machine.capacity or self._host_bytes(self.heaviest, least=True) > machine.host
 
     def most_tokens(self, room: float) -> int:
-        """The largest micro-batch, up to the heaviest, that fits both `room` and the host."""
+        """Return the largest micro-batch size, up to the heaviest, that fits both `room` bytes and the host."""
 
         def is_too_large(tokens: int) -> bool:
             choices = self.costs.last_resorts(tokens) if self.config.fits else [replace(self.choice, tokens=tokens)]
@@ -170,20 +243,21 @@ class MemoryPlan:
 
         return bisect_left(range(1, self.heaviest.tokens + 1), True, key=is_too_large)
 
-    def host_holds(self, choice: Choice) -> bool:
-        return self._on_host(choice) <= self.machine.host
+    def fits_on_host(self, choice: Choice) -> bool:
+        return self._host_bytes(choice) <= self.machine.host
 
     def within_host(self) -> "MemoryPlan":
-        """Rule offloaded activations out of all later choices, if the host cannot hold the longest example's."""
+        """Return this plan, with activation offloading ruled out if the host cannot hold the longest example's."""
         after_loading = replace(self, sizes=replace(self.sizes, loading=LoadingBytes(0, 0)))
-        if after_loading.host_holds(Choice(self.workload.longest, self.costs.blocks, offloaded=True)):
+        if after_loading.fits_on_host(Choice(self.workload.longest, self.costs.blocks, offloaded=True)):
             return self
         return replace(self, costs=replace(self.costs, can_offload=False))
 
     def _holds(self, choice: Choice, room: float) -> bool:
-        return self.costs.memory(choice) <= room and self.host_holds(choice)
+        """Return whether `choice` fits in `room` bytes of the device, and in the host's memory."""
+        return self.costs.memory(choice) <= room and self.fits_on_host(choice)
 
-    def _on_host(self, choice: Choice, least: bool = False) -> float:
+    def _host_bytes(self, choice: Choice, least: bool = False) -> float:
         if self.machine.device == "cpu":
             return 0  # There the estimate has it all.
         return host_bytes(self.sizes, self.config, self.costs, choice, least)
@@ -197,6 +271,7 @@ def plan_memory(
     machine: Machine,
     earlier: FitRecord | None = None,
 ) -> MemoryPlan:
+    """Estimate the run's costs, and choose a layout and micro-batches: as `earlier`, by --auto_fit or by the flags."""
     options = [estimate(sizes, config, layout, machine.device, machine.speed)]
     # The engine is ours to choose if the flags name none. 4-bit weights cannot be sharded.
     if config.fits and layout.ranks > 1 and not (config.deepspeed or config.fsdp or config.q_lora):
@@ -209,7 +284,8 @@ def plan_memory(
         costs, choice = options[-1], Choice(workload.longest, sizes.blocks)
     else:
         tokens = workload.micro_batch_tokens(config.per_device_train_batch_size)
-        costs, choice = options[0], Choice.of_flags(config, tokens, sizes.blocks)
+        costs, recomputed = options[0], sizes.blocks if config.recomputes else 0
+        choice = Choice(tokens, recomputed, tiled=config.tiled_mlp, offloaded=config.activation_offloading)
     plan = MemoryPlan(config, sizes, workload, machine, layout, costs, choice, earlier)
     if config.fits:
         return plan
@@ -218,7 +294,7 @@ def plan_memory(
 
 
 def _replay_size_beside_flags(plan: MemoryPlan) -> int:
-    """The largest graphs whose pool fits beside what the flags decide, or 0. Offloading cannot be recorded.
+    """Return the largest CUDA graph size that fits without --auto_fit, or 0. Offloading cannot be captured.
 
     No probe refines this estimate and no step can be redone, so the pool takes at most half of the room that is left.
     """

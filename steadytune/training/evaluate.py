@@ -1,20 +1,28 @@
-"""Measures a model or an adapter on data, on any engine, and trains nothing."""
+"""`steadytune eval`: measures a model or an adapter on data, on any engine, and can write its own answers."""
 
 import logging
+import time
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..checkpoint import store
 from ..checkpoint.run_state import RunState
 from ..config import Config
+from ..data.prepare import Prepared
+from ..data.read.tokens import IGNORED
+from ..data.result_file import PREDICTION_FIELDS, ResultFile
+from ..data.tokenized import counted
 from ..distributed.world import World
 from ..engines.layout import choose_layout
 from ..errors import UserError
+from ..model.generation import Answer, Generator
 from ..model.loading.load import stored_dtype
 from ..model.loading.quantized import check_quantization
 from ..model.objective import Objective
@@ -26,10 +34,19 @@ from .answering import Answerer
 from .hardware import build_engine, fit_to_device, make_batcher
 from .inputs import Rows, read_inputs
 from .loop import evaluation_batches
-from .predictions import Predictions, Tally
 from .process import joined_process
 
 logger = logging.getLogger(__name__)
+
+_LEAST_NEW_TOKENS = 64
+_PROGRESS_SECONDS = 30
+
+
+class Tally(NamedTuple):
+    rows: int
+    exact: int
+    stopped: int  # By themselves, before the limit.
+    limit: int
 
 
 class Scores(NamedTuple):
@@ -43,8 +60,40 @@ class Scores(NamedTuple):
         return torch.tensor(self.loss, dtype=torch.float64).exp().item()  # math.exp raises where this gives infinity.
 
 
+@dataclass(frozen=True)
+class Predictions:
+    path: Path
+    max_new_tokens: int | None
+
+    @property
+    def file(self) -> ResultFile:
+        return ResultFile("--predictions", self.path, PREDICTION_FIELDS)
+
+    def check(self, data: Prepared) -> None:
+        """Raise if some rows have no whole answer to compare a prediction with."""
+        counts = data.summary.counts
+        if counts["text"]:
+            raise UserError(f"--predictions needs rows with a prompt and an answer, and {counts['text']:,} are text.")
+        if cut := counts["truncated"] + counts["nothing_to_learn"]:
+            raise UserError(f"--predictions needs whole answers, and --model_max_length cuts {cut:,}. Leave it out.")
+
+    def write(self, data: Prepared, answerer: Answerer) -> Tally:
+        """Generate an answer for each row, write the predictions file, and return the counts. Every rank calls this."""
+        questions, world = _questions(data), answerer.world
+        texts = world.on_rank_zero(lambda: _texts(questions, data, answerer.generator))
+        limit = self.max_new_tokens or max(2 * max(len(each.answer) for each in questions), _LEAST_NEW_TOKENS)
+        predicted = _predict(answerer, questions, limit)
+        lines, exact = [], 0
+        for index, question in enumerate(questions):
+            own, prediction = texts[question.row], predicted[index]
+            lines.append((question.row, own.prompt, own.answer, prediction.text, prediction.stopped))
+            exact += own.intact and prediction.text == own.answer
+        world.on_rank_zero(lambda: self.file.write(lines))
+        return Tally(len(lines), exact, sum(answer.stopped for answer in predicted.values()), limit)
+
+
 def trained_with(folder: Path) -> dict[str, Any]:
-    """The flags that decide the labels, as the run that wrote `folder` had them."""
+    """Return the flags that decide the labels, as the run that exported the model in `folder` had them."""
     if store.is_ours(folder):
         raise UserError(f"{folder} is a checkpoint. Write its model first: steadytune checkpoint export {folder}")
     state = RunState.of_model(folder)
@@ -52,14 +101,14 @@ def trained_with(folder: Path) -> dict[str, Any]:
 
 
 def evaluate(config: Config, predictions: Predictions | None) -> Scores:
-    """Measure the model on the data."""
+    """Return the model's loss and token accuracy on the data, and write `predictions` if they are asked for."""
     with joined_process(config, builds_engine=True) as world:
         if predictions:
             world.on_rank_zero(lambda: predictions.file.check(config))
         with world.together():
             config = resolve_adapter(config)
         world.on_rank_zero(lambda: check_quantization(config))
-        config = with_own_precision(config, world)
+        config = _with_stored_precision(config, world)
         with world.together():
             layout = choose_layout(config, world.size)
         config = fit_to_device(config, layout, world.device)
@@ -71,7 +120,9 @@ def evaluate(config: Config, predictions: Predictions | None) -> Scores:
         model = prepare_model(config, inputs.architecture, inputs.tokenizer, data, world)
         world.on_rank_zero(lambda: check_given_adapter(config, model.identity.model))
         logger.info("%-11s %s", "Path", model.mode)
-        _freeze_nearly_all(model.model)
+        # Engines keep fp32 weights and optimizer state for whatever trains, and need at least one such parameter.
+        for parameter in sorted(trained(model.model).values(), key=torch.Tensor.numel)[1:]:
+            parameter.requires_grad_(False)
         objective = Objective(model.model, model.mode)
         plan = new_plan(config, len(data.train), world.size, {"global_batch": 1})
         batcher = make_batcher(data.train, config.per_device_eval_batch_size, data, model, world)
@@ -87,8 +138,8 @@ def evaluate(config: Config, predictions: Predictions | None) -> Scores:
         return Scores(loss / tokens, correct / tokens, tokens, tally)
 
 
-def with_own_precision(config: Config, world: World) -> Config:
-    """On a GPU, compute in the 16-bit dtype that the model is stored in, if no flag speaks against it.
+def _with_stored_precision(config: Config, world: World) -> Config:
+    """Return `config` with the 16-bit precision that the model is stored in, on a GPU and if no flag says otherwise.
 
     For an adapter, `config` names its base as the model.
     """
@@ -97,15 +148,71 @@ def with_own_precision(config: Config, world: World) -> Config:
     name = config.model_name_or_path
     dtype = world.on_rank_zero(lambda: stored_dtype(name, config.cache_dir, config.model_revision))
     allowed = [precision for precision in ("bf16", "fp16") if precision not in config.given]
-    own = next((precision for precision in allowed if DTYPES[precision] == dtype), None)
-    if own is None:
+    stored = next((precision for precision in allowed if DTYPES[precision] == dtype), None)
+    if stored is None:
         return config
-    logger.info("Computing in %s, as %s is stored. For fp32, give --%s False.", own, name, own)
-    return replace(config, bf16=own == "bf16", fp16=own == "fp16")
+    logger.info("Computing in %s, as %s is stored. For fp32, give --%s False.", stored, name, stored)
+    return replace(config, bf16=stored == "bf16", fp16=stored == "fp16")
 
 
-def _freeze_nearly_all(model: Any) -> None:
-    """Engines keep fp32 weights and optimizer state for whatever trains, and need at least one such parameter."""
-    parameters = sorted(trained(model).values(), key=torch.Tensor.numel)
-    for parameter in parameters[1:]:
-        parameter.requires_grad_(False)
+class _Question(NamedTuple):
+    row: int
+    prompt: np.ndarray  # Token ids.
+    answer: np.ndarray  # With its stop token.
+
+
+class _Texts(NamedTuple):
+    prompt: str
+    answer: str
+    intact: bool = True  # False where the answer was given as token ids that decode to broken characters.
+
+
+def _questions(data: Prepared) -> list[_Question]:
+    """Split each row's tokens into a prompt and its last answer. Of a row's examples, the last holds that answer."""
+    examples, questions = data.train, []
+    last_of_row = {row: index for index, row in enumerate(examples.rows.tolist())}
+    for index in last_of_row.values():
+        row, ids, labels = examples[index]
+        start, end = examples.answer_starts[index], np.flatnonzero(labels != IGNORED)[-1] + 1
+        questions.append(_Question(row, ids[:start], ids[start:end]))
+    return questions
+
+
+def _texts(questions: Sequence[_Question], data: Prepared, generator: Generator) -> dict[int, _Texts]:
+    """Return each row's prompt and answer as the data spells them, by row number.
+
+    Decoding would not do: where a tokenizer loses characters, it loses the same ones from a prediction.
+    """
+    by_row = {question.row: question for question in questions}
+    texts, changed = {}, []
+    for row, source in data.source_texts():
+        if row not in by_row:
+            continue
+        start, ids = len(by_row[row].prompt), by_row[row].answer.tolist()
+        answer = source.of_tokens(start, start + len(generator.before_stop(ids))).strip()
+        texts[row] = _Texts(source.of_tokens(0, start), answer)
+        if generator.read(ids).text != answer:
+            changed.append(row)
+    if changed:
+        logger.warning(
+            "The tokenizer does not decode %s back to the same text, so the model may be unable to match exactly. "
+            'The first has "row": %d in the predictions.',
+            counted(len(changed), "answer"),
+            changed[0],
+        )
+    for row in by_row.keys() - texts.keys():  # Rows of token ids.
+        prompt = generator.tokenizer.decode(by_row[row].prompt.tolist(), clean_up_tokenization_spaces=False)
+        answer = generator.read(by_row[row].answer.tolist()).text
+        texts[row] = _Texts(prompt, answer, intact="\N{REPLACEMENT CHARACTER}" not in answer)
+    return texts
+
+
+def _predict(answerer: Answerer, questions: Sequence[_Question], limit: int) -> dict[int, Answer]:
+    """Generate an answer of up to `limit` tokens to each question, logging progress. Return them by index."""
+    predicted, reported = {}, time.monotonic()
+    for index, answer in answerer.answers([each.prompt for each in questions], limit):
+        predicted[index] = answer
+        if time.monotonic() - reported > _PROGRESS_SECONDS:
+            reported = time.monotonic()
+            logger.info("Answered %s of %s rows.", f"{len(predicted):,}", f"{len(questions):,}")
+    return predicted

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 import torch
 
 from ..config import Config
-from ..distributed.watchdog import PEER_FAILED
+from ..distributed.watchdog import PEER_FAILED, is_lost_peer
 from ..distributed.world import World, join_world
 from ..engines.layout import Layout
 from ..errors import RunError, UserError, one_line
-from ..memory.failures import is_lost_peer, is_out_of_memory
+from ..memory.gauge import is_out_of_memory
 from ..report.console import console, quiet_libraries
 
 # These allocate outside torch's allocator, and raise a plain RuntimeError.
@@ -22,11 +22,12 @@ _GPU_LIBRARY = re.compile(r"CUDA|CUBLAS|CUDNN|Triton")
 
 @contextmanager
 def joined_process(config: Config, builds_engine: bool) -> Iterator[World]:
+    """Join the process group and set up the console and plain error messages, for the length of the block."""
     sharded = bool(config.deepspeed or config.fsdp) and builds_engine
     with (
         _old_objects_frozen(),
         quiet_libraries(),
-        _explained(),
+        _plain_errors(),
         join_world(config.use_cpu, config.ddp_timeout, needs_group=sharded) as world,
         console(speaks=world.is_rank_zero),
     ):
@@ -34,7 +35,7 @@ def joined_process(config: Config, builds_engine: bool) -> Iterator[World]:
 
 
 def check_backend(layout: Layout, world: World) -> None:
-    """Refuse to train on a process group that is known to give this layout wrong gradients."""
+    """Raise for ZeRO-3 on GPUs over gloo, which is known to compute wrong gradients."""
     if layout.engine == "zero" and layout.stage == 3 and world.device.type == "cuda" and world.backend() == "gloo":
         raise UserError(
             "ZeRO-3 computes wrong gradients on GPUs when the process group uses gloo. Make the group with the nccl "
@@ -60,23 +61,19 @@ def _old_objects_frozen() -> Iterator[None]:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _plain_errors() -> Iterator[None]:
+    """Turn errors of memory and of communication between ranks into a `RunError` with a plain message."""
     try:
         yield
     except torch.distributed.DistBackendError as error:
         raise RunError(f"The ranks cannot communicate. Saved checkpoints are intact. ({one_line(error)})") from None
     except (MemoryError, OSError, RuntimeError) as error:
         if is_out_of_memory(error) or getattr(error, "errno", None) == errno.ENOMEM:
-            raise _out_of_memory(error) from None
+            on_gpu = isinstance(error, torch.OutOfMemoryError) or _GPU_LIBRARY.search(str(error))
+            raise RunError(
+                f"Out of {'GPU' if on_gpu else 'host'} memory. Saved checkpoints are intact. --dry_run suggests flags "
+                f"that fit, and a resume may use them. ({one_line(error)[:200]})"
+            ) from None
         if is_lost_peer(error):
             raise RunError(PEER_FAILED) from None
         raise
-
-
-def _out_of_memory(error: BaseException) -> RunError:
-    on_gpu = isinstance(error, torch.OutOfMemoryError) or _GPU_LIBRARY.search(str(error))
-    memory = "GPU memory" if on_gpu else "host memory"
-    return RunError(
-        f"Out of {memory}. Saved checkpoints are intact. --dry_run suggests flags that fit, and a resume may use "
-        f"them. ({one_line(error)[:200]})"
-    )

@@ -20,14 +20,14 @@ from steadytune import UserError
 from steadytune.checkpoint import lock
 from steadytune.cli import main
 from steadytune.distributed import world
-from steadytune.doctor import cluster, engines, machine, sample, speed
+from steadytune.doctor import engines, kernels, machine, sample
 from steadytune.doctor.findings import Finding
 from steadytune.engines.torch_engine import TorchEngine
 from steadytune.model.kernels import fused, linear, torch_kernels, triton_kernels
 from tests.support.ranks import on_ranks, rank_environments
 from tests.support.runs import ROOT
 
-TINY_SHAPE = speed.Shape(hidden=64, inner=96, heads=2, blocks=8, length=32)
+TINY_SHAPE = kernels.Shape(hidden=64, inner=96, heads=2, blocks=8, length=32)
 
 
 class Outcome(NamedTuple):
@@ -54,7 +54,7 @@ def doctor(folder, *flags):
 
 def _whole(folder):
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_TOKEN": "a secret"}
-    speed.SHAPES["cpu"] = TINY_SHAPE
+    kernels.SHAPES["cpu"] = TINY_SHAPE
     return doctor(folder)
 
 
@@ -108,7 +108,7 @@ def test_the_report_names_no_host_and_no_folder(tmp_path, monkeypatch):
 
     monkeypatch.setattr("platform.node", lambda: "gpu7")
     monkeypatch.setenv("CUDA_HOME", "/opt/alice/cuda")
-    monkeypatch.setattr(cluster, "check_links", fails)
+    monkeypatch.setattr(machine, "check_links", fails)
     failed = doctor(tmp_path, "--only", "links")
     passed = doctor(tmp_path, "--only", "folder", "--output_dir", str(tmp_path / "runs of alice"))
     assert "gpu7" in failed.printed and "runs of alice" in passed.printed
@@ -174,10 +174,10 @@ def test_a_check_that_may_never_end_gives_its_fix_meanwhile(tmp_path, monkeypatc
         return Finding("ok", "at last")
 
     seen = []
-    monkeypatch.setattr(cluster, "check_links", stuck)
+    monkeypatch.setattr(machine, "check_links", stuck)
     printed = doctor(tmp_path, "--only", "links", "--timeout", "1").printed
-    assert f'The check "Links" has run for 1 s. If it never ends: {cluster.LINKS_FIX}' in printed
-    assert (seen[0]["unfinished"], seen[0]["unfinished_fix"]) == ("Links", cluster.LINKS_FIX)
+    assert f'The check "Links" has run for 1 s. If it never ends: {machine.LINKS_FIX}' in printed
+    assert (seen[0]["unfinished"], seen[0]["unfinished_fix"]) == ("Links", machine.LINKS_FIX)
 
 
 def test_slurm_tasks_that_are_not_ranks_are_named(tmp_path, monkeypatch):
@@ -273,9 +273,9 @@ def test_the_timing_counts_the_arithmetic_that_torch_counts(monkeypatch):
             work()
         return counter.get_total_flops()
 
-    monkeypatch.setattr(speed, "seconds_for", flops_of)
-    shape = speed.Shape(hidden=512, inner=1376, heads=4, blocks=8, length=4)
-    figures = speed._measure(shape, torch.device("cpu"), torch.float32)
+    monkeypatch.setattr(kernels, "seconds_for", flops_of)
+    shape = kernels.Shape(hidden=512, inner=1376, heads=4, blocks=8, length=4)
+    figures = kernels._measure(shape, torch.device("cpu"), torch.float32)
     assert figures["matrix_flops"] == 1 and figures["share_of_matrix_rate"] == pytest.approx(1, abs=0.02)
     assert 1 / figures["tokens_per_second"] == pytest.approx(8 * shape.block_flops, rel=0.02)
 
