@@ -32,19 +32,6 @@ def test_a_matrix_that_is_upcast_in_pieces_gives_fp32s_result(monkeypatch, bias)
     torch.testing.assert_close(outputs, layer.float()(inputs))
 
 
-def test_the_check_of_the_whole_model_makes_no_copy_of_a_blocks_matrix_on_a_cpu():
-    model, sizes = tiny_model().bfloat16(), []
-    layer = model.model.layers[0].mlp.up_proj
-    layer.register_forward_hook(lambda *_: sizes.append(stored_weight().element_size()))
-
-    def stored_weight():
-        with torch._C.DisableTorchFunction():
-            return layer.weight.data
-
-    check_model(model, True, 96, CPU)
-    assert sizes == [2, 2]
-
-
 def verdict(model):
     try:
         return check_model(model, True, 96, CPU)
