@@ -19,7 +19,6 @@ from ..kernels.loss import Logits, plain_loss
 from ..kernels.recurrent import recurrent_layers, without_libraries
 from ..kernels.replacing import forwards_replaced
 from ..kernels.spans import FORK_STEP
-from ..loading.lending import OneWeightAtATime
 from ..objective import ForwardMode, Objective, body_of, router_loss, wants_router_loss
 from .agreement import Disagreement, agree
 
@@ -151,11 +150,7 @@ def _in_fp32(model: Any, device: torch.device) -> Iterator[None]:
     tensors |= {module: [*module.parameters(False), *module.buffers(False)] for module in outside}
     stored = {tensor: tensor.data for own in tensors.values() for tensor in own}
     staying = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-    # On a CPU, whole copies of the blocks' matrices would be most of the check, so those are upcast as they are used.
-    matrices = {module.weight for module in inside if type(module) is nn.Linear} if device.type == "cpu" else set()
-    lent = {matrix for matrix in matrices - staying if matrix.dtype != torch.float32}
-    unhooked = staying | lent
-    tensors = {module: [tensor for tensor in own if tensor not in unhooked] for module, own in tensors.items()}
+    tensors = {module: [tensor for tensor in own if tensor not in staying] for module, own in tensors.items()}
     # A table with a row for each token and layer can be half of a model, so only the rows that it gives are widened.
     largest = max(weight.numel() for weight in staying)
     tables = [module for module in outside if isinstance(module, nn.Embedding) and module.weight.numel() > largest]
@@ -177,6 +172,4 @@ def _in_fp32(model: Any, device: torch.device) -> Iterator[None]:
             stack.enter_context(module.register_forward_hook(partial(put_back, own)))
         for table in tables:
             stack.enter_context(table.register_forward_hook(lambda _, __, rows: rows.float()))
-        if lent:
-            stack.enter_context(OneWeightAtATime(lent, torch.float32, device))
         yield

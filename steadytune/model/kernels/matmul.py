@@ -1,13 +1,9 @@
 """The matmul that all kernels use. It covers the dtypes that torch is slow at on a CPU, or lacks there."""
 
-import threading
 from functools import cache
 from typing import Any
 
 import torch
-
-_BLOCK = 1 << 22  # Elements of a 16-bit weight to widen at a time.
-_scratch = threading.local()
 
 
 @cache
@@ -35,32 +31,19 @@ def matmul(
     `out` may be fp32 for 16-bit matrices. `add` is a bias, or `out` itself.
     """
     out = left.new_empty(len(left), right.shape[1]) if out is None else out
-    if left.device.type != "cpu" or (out.dtype == left.dtype and has_native(left.dtype)):
-        if out.dtype != left.dtype and not _sums_into_fp32(left.device, left.dtype):
-            return matmul(left.float(), right.float(), out, add, scale)
-        out_dtype: dict[str, Any] = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
-        if add is None and scale == 1:
-            return torch.mm(left, right, **out_dtype, out=out)
-        start, beta = (out, 0) if add is None else (add, 1)
-        return torch.addmm(start, left, right, **out_dtype, beta=beta, alpha=scale, out=out)
-    wide, columns = left.float(), max(_BLOCK // max(len(right), len(left), 1), 256)
-    for first in range(0, right.shape[1], columns):
-        part = slice(first, first + columns)
-        target, addend = out[:, part], None if add is None else add[..., part].float()
-        if out.dtype == torch.float32:
-            matmul(wide, _widened(right[:, part]), target, addend, scale)
-        else:
-            target.copy_(matmul(wide, _widened(right[:, part]), None, addend, scale))
-    return out
-
-
-def _widened(block: torch.Tensor) -> torch.Tensor:
-    """Valid until the next call. A new tensor each time fragments glibc's heap, by 9 GB in a step of a 7B model."""
-    if block.stride(0) < block.stride(1):
-        return _widened(block.t()).t()  # Copy in the order of memory.
-    if len(getattr(_scratch, "values", ())) < block.numel():
-        _scratch.values = torch.empty(block.numel())
-    return _scratch.values[: block.numel()].view(block.shape).copy_(block)
+    if left.device.type == "cpu":
+        upcast = out.dtype != left.dtype or not has_native(left.dtype)
+    else:
+        upcast = out.dtype != left.dtype and not _sums_into_fp32(left.device, left.dtype)
+    if upcast:
+        left, right, add = left.float(), right.float(), None if add is None else add.float()
+        if out.dtype != torch.float32:
+            return out.copy_(matmul(left, right, None, add, scale))
+    out_dtype: dict[str, Any] = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
+    if add is None and scale == 1:
+        return torch.mm(left, right, **out_dtype, out=out)
+    start, beta = (out, 0) if add is None else (add, 1)
+    return torch.addmm(start, left, right, **out_dtype, beta=beta, alpha=scale, out=out)
 
 
 def compute_dtype(weight: torch.Tensor) -> torch.dtype:

@@ -7,14 +7,16 @@ FP8_LARGEST = 448.0  # Of float8_e4m3fn.
 
 
 def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, epsilon: float, dtype: torch.dtype) -> torch.Tensor:
+    inputs = inputs.float()
     return (inputs * (inputs.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight).to(dtype)
 
 
 def rotary(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
-    """Turns the first `width` columns of (positions, heads, head size), by angles of (positions, width)."""
-    turning, rest = heads.tensor_split([cosines.shape[1]], dim=-1)
-    low, high = turning.chunk(2, dim=-1)
-    return torch.cat([turning * cosines[:, None] + torch.cat([-high, low], dim=-1) * sines[:, None], rest], dim=-1)
+    """Apply RoPE to the first `width` columns of (positions, heads, head size), with angles of (positions, width)."""
+    rotated, rest = heads.tensor_split([cosines.shape[1]], dim=-1)
+    low, high = rotated.chunk(2, dim=-1)
+    rotated = rotated * cosines[:, None] + torch.cat([-high, low], dim=-1) * sines[:, None]
+    return torch.cat([rotated.to(heads.dtype), rest], dim=-1)
 
 
 def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:

@@ -1,78 +1,17 @@
-"""What triton_kernels.py does, in torch's own operations for CPUs. They work in place, and keep only their inputs."""
+"""The fused kernels on a CPU: `plain_kernels`, saving only their inputs for the backward pass, as Triton's do.
+
+The memory estimate counts on that.
+"""
 
 from functools import partial
-from typing import Any
 
-import torch
-import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
+from . import plain_kernels
 
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, weight: torch.Tensor, epsilon: float, dtype: torch.dtype) -> torch.Tensor:
-        length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = (length.square() / rows.shape[-1] + epsilon).rsqrt()
-        ctx.save_for_backward(rows, weight, scale)
-        return (rows * scale).mul_(weight).to(dtype)
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
-    @staticmethod
-    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        rows, weight, scale = ctx.saved_tensors
-        weight, unit = weight.float(), rows * scale
-        both = unit * upstream[0]
-        d_weight = both.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        along = both.matmul(weight).unsqueeze(-1) / len(weight)
-        return unit.mul_(-along).addcmul_(upstream[0], weight).mul_(scale), d_weight, None, None
-
-
-def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, epsilon: float, dtype: torch.dtype) -> torch.Tensor:
-    return _Norm.apply(inputs, weight, epsilon, dtype)
-
-
-def _rotated(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
-    width, half = cosines.shape[-1], cosines.shape[-1] // 2
-    outputs = heads * F.pad(cosines, (0, heads.shape[-1] - width), value=1.0)
-    outputs[..., :half].addcmul_(heads[..., half:width], sines[..., :half], value=-1)
-    outputs[..., half:width].addcmul_(heads[..., :half], sines[..., half:])
-    return outputs.to(heads.dtype)
-
-
-class Rotation(torch.autograd.Function):
-    """The gradient of a rotation is another, so one function `rotated` serves both passes."""
-
-    @staticmethod
-    def forward(ctx: Any, rotated: Any, heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> Any:
-        ctx.save_for_backward(cosines, sines)
-        ctx.rotated = rotated
-        return rotated(heads, cosines, sines)
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        cosines, sines = ctx.saved_tensors
-        return None, ctx.rotated(upstream[0], cosines, -sines.roll(sines.shape[-1] // 2, -1)), None, None
-
-
-def rotary(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
-    return Rotation.apply(_rotated, heads, cosines[:, None].float(), sines[:, None].float())
-
-
-class _Gated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: torch.Tensor, up: torch.Tensor, activation: Any, backward: Any) -> torch.Tensor:
-        ctx.save_for_backward(gate, up)
-        ctx.functions = activation, backward
-        return activation(gate).mul_(up)
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (gate, up), (activation, backward) = ctx.saved_tensors, ctx.functions
-        return backward(upstream[0], gate).mul_(up), activation(gate).mul_(upstream[0]), None, None
-
-
-def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    return _Gated.apply(gate, up, F.silu, torch.ops.aten.silu_backward)
-
-
-def geglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    functions = (partial(each, approximate="tanh") for each in (F.gelu, torch.ops.aten.gelu_backward))
-    return _Gated.apply(gate, up, *functions)
+rms_norm = partial(_recomputed, plain_kernels.rms_norm)
+swiglu = partial(_recomputed, plain_kernels.swiglu)
+geglu = partial(_recomputed, plain_kernels.geglu)
+rotary = plain_kernels.rotary  # It saves only the angles as it is.

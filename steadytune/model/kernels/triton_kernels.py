@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 
 from .plain_kernels import FP8_LARGEST
-from .torch_kernels import Rotation
 
 _TILE = 4096  # Elements that one program takes at a time.
 _NORM_PROGRAMS = 512  # Each sums the weight's gradient over its own rows.
@@ -135,8 +134,22 @@ def _rotated(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) ->
     return outputs
 
 
+class _Rotary(torch.autograd.Function):
+    """The gradient of a rotation is the opposite rotation, so one kernel serves both passes."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(cosines, sines)
+        return _rotated(heads, cosines, sines)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        cosines, sines = ctx.saved_tensors
+        return _rotated(upstream[0], cosines, -sines.roll(sines.shape[-1] // 2, -1)), None, None
+
+
 def rotary(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
-    return Rotation.apply(_rotated, heads, cosines.contiguous(), sines.contiguous())
+    return _Rotary.apply(heads, cosines.contiguous(), sines.contiguous())
 
 
 @triton.jit
@@ -256,10 +269,8 @@ def _quantize_rows(
 
 def quantize_rows(rows: torch.Tensor, column_scales: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     """As in plain_kernels. torch.compile would read a wide row twice."""
-    values, scales = (
-        torch.empty_like(rows, dtype=torch.float8_e4m3fn),
-        rows.new_empty(len(rows), 1, dtype=torch.float32),
-    )
+    values = torch.empty_like(rows, dtype=torch.float8_e4m3fn)
+    scales = rows.new_empty(len(rows), 1, dtype=torch.float32)
     width, columns = rows.shape[1], triton.next_power_of_2(rows.shape[1])
     warps = min(max(columns // 1024, 4), 32)
     _quantize_rows[(len(rows),)](rows, column_scales, values, scales, FP8_LARGEST, width, columns, num_warps=warps)

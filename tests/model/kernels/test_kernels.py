@@ -232,7 +232,6 @@ def test_the_loss_pads_its_products_and_makes_one_tensor_of_the_heads_size(monke
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_emulated_16_bit_products_are_those_of_torch(monkeypatch, dtype):
     monkeypatch.setattr(matmul, "has_native", lambda dtype: dtype == torch.float32)
-    monkeypatch.setattr(matmul, "_BLOCK", 1)
     torch.manual_seed(0)
     layer, inputs = torch.nn.Linear(300, 600), torch.randn(2, 5, 300, requires_grad=True)
 
