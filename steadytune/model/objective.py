@@ -24,6 +24,7 @@ from .kernels.replacing import forwards_replaced
 from .parameters import ADAPTER, trains_in_full
 
 _PRIME = 2**31 - 1
+_Metric = Callable[..., torch.Tensor]  # One of the losses or scores in kernels/loss.py.
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,6 @@ class Neftune:
         uniform = (slopes * columns).add_(offsets).remainder_(_PRIME).float().div_(_PRIME)
         bound = self.alpha / math.sqrt(length * width)
         return uniform.mul_(2 * bound).sub_(bound).to(example.dtype)
-
-
-Measure = Callable[..., torch.Tensor]  # One of the losses or scores in kernels/loss.py.
 
 
 @dataclass(frozen=True)
@@ -152,7 +150,7 @@ class Objective(nn.Module):
 
         return self.inner.get_input_embeddings().register_forward_hook(add)
 
-    def _run(self, pack: Pack, chunked: Measure, plain: Measure) -> tuple[torch.Tensor, Any]:
+    def _run(self, pack: Pack, chunked: _Metric, plain: _Metric) -> tuple[torch.Tensor, Any]:
         """`chunked` of the last hidden states and the head, or else `plain` of the logits; and the model's outputs."""
         model = self.inner
         inputs: dict[str, Any] = {"input_ids": pack.input_ids[None], "use_cache": False}
@@ -223,7 +221,7 @@ def _parts_of(head: Any) -> tuple[Any, Any]:
 
 
 def _through_head(
-    head: Any, hidden: torch.Tensor, pack: Pack, transform: Logits, chunked: Measure, plain: Measure
+    head: Any, hidden: torch.Tensor, pack: Pack, transform: Logits, chunked: _Metric, plain: _Metric
 ) -> torch.Tensor:
     if not can_chunk(head):
         return plain(transform(head(hidden)), pack.targets, pack.counts)

@@ -6,7 +6,6 @@ The gradient stays fp32, so accumulation and clipping are exact. An update decod
 takes AdamW's step on it, and encodes it again. On a GPU that is one compiled kernel.
 """
 
-import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -18,12 +17,20 @@ from torch import nn
 
 from ..config.hardware import Precision
 from ..distributed.world import World
-from ..model.checks.agreement import agree, problem_on_any_rank
+from ..model.checks.agreement import agree, passes
 from ..model.kernels.compiling import compiled
 from ..schedule import Plan
 from ..state import KINDS, Encoding, Kind, Slice, zeros
 from .optimizer import Cost, Local, Optimizer, decays
 
+PIECE = {"cpu": 1 << 18, "cuda": 1 << 24}  # Elements. A CPU gains from its cache, and a GPU from fewer launches.
+_COMPILED_PIECE = 1 << 26
+_BLOCK = 128
+_SHORTEST_ROW = 16  # With shorter rows, as norms and biases have, a block's scale would save little.
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+_BELOW_ONE = 1 - 2**-24  # The last fp32 number before 1.
+_CHECKED_BLOCKS = 1000
+_CODE_ROUNDING = 0.02  # A compiled kernel rounds its last bit otherwise, which moves a few values by one code.
 _QUIET_NAN = 0x7FC00000
 # A block whose values are all below this is dropped. It is far below Adam's epsilon, and the smaller codes of such a
 # block would be subnormal numbers, which lack the digits to encode back.
@@ -80,30 +87,20 @@ class ScaledBlocks(Encoding):
         return zeros((blocks, block), self.dtype, device), zeros((blocks, 1), torch.float32, device)
 
 
-def block_size(shape: torch.Size, least: int) -> int:
-    """The smallest part of a row that divides it and has `least` elements, or else the row.
-
-    FSDP2 shards between rows, so such blocks are the same on any number of ranks.
-    """
-    row = math.prod(shape[1:])
-    return next((size for size in range(least, row) if row % size == 0), row)
-
-
-logger = logging.getLogger(__name__)
-
-PIECE = {"cpu": 1 << 18, "cuda": 1 << 24}  # Elements. A CPU gains from its cache, and a GPU from fewer launches.
-_COMPILED_PIECE = 1 << 26
-_BLOCK = 128
-_SHORTEST_ROW = 16  # With shorter rows, as norms and biases have, a block's scale would save little.
 _MOMENTS: dict[Kind, ScaledBlocks] = {
     "exp_avg": ScaledBlocks(torch.int8, square_roots=2),
     # The update is divided by its root, so it is never rounded below 2e-10 of its block's largest.
     "exp_avg_sq": ScaledBlocks(torch.uint8, square_roots=3, least_code=16),
 }
-_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
-_BELOW_ONE = 1 - 2**-24  # The last fp32 number before 1.
-_CHECKED_BLOCKS = 1000
-_CODE_ROUNDING = 0.02  # A compiled kernel rounds its last bit otherwise, which moves a few values by one code.
+
+
+def _block_size(shape: torch.Size) -> int:
+    """Return the smallest divisor of a parameter's row length that is at least `_BLOCK`, or else that length.
+
+    FSDP2 shards between rows, so such blocks are the same on any number of ranks.
+    """
+    row = math.prod(shape[1:])
+    return next((size for size in range(_BLOCK, row) if row % size == 0), row)
 
 
 class _Numbers(NamedTuple):
@@ -132,7 +129,7 @@ class LeanAdamW(Optimizer):
             start, rows = local(parameter)
             if parameter.dtype == torch.bfloat16:
                 self._remainders[name] = zeros([rows.numel()], torch.int8, rows.device)
-            block = block_size(parameter.shape, _BLOCK)
+            block = _block_size(parameter.shape)
             for kind, encoding in _MOMENTS.items():
                 if block < _SHORTEST_ROW:
                     moment = Slice(name, start, (rows.new_zeros(rows.numel(), dtype=torch.float32),))
@@ -186,9 +183,7 @@ class LeanAdamW(Optimizer):
 
     def compile(self, world: World) -> None:
         kernel = compiled(update)
-        if problem := problem_on_any_rank(partial(self._check, kernel), world):
-            logger.warning("Not using the compiled update of the lean optimizer: %s.", problem)
-        else:
+        if passes("the compiled update of the lean optimizer", partial(self._check, kernel), world):
             self._compiled = kernel
 
     def _check(self, kernel: Callable[..., None]) -> None:

@@ -5,8 +5,7 @@ Compares a kernel's outputs and gradients with the plain code's, on random tenso
 
 import copy
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,9 @@ from ...errors import one_line
 from ..families.recurrent import DECAY
 
 logger = logging.getLogger(__name__)
+
+_TF32_ROUNDING = 3e-3  # TF32, if it is on, magnifies the last bits in which two fp32 computations differ.
+_GRADIENT_SAMPLE = 1 << 20  # Elements of each weight's gradient. The whole of a 7B MLP's would take gigabytes.
 
 
 class Disagreement(Exception):
@@ -52,19 +54,11 @@ def problem_on_any_rank(check: Callable[[], None], world: World) -> str | None:
     return next((each for each in world.gather(problem) if each), None)
 
 
-def passing_kernels(names: Iterable[str], check: Callable[[str], None], world: World) -> frozenset[str]:
-    """The named kernels whose check passes on every rank. Each of the others gets a warning."""
-    passing = set()
-    for name in names:
-        if problem := problem_on_any_rank(partial(check, name), world):
-            logger.warning("Not using the fused %s kernel: %s.", name, problem)
-        else:
-            passing.add(name)
-    return frozenset(passing)
-
-
-_TF32_ROUNDING = 3e-3  # TF32, if it is on, magnifies the last bits in which two fp32 computations differ.
-_GRADIENT_SAMPLE = 1 << 20  # Elements of each weight's gradient. The whole of a 7B MLP's would take gigabytes.
+def passes(name: str, check: Callable[[], None], world: World) -> bool:
+    """Return whether `check` passes on every rank. If not, warn that `name` is not used, and why."""
+    if problem := problem_on_any_rank(check, world):
+        logger.warning("Not using %s: %s.", name, problem)
+    return not problem
 
 
 class Trial:

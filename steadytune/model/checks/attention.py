@@ -10,20 +10,9 @@ import torch
 from ...data.batching.pack import Pack, make_pack
 from ...data.examples import Example
 from ...distributed.world import World
-from ..kernels.attention import (
-    Call,
-    Kernel,
-    attend,
-    flash,
-    per_segment,
-    per_segment_name,
-    reference,
-    suits_cudnn,
-    takes,
-    torch_varlen,
-)
+from ..kernels.attention import Call, Kernel, attend, flash, per_segment, reference, suits_cudnn, takes, torch_varlen
 from ..kernels.cuda_attention import CUDNN, LONG, attend_long_alone
-from .agreement import agree, pack_with_shared_prefix, problem_on_any_rank, rounding
+from .agreement import agree, pack_with_shared_prefix, passes, rounding
 
 logger = logging.getLogger(__name__)
 
@@ -42,22 +31,28 @@ def choose_kernel(prefer_flash: bool, calls: list[Call], world: World, dtype: to
 
 
 def first_sound(candidates: dict[str, Kernel], calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
-    """The first kernel that passes on every rank's device, for the calls that it takes. `per_segment` has the rest."""
-
-    def check(kernel: Kernel, taken: list[Call]) -> None:
-        for call in taken:
-            check_kernel(kernel, call, world.device, dtype)
-
+    """Return the first candidate that passes its check on every rank, or else `per_segment`. Log what will run."""
     for name, kernel in candidates.items():
-        if not (taken := [call for call in calls if takes(kernel, call)]):
-            continue
-        if problem := problem_on_any_rank(partial(check, kernel, taken), world):
-            logger.warning("Not using %s: %s.", name, problem)
-            continue
-        _name_kernels([name if call in taken else per_segment_name(call) for call in calls])
-        return kernel
-    _name_kernels([per_segment_name(call) for call in calls])
+        taken = [call for call in calls if takes(kernel, call)]
+        if taken and passes(name, partial(_check_calls, kernel, taken, world.device, dtype), world):
+            _log_kernels([name if call in taken else _fallback_name(call) for call in calls])
+            return kernel
+    _log_kernels([_fallback_name(call) for call in calls])
     return per_segment
+
+
+def _check_calls(kernel: Kernel, calls: list[Call], device: torch.device, dtype: torch.dtype) -> None:
+    for call in calls:
+        check_kernel(kernel, call, device, dtype)
+
+
+def _fallback_name(call: Call) -> str:
+    """Return the log's words for how `per_segment` computes this layer."""
+    return "plain matmuls, in blocks" if call.options.softcap else "torch's SDPA, an example at a time"
+
+
+def _log_kernels(names: list[str]) -> None:
+    logger.info("Attention runs on %s.", ", and in other layers on ".join(dict.fromkeys(names)))
 
 
 def reads_only_tensors(kernel: Kernel, calls: list[Call]) -> bool:
@@ -75,14 +70,7 @@ def sound_cudnn(kernel: Kernel, calls: list[Call], world: World, dtype: torch.dt
         for call in served:
             check_kernel(partial(attend_long_alone, kernel), call, world.device, dtype, pack)
 
-    if served and (problem := problem_on_any_rank(check, world)):
-        logger.warning("Not using %s: %s.", CUDNN, problem)
-        return frozenset()
-    return frozenset([CUDNN] if served else [])
-
-
-def _name_kernels(names: list[str]) -> None:
-    logger.info("Attention runs on %s.", ", and in other layers on ".join(dict.fromkeys(names)))
+    return frozenset([CUDNN] if served and passes(CUDNN, check, world) else [])
 
 
 def check_kernel(
@@ -94,17 +82,15 @@ def check_kernel(
     options = call.options._replace(dropout=0.0, window=call.options.window and min(call.options.window, 9))
     generator = torch.Generator().manual_seed(0)
     shapes = [(call.heads, call.head_size), (call.key_heads, call.head_size), (call.key_heads, call.value_size)]
-    *inputs, target = (
-        torch.randn(len(pack.input_ids), *shape, generator=generator).to(device, dtype)
-        for shape in [*shapes, (call.heads, call.value_size)]
-    )
-
+    shapes.append((call.heads, call.value_size))  # Of a target for the output.
+    positions = len(pack.input_ids)
+    *inputs, target = (torch.randn(positions, *shape, generator=generator).to(device, dtype) for shape in shapes)
     if call.has_sinks:
         inputs.append(3 * torch.randn(call.heads, generator=generator).to(device))
 
     def run(candidate: Kernel) -> list[torch.Tensor]:
         query, key, value, *sinks = (each.clone().requires_grad_() for each in inputs)
-        output = attend(partial(candidate, sinks=sinks[0]) if sinks else candidate, query, key, value, pack, options)
+        output = attend(candidate, query, key, value, pack, options._replace(sinks=sinks[0] if sinks else None))
         loss = (output.float() - target).square().sum()
         return [output.detach(), loss.detach(), *torch.autograd.grad(loss, (query, key, value, *sinks))]
 

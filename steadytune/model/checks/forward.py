@@ -12,10 +12,7 @@ from ...distributed.world import World
 from ...errors import UserError, one_line
 from ..families.recurrent import DECAY
 from ..families.wrappers import language_model
-from ..kernels.attention import (
-    Call,
-    per_segment,
-)
+from ..kernels.attention import Call, per_segment
 from ..kernels.cuda_attention import LONG, is_faster_on
 from ..kernels.forms import arguments_of
 from ..kernels.recurrent import libraries_of, recurrent_layers
@@ -24,9 +21,7 @@ from ..objective import ForwardMode, Neftune, body_of, can_chunk, wants_router_l
 from ..parameters import DTYPES
 from .agreement import Disagreement, problem_on_any_rank
 from .attention import choose_kernel, reads_only_tensors, sound_cudnn
-from .fusion import kernels_of, sound_kernels
-from .linear import check_fp8
-from .recurrent import installed_libraries, sound_libraries
+from .fusion import check_fp8, kernels_of, sound_kernels
 from .whole_model import check_causal, check_head, check_model, check_settings
 
 logger = logging.getLogger(__name__)
@@ -77,12 +72,13 @@ def choose_forward_mode(model: Any, config: Config, packing: Packing, world: Wor
     calls, dtype = packing.calls or [], DTYPES[config.precision]
     packed, chunked = packing.calls is not None, packing.chunked and can_chunk(model.get_output_embeddings())
     kernel = choose_kernel(config.flash_attn, calls, world, dtype) if calls else per_segment
-    kernels = sound_kernels(model, _wanted_kernels(model, config, world.device, chunked), world, dtype)
-    kernels |= sound_libraries(model, _wanted_libraries(model, config, world.device, packed), world, dtype)
+    wanted = kernels_of(model, world.device, chunked, packed) if config.fused_kernels else []
+    kernels = sound_kernels(model, wanted, world, dtype)
     if config.fused_kernels and packing.longest >= LONG and is_faster_on(world.device):
         kernels |= sound_cudnn(kernel, calls, world, dtype)
-    if config.fp8_base:
-        _require_fp8(model, world, dtype)
+    # FP8 changes the result, so a run that asks for it does not go on without.
+    if config.fp8_base and (problem := problem_on_any_rank(partial(check_fp8, world.device, dtype), world)):
+        raise UserError(f"--fp8_base cannot run on this device: {problem}. Leave the flag out.", on_every_rank=True)
     return ForwardMode(
         packed=packed,
         share=packing.share,
@@ -98,20 +94,6 @@ def choose_forward_mode(model: Any, config: Config, packing: Packing, world: Wor
 def _keeps_to_tensors(model: Any, config: Config) -> bool:
     """Whether nothing outside attention goes through a pack's examples one by one."""
     return not (config.neftune_noise_alpha or wants_router_loss(model.config) or recurrent_layers(model))
-
-
-def _require_fp8(model: Any, world: World, dtype: torch.dtype) -> None:
-    """FP8 changes the result, so a run that asks for it does not go on without."""
-    if problem := problem_on_any_rank(partial(check_fp8, world.device, dtype), world):
-        raise UserError(f"--fp8_base cannot run on this device: {problem}. Leave the flag out.", on_every_rank=True)
-
-
-def _wanted_kernels(model: Any, config: Config, device: torch.device, chunked: bool) -> list[str]:
-    return kernels_of(model, device, chunked) if config.fused_kernels else []
-
-
-def _wanted_libraries(model: Any, config: Config, device: torch.device, packed: bool) -> list[str]:
-    return installed_libraries(model, device) if config.fused_kernels and packed else []
 
 
 def _require_causal(model: Any, device: torch.device) -> None:
@@ -140,7 +122,7 @@ def expected_forward_mode(
     has_plain_logits = isinstance(head, nn.Linear) and not any(child.state_dict() for child in others)
     packed = has_plain_logits and _looks_packable(base, longest)
     chunked = has_plain_logits and can_chunk(model.get_output_embeddings())
-    kernels = _wanted_kernels(model, config, device, chunked) + _wanted_libraries(model, config, device, packed)
+    kernels = kernels_of(model, device, chunked, packed) if config.fused_kernels else []
     return ForwardMode(
         packed=packed,
         share=packed and config.share_prefixes and not _why_not_share(base, config),

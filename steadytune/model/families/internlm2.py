@@ -40,6 +40,11 @@ LAYER_NAMES = {  # The layers that each published layer becomes.
     "w3": ("up_proj",),
     "w2": ("down_proj",),
 }
+_WORD_MARK = "▁"
+_NAMED_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+_SPECIAL = {"special": True, "normalized": False, "lstrip": False, "rstrip": False, "single_word": False}
+
+FindFile = Callable[[str], Path | None]  # Gives the path of one of the model's files, if it has that file.
 
 
 def convert_config(raw: Mapping[str, Any]) -> Any:
@@ -69,17 +74,10 @@ def convert_weights(stored: Mapping[str, torch.Tensor], config: Any) -> dict[str
     return weights
 
 
-FindFile = Callable[[str], Path | None]
-
-_WORD_MARK = "▁"
-_NAMED_TOKENS = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
-_SPECIAL = {"special": True, "normalized": False, "lstrip": False, "rstrip": False, "single_word": False}
-
-
 def has_tokenizer(find: FindFile) -> bool:
     """`find` gives the path of one of the model's files, if it has that file."""
     tokenizer_class = _read_json(find, "tokenizer_config.json").get("tokenizer_class") or ""
-    return tokenizer_class.startswith("InternLM2") or _read_json(find, "config.json").get("model_type") == "internlm2"
+    return tokenizer_class.startswith("InternLM2") or _read_json(find, "config.json").get("model_type") == MODEL_TYPE
 
 
 def load_tokenizer(find: FindFile) -> Any:

@@ -32,9 +32,10 @@ class Options(NamedTuple):
     window: int | None = None  # How many keys a query sees, its own included.
     softcap: float | None = None
     dropout: float = 0.0
+    sinks: torch.Tensor | None = None  # (heads,): learned logits that take part in the softmax and bring no value.
 
 
-Kernel = Callable[..., torch.Tensor]  # Of queries, keys, values, a pack and options. Some take `sinks` too.
+Kernel = Callable[..., torch.Tensor]  # Takes queries, keys, values, a pack and options.
 
 
 class Call(NamedTuple):
@@ -42,7 +43,7 @@ class Call(NamedTuple):
     key_heads: int
     head_size: int
     value_size: int
-    options: Options
+    options: Options  # Without the sinks themselves.
     has_sinks: bool = False
 
 
@@ -73,39 +74,28 @@ def _segments(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack:
 
 
 def reference(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    pack: Pack,
-    options: Options,
-    sinks: torch.Tensor | None = None,
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack, options: Options
 ) -> torch.Tensor:
     """Plain arithmetic in fp32."""
     outputs = []
     with torch.autocast(query.device.type, enabled=False):
         for q, k, v in _segments(query.float(), key.float(), value.float(), pack):
             mask = _mask(q.shape[1], k.shape[1], options.window, q)
-            outputs.append(_plain(q, k, v, mask, options, sinks).transpose(0, 1))
+            outputs.append(_plain(q, k, v, mask, options).transpose(0, 1))
     return torch.cat(outputs).to(value.dtype)
 
 
-def _plain(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor,
-    options: Options,
-    sinks: torch.Tensor | None = None,
-) -> torch.Tensor:
+def _plain(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, options: Options) -> torch.Tensor:
     """Of (heads, positions, head size). The queries of the heads that have one key head go through one product."""
     scores = (q.reshape(len(k), -1, q.shape[-1]) @ k.mT).view(len(q), *mask.shape).float() * options.scale
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
     scores = scores + mask
-    if sinks is None:
+    if options.sinks is None:
         weights = scores.softmax(-1)
     else:
-        weights = (scores - torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks[:, None, None])).exp()
+        log_sums = torch.logaddexp(scores.logsumexp(-1, keepdim=True), options.sinks[:, None, None])
+        weights = (scores - log_sums).exp()
     weights = F.dropout(weights, options.dropout).to(v.dtype)
     return (weights.view(len(k), -1, k.shape[1]) @ v).view(*q.shape[:2], -1)
 
@@ -121,17 +111,18 @@ def _sdpa(
 
 
 def _with_sinks(
-    sinks: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, options: Options
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, options: Options
 ) -> torch.Tensor:
     """Each head has a learned logit that takes part in the softmax and brings no value.
 
     SDPA has no such argument, so the sink becomes one more key, which every query sees. The heads gain dimensions that
     are zero, except that in the first of them the queries hold the sink's logit and the new key holds 1.
     """
+    assert options.sinks is not None
     if options.softcap:
         raise NotImplementedError("attention sinks together with soft-capping")
     key_size, value_size = k.shape[-1], v.shape[-1]
-    logits = (sinks.float() / options.scale).to(q.dtype)[:, None, None].expand(-1, q.shape[1], 1)
+    logits = (options.sinks.float() / options.scale).to(q.dtype)[:, None, None].expand(-1, q.shape[1], 1)
     q = F.pad(torch.cat([q, logits], dim=-1), (0, _ALIGNMENT - 1))
     k, v = (F.pad(each, (0, _ALIGNMENT, 0, 1)) for each in (k, v))
     k[:, -1, key_size] = 1
@@ -139,18 +130,13 @@ def _with_sinks(
 
 
 def per_segment(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    pack: Pack,
-    options: Options,
-    sinks: torch.Tensor | None = None,
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack, options: Options
 ) -> torch.Tensor:
     """Each segment by itself, on any device and for any options, in memory that is linear in its length."""
     dtype, on_cpu = value.dtype, query.device.type == "cpu"
     if on_cpu:  # 16-bit SDPA is several times slower there, above all in the backward pass.
         query, key, value = query.float(), key.float(), value.float()
-    function: Any = partial(_with_sinks, sinks) if sinks is not None else _plain if options.softcap else _sdpa
+    function = _with_sinks if options.sinks is not None else _plain if options.softcap else _sdpa
     # For these a CPU's SDPA, like plain arithmetic, keeps every score for the backward pass.
     keeps_scores = bool(options.softcap or (on_cpu and (options.dropout or key.shape[-1] != value.shape[-1])))
     outputs = []
@@ -160,8 +146,8 @@ def per_segment(
             window = options.window if options.window and options.window < keys else None
             if keeps_scores:
                 output = _in_blocks(function, q, k, v, options, _QUERY_BLOCK // 4)
-            elif queries == keys and not window and sinks is None:  # SDPA's own causal mask is aligned at the top left.
-                output = _sdpa(q, k, v, None, options)
+            elif queries == keys and not window and options.sinks is None:
+                output = _sdpa(q, k, v, None, options)  # SDPA's own causal mask is aligned at the top left.
             elif queries > _QUERY_BLOCK:
                 output = _in_blocks(function, q, k, v, options, _QUERY_BLOCK)
             else:
@@ -170,10 +156,6 @@ def per_segment(
                 output = function(q, k, v, pack.masks[queries, keys, window], options)
             outputs.append(output.transpose(0, 1))
     return torch.cat(outputs).to(dtype)
-
-
-def per_segment_name(call: Call) -> str:
-    return "plain matrix products, in blocks" if call.options.softcap else "torch's SDPA, an example at a time"
 
 
 def _in_blocks(
@@ -227,22 +209,16 @@ def flash(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pac
 
 
 def torch_varlen(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    pack: Pack,
-    options: Options,
-    sinks: torch.Tensor | None = None,
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, pack: Pack, options: Options
 ) -> torch.Tensor:
     """torch's variable-length kernel, for 16-bit tensors on a GPU."""
     from torch.nn.attention.varlen import varlen_attn
 
-    if sinks is not None:
-        return SinkAttention.apply(query, key, value, sinks, _lengths(pack), options.scale, options.window)
+    if options.sinks is not None:
+        return SinkAttention.apply(query, key, value, options.sinks, _lengths(pack), options.scale, options.window)
     window = (options.window - 1 if options.window else -1, 0)
-    output: Any = varlen_attn(
-        query, key, value, *_lengths(pack), scale=options.scale, window_size=window, **_grouped_heads(varlen_attn)
-    )
+    settings = {"scale": options.scale, "window_size": window, **_grouped_heads(varlen_attn)}
+    output: Any = varlen_attn(query, key, value, *_lengths(pack), **settings)
     return output
 
 
@@ -318,13 +294,11 @@ def _attention(
         rate = getattr(module, "attention_dropout", 0.0)
         packed.calls.append(call._replace(options=options._replace(dropout=getattr(rate, "p", rate))))
     kernel = packed.kernel if takes(packed.kernel, call) else per_segment
-    if s_aux is not None:
-        kernel = partial(kernel, sinks=s_aux)
-    elif CUDNN in packed.fused and kernel is not per_segment and suits_cudnn(call) and long_segments(packed.pack):
+    if CUDNN in packed.fused and kernel is not per_segment and suits_cudnn(call) and long_segments(packed.pack):
         kernel = partial(attend_long_alone, kernel)
     # Under autocast the rotary embedding leaves queries and keys in fp32, and a 4-bit layer may leave values so too.
     query, key, value = (each.squeeze(0).transpose(0, 1).to(compute_dtype(value)) for each in (query, key, value))
-    return attend(kernel, query, key, value, packed.pack, options)[None], None
+    return attend(kernel, query, key, value, packed.pack, options._replace(sinks=s_aux))[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

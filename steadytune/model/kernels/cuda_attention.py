@@ -21,6 +21,8 @@ CUDNN = "cuDNN attention"  # Its name among the fused kernels.
 LONG = 2000  # Tokens. Shorter examples gain less than the time that cuDNN takes to plan for a new length.
 LARGEST_HEAD = 128
 
+Lengths = tuple[torch.Tensor, torch.Tensor, int, int]  # The queries' and keys' offsets, then their longest segments.
+
 
 def is_faster_on(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
@@ -76,9 +78,6 @@ def _attend_alone(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, s
         output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
     output = output.squeeze(0).transpose(0, 1)
     return output[:length] if padding else output
-
-
-Lengths = tuple[torch.Tensor, torch.Tensor, int, int]  # The queries' and keys' offsets, then their longest segments.
 
 
 class SinkAttention(torch.autograd.Function):

@@ -24,6 +24,9 @@ from .linear import rebuildable
 from .matmul import compute_dtype
 from .replacing import functions_of, refers_to, undecorated
 
+ROTARY_FUNCTION = "apply_rotary_pos_emb"
+_WIDTH = 16
+
 
 class Norm(NamedTuple):
     epsilon: float
@@ -87,10 +90,6 @@ class Rotary(NamedTuple):
 
 
 Form = Norm | Mlp | Rotary
-
-
-ROTARY_FUNCTION = "apply_rotary_pos_emb"
-_WIDTH = 16
 
 
 def form_of(module: nn.Module) -> Form | None:

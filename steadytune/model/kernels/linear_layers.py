@@ -10,8 +10,7 @@ from ..architecture import is_linear, linear_layers
 from ..families.wrappers import text_modules
 from ..lora.experts import router_modules
 from ..parameters import ADAPTER
-from . import fp8
-from .linear import Dense, embedding_forward, linear
+from .linear import FP8_ALIGNMENT, Dense, Fp8, embedding_forward, linear
 from .replacing import Forwards
 
 _STOCK_LAYERS = ("Linear", "Conv1D", "Linear4bit")  # Other subclasses may compute anything.
@@ -40,7 +39,7 @@ def fp8_layers(model: nn.Module) -> list[Any]:
     routers = set(router_modules(model).values())
     layers = [layer for name, layer in linear_layers(model).items() if is_plain(layer) and ".lora_" not in name]
     frozen = [layer for layer in layers if layer not in routers and not layer.weight.requires_grad]
-    return [layer for layer in frozen if not any(size % fp8.ALIGNMENT for size in layer.weight.shape)]
+    return [layer for layer in frozen if not any(size % FP8_ALIGNMENT for size in layer.weight.shape)]
 
 
 def forwards(model: nn.Module, fused: bool, in_fp8: bool, device: torch.device) -> Forwards:
@@ -53,7 +52,7 @@ def forwards(model: nn.Module, fused: bool, in_fp8: bool, device: torch.device) 
     if not fused:
         bases = {layer: base for layer, base in bases.items() if device.type == "cpu" and type(layer) is nn.Linear}
     if in_fp8:
-        bases |= {layer: fp8.Fp8(layer) for layer in fp8_layers(model)}
+        bases |= {layer: Fp8(layer) for layer in fp8_layers(model)}
     found: Forwards = {layer: partial(linear, base) for layer, base in bases.items()}
     if fused:
         adapted = [layer for layer in adapted_layers(model) if layer in modules]

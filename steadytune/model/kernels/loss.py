@@ -1,6 +1,5 @@
 """Cross-entropy through the output head, a chunk of positions at a time, so that no full table of logits exists."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,48 +47,61 @@ def _chunks(positions: int, weight: torch.Tensor, rows: int | None = None) -> li
     return [slice(start, start + rows) for start in range(0, positions, rows)]
 
 
-class _PaddedHead:
-    """The head's products, as if its vocabulary were filled up with rows of zeros to a multiple of `_ALIGNMENT`.
+class _Term:
+    """One term `inputs @ weight.T` of the logits: the head's, or its adapter's.
 
-    Only the last few rows are copied for that, since a padded copy of a large head would take a gigabyte.
+    It computes as if the vocabulary were padded with rows of zeros to a multiple of `_ALIGNMENT`. Only the last few
+    rows are copied for that, since a padded copy of a large head would take a gigabyte.
     """
 
-    def __init__(self, weight: torch.Tensor) -> None:
-        self._parts = [weight]
-        if odd := len(weight) % _ALIGNMENT:
-            self._parts = [weight[:-odd], F.pad(weight[-odd:], (0, 0, 0, _ALIGNMENT - odd))]
+    def __init__(self, inputs: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> None:
+        self._inputs, self._weight = inputs.to(dtype), weight  # (positions, width), (vocabulary, width)
+        self._inputs_need_gradient = inputs.requires_grad
+        matrix = weight.to(dtype)
+        self._parts = [matrix]
+        if odd := len(matrix) % _ALIGNMENT:
+            self._parts = [matrix[:-odd], F.pad(matrix[-odd:], (0, 0, 0, _ALIGNMENT - odd))]
         self._sizes = [len(part) for part in self._parts]
+        self.d_inputs: torch.Tensor | None = None
+        self.d_weight: torch.Tensor | None = None  # Stays None where the weight has its own fp32 accumulator.
+        self._accumulator: torch.Tensor | None = None
 
-    def logits(self, hidden: torch.Tensor, onto: torch.Tensor | None = None) -> torch.Tensor:
-        """A new table, or `onto` with these logits added in."""
-        table = hidden.new_empty(len(hidden), sum(self._sizes)) if onto is None else onto
+    def logits(self, chunk: slice, onto: torch.Tensor | None) -> torch.Tensor:
+        """Return this term for a chunk as (positions, padded vocabulary): a new table, or added into `onto`."""
+        inputs = self._inputs[chunk]
+        table = inputs.new_empty(len(inputs), sum(self._sizes)) if onto is None else onto
         for part, columns in zip(self._parts, table.split(self._sizes, dim=1), strict=True):
-            matmul(hidden, part.t(), columns, add=None if onto is None else columns)
+            matmul(inputs, part.t(), columns, add=None if onto is None else columns)
         return table
 
-    def hidden_gradient(self, table: torch.Tensor) -> torch.Tensor:
-        first, *rest = map(matmul, table.split(self._sizes, dim=1), self._parts)
-        return sum(rest, first)
+    def allocate_gradients(self) -> None:
+        if self._inputs_need_gradient:
+            self.d_inputs = torch.empty_like(self._inputs)
+        if self._weight.requires_grad:
+            self._accumulator = gradient_sum(self._weight)
+            if self._accumulator is None:
+                self._accumulator = self.d_weight = torch.zeros_like(self._weight, dtype=torch.float32)
+
+    def add_gradients(self, d_logits: torch.Tensor, chunk: slice) -> None:
+        """Backpropagate a chunk's `d_logits` into the gradients that have been allocated."""
+        if self.d_inputs is not None:
+            first, *rest = map(matmul, d_logits.split(self._sizes, dim=1), self._parts)
+            self.d_inputs[chunk] = sum(rest, first)
+        if self._accumulator is not None:
+            matmul(d_logits[:, : len(self._weight)].t(), self._inputs[chunk], self._accumulator, add=self._accumulator)
 
 
-class _Term(NamedTuple):
-    """The logits are the sum of `inputs @ weight.T` over the terms: that of the head, and that of any adapter."""
-
-    inputs: torch.Tensor
-    weight: torch.Tensor
-    head: _PaddedHead
+def _terms(hidden: torch.Tensor, weight: torch.Tensor, adapter: HeadAdapter | None) -> list[_Term]:
+    """Return the terms that sum to the logits, in `hidden`'s dtype. The adapter's small one goes first."""
+    pairs = [adapter, (hidden, weight)] if adapter else [(hidden, weight)]
+    return [_Term(inputs, matrix, hidden.dtype) for inputs, matrix in pairs]
 
 
-def _terms(hidden: torch.Tensor, weight: torch.Tensor, adapter: Sequence[torch.Tensor]) -> list[_Term]:
-    """In `hidden`'s dtype. The adapter's small product goes first, so that the large one adds onto it."""
-    pairs = [*([adapter] if adapter else []), (hidden, weight)]
-    return [_Term(inputs.to(hidden.dtype), own, _PaddedHead(own.to(hidden.dtype))) for inputs, own in pairs]
-
-
-def _table(terms: list[_Term], part: slice) -> torch.Tensor:
+def _chunk_logits(terms: list[_Term], chunk: slice) -> torch.Tensor:
+    """Return the sum of the terms for a chunk, as (positions, padded vocabulary)."""
     table: Any = None
     for term in terms:
-        table = term.head.logits(term.inputs[part], table)
+        table = term.logits(chunk, table)
     return table
 
 
@@ -104,11 +116,11 @@ def chunked_scores(
     adapter: HeadAdapter | None = None,
 ) -> torch.Tensor:
     """`plain_scores` of the head's logits."""
-    terms, totals = _terms(hidden.to(compute_dtype(weight)), weight, adapter or ()), counts.new_zeros(2)
+    terms, totals = _terms(hidden.to(compute_dtype(weight)), weight, adapter), counts.new_zeros(2)
     with torch.autocast(hidden.device.type, enabled=False):
-        for part in _chunks(len(hidden), weight):
-            logits = _table(terms, part)[:, : len(weight)].float()
-            totals += plain_scores(transform(logits if bias is None else logits + bias), targets[part], counts[part])
+        for chunk in _chunks(len(hidden), weight):
+            logits = _chunk_logits(terms, chunk)[:, : len(weight)].float()
+            totals += plain_scores(transform(logits if bias is None else logits + bias), targets[chunk], counts[chunk])
     return totals
 
 
@@ -130,14 +142,52 @@ def chunked_loss(
     backward pass will bring, applied here already so that fp16 neither underflows nor overflows on the way. A
     weight that has an fp32 sum gets its gradient at once, so the backward pass must then bring exactly that factor.
     """
-    dtype, enabled = compute_dtype(weight), torch.is_grad_enabled()
-    chunks = _chunks(len(hidden), weight, rows)
-    with torch.autocast(hidden.device.type, enabled=False):
-        settings = _Settings(targets, counts, transform, expected, enabled, triton, chunks)
-        return _ChunkedLoss.apply(settings, bias, hidden.to(dtype), weight, *adapter or ())
+    hidden = hidden.to(compute_dtype(weight))
+    inputs = (bias, hidden, weight, *(adapter or ()))
+    trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs)
+    with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
+        terms, total, d_bias = _terms(hidden, weight, adapter), counts.new_zeros(()), None
+        backward_terms = terms[::-1] if trains else []  # In the order of `inputs`.
+        for term in backward_terms:
+            term.allocate_gradients()
+        for chunk in _chunks(len(hidden), weight, rows):
+            table, weights = _chunk_logits(terms, chunk), counts[chunk] * expected
+            logits = table[:, : len(weight)]  # These become their own gradient, and the padding stays zero.
+            if triton and bias is None and transform == Logits():
+                from .triton_kernels import cross_entropy_
+
+                losses = cross_entropy_(logits, targets[chunk], weights)
+            else:
+                losses, d_logits = _cross_entropy(logits, bias, targets[chunk], weights if trains else None, transform)
+                if trains and bias is not None and bias.requires_grad:
+                    d_bias = d_logits.sum(dim=0) + (0 if d_bias is None else d_bias)
+                if trains:
+                    logits.copy_(d_logits)
+                del d_logits
+            total += (losses * counts[chunk]).sum()
+            for term in backward_terms:
+                term.add_gradients(table, chunk)
+            del table, logits  # Before the next chunk's are made.
+    gradients = [d_bias, *(each for term in backward_terms for each in (term.d_inputs, term.d_weight))]
+    return _PrecomputedGradients.apply((total, gradients, expected), *inputs)
 
 
-def _softmax(
+class _PrecomputedGradients(torch.autograd.Function):
+    """Joins a loss to autograd, with the gradients of `inputs` that were taken for an `expected` upstream factor."""
+
+    @staticmethod
+    def forward(ctx: Any, results: tuple[torch.Tensor, list[Any], float], *inputs: torch.Tensor | None) -> torch.Tensor:
+        loss, ctx.gradients, ctx.expected = results
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        factor = upstream[0] / ctx.expected
+        return None, *(None if each is None else each.mul_(factor) for each in gradients)
+
+
+def _cross_entropy(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
     targets: torch.Tensor,
@@ -158,80 +208,3 @@ def _softmax(
     logits.scatter_add_(1, targets[:, None], -sums)
     logits.mul_(weights[:, None] * transform.scale / sums)
     return losses, logits if slope is None else logits.mul_(slope)
-
-
-class _Settings(NamedTuple):
-    targets: torch.Tensor
-    counts: torch.Tensor
-    transform: Logits
-    expected: float
-    grad_enabled: bool
-    triton: bool
-    chunks: list[slice]
-
-
-class _ChunkedLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        settings: _Settings,
-        bias: torch.Tensor | None,
-        hidden: torch.Tensor,
-        weight: torch.Tensor,
-        *adapter: torch.Tensor,
-    ) -> torch.Tensor:
-        targets, counts, transform, expected, grad_enabled, triton, chunks = settings
-        wanted = [grad_enabled and needed for needed in ctx.needs_input_grad[1:]]
-        for_bias, for_any = wanted[0], any(wanted)
-        terms, total, d_bias = _terms(hidden, weight, adapter), counts.new_zeros(()), None
-        # Each term's two gradients, in the order of the arguments.
-        gradients = [_TermGradients(term, *wanted[1 + 2 * at : 3 + 2 * at]) for at, term in enumerate(terms[::-1])]
-        for part in chunks:
-            table, weights = _table(terms, part), counts[part] * expected
-            logits = table[:, : len(weight)]  # These become their own gradient, and the padding stays zero.
-            if triton and bias is None and transform == Logits():
-                from .triton_kernels import cross_entropy_
-
-                losses = cross_entropy_(logits, targets[part], weights)
-            else:
-                losses, gradient = _softmax(logits, bias, targets[part], weights if for_any else None, transform)
-                if for_bias:
-                    d_bias = gradient.sum(dim=0) + (0 if d_bias is None else d_bias)
-                if for_any:
-                    logits.copy_(gradient)
-                del gradient
-            total += (losses * counts[part]).sum()
-            for of_term in gradients:
-                of_term.add(table, part)
-            del table, logits  # Before the next chunk's are made.
-        ctx.gradients = [d_bias, *(each for of_term in gradients for each in of_term.for_autograd())]
-        ctx.expected = expected
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        factor = upstream[0] / ctx.expected
-        return None, *(None if each is None else each.mul_(factor) for each in gradients)
-
-
-class _TermGradients:
-    """The gradients of a term's inputs and weight, filled in a chunk at a time. The weight's is summed in fp32."""
-
-    def __init__(self, term: _Term, for_inputs: bool, for_weight: bool) -> None:
-        self._term = term
-        self._inputs = torch.empty_like(term.inputs) if for_inputs else None
-        self._weight = gradient_sum(term.weight) if for_weight else None
-        self._in_place = self._weight is not None
-        if for_weight and not self._in_place:
-            self._weight = torch.zeros_like(term.weight, dtype=torch.float32)
-
-    def add(self, table: torch.Tensor, part: slice) -> None:
-        """`table` is the gradient of a chunk's logits."""
-        if self._inputs is not None:
-            self._inputs[part] = self._term.head.hidden_gradient(table)
-        if self._weight is not None:
-            matmul(table[:, : len(self._weight)].t(), self._term.inputs[part], self._weight, add=self._weight)
-
-    def for_autograd(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-        return self._inputs, None if self._in_place else self._weight

@@ -9,8 +9,7 @@ from torch import nn
 
 import steadytune
 from steadytune import UserError
-from steadytune.model.kernels import fp8, plain_kernels, triton_kernels
-from steadytune.model.kernels.linear import linear
+from steadytune.model.kernels import linear, plain_kernels, triton_kernels
 from steadytune.model.kernels.linear_layers import fp8_layers
 from steadytune.training import preflight
 from tests.support import oracle
@@ -36,7 +35,7 @@ def test_each_token_and_each_output_is_rounded_by_itself_and_the_adapter_is_not(
         each.requires_grad_() for each in (sizes * torch.randn(10, 32), torch.randn(4, 32), torch.randn(48, 4))
     )
     upstream = sizes * torch.randn(10, 48)
-    ours = linear(fp8.Fp8(layer), rows, a, b, 0.01)
+    ours = linear.linear(linear.Fp8(layer), rows, a, b, 0.01)
     low_rank = 0.01 * rows @ a.t() @ b.t()
     expected = rounded(rows.detach()) @ rounded(layer.weight).t() + layer.bias + low_rank
     assert ((ours - expected).norm(dim=1) < 1e-5 * expected.norm(dim=1)).all()
@@ -80,8 +79,8 @@ def test_the_curve_does_not_depend_on_the_micro_batch_or_the_engine(config, tmp_
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_evaluation_and_the_export_are_those_of_the_16_bit_base(config, monkeypatch, dropout):
-    product, calls = fp8._scaled_product, []
-    monkeypatch.setattr(fp8, "_scaled_product", lambda *given: calls.append(1) or product(*given))
+    product, calls = linear._scaled_product, []
+    monkeypatch.setattr(linear, "_scaled_product", lambda *given: calls.append(1) or product(*given))
     history = steadytune.train(replace(config, eval_data_path=config.data_path, lora_dropout=dropout))
     exported = AutoPeftModelForCausalLM.from_pretrained(config.output_dir)
     expected = oracle.mean_loss(exported, list(oracle.examples_of(config).train)).item()
@@ -121,7 +120,7 @@ def test_a_card_without_fp8_is_refused_by_name(config, monkeypatch, card, messag
 
 
 def test_a_wrong_product_stops_the_run(config, monkeypatch):
-    product = fp8._scaled_product
-    monkeypatch.setattr(fp8, "_scaled_product", lambda rows, scales, *others: product(rows, 1.3 * scales, *others))
+    product = linear._scaled_product
+    monkeypatch.setattr(linear, "_scaled_product", lambda rows, scales, *others: product(rows, 1.3 * scales, *others))
     with pytest.raises(UserError, match="--fp8_base cannot run on this device: the check found"):
         steadytune.train(config)

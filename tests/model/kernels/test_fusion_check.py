@@ -83,8 +83,8 @@ def test_the_check_tries_fp32_weights_under_autocast(triton, monkeypatch):
 
 
 def test_the_check_of_the_loss_crosses_a_chunk(triton, monkeypatch):
-    add = loss._TermGradients.add
-    monkeypatch.setattr(loss._TermGradients, "add", lambda own, *given: (own._weight.zero_(), add(own, *given)))
+    add = loss._Term.add_gradients
+    monkeypatch.setattr(loss._Term, "add_gradients", lambda own, *given: (own.d_weight.zero_(), add(own, *given)))
     assert sound_kernels(tiny_model(), WRONG, WORLD, torch.bfloat16) == set(WRONG) - {fused.LOSS}
 
 

@@ -115,7 +115,7 @@ def test_cudnn_serves_only_plain_layers_and_only_if_it_is_right(monkeypatch, cap
 def test_neither_an_odd_head_size_nor_a_missing_flash_attn_is_a_warning(monkeypatch, caplog):
     caplog.set_level("INFO", "steadytune")
     monkeypatch.setattr(checks, "find_spec", lambda name: None)
-    monkeypatch.setattr(checks, "problem_on_any_rank", lambda check, world: None)
+    monkeypatch.setattr(checks, "passes", lambda name, check, world: True)
     choose = partial(checks.choose_kernel, True, world=World(device=torch.device("cuda")), dtype=torch.bfloat16)
     assert choose([Call(4, 2, 12, 12, Options(0.25))]) is attention.per_segment
     assert choose([Call(4, 2, 16, 16, Options(0.25))]) is attention.torch_varlen

@@ -80,17 +80,14 @@ def test_sinks_take_part_in_the_softmax_and_bring_no_value(monkeypatch, window, 
         return torch.cat(outputs)
 
     ours, theirs = (
-        attention_and_gradients(kernel, pack, Options(0.3, window), also=[sinks])
-        for kernel in (partial(attention.per_segment, sinks=sinks), plain)
+        attention_and_gradients(kernel, pack, Options(0.3, window, sinks=sinks), also=[sinks])
+        for kernel in (attention.per_segment, plain)
     )
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("options", "sinks"),
-    [*((each, None) for each in [*OPTIONS, Options(0.3, dropout=0.1)]), (Options(0.3), torch.zeros(4))],
-)
-def test_what_attention_makes_and_keeps_is_linear_in_the_length(monkeypatch, options, sinks):
+@pytest.mark.parametrize("options", [*OPTIONS, Options(0.3, dropout=0.1), Options(0.3, sinks=torch.zeros(4))])
+def test_what_attention_makes_and_keeps_is_linear_in_the_length(monkeypatch, options):
     monkeypatch.setattr(attention, "_QUERY_BLOCK", 32)
 
     def elements(length):
@@ -104,7 +101,7 @@ def test_what_attention_makes_and_keeps_is_linear_in_the_length(monkeypatch, opt
             return tensor
 
         with Operations() as made, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            attend(partial(attention.per_segment, sinks=sinks), query, key, key, pack, options)
+            attend(attention.per_segment, query, key, key, pack, options)
         return np.array(
             [
                 max(each.numel() for each in made.allocated),
@@ -123,7 +120,7 @@ def test_the_log_names_the_kernel_of_each_kind_of_layer(caplog):
     assert first_sound({"varlen": attention.torch_varlen}, [capped], World(), torch.float32) is attention.per_segment
     assert caplog.messages == [
         "Attention runs on ours, and in other layers on torch's SDPA, an example at a time.",
-        "Attention runs on plain matrix products, in blocks.",
+        "Attention runs on plain matmuls, in blocks.",
     ]
 
 
