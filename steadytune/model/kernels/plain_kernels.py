@@ -7,7 +7,6 @@ FP8_LARGEST = 448.0  # Of float8_e4m3fn.
 
 
 def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, epsilon: float, dtype: torch.dtype) -> torch.Tensor:
-    inputs = inputs.float()
     return (inputs * (inputs.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight).to(dtype)
 
 
