@@ -1,7 +1,4 @@
-"""NEFTune (Jain et al., 2023): uniform noise on the token embeddings, in training only.
-
-The module that engines wrap: a pack goes in, and its summed loss comes out.
-"""
+"""The module that engines wrap: a pack goes in, and its summed loss comes out."""
 
 import math
 import sys
@@ -19,7 +16,7 @@ from ..data.batching.pack import Pack
 from .kernels import fused
 from .kernels.attention import IMPLEMENTATION, Call, Kernel, Packed, per_segment
 from .kernels.linear_layers import is_plain_lora
-from .kernels.loss import Logits, chunked_loss, chunked_scores, plain_loss, plain_scores
+from .kernels.loss import LogitTransform, chunked_loss, chunked_scores, plain_loss, plain_scores
 from .kernels.replacing import forwards_replaced
 from .parameters import ADAPTER, trains_in_full
 
@@ -29,18 +26,20 @@ _Metric = Callable[..., torch.Tensor]  # One of the losses or scores in kernels/
 
 @dataclass(frozen=True)
 class Neftune:
+    """NEFTune (Jain et al., 2023): uniform noise on the token embeddings, in training only."""
+
     alpha: float
     seed: int
 
     def add(self, embeddings: torch.Tensor, pack: Pack) -> torch.Tensor:
-        """`embeddings` has the shape (1, positions, width), and the pack shares no prefixes."""
+        """Return `embeddings` of (1, positions, width) with each example's noise added. The pack shares no prefixes."""
         if not pack.rows:  # A filler, which weighs nothing.
             return embeddings
         examples = zip(pack.rows, embeddings[0].split(pack.query_lengths), strict=True)
         return embeddings + torch.cat([self.noise(pack.step, row, example) for row, example in examples])
 
     def noise(self, step: int, row: int, example: torch.Tensor) -> torch.Tensor:
-        """For one example's embeddings. It depends on neither the pack, nor the rank, nor the kind of device.
+        """Return the noise for one example's (length, width) embeddings, the same in any pack, rank or device.
 
         torch's generators differ between devices, and drawing every value on the host would hold a GPU up. So the host
         draws two numbers for each position and one for each column, and the device computes (a * c + b) mod p from
@@ -62,7 +61,7 @@ class ForwardMode:
     """How a model is run. Without `packed`, each example goes alone through the model's own layers."""
 
     packed: bool
-    share: bool = False
+    share: bool = False  # Examples that begin alike compute that prefix once.
     kernel: Kernel = per_segment
     fused: frozenset[str] = frozenset()  # The fused kernels that passed their check.
     noise: Neftune | None = None
@@ -72,7 +71,7 @@ class ForwardMode:
     replayed: bool = False  # Small micro-batches are CUDA graphs. The engine decides this, once it knows the memory.
 
     def __str__(self) -> str:
-        """What is on, for the line that starts with "Path"."""
+        """List the features that are on, for the log's line that starts with "Path"."""
         parts = {
             "packed": self.packed,
             "one example at a time": not self.packed,
@@ -99,6 +98,7 @@ class Objective(nn.Module):
 
     @property
     def inner(self) -> Any:
+        """Return the transformers model, without peft's outer wrapper."""
         return without_peft_wrapper(self.model)
 
     @property
@@ -107,6 +107,7 @@ class Objective(nn.Module):
 
     @contextmanager
     def own_attention(self) -> Iterator[None]:
+        """Switch the model back to its stock attention in this context, for calls without a pack."""
         config = self.inner.config
         before, config._attn_implementation = config._attn_implementation, self._own_attention
         try:
@@ -115,7 +116,7 @@ class Objective(nn.Module):
             config._attn_implementation = before
 
     def forward(self, work: Pack | Callable[[], torch.Tensor], expected: float = 1.0) -> torch.Tensor:
-        """The loss summed over a pack's supervised tokens; `expected` is the gradient that it will be given.
+        """Return the loss summed over a pack's supervised tokens. `expected` is the gradient that it will be given.
 
         A mixture's balancing loss is part of it in training only.
         A function is run instead, for work such as generation that needs the engine to gather the weights.
@@ -124,7 +125,7 @@ class Objective(nn.Module):
         # because a recomputed block must take the same backend again in the backward pass.
         torch.backends.cuda.enable_cudnn_sdp(False)
         if not isinstance(work, Pack):
-            _forget_longest(self.inner)
+            _reset_dynamic_rope(self.inner)
             return work()
         chunked = partial(chunked_loss, expected=expected, triton=fused.LOSS in self.mode.fused)
         with self._noise(work):
@@ -134,13 +135,14 @@ class Objective(nn.Module):
         return loss
 
     def score(self, pack: Pack) -> torch.Tensor:
-        """The pack's summed loss, and the number of its supervised tokens that the model ranks first.
+        """Return the pack's summed loss, and the number of its supervised tokens that the model ranks first.
 
         Call it as `engine.infer(partial(objective.score, pack))`, with the pack on the device.
         """
         return self._run(pack, chunked_scores, plain_scores)[0]
 
     def _noise(self, pack: Pack) -> AbstractContextManager[Any]:
+        """Return a context in which the pack's embeddings get NEFTune's noise, if that is on and the model trains."""
         noise = self.mode.noise
         if noise is None or not self.training:
             return nullcontext()
@@ -151,7 +153,7 @@ class Objective(nn.Module):
         return self.inner.get_input_embeddings().register_forward_hook(add)
 
     def _run(self, pack: Pack, chunked: _Metric, plain: _Metric) -> tuple[torch.Tensor, Any]:
-        """`chunked` of the last hidden states and the head, or else `plain` of the logits; and the model's outputs."""
+        """Run the model on a pack. Return its loss or score, by `chunked` if possible or `plain`, and its outputs."""
         model = self.inner
         inputs: dict[str, Any] = {"input_ids": pack.input_ids[None], "use_cache": False}
         if wants_router_loss(model.config):  # A wrapper does not read this from its language model's configuration.
@@ -160,17 +162,17 @@ class Objective(nn.Module):
             inputs["position_ids"] = pack.position_ids[None]
             inputs["packed"] = Packed(pack, self.mode.kernel, self.mode.fused, self.calls)
         else:
-            _forget_longest(model)
+            _reset_dynamic_rope(model)
         if self._makes_own_logits:
             outputs = model(**inputs)
             return plain(outputs.logits[0, pack.sources], pack.targets, pack.counts), outputs
-        outputs = body_of(model)(**inputs)
+        outputs = backbone(model)(**inputs)
         hidden = outputs.last_hidden_state.squeeze(0).index_select(0, pack.sources)
-        transform = Logits.of(model.config.get_text_config())
-        return _through_head(model.get_output_embeddings(), hidden, pack, transform, chunked, plain), outputs
+        transform = LogitTransform.from_config(model.config.get_text_config())
+        return _head_metric(model.get_output_embeddings(), hidden, pack, transform, chunked, plain), outputs
 
     def _balancing_loss(self, pack: Pack, outputs: Any) -> torch.Tensor:
-        """A mixture of experts' own, for each example by itself, and weighted by its supervised tokens."""
+        """Return a mixture's load-balancing loss, taken for each example and weighted by its supervised tokens."""
         model = self.inner
         if self._makes_own_logits:
             losses = [outputs.aux_loss]
@@ -182,37 +184,38 @@ class Objective(nn.Module):
 
 
 def without_peft_wrapper(model: Any) -> Any:
-    """The transformers model, with any adapter's layers inside it."""
+    """Return the transformers model inside a PeftModel, its LoRA layers still in place, or else the model itself."""
     return model.get_base_model() if hasattr(model, "peft_config") else model
 
 
-def body_of(model: Any) -> Any:
-    """The model without its head. transformers' `base_model` is the whole model where its prefix names no part."""
+def backbone(model: Any) -> Any:
+    """Return the model without its head. transformers' `base_model` is the whole where its prefix names no part."""
     return model.get_decoder() if model.base_model is model else model.base_model
 
 
 def wants_router_loss(config: Any) -> bool:
+    """Return whether the model's configuration turns on a mixture of experts' load-balancing loss."""
     text = config.get_text_config()
     return bool(getattr(text, "output_router_logits", False) and getattr(text, "router_aux_loss_coef", 0))
 
 
 def router_loss(model: Any, router_logits: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    """A mixture of experts' balancing loss, by the function that stands beside the model's class."""
+    """Return the load-balancing loss of these router logits, by the function in the model's own file."""
     function = sys.modules[type(model).__module__].load_balancing_loss_func
     return function(router_logits, model.num_experts, model.num_experts_per_tok).float()
 
 
 def can_chunk(head: Any) -> bool:
-    """Whether the chunked loss can compute the head, with whatever an adapter has made of it."""
-    return type(_parts_of(head)[1]) is nn.Linear
+    """Return whether the chunked loss can compute this output head, with whatever an adapter has made of it."""
+    return type(_unwrap_head(head)[1]) is nn.Linear
 
 
 def head_bias(head: Any) -> torch.Tensor | None:
-    return _parts_of(head)[1].bias
+    return _unwrap_head(head)[1].bias
 
 
-def _parts_of(head: Any) -> tuple[Any, Any]:
-    """The module that runs, and the layer that has the head's bias."""
+def _unwrap_head(head: Any) -> tuple[Any, Any]:
+    """Return the head's module that runs, and the layer that has its bias, looking through peft's wrappers."""
     if trains_in_full(head):
         head = head.modules_to_save[ADAPTER]
     if hasattr(head, "token_adapter"):  # peft's wrapper for trained token rows gives the merged matrix as its weight.
@@ -220,12 +223,13 @@ def _parts_of(head: Any) -> tuple[Any, Any]:
     return head, head.base_layer if is_plain_lora(head) else head
 
 
-def _through_head(
-    head: Any, hidden: torch.Tensor, pack: Pack, transform: Logits, chunked: _Metric, plain: _Metric
+def _head_metric(
+    head: Any, hidden: torch.Tensor, pack: Pack, transform: LogitTransform, chunked: _Metric, plain: _Metric
 ) -> torch.Tensor:
+    """Return the loss or score of `hidden` under the output head: by `chunked` if the head allows, else by `plain`."""
     if not can_chunk(head):
         return plain(transform(head(hidden)), pack.targets, pack.counts)
-    head, linear = _parts_of(head)
+    head, linear = _unwrap_head(head)
 
     def forward(inputs: torch.Tensor) -> torch.Tensor:
         adapter = None
@@ -239,8 +243,8 @@ def _through_head(
         return head(hidden)
 
 
-def _forget_longest(model: nn.Module) -> None:
-    """Dynamic RoPE keeps the scaling of the longest input so far, which would make a loss depend on its rank."""
+def _reset_dynamic_rope(model: nn.Module) -> None:
+    """Reset dynamic RoPE scaling. It follows the longest input so far, which would make a loss depend on its rank."""
     module: Any
     for module in model.modules():
         if getattr(module, "rope_type", None) == "dynamic" and hasattr(module, "original_inv_freq"):

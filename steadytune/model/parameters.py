@@ -14,26 +14,27 @@ def trained(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def make_resident(parameter: Any) -> None:
-    """Promise the kernels that the parameter stays whole and in one place, and so does its fp32 `grad` if it trains."""
+    """Mark a parameter as never sharded or moved, so that kernels may cache it and add into its fp32 `grad`."""
     parameter.is_resident = True
 
 
 def is_resident(parameter: torch.Tensor) -> bool:
+    """Return whether `make_resident` has marked the parameter as never sharded or moved."""
     return getattr(parameter, "is_resident", False)
 
 
-def gradient_sum(parameter: torch.Tensor) -> torch.Tensor | None:
-    """The fp32 tensor that a kernel may add the parameter's gradient into. On None, the gradient goes to autograd."""
+def gradient_accumulator(parameter: torch.Tensor) -> torch.Tensor | None:
+    """Return the fp32 `grad` that a kernel may add into in place, or None if the gradient must go to autograd."""
     return parameter.grad if is_resident(parameter) else None
 
 
 def trains_in_full(module: nn.Module) -> bool:
-    """Whether it is peft's wrapper around a copy that trains beside an adapter."""
+    """Return whether it is peft's `modules_to_save` wrapper, around a copy that trains beside an adapter."""
     return isinstance(getattr(module, "modules_to_save", None), nn.ModuleDict)
 
 
 def tied_names(model: nn.Module) -> dict[str, str]:
-    """For each further name of a shared parameter, its first name."""
+    """Map each further name of a tied parameter to its first name."""
     first = {parameter: name for name, parameter in model.named_parameters()}
     named = model.named_parameters(remove_duplicate=False)
     return {name: first[parameter] for name, parameter in named if name != first[parameter]}

@@ -1,4 +1,4 @@
-"""Trades time for activation memory: blocks run again in the backward pass, in tiles, from inputs kept on the host."""
+"""Activation checkpointing of blocks, with tiled MLPs and with offloading of the blocks' inputs to the host."""
 
 import inspect
 from collections.abc import Callable
@@ -17,11 +17,11 @@ from .objective import wants_router_loss
 
 # The same for every length, since ZeRO-3 may gather a weight at each call, and the ranks' calls must match.
 TILES = 16
-_HOST_PIECE = 1 << 23  # Elements.
+_HOST_PIECE = 1 << 23  # Elements of an offloaded piece.
 
 
 class Recomputation:
-    """Any number of a model's blocks, where transformers' own switch takes all of them or every n-th.
+    """The switches for checkpointing any number of blocks. transformers' own takes all of them or every n-th.
 
     Only a module's `forward` runs again, so the hooks with which an engine gathers its weights run once.
     """
@@ -35,22 +35,24 @@ class Recomputation:
         self._count, self._tiled, self._offloaded = 0, False, False
 
     def set(self, count: int, tiled: bool = False, offloaded: bool = False) -> None:
-        """Recompute the first `count` blocks: by their turn, the later ones have freed their activations."""
+        """Checkpoint the first `count` blocks, which are recomputed last, and switch tiling and offloading."""
         self._count, self._tiled, self._offloaded = count, tiled, offloaded
 
     def run_block(self, index: int, forward: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+        """Call the `forward` of block `index`, under activation checkpointing if that block is recomputed."""
         if index < self._count:
             return _checkpointed(forward, self._offloaded, *positional, **named)
         return forward(*positional, **named)
 
     def run_part(self, forward: Callable[..., Any], /, *positional: Any, **named: Any) -> Any:
+        """Call the `forward` of an MLP or a norm, in tiles of tokens if tiling is on."""
         return _in_tiles(forward, *positional, *named.values()) if self._tiled else forward(*positional, **named)
 
 
 def _is_tokenwise(part: nn.Module) -> bool:
-    """A part that is given nothing but the hidden states cannot tell where examples meet, so it takes each token alone.
+    """Return whether a part of a block treats each token alone, as the MLP, the experts and the norms do.
 
-    Those are the MLP, or the experts, and the norms.
+    A part that is given nothing but the hidden states cannot tell where examples meet, so it cannot mix tokens.
     """
     arguments = list(inspect.signature(type(part).forward).parameters.values())[1:]
     takes_one = len(arguments) == 1 and arguments[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -59,6 +61,7 @@ def _is_tokenwise(part: nn.Module) -> bool:
 
 
 def _checkpointed(forward: Callable[..., Any], offloaded: bool, /, *positional: Any, **named: Any) -> Any:
+    """Call `forward` under activation checkpointing, with its inputs saved on the host if `offloaded`."""
     if not torch.is_grad_enabled():
         return forward(*positional, **named)
     with _saving_on_host() if offloaded else nullcontext():
@@ -66,7 +69,7 @@ def _checkpointed(forward: Callable[..., Any], offloaded: bool, /, *positional: 
 
 
 def _saving_on_host() -> saved_tensors_hooks:
-    """torch's `save_on_cpu`, on pieces of one size.
+    """Return hooks that move the tensors saved for the backward pass to pinned host memory, in pieces of one size.
 
     torch rounds a block of pinned memory up to a power of two, and keeps it for that size alone once it is freed. Whole
     inputs of mixed lengths would so come to hold up to four times what the longest needs.
@@ -84,7 +87,7 @@ def _saving_on_host() -> saved_tensors_hooks:
 
 
 def _in_tiles(forward: Callable[..., Any], hidden_states: torch.Tensor) -> Any:
-    """Each tile keeps only its input, and runs again when the backward pass comes to it."""
+    """Call `forward` on TILES slices of the tokens, each checkpointed by itself, and concatenate the outputs."""
     if hidden_states.shape[-2] == 1 and not torch.is_grad_enabled():  # Generation.
         return forward(hidden_states)
     # Some MLPs return flattened tokens, so a batch of prompts goes as one row, which keeps their order.
@@ -96,7 +99,7 @@ def _in_tiles(forward: Callable[..., Any], hidden_states: torch.Tensor) -> Any:
     def run(tile: torch.Tensor) -> Any:
         return forward(tile.clone())  # Some routers add noise to their input in place.
 
-    def joined(tiles: Any) -> torch.Tensor:
+    def concatenated(tiles: Any) -> torch.Tensor:
         whole = torch.cat(tiles, dim=-2)
         whole = whole[..., :tokens, :] if tokens < TILES else whole
         return whole.reshape(*batch, -1) if whole.dim() == 3 else whole
@@ -105,4 +108,6 @@ def _in_tiles(forward: Callable[..., Any], hidden_states: torch.Tensor) -> Any:
     length, longer = divmod(hidden_states.shape[-2], TILES)
     lengths = [length + 1] * longer + [length] * (TILES - longer)
     outputs = [_checkpointed(run, False, tile) for tile in hidden_states.split(lengths, dim=-2)]
-    return tuple(map(joined, zip(*outputs, strict=True))) if isinstance(outputs[0], tuple) else joined(outputs)
+    return (
+        tuple(map(concatenated, zip(*outputs, strict=True))) if isinstance(outputs[0], tuple) else concatenated(outputs)
+    )

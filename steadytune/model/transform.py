@@ -25,9 +25,10 @@ class Transformed(NamedTuple):
 def transform(
     model: Any, config: Config, longest: int, world: World, add_adapter: Callable[[Any], Any] | None = None
 ) -> Transformed:
-    """Apply the adapter, the kernels, the tiles and recomputation, in that order. The weights stay on the host.
+    """Add the adapter, choose the kernels by their start-up checks, and install them with activation checkpointing.
 
-    `longest` is the length of the longest example. Every rank calls this, and they all end on the same path.
+    The weights stay on the host. `longest` is the length of the longest example. Every rank calls this, and they all
+    end on the same path.
     """
     # Whether examples stay apart in a pack is a property of the base, and shows only in unquantized weights.
     packing = check_packing(model, config, longest, world)
@@ -41,9 +42,15 @@ def transform(
 
 
 def replace_forwards(model: Any, mode: ForwardMode, device: torch.device) -> Recomputation:
-    """Put the model on the kernels of `mode`. Returns the switches for tiles and recomputation, all off."""
+    """Install the kernels of `mode` in the model, and return the switches for tiling and recomputation, all off.
+
+    Forwards are replaced in this order, so that at run time each step wraps those before it:
+    1. Kernels take the place of the modules' own code. No module gets two.
+    2. Tiling wraps each block's MLP and norms.
+    3. Activation checkpointing wraps each block.
+    An engine's hooks go around all of these. `Objective` selects the attention kernel, which replaces no forward.
+    """
     model = without_peft_wrapper(model)
-    # These compute a module in place of its own code. No module is in two of them.
     kernels = {
         **linear_layers.forwards(model, fused.LINEAR in mode.fused, mode.fp8, device),
         **experts.forwards(model, fused.EXPERTS in mode.fused),
@@ -52,7 +59,7 @@ def replace_forwards(model: Any, mode: ForwardMode, device: torch.device) -> Rec
     }
     for module, forward in kernels.items():
         module.forward = forward
-    # These wrap whatever a module computes by now.
+
     recomputation = Recomputation(model, mode.packed)
     for part in recomputation.tileable:
         part.forward = partial(recomputation.run_part, part.forward)

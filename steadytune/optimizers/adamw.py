@@ -9,7 +9,7 @@ from torch import nn
 from ..config.hardware import Precision
 from ..schedule import Plan
 from ..state import MOMENTS, Kind, Slice, zeros
-from .optimizer import Cost, Local, Optimizer, decays
+from .optimizer import Cost, Local, Optimizer, takes_weight_decay
 
 
 class AdamW(Optimizer):
@@ -26,7 +26,8 @@ class AdamW(Optimizer):
             for kind in MOMENTS
         }
         self._groups = {
-            decay: [name for name, each in parameters.items() if decays(each) == decay] for decay in (True, False)
+            decay: [name for name, each in parameters.items() if takes_weight_decay(each) == decay]
+            for decay in (True, False)
         }
 
     @staticmethod
@@ -71,9 +72,10 @@ class AdamW(Optimizer):
 
 
 def torch_adamw(parameters: Collection[nn.Parameter], plan: Plan) -> torch.optim.AdamW:
+    """Return torch's fused AdamW for these parameters, with no weight decay on norms and biases."""
     groups = [
-        {"params": [each for each in parameters if decays(each)], "weight_decay": plan.weight_decay},
-        {"params": [each for each in parameters if not decays(each)], "weight_decay": 0.0},
+        {"params": [each for each in parameters if takes_weight_decay(each)], "weight_decay": plan.weight_decay},
+        {"params": [each for each in parameters if not takes_weight_decay(each)], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(
         [group for group in groups if group["params"]],
@@ -85,17 +87,19 @@ def torch_adamw(parameters: Collection[nn.Parameter], plan: Plan) -> torch.optim
 
 
 def create_moments(optimizer: torch.optim.Optimizer, weights: Iterable[torch.Tensor]) -> None:
-    """torch makes these at the first step, which is too late to load them."""
+    """Give each weight zeroed Adam state. torch makes it at the first step, which is too late to load it."""
     for weight in weights:
         moments = {kind: torch.zeros_like(weight, requires_grad=False) for kind in MOMENTS}
         optimizer.state[weight] = {"step": torch.zeros((), dtype=torch.float32, device=weight.device), **moments}
 
 
 def steps_of(optimizer: torch.optim.Optimizer) -> int:
+    """Return the number of updates that a torch optimizer has made."""
     return max(int(state["step"]) for state in optimizer.state.values())
 
 
 def set_steps(optimizer: torch.optim.Optimizer, count: int) -> None:
+    """Set a torch optimizer's count of updates, for every parameter."""
     for state in optimizer.state.values():
         state["step"].fill_(count)
 

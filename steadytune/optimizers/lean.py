@@ -1,9 +1,8 @@
-"""fp32 values in fewer bytes. What has been decoded encodes to the same again, so a checkpoint loses nothing.
-
-AdamW in about 9 bytes a parameter: 8-bit moments and, with --bf16, a bf16 weight with an 8-bit remainder.
+"""AdamW in about 9 bytes a parameter: 8-bit moments and, with --bf16, a bf16 weight with an 8-bit remainder.
 
 The gradient stays fp32, so accumulation and clipping are exact. An update decodes one piece of the state at a time,
-takes AdamW's step on it, and encodes it again. On a GPU that is one compiled kernel.
+takes AdamW's step on it, and encodes it again. On a GPU that is one compiled kernel. What has been decoded encodes to
+the same bytes again, so a checkpoint loses nothing.
 """
 
 import math
@@ -21,7 +20,7 @@ from ..model.checks.agreement import agree, passes
 from ..model.kernels.compiling import compiled
 from ..schedule import Plan
 from ..state import KINDS, Encoding, Kind, Slice, zeros
-from .optimizer import Cost, Local, Optimizer, decays
+from .optimizer import Cost, Local, Optimizer, takes_weight_decay
 
 PIECE = {"cpu": 1 << 18, "cuda": 1 << 24}  # Elements. A CPU gains from its cache, and a GPU from fewer launches.
 _COMPILED_PIECE = 1 << 26
@@ -57,7 +56,7 @@ class SplitWeight(Encoding):
 class ScaledBlocks(Encoding):
     """A byte for each value, and each block's largest magnitude in fp32.
 
-    A byte stands for a root of the value's share of that magnitude, so that small values keep some precision too.
+    A byte stands for a root of the value's fraction of that magnitude, so that small values keep some precision too.
     """
 
     dtype: torch.dtype
@@ -66,23 +65,24 @@ class ScaledBlocks(Encoding):
 
     def decode(self, tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
         codes, largest = tensors
-        shares = codes.float().div_(torch.iinfo(self.dtype).max)
+        fractions = codes.float().div_(torch.iinfo(self.dtype).max)
         for _ in range(self.square_roots):
-            shares.mul_(shares.abs() if self.dtype.is_signed else shares)
-        return shares.mul_(largest)
+            fractions.mul_(fractions.abs() if self.dtype.is_signed else fractions)
+        return fractions.mul_(largest)
 
     def encode(self, values: torch.Tensor, offset: float | torch.Tensor) -> tuple[torch.Tensor, ...]:
-        top, shares = torch.iinfo(self.dtype).max, values.abs()
-        largest = shares.amax(dim=1, keepdim=True)
-        shares.div_(largest.clamp(min=_NEGLIGIBLE))
+        top, fractions = torch.iinfo(self.dtype).max, values.abs()
+        largest = fractions.amax(dim=1, keepdim=True)
+        fractions.div_(largest.clamp(min=_NEGLIGIBLE))
         for _ in range(self.square_roots):
-            shares.sqrt_()
-        codes = shares.mul_(top).add_(offset).clamp_(self.least_code, top)
+            fractions.sqrt_()
+        codes = fractions.mul_(top).add_(offset).clamp_(self.least_code, top)
         if self.dtype.is_signed:
             codes.copysign_(values)
         return codes.to(self.dtype), largest.masked_fill_(largest < _NEGLIGIBLE, 0)  # The cast cuts toward zero.
 
     def zeros(self, count: int, block: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+        """Return the codes and the block scales that encode `count` zeros."""
         blocks = count // block
         return zeros((blocks, block), self.dtype, device), zeros((blocks, 1), torch.float32, device)
 
@@ -103,15 +103,15 @@ def _block_size(shape: torch.Size) -> int:
     return next((size for size in range(_BLOCK, row) if row % size == 0), row)
 
 
-class _Numbers(NamedTuple):
-    """They reach `update` in one tensor, so that it compiles once for all steps."""
+class _Scalars(NamedTuple):
+    """One step's hyperparameters. They reach `update` in one tensor, so that it compiles once for all steps."""
 
     gradient_scale: Any
-    kept_weight: Any  # What weight decay leaves.
-    new_mean: Any  # The gradient's share of each moment.
-    new_square: Any
+    kept_weight: Any  # 1 - learning rate * weight decay
+    new_mean: Any  # 1 - beta1
+    new_square: Any  # 1 - beta2
     step_size: Any
-    correction: Any  # Of the bias in the second moment's root.
+    correction: Any  # The bias correction of the second moment's root.
     epsilon: Any
     offset: Any  # For rounding, as in `Encoding.encode`.
 
@@ -149,27 +149,27 @@ class LeanAdamW(Optimizer):
         return Cost(weight=4, gradient=4, state=moments)
 
     def step(self, learning_rate: float, gradient_scale: float = 1.0) -> None:
-        numbers: dict[bool, torch.Tensor] = {}
+        scalars: dict[bool, torch.Tensor] = {}
         for name, parameter in self._parameters.items():
             assert parameter.grad is not None
             start, gradient = self._local(parameter.grad)
-            if (decay := decays(parameter)) not in numbers:
-                numbers[decay] = self._numbers(learning_rate, gradient_scale, decay).to(gradient.device)
+            if (decay := takes_weight_decay(parameter)) not in scalars:
+                scalars[decay] = self._scalars(learning_rate, gradient_scale, decay).to(gradient.device)
             state = [self.slice(kind, name) for kind in KINDS]
             size = _COMPILED_PIECE if self._compiled else PIECE[gradient.device.type]
             for piece in state[-1].pieces(size):  # A moment's blocks decide where to cut.
                 parts = [whole.between(piece.start, piece.stop) for whole in state]
                 own = gradient.view(-1)[piece.start - start : piece.stop - start]
-                _update_slices(self._compiled or update, parts, own, numbers[decay])
+                _update_slices(self._compiled or update, parts, own, scalars[decay])
         self.steps += 1
 
-    def _numbers(self, learning_rate: float, gradient_scale: float, decay: bool) -> torch.Tensor:
-        """All that changes from step to step, as `update` takes it."""
+    def _scalars(self, learning_rate: float, gradient_scale: float, decay: bool) -> torch.Tensor:
+        """Return the coming step's `_Scalars` as one fp32 tensor."""
         plan, count = self._plan, self.steps + 1
         # Rounding to the nearest would drop every change of less than half a unit, step after step. These offsets fill
         # the range from 0 to 1 evenly, so such changes add up. They depend on the step alone, and not on the layout.
         offset = (self.steps * _GOLDEN_RATIO + 0.5) % 1
-        numbers = _Numbers(
+        scalars = _Scalars(
             gradient_scale=gradient_scale,
             kept_weight=1 - learning_rate * plan.weight_decay if decay else 1.0,
             new_mean=1 - plan.adam_beta1,
@@ -179,7 +179,7 @@ class LeanAdamW(Optimizer):
             epsilon=plan.adam_epsilon,
             offset=min(offset, _BELOW_ONE),
         )
-        return torch.tensor(numbers, dtype=torch.float32)
+        return torch.tensor(scalars, dtype=torch.float32)
 
     def compile(self, world: World) -> None:
         kernel = compiled(update)
@@ -187,12 +187,12 @@ class LeanAdamW(Optimizer):
             self._compiled = kernel
 
     def _check(self, kernel: Callable[..., None]) -> None:
-        """Hold it to the plain function, on random state of each form that the parameters have."""
-        forms = {}
+        """Raise unless the compiled `kernel` matches `update`, on random state in each encoding that is in use."""
+        by_encoding = {}
         for name in self._parameters:
             state = [self.slice(kind, name) for kind in KINDS]
-            forms[tuple((part.tensors[0].dtype, part.block) for part in state)] = state
-        for state in forms.values():
+            by_encoding[tuple((part.tensors[0].dtype, part.block) for part in state)] = state
+        for state in by_encoding.values():
             first = state[-1].start
             like = [part.between(first, first + _CHECKED_BLOCKS * state[-1].block) for part in state]
             if len(like[0]):
@@ -201,7 +201,7 @@ class LeanAdamW(Optimizer):
                     agree(f"change of {kind}", mine, theirs, _CODE_ROUNDING)
 
     def _random_update(self, function: Callable[..., None], like: list[Slice]) -> list[torch.Tensor]:
-        """What one update changes in seeded random state."""
+        """Apply the update `function` to seeded random state shaped as `like`, and return the change in each part."""
         device = like[0].tensors[0].device
         parts = [replace(part, tensors=tuple(map(torch.empty_like, part.tensors))) for part in like]
         draw = torch.Generator(device).manual_seed(0)
@@ -209,7 +209,7 @@ class LeanAdamW(Optimizer):
         for part, values in zip(parts, (0.02 * weight, 0.1 * mean, 1e-3 * root.square()), strict=True):
             part.write(values)
         before = [part.read().clone() for part in parts]
-        _update_slices(function, parts, gradient.clone(), self._numbers(1e-3, 0.5, decay=True).to(device))
+        _update_slices(function, parts, gradient.clone(), self._scalars(1e-3, 0.5, decay=True).to(device))
         return [part.read() - old for part, old in zip(parts, before, strict=True)]
 
     def slice(self, kind: Kind, name: str) -> Slice:
@@ -226,25 +226,27 @@ class LeanAdamW(Optimizer):
 
 
 def _update_slices(
-    function: Callable[..., None], parts: list[Slice], gradient: torch.Tensor, numbers: torch.Tensor
+    function: Callable[..., None], parts: list[Slice], gradient: torch.Tensor, scalars: torch.Tensor
 ) -> None:
-    """Call `update`, or its compiled twin, with every tensor shaped as the moments' blocks are."""
+    """Call `update`, or its compiled version, on a weight and its moments, all viewed as (blocks, block size)."""
     shape = parts[-1].tensors[0].shape
     state = [tuple(each.view(shape[0], *[-1] * (len(shape) - 1)).detach() for each in part.tensors) for part in parts]
     gradient = gradient.view(shape).detach()
-    function([part.encoding for part in parts], state, gradient, numbers)
+    function([part.encoding for part in parts], state, gradient, scalars)
 
 
 def update(
-    encodings: list[Encoding], state: list[tuple[torch.Tensor, ...]], gradient: torch.Tensor, numbers: torch.Tensor
+    encodings: list[Encoding], state: list[tuple[torch.Tensor, ...]], gradient: torch.Tensor, scalars: torch.Tensor
 ) -> None:
     """Take AdamW's step in place. `state` has the tensors of the weight and of the two moments, under `encodings`."""
-    given = _Numbers(*numbers.unbind())
+    scalar = _Scalars(*scalars.unbind())
     weight, mean, square = (encoding.decode(tensors) for encoding, tensors in zip(encodings, state, strict=True))
-    gradient = gradient * given.gradient_scale
-    mean = mean + (gradient - mean) * given.new_mean
-    square = square + (gradient * gradient - square) * given.new_square
-    weight = weight * given.kept_weight - given.step_size * mean / (square.sqrt() / given.correction + given.epsilon)
+    gradient = gradient * scalar.gradient_scale
+    mean = mean + (gradient - mean) * scalar.new_mean
+    square = square + (gradient * gradient - square) * scalar.new_square
+    weight = weight * scalar.kept_weight - scalar.step_size * mean / (
+        square.sqrt() / scalar.correction + scalar.epsilon
+    )
     for encoding, tensors, values in zip(encodings, state, (weight, mean, square), strict=True):
-        for tensor, encoded in zip(tensors, encoding.encode(values, given.offset), strict=True):
+        for tensor, encoded in zip(tensors, encoding.encode(values, scalar.offset), strict=True):
             tensor.copy_(encoded)

@@ -31,13 +31,13 @@ class Optimizer(ABC):
     steps: int  # Updates so far, for the bias correction.
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], plan: Plan, local: Local) -> None:
-        """The parameters are on their device, in `weight_dtype`."""
+        """Create zeroed state for parameters that are on their device already, in `weight_dtype`."""
         self._parameters, self._plan, self._local = parameters, plan, local
 
     @staticmethod
     @abstractmethod
     def weight_dtype(precision: Precision) -> torch.dtype:
-        """Of the model's trained parameters. Their gradients are fp32 whatever it is."""
+        """Return the dtype that the model's trained parameters must have. Their gradients are always fp32."""
 
     @staticmethod
     @abstractmethod
@@ -52,13 +52,13 @@ class Optimizer(ABC):
 
     @abstractmethod
     def slice(self, kind: Kind, name: str) -> Slice:
-        """This rank's part of one kind of a parameter's state."""
+        """Return this rank's part of a parameter's weight or of one of its moments, to read or write as fp32."""
 
     @abstractmethod
     def close(self) -> None:
         """Free the state."""
 
 
-def decays(parameter: nn.Parameter) -> bool:
-    """Norms and biases, which are the parameters of one dimension, do not. ZeRO-3 keeps the true shape aside."""
+def takes_weight_decay(parameter: nn.Parameter) -> bool:
+    """Return whether the parameter has several dimensions, unlike norms and biases. ZeRO-3 keeps its shape aside."""
     return len(getattr(parameter, "ds_shape", parameter.shape)) > 1

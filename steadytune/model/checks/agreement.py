@@ -1,7 +1,4 @@
-"""How the start-up checks compare a fast path with the plain one.
-
-Compares a kernel's outputs and gradients with the plain code's, on random tensors.
-"""
+"""What the start-up checks share: tolerances, random inputs, and the ranks' agreement on a result."""
 
 import copy
 import logging
@@ -29,23 +26,26 @@ class Disagreement(Exception):
 
 
 def agree(what: str, ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> None:
+    """Raise `Disagreement`, naming `what`, if the tensors' relative difference is above `tolerance` or is NaN."""
     error = float((ours.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-20))
     if not error <= tolerance:
         raise Disagreement(f"the check found a relative difference of {error:.1e} in the {what}")
 
 
-def rounding(dtype: torch.dtype) -> float:
-    """The relative difference that two correct computations in this dtype stay within."""
+def tolerance_for(dtype: torch.dtype) -> float:
+    """Return the relative difference that two correct computations in this dtype stay within."""
     return 1e-4 if dtype == torch.float32 else 3e-2
 
 
 def pack_with_shared_prefix() -> Pack:
+    """Return a fixed pack of three short examples, of which two share a prefix."""
     first = np.arange(1, 151)
     examples = [first, np.concatenate([first[:70], first[:45]]), first[::-1][:33].copy()]
     return make_pack([Example(0, ids, ids) for ids in examples], share=True)
 
 
 def problem_on_any_rank(check: Callable[[], None], world: World) -> str | None:
+    """Run `check` on every rank, and return the message of the first rank's exception, or None if none raised."""
     problem = None
     try:
         check()
@@ -62,25 +62,27 @@ def passes(name: str, check: Callable[[], None], world: World) -> bool:
 
 
 class Trial:
-    """Random tensors that are stored in one dtype, and a comparison that computes in another, or in the same."""
+    """A comparison on random tensors, stored in one dtype and computed in the same or, by autocast, in another."""
 
     def __init__(
         self, device: torch.device, stored: torch.dtype, computed: torch.dtype, tolerance: float | None = None
     ) -> None:
         self.device, self.stored, self._computed = device, stored, computed
         self.generator = torch.Generator(device).manual_seed(0)
-        self.tolerance = tolerance or max(rounding(computed), _TF32_ROUNDING)
+        self.tolerance = tolerance or max(tolerance_for(computed), _TF32_ROUNDING)
 
     def autocast(self) -> torch.autocast:
+        """Return autocast to the computing dtype, which is on only if that differs from the stored one."""
         return torch.autocast(self.device.type, self._computed, self.stored != self._computed, cache_enabled=False)
 
     def noise(self, *shape: int) -> torch.Tensor:
+        """Return a standard normal tensor in the stored dtype, which requires a gradient."""
         return torch.randn(shape, generator=self.generator, device=self.device).to(self.stored).requires_grad_()
 
     def compare(
         self, what: str, ours: Callable[[], Any], plain: Callable[[], Any], inputs: Sequence[torch.Tensor]
     ) -> None:
-        """Their outputs, and their gradients for `inputs`."""
+        """Raise `Disagreement` unless `ours()` and `plain()` give the same output, and gradients for `inputs`."""
         results, upstream = [], None
         for function in (ours, plain):
             with self.autocast():
@@ -95,13 +97,8 @@ class Trial:
             agree(f"{part} of {what}", mine, theirs, self.tolerance)
 
 
-def trials_in(device: torch.device, dtype: torch.dtype) -> list[Trial]:
-    """One trial for each way to compute in `dtype`: on 16-bit weights, and on fp32 weights under autocast."""
-    return [Trial(device, stored, dtype) for stored in dict.fromkeys([dtype, torch.float32])]
-
-
 def with_random_weights(module: nn.Module, generator: torch.Generator, dtype: torch.dtype) -> Any:
-    """A copy on the generator's device, whose layers keep unit noise at about unit size. 4-bit weights stay."""
+    """Return a copy of the module on the generator's device, with well-scaled random weights. 4-bit weights stay."""
     replacements: dict[int, Any] = {}
     for name, parameter in module.named_parameters():
         if hasattr(parameter, "quant_state"):
@@ -118,9 +115,9 @@ def with_random_weights(module: nn.Module, generator: torch.Generator, dtype: to
             values = 1 + 0.2 * noise
         replacements[id(parameter)] = nn.Parameter(values.to(dtype))
     # deepcopy takes what its memo holds for an object as that object's copy, so the weights are never read.
-    twin = copy.deepcopy(module, replacements).eval()
-    for part in twin.modules():
+    clone = copy.deepcopy(module, replacements).eval()
+    for part in clone.modules():
         part._buffers = {
             name: each if each is None else each.to(generator.device) for name, each in part._buffers.items()
         }
-    return twin
+    return clone

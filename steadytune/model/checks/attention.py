@@ -10,34 +10,36 @@ import torch
 from ...data.batching.pack import Pack, make_pack
 from ...data.examples import Example
 from ...distributed.world import World
-from ..kernels.attention import Call, Kernel, attend, flash, per_segment, reference, suits_cudnn, takes, torch_varlen
-from ..kernels.cuda_attention import CUDNN, LONG, attend_long_alone
-from .agreement import agree, pack_with_shared_prefix, passes, rounding
+from ..kernels import attention
+from ..kernels.attention import Call, Kernel, attend, cudnn_supports, per_segment, reference, supports
+from ..kernels.cuda_attention import CUDNN, CUDNN_MIN_LENGTH, attend_with_cudnn
+from .agreement import agree, pack_with_shared_prefix, passes, tolerance_for
 
 logger = logging.getLogger(__name__)
 
 
 def choose_kernel(prefer_flash: bool, calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
+    """Return the attention kernel to train with: the best one for the device and dtype that passes its check."""
     candidates: dict[str, Kernel] = {}
     if world.device.type == "cuda" and dtype != torch.float32:
         # torch ships the same kernel, so a missing flash-attn costs nothing.
         if prefer_flash and find_spec("flash_attn"):
-            candidates["flash-attn"] = flash
-        candidates["torch's variable-length kernel"] = torch_varlen
+            candidates["flash-attn"] = attention.flash
+        candidates["torch's variable-length kernel"] = attention.torch_varlen
     elif prefer_flash:
         reason = "a GPU" if world.device.type != "cuda" else "--bf16 or --fp16"
         logger.info("FlashAttention needs %s, so torch's own attention is used.", reason)
-    return first_sound(candidates, calls, world, dtype)
+    return first_passing(candidates, calls, world, dtype)
 
 
-def first_sound(candidates: dict[str, Kernel], calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
+def first_passing(candidates: dict[str, Kernel], calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
     """Return the first candidate that passes its check on every rank, or else `per_segment`. Log what will run."""
     for name, kernel in candidates.items():
-        taken = [call for call in calls if takes(kernel, call)]
+        taken = [call for call in calls if supports(kernel, call)]
         if taken and passes(name, partial(_check_calls, kernel, taken, world.device, dtype), world):
-            _log_kernels([name if call in taken else _fallback_name(call) for call in calls])
+            _log_kernel_names([name if call in taken else _fallback_name(call) for call in calls])
             return kernel
-    _log_kernels([_fallback_name(call) for call in calls])
+    _log_kernel_names([_fallback_name(call) for call in calls])
     return per_segment
 
 
@@ -51,24 +53,24 @@ def _fallback_name(call: Call) -> str:
     return "plain matmuls, in blocks" if call.options.softcap else "torch's SDPA, an example at a time"
 
 
-def _log_kernels(names: list[str]) -> None:
+def _log_kernel_names(names: list[str]) -> None:
     logger.info("Attention runs on %s.", ", and in other layers on ".join(dict.fromkeys(names)))
 
 
-def reads_only_tensors(kernel: Kernel, calls: list[Call]) -> bool:
-    """Whether every layer's attention finds the examples' bounds in the pack's offsets, and not in its lists."""
-    return kernel is not per_segment and all(takes(kernel, call) for call in calls)
+def attention_reads_only_tensors(kernel: Kernel, calls: list[Call]) -> bool:
+    """Return whether every layer's attention reads the pack's tensors and not its lists, as CUDA graphs need."""
+    return kernel is not per_segment and all(supports(kernel, call) for call in calls)
 
 
-def sound_cudnn(kernel: Kernel, calls: list[Call], world: World, dtype: torch.dtype) -> frozenset[str]:
-    """cuDNN's name, if it has layers to serve beside `kernel` and passes for them on every rank."""
-    served = [call for call in calls if kernel is not per_segment and takes(kernel, call) and suits_cudnn(call)]
+def verified_cudnn(kernel: Kernel, calls: list[Call], world: World, dtype: torch.dtype) -> frozenset[str]:
+    """Return {CUDNN} if cuDNN can serve some layers beside `kernel` and passes on every rank, else an empty set."""
+    served = [call for call in calls if kernel is not per_segment and supports(kernel, call) and cudnn_supports(call)]
 
     def check() -> None:
-        rows = [np.zeros(length, np.int64) for length in (20, LONG, 30)]
+        rows = [np.zeros(length, np.int64) for length in (20, CUDNN_MIN_LENGTH, 30)]
         pack = make_pack([Example(0, row, row) for row in rows], share=False)
         for call in served:
-            check_kernel(partial(attend_long_alone, kernel), call, world.device, dtype, pack)
+            check_kernel(partial(attend_with_cudnn, kernel), call, world.device, dtype, pack)
 
     return frozenset([CUDNN] if served and passes(CUDNN, check, world) else [])
 
@@ -76,7 +78,7 @@ def sound_cudnn(kernel: Kernel, calls: list[Call], world: World, dtype: torch.dt
 def check_kernel(
     kernel: Kernel, call: Call, device: torch.device, dtype: torch.dtype, pack: Pack | None = None
 ) -> None:
-    """Hold a kernel's loss and gradients to the reference, by default on a pack with a shared prefix."""
+    """Raise `Disagreement` unless an attention kernel's output and gradients match the reference on random inputs."""
     pack = (pack or pack_with_shared_prefix()).to(device)
     # A window that the examples outgrow shows whether its edge is in the right place.
     options = call.options._replace(dropout=0.0, window=call.options.window and min(call.options.window, 9))
@@ -96,4 +98,4 @@ def check_kernel(
 
     names = ("output", "loss", "queries' gradient", "keys' gradient", "values' gradient", "sinks' gradient")
     for name, ours, plain in zip(names, run(kernel), run(reference), strict=False):
-        agree(name, ours, plain, rounding(dtype))
+        agree(name, ours, plain, tolerance_for(dtype))

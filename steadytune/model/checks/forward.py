@@ -1,4 +1,4 @@
-"""The start-up check: a fast path is used only after it has reproduced the plain one on this model and this device."""
+"""Chooses how a model runs: a fast path is used only once it has matched the plain one on this model and device."""
 
 import logging
 from functools import partial
@@ -13,14 +13,14 @@ from ...errors import UserError, one_line
 from ..families.recurrent import DECAY
 from ..families.wrappers import language_model
 from ..kernels.attention import Call, per_segment
-from ..kernels.cuda_attention import LONG, is_faster_on
-from ..kernels.forms import arguments_of
+from ..kernels.cuda_attention import CUDNN_MIN_LENGTH, cudnn_is_faster_on
+from ..kernels.forms import forward_arguments
 from ..kernels.recurrent import libraries_of, recurrent_layers
-from ..kernels.replacing import refers_to
-from ..objective import ForwardMode, Neftune, body_of, can_chunk, wants_router_loss, without_peft_wrapper
+from ..kernels.replacing import forward_uses_global
+from ..objective import ForwardMode, Neftune, backbone, can_chunk, wants_router_loss, without_peft_wrapper
 from ..parameters import DTYPES
 from .agreement import Disagreement, problem_on_any_rank
-from .attention import choose_kernel, reads_only_tensors, sound_cudnn
+from .attention import attention_reads_only_tensors, choose_kernel, verified_cudnn
 from .fusion import check_fp8, kernels_of, sound_kernels
 from .whole_model import check_causal, check_head, check_model, check_settings
 
@@ -37,13 +37,13 @@ class Packing(NamedTuple):
 
 
 def check_packing(model: Any, config: Config, longest: int, world: World) -> Packing:
-    """Find out whether the base can take packs and the chunked loss. `longest` is the longest example's length."""
-    share, reason = config.share_prefixes, _why_not_share(model, config)
+    """Test whether the base can run packs, shared prefixes and the chunked loss, for examples up to `longest`."""
+    share, reason = config.share_prefixes, _why_not_share_prefixes(model, config)
     if share and reason:
         logger.info("Common prefixes are not shared, because %s.", reason)
         share = False
 
-    def can_pack() -> list[Call] | None:
+    def attention_calls_if_packable() -> list[Call] | None:
         try:
             return check_model(model, share, longest, world.device)
         except Exception as error:  # A model that does not expect packs can fail in any way.
@@ -62,20 +62,20 @@ def check_packing(model: Any, config: Config, longest: int, world: World) -> Pac
             return False
         return True
 
-    calls = world.on_rank_zero(can_pack)
+    calls = world.on_rank_zero(attention_calls_if_packable)
     packed = calls is not None
     return Packing(calls, packed and share, packed or world.on_rank_zero(has_plain_logits), longest)
 
 
 def choose_forward_mode(model: Any, config: Config, packing: Packing, world: World) -> ForwardMode:
-    """Choose the kernels that pass their checks on every rank. `model` has its adapter, and its own forwards still."""
+    """Return the mode with the kernels that pass their checks on every rank. `model` has its adapter already."""
     calls, dtype = packing.calls or [], DTYPES[config.precision]
     packed, chunked = packing.calls is not None, packing.chunked and can_chunk(model.get_output_embeddings())
     kernel = choose_kernel(config.flash_attn, calls, world, dtype) if calls else per_segment
     wanted = kernels_of(model, world.device, chunked, packed) if config.fused_kernels else []
     kernels = sound_kernels(model, wanted, world, dtype)
-    if config.fused_kernels and packing.longest >= LONG and is_faster_on(world.device):
-        kernels |= sound_cudnn(kernel, calls, world, dtype)
+    if config.fused_kernels and packing.longest >= CUDNN_MIN_LENGTH and cudnn_is_faster_on(world.device):
+        kernels |= verified_cudnn(kernel, calls, world, dtype)
     # FP8 changes the result, so a run that asks for it does not go on without.
     if config.fp8_base and (problem := problem_on_any_rank(partial(check_fp8, world.device, dtype), world)):
         raise UserError(f"--fp8_base cannot run on this device: {problem}. Leave the flag out.", on_every_rank=True)
@@ -87,17 +87,19 @@ def choose_forward_mode(model: Any, config: Config, packing: Packing, world: Wor
         noise=Neftune(config.neftune_noise_alpha, config.seed) if config.neftune_noise_alpha else None,
         chunked=chunked,
         fp8=config.fp8_base,
-        replayable=packed and reads_only_tensors(kernel, calls) and _keeps_to_tensors(model, config),
+        replayable=packed
+        and attention_reads_only_tensors(kernel, calls)
+        and _reads_only_tensors_outside_attention(model, config),
     )
 
 
-def _keeps_to_tensors(model: Any, config: Config) -> bool:
-    """Whether nothing outside attention goes through a pack's examples one by one."""
+def _reads_only_tensors_outside_attention(model: Any, config: Config) -> bool:
+    """Return whether the run has no NEFTune, router loss or recurrent layer, which each loop over a pack's examples."""
     return not (config.neftune_noise_alpha or wants_router_loss(model.config) or recurrent_layers(model))
 
 
 def _require_causal(model: Any, device: torch.device) -> None:
-    """A model that can be packed is causal, so only the others need this."""
+    """Raise a `UserError` if the model attends to later tokens. One that can be packed never does."""
     try:
         check_causal(model, device)
     except Disagreement:
@@ -112,45 +114,47 @@ def _require_causal(model: Any, device: torch.device) -> None:
 def expected_forward_mode(
     base: Any, config: Config, longest: int, device: torch.device, adapted: Any = None
 ) -> ForwardMode:
-    """What `choose_forward_mode` gives if its checks pass, as far as a model's structure tells without weights.
+    """Predict the mode that `choose_forward_mode` gives if its checks pass, from the model's structure alone.
 
-    `base` is a skeleton, and `adapted` another with the run's adapter, if it has one.
+    `base` is a meta-device model, and `adapted` another with the run's adapter, if it has one.
     """
     model = base if adapted is None else without_peft_wrapper(adapted)
     head = base.get_output_embeddings()
-    others = [child for child in base.children() if child not in (head, body_of(base))]
+    others = [child for child in base.children() if child not in (head, backbone(base))]
     has_plain_logits = isinstance(head, nn.Linear) and not any(child.state_dict() for child in others)
     packed = has_plain_logits and _looks_packable(base, longest)
     chunked = has_plain_logits and can_chunk(model.get_output_embeddings())
     kernels = kernels_of(model, device, chunked, packed) if config.fused_kernels else []
     return ForwardMode(
         packed=packed,
-        share=packed and config.share_prefixes and not _why_not_share(base, config),
+        share=packed and config.share_prefixes and not _why_not_share_prefixes(base, config),
         fused=frozenset(kernels),
         chunked=chunked,
         fp8=config.fp8_base,
-        replayable=packed and config.precision != "fp32" and _keeps_to_tensors(base, config),
+        replayable=packed and config.precision != "fp32" and _reads_only_tensors_outside_attention(base, config),
     )
 
 
-def _looks_packable(skeleton: Any, longest: int) -> bool:
+def _looks_packable(model: Any, longest: int) -> bool:
+    """Guess from a model's configuration and code, without running it, whether it can run packs."""
     try:
-        check_settings(skeleton.config.get_text_config(), longest)
+        check_settings(model.config.get_text_config(), longest)
     except Disagreement:
         return False
-    recurrent = recurrent_layers(skeleton)
+    recurrent = recurrent_layers(model)
     for layer in recurrent:  # It needs a known function for its convolution, and one for any recurrence.
         recurs = any(name.endswith(DECAY) for name, _ in layer.named_parameters())
         if len(libraries_of(layer)) != 1 + recurs:
             return False
     if recurrent:
         return True
-    takes_positions = "position_ids" in arguments_of(skeleton.get_decoder())
-    modules = language_model(skeleton).modules()
-    return takes_positions and any(refers_to(module, "ALL_ATTENTION_FUNCTIONS") for module in modules)
+    takes_positions = "position_ids" in forward_arguments(model.get_decoder())
+    modules = language_model(model).modules()
+    return takes_positions and any(forward_uses_global(module, "ALL_ATTENTION_FUNCTIONS") for module in modules)
 
 
-def _why_not_share(model: Any, config: Config) -> str | None:
+def _why_not_share_prefixes(model: Any, config: Config) -> str | None:
+    """Return the reason why sharing prefixes would change this run's result, or None."""
     if wants_router_loss(model.config):
         return "the router's loss is taken over each whole example"
     if config.neftune_noise_alpha:

@@ -1,11 +1,7 @@
-"""The start-up check of the fused kernels, on each rank's device, against the model's own modules.
+"""The start-up checks of the fused kernels, FP8 and the recurrent layers' libraries, against the model's own code.
 
-It takes the modules' classes and shapes, and never their weights. Trained attention saturates on random inputs, and
+They take the modules' classes and shapes, and never their weights. Trained attention saturates on random inputs, and
 then magnifies rounding until two correct 16-bit computations differ by a fifth.
-
-The start-up checks of the linear layers, of FP8 and of grouped experts, against the modules' own code.
-
-The start-up check of the libraries that have GPU kernels for recurrent layers.
 """
 
 import copy
@@ -24,46 +20,37 @@ from ...distributed.world import World
 from ..families.recurrent import DELTA_RULE
 from ..kernels import fused, linear_layers, plain_kernels, recurrent
 from ..kernels.attention import Packed, per_segment
-from ..kernels.forms import Form, Mlp, arguments_of, linear_children, mlp_stand_in
+from ..kernels.forms import Mlp, Pattern, forward_arguments, linear_children, resized_mlp
 from ..kernels.grouped_experts import can_group, grouped_experts, stack_names
 from ..kernels.linear import Dense, Fp8, embedding_forward, linear
-from ..kernels.loss import Logits, chunked_loss, plain_loss
+from ..kernels.loss import LogitTransform, chunked_loss, plain_loss
 from ..lora.experts import frozen_experts
 from ..objective import head_bias
 from ..parameters import make_resident
-from .agreement import (
-    Disagreement,
-    Trial,
-    agree,
-    pack_with_shared_prefix,
-    passes,
-    rounding,
-    trials_in,
-    with_random_weights,
-)
+from .agreement import Disagreement, Trial, agree, pack_with_shared_prefix, passes, tolerance_for, with_random_weights
 
 logger = logging.getLogger(__name__)
 
 _TOKENS, _WIDTH, _RANK, _EXPERTS = 150, 256, 8, 3
-_FP8_ROUNDING = 0.08  # Each factor keeps three bits, which moves a product by about 4%.
+_FP8_ROUNDING = 0.08  # Each factor keeps three bits, which moves a matmul by about 4%.
 _HEAD_SIZE = 64  # Also the width of a norm that has no weight to tell its own.
 
 
 def kernels_of(model: Any, device: torch.device, chunked: bool = True, packed: bool = True) -> list[str]:
-    """The fused kernels that the model has a use for on this device."""
-    used = {fused.LINEAR, *(fused.kernel_of(form) for _, form in fused.forms(model))}
+    """Return the names of the fused kernels and installed libraries that the model could use on this device."""
+    used = {fused.LINEAR, *(fused.kernel_name(pattern) for _, pattern in fused.matched_patterns(model))}
     if _groupable_experts(model):
         used.add(fused.EXPERTS)
     takes_loss = fused.uses_triton(device) and chunked  # Elsewhere the chunked loss runs on torch's own operations.
-    logits = Logits.of(model.config.get_text_config())
-    if takes_loss and logits == Logits() and head_bias(model.get_output_embeddings()) is None:
+    logits = LogitTransform.from_config(model.config.get_text_config())
+    if takes_loss and logits == LogitTransform() and head_bias(model.get_output_embeddings()) is None:
         used.add(fused.LOSS)
     libraries = _installed_libraries(model, device) if packed else []
     return [kernel for kernel in fused.KERNELS if kernel in used] + libraries
 
 
 def sound_kernels(model: Any, kernels: Sequence[str], world: World, dtype: torch.dtype) -> frozenset[str]:
-    """Those of `kernels` that pass on every rank."""
+    """Return those of the named `kernels` that pass their check on every rank, and warn of the others."""
     if not fused.uses_triton(world.device):
         dtype = torch.float32  # A CPU may be slow in 16 bits.
     check = partial(check_fused_kernel, model=model, device=world.device, dtype=dtype)
@@ -76,7 +63,7 @@ def check_fused_kernel(kernel: str, model: Any, device: torch.device, dtype: tor
         return _check_library(kernel, model, device, dtype)
     if kernel == fused.EXPERTS:  # Frozen stacks are always held in the computing dtype.
         return _check_experts(model, Trial(device, dtype, dtype))
-    for trial in trials_in(device, dtype):
+    for trial in _trials_for(device, dtype):
         if kernel == fused.ROTARY:
             _check_rotary(trial)
         elif kernel == fused.LOSS:
@@ -87,48 +74,53 @@ def check_fused_kernel(kernel: str, model: Any, device: torch.device, dtype: tor
             _check_modules(kernel, model, trial)
 
 
+def _trials_for(device: torch.device, dtype: torch.dtype) -> list[Trial]:
+    """Return a trial for each way to compute in `dtype`: on weights in it, and on fp32 weights under autocast."""
+    return [Trial(device, stored, dtype) for stored in dict.fromkeys([dtype, torch.float32])]
+
+
 def _check_modules(kernel: str, model: Any, trial: Trial) -> None:
     """Check one module of each pattern and shape among the norms or MLPs that `kernel` serves."""
     distinct = {}
-    for module, form in fused.forms(model):
-        if fused.kernel_of(form) == kernel:
-            distinct[form, *(each.shape for each in module.parameters())] = module, form
-    for module, form in distinct.values():
-        _check_module(module, form, trial)
+    for module, pattern in fused.matched_patterns(model):
+        if fused.kernel_name(pattern) == kernel:
+            distinct[pattern, *(each.shape for each in module.parameters())] = module, pattern
+    for module, pattern in distinct.values():
+        _check_module(module, pattern, trial)
 
 
 def _check_loss(vocabulary: int, trial: Trial) -> None:
-    """On two whole chunks and a part of one."""
+    """Check the fused cross-entropy against the plain one, on two whole chunks and a part of one."""
     hidden, weight = trial.noise(5, 8), trial.noise(vocabulary, 8)
     targets = torch.tensor([0, 1, vocabulary // 2, vocabulary - 2, vocabulary - 1], device=trial.device)
     counts, triton = torch.arange(1.0, 6.0, device=trial.device), fused.uses_triton(trial.device)
     trial.compare(
         "the loss",
-        lambda: chunked_loss(hidden, weight, None, targets, counts, Logits(), 1.0, triton, rows=2),
+        lambda: chunked_loss(hidden, weight, None, targets, counts, LogitTransform(), 1.0, triton, rows=2),
         lambda: plain_loss(hidden @ weight.t(), targets, counts),
         [hidden, weight],
     )
 
 
-def _check_module(original: Any, form: Form, trial: Trial) -> None:
-    """A norm or an MLP by itself, since the residual stream of a whole block would hide a small part's error."""
-    if isinstance(form, Mlp):  # The kernel sees only the inner width, so the layers around it are narrow stand-ins.
-        inner, width = linear_children(original)[form.down].in_features, _HEAD_SIZE
-        original = mlp_stand_in(original, form, width, inner)
+def _check_module(original: Any, pattern: Pattern, trial: Trial) -> None:
+    """Check a fused norm or MLP against the module's own forward. A whole block's residual would hide an error."""
+    if isinstance(pattern, Mlp):  # The kernel sees only the inner width, so the layers around it are narrow stand-ins.
+        inner, width = linear_children(original)[pattern.down].in_features, _HEAD_SIZE
+        original = resized_mlp(original, pattern, width, inner)
     else:
         width = next((len(weight) for weight in original.parameters()), _HEAD_SIZE)
     module = with_random_weights(original, trial.generator, trial.stored)
-    inputs = [trial.noise(1, _TOKENS, width) for _ in arguments_of(module)]
+    inputs = [trial.noise(1, _TOKENS, width) for _ in forward_arguments(module)]
     trial.compare(
         type(module).__name__,
-        partial(form.forward, fused.kernels_for(trial.device), module, *inputs),
+        partial(pattern.forward, fused.kernels_for(trial.device), module, *inputs),
         partial(module, *inputs),
         [*inputs, *module.parameters()],
     )
 
 
 def _check_rotary(trial: Trial) -> None:
-    """On whole heads, and on their first half. `plain_kernels` has been held to the model's function already."""
+    """Check the fused RoPE against `plain_kernels`, on whole heads and on their first half."""
     heads = trial.noise(_TOKENS, 3, _HEAD_SIZE)
     for width in (_HEAD_SIZE, _HEAD_SIZE // 2):
         angles = trial.noise(_TOKENS, width).detach()
@@ -140,7 +132,7 @@ def _check_rotary(trial: Trial) -> None:
 
 
 def _check_linear(model: nn.Module, trial: Trial) -> None:
-    """On the smallest adapted layer of each kind, and on a layer and an embedding that train."""
+    """Check the fused linear layer on the smallest LoRA layer of each kind, and on a layer and embedding that train."""
     adapted = linear_layers.adapted_layers(model)
     adapted.sort(key=lambda layer: -layer.in_features * layer.out_features)
     for original in {(type(each.base_layer), each.base_layer.bias is None): each for each in adapted}.values():
@@ -153,27 +145,27 @@ def _check_linear(model: nn.Module, trial: Trial) -> None:
     rows, ids = trial.noise(_TOKENS, _WIDTH), torch.arange(_TOKENS, device=trial.device) % 7
     layer = with_random_weights(nn.Linear(_WIDTH, _WIDTH, device="meta"), trial.generator, trial.stored)
     table = with_random_weights(nn.Embedding(7, _WIDTH, device="meta"), trial.generator, trial.stored)
-    _check_sum("a linear layer", partial(linear, Dense(layer), rows), partial(layer, rows), layer.weight, trial)
-    _check_sum("an embedding", partial(embedding_forward, table, ids), partial(table, ids), table.weight, trial)
+    _check_accumulation("a linear layer", partial(linear, Dense(layer)), layer, rows, trial)
+    _check_accumulation("an embedding", partial(embedding_forward, table), table, ids, trial)
 
 
-def _check_sum(what: str, ours: Any, plain: Any, weight: torch.Tensor, trial: Trial) -> None:
-    """Two passes add up in the weight's fp32 sum."""
-    upstream = trial.noise(_TOKENS, _WIDTH).detach()
-    (expected,) = torch.autograd.grad(plain(), weight, upstream)
+def _check_accumulation(what: str, ours: Any, layer: Any, inputs: torch.Tensor, trial: Trial) -> None:
+    """Check that two backward passes of `ours` leave twice the layer's own gradient in its fp32 accumulator."""
+    weight, upstream = layer.weight, trial.noise(_TOKENS, _WIDTH).detach()
+    (expected,) = torch.autograd.grad(layer(inputs), weight, upstream)
     weight.grad_dtype = torch.float32
     weight.grad = torch.zeros_like(weight, dtype=torch.float32)
     make_resident(weight)
     for _ in range(2):
         with trial.autocast():
-            output = ours()
+            output = ours(inputs)
         output.backward(upstream.to(output.dtype))
     agree(f"summed gradient of {what}", weight.grad, 2 * expected, trial.tolerance)
 
 
 def check_fp8(device: torch.device, dtype: torch.dtype) -> None:
-    """Raises unless an adapted layer in FP8 comes as close to the 16-bit one as FP8's rounding allows."""
-    trial = Trial(device, dtype, dtype, tolerance=_FP8_ROUNDING + rounding(dtype))
+    """Raise unless a LoRA layer in FP8 comes as close to the 16-bit one as FP8's rounding allows."""
+    trial = Trial(device, dtype, dtype, tolerance=_FP8_ROUNDING + tolerance_for(dtype))
     layer = with_random_weights(nn.Linear(_WIDTH, 2 * _WIDTH, device="meta"), trial.generator, dtype)
     rows, a, b = trial.noise(_TOKENS, _WIDTH), trial.noise(_RANK, _WIDTH), trial.noise(2 * _WIDTH, _RANK)
     layer.train().requires_grad_(False)
@@ -187,7 +179,7 @@ def _groupable_experts(model: nn.Module) -> list[nn.Module]:
 
 
 def _check_experts(model: nn.Module, trial: Trial) -> None:
-    """On a few experts of each class and their real widths, against the module's own code on merged stacks."""
+    """Check the grouped matmuls with adapters against the module's own forward, on a few experts of each class."""
     for original in {type(each): each for each in _groupable_experts(model)}.values():
         experts, adapters = _few_experts(original, trial), {}
         for name in stack_names(experts):
@@ -200,12 +192,13 @@ def _check_experts(model: nn.Module, trial: Trial) -> None:
         trial.compare(
             type(experts).__name__,
             partial(grouped_experts, experts, adapters, *inputs),
-            partial(_merged, experts, adapters, *inputs),
+            partial(_merged_experts_forward, experts, adapters, *inputs),
             [hidden, weights, *(factor for pair in adapters.values() for factor in pair)],
         )
 
 
 def _few_experts(original: Any, trial: Trial) -> Any:
+    """Return a copy of a module of experts that has only `_EXPERTS` of them, with random frozen weights."""
     experts = copy.copy(original)
     experts.num_experts, experts._parameters = _EXPERTS, {}
     for name, parameter in original.named_parameters(recurse=False):
@@ -215,19 +208,21 @@ def _few_experts(original: Any, trial: Trial) -> Any:
     return experts
 
 
-def _merged(experts: Any, adapters: dict[str, Any], hidden: torch.Tensor, chosen: Any, weights: Any) -> torch.Tensor:
-    """In fp32, so that the comparison has one side's rounding only."""
-    twin = copy.copy(experts)
-    twin._parameters = {name: parameter.float() for name, parameter in experts._parameters.items()}
+def _merged_experts_forward(
+    experts: Any, adapters: dict[str, Any], hidden: torch.Tensor, chosen: Any, weights: Any
+) -> torch.Tensor:
+    """Run the experts' own forward with the adapters merged in. It is in fp32, so that only the other side rounds."""
+    clone = copy.copy(experts)
+    clone._parameters = {name: parameter.float() for name, parameter in experts._parameters.items()}
     with torch.autocast(hidden.device.type, enabled=False):
         for name, (a, b) in adapters.items():
             change = a.float() @ b.float()
-            twin._parameters[name] = twin._parameters[name] + (change if experts.is_transposed else change.mT)
-        return type(experts).forward(twin, hidden.float(), chosen, weights.float())
+            clone._parameters[name] = clone._parameters[name] + (change if experts.is_transposed else change.mT)
+        return type(experts).forward(clone, hidden.float(), chosen, weights.float())
 
 
 def _installed_libraries(model: Any, device: torch.device) -> list[str]:
-    """The installed libraries that have kernels for the model's recurrent layers on this device."""
+    """Return the names of the installed libraries with kernels for the recurrent layers, and log any missing ones."""
     layers = recurrent.recurrent_layers(model) if fused.uses_triton(device) else []
     libraries = list(dict.fromkeys(library for layer in layers for library in recurrent.libraries_of(layer)))
     if missing := [library.name for library in libraries if not recurrent.is_installed(library)]:
@@ -237,7 +232,7 @@ def _installed_libraries(model: Any, device: torch.device) -> list[str]:
 
 
 def _check_library(name: str, model: Any, device: torch.device, dtype: torch.dtype) -> None:
-    """Hold a library to transformers' own arithmetic, in each kind of layer that it serves.
+    """Check a library's kernels against transformers' torch code, in each kind of recurrent layer that it serves.
 
     The layers have the model's shapes and call the library as training does, so the run reuses what this compiles.
     """
@@ -253,7 +248,7 @@ def _check_library(name: str, model: Any, device: torch.device, dtype: torch.dty
         logger.info("Checking %s. The first start compiles its kernels, which takes minutes.", name)
     for layer in kinds:
         if library in recurrent.libraries_of(layer):
-            for trial in trials_in(device, dtype):
+            for trial in _trials_for(device, dtype):
                 _check_recurrent(layer, name, model.config.get_text_config().hidden_size, trial)
 
 
@@ -270,7 +265,7 @@ def _delta_rule_refuses_triton() -> bool:
 
 
 def _check_recurrent(original: nn.Module, library: str, width: int, trial: Trial) -> None:
-    """A library's kernel against transformers' own arithmetic, on a pack whose examples fork."""
+    """Check one recurrent layer with the library against itself without, on a pack with a shared prefix."""
     layer = with_random_weights(_with_plain_children(original), trial.generator, trial.stored)
     pack = pack_with_shared_prefix().to(trial.device)
     hidden = trial.noise(1, len(pack.input_ids), width)
@@ -289,6 +284,7 @@ def _with_plain_children(layer: nn.Module) -> nn.Module:
 
 
 def _plain_child(child: Any) -> nn.Module:
+    """Return a child module without peft's wrapper, and for a linear one an `nn.Linear` on the meta device."""
     child = getattr(child, "original_module", child)
     child = getattr(child, "base_layer", child)
     if hasattr(child, "in_features"):

@@ -1,4 +1,4 @@
-"""Holds the objective to the model's own forward, in fp32, on its real weights and a few short examples."""
+"""Checks the objective against the model's own forward, in fp32, on its real weights and a few short examples."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,11 +15,11 @@ from ...data.read.tokens import IGNORED
 from ..architecture import blocks
 from ..kernels import recurrent
 from ..kernels.attention import Call
-from ..kernels.loss import Logits, plain_loss
+from ..kernels.loss import LogitTransform, plain_loss
 from ..kernels.recurrent import recurrent_layers, without_libraries
 from ..kernels.replacing import forwards_replaced
 from ..kernels.spans import FORK_STEP
-from ..objective import ForwardMode, Objective, body_of, router_loss, wants_router_loss
+from ..objective import ForwardMode, Objective, backbone, router_loss, wants_router_loss
 from .agreement import Disagreement, agree
 
 _PREFIX, _OWN = 3, 5  # The tokens that two examples have in common, and those that follow.
@@ -29,7 +29,7 @@ _OTHER_LAYERS = {"linear_attention", "conv", "mamba", "attention", "hybrid", "ml
 
 
 def check_settings(settings: Any, longest: int) -> None:
-    """What short examples cannot show about packing."""
+    """Raise `Disagreement` if the configuration rules out packing in a way that short examples would not show."""
     if others := set(getattr(settings, "layer_types", None) or ()) - _ATTENTION - _OTHER_LAYERS:
         raise Disagreement(f"it has {', '.join(sorted(others))} layers")
     rope = getattr(settings, "rope_parameters", None) or {}
@@ -41,7 +41,7 @@ def check_settings(settings: Any, longest: int) -> None:
 
 
 def check_model(model: Any, share: bool, longest: int, device: torch.device) -> list[Call]:
-    """Raises unless the model can be packed. Returns what its layers ask of attention."""
+    """Raise unless the model gives the same results on a pack. Return the distinct attention calls of its layers."""
     settings = model.config.get_text_config()
     check_settings(settings, longest)
     prefix = _PREFIX + (FORK_STEP if share and recurrent_layers(model) else 0)
@@ -50,7 +50,7 @@ def check_model(model: Any, share: bool, longest: int, device: torch.device) -> 
     # The first example's embedding becomes NaN, which shows a leak into the others however faint it is.
     poisoned = Example(0, rows[1, :2] + 1, np.full(2, IGNORED))
     pack = make_pack([poisoned, *(Example(0, row, row) for row in rows[1:])], share)
-    calls = _compare(model, rows, pack.to(device), packed=True)
+    calls = _compare_with_stock_forward(model, rows, pack.to(device), packed=True)
     kinds = getattr(settings, "layer_types", None) or ["sliding_attention"]
     window = getattr(settings, "sliding_window", None) if "sliding_attention" in kinds else None
     if window and window < longest and not any(call.options.window for call in calls):
@@ -59,28 +59,34 @@ def check_model(model: Any, share: bool, longest: int, device: torch.device) -> 
 
 
 def check_head(model: Any, device: torch.device) -> None:
-    """Raises unless an example that goes alone can take the chunked loss."""
+    """Raise unless the chunked loss gives the model's own loss on one unpacked example."""
     rows = _random_rows(model, 2, _PREFIX + _OWN)
-    _compare(model, rows, make_pack([Example(0, rows[1], rows[1])], share=False).to(device), packed=False)
+    _compare_with_stock_forward(
+        model, rows, make_pack([Example(0, rows[1], rows[1])], share=False).to(device), packed=False
+    )
 
 
 @torch.no_grad()
 def check_causal(model: Any, device: torch.device) -> None:
-    """Raises `Disagreement` if a change to later tokens moves the logits of earlier ones."""
+    """Raise `Disagreement` if a change to later tokens moves the logits of earlier ones."""
     rows = _random_rows(model, 2, _PREFIX + _OWN)
     rows[1, :_PREFIX] = rows[0, :_PREFIX]
-    with _exactly(model, device):
+    with _exact_arithmetic(model, device):
         first, second = model(input_ids=torch.from_numpy(rows).to(device), use_cache=False).logits[:, :_PREFIX]
     agree("logits of earlier tokens", first, second, 1e-3)
 
 
 def _random_rows(model: Any, count: int, length: int) -> np.ndarray:
+    """Return (count, length) seeded random token ids."""
     return np.random.default_rng(0).integers(len(model.get_input_embeddings().weight) // 2, size=(count, length))
 
 
 @torch.no_grad()
-def _compare(model: Any, rows: np.ndarray, pack: Pack, packed: bool) -> list[Call]:
-    """`pack` supervises all rows but the first, whose place in the model's own batch is used to probe the logits."""
+def _compare_with_stock_forward(model: Any, rows: np.ndarray, pack: Pack, packed: bool) -> list[Call]:
+    """Raise unless `Objective` on `pack` matches the stock forward on `rows`. Return the layers' attention calls.
+
+    `pack` supervises all rows but the first, whose place in the model's own batch is used to probe the logits.
+    """
     device = pack.input_ids.device
     ids = torch.from_numpy(rows).to(device)
     head, head_inputs, outputs = model.get_output_embeddings(), [], []
@@ -98,13 +104,13 @@ def _compare(model: Any, rows: np.ndarray, pack: Pack, packed: bool) -> list[Cal
     with ExitStack() as stack:
         stack.callback(setattr, model.config, "_attn_implementation", model.config._attn_implementation)
         stack.enter_context(head.register_forward_hook(watch))
-        stack.enter_context(_exactly(model, device))
+        stack.enter_context(_exact_arithmetic(model, device))
         model.config._attn_implementation = "eager"
         balanced = {"output_router_logits": True} if wants_router_loss(model.config) else {}
         own = model(input_ids=ids, use_cache=False, **balanced)
         if packed:
             stack.enter_context(model.get_input_embeddings().register_forward_hook(poison))
-        stack.enter_context(body_of(model).register_forward_hook(lambda *call: outputs.append(call[-1])))
+        stack.enter_context(backbone(model).register_forward_hook(lambda *call: outputs.append(call[-1])))
         stack.enter_context(forwards_replaced(recurrent.forwards(model)))
         objective = Objective(model, ForwardMode(packed)).eval()
         objective.calls = calls
@@ -112,7 +118,7 @@ def _compare(model: Any, rows: np.ndarray, pack: Pack, packed: bool) -> list[Cal
 
     if packed and (head_inputs[1].isnan().any() or not outputs[0].last_hidden_state[0, 0].isnan().any()):
         raise Disagreement("not all of its layers keep to the bounds of an example")
-    agree("logits", Logits.of(model.config.get_text_config())(probe), own.logits[0, 0], 1e-4)
+    agree("logits", LogitTransform.from_config(model.config.get_text_config())(probe), own.logits[0, 0], 1e-4)
     agree("hidden states", head_inputs[1][1 - _OWN :], head_inputs[0][-1, -_OWN:-1], 1e-3)
     targets = ids[1:, 1:].flatten()
     agree("loss", loss, plain_loss(own.logits[1:, :-1].flatten(0, 1), targets, torch.ones_like(targets)), 1e-4)
@@ -123,8 +129,8 @@ def _compare(model: Any, rows: np.ndarray, pack: Pack, packed: bool) -> list[Cal
 
 
 @contextmanager
-def _exactly(model: Any, device: torch.device) -> Iterator[None]:
-    """Without dropout, and without anything that rounds as much as the differences that a check looks for."""
+def _exact_arithmetic(model: Any, device: torch.device) -> Iterator[None]:
+    """Run the model in fp32 in this context, without dropout, TF32 or the libraries' kernels."""
     with ExitStack() as stack:
         stack.callback(model.train, model.training)
         matmul = torch.backends.cuda.matmul
@@ -139,7 +145,7 @@ def _exactly(model: Any, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _in_fp32(model: Any, device: torch.device) -> Iterator[None]:
-    """Bring each block to the device in fp32 for the length of its forward, so that the whole model is never there.
+    """Move each block to the device in fp32 only while its forward runs, so that the whole model is never there.
 
     The embedding and the head stay throughout, as some models read their weights without calling them.
     """
@@ -151,14 +157,14 @@ def _in_fp32(model: Any, device: torch.device) -> Iterator[None]:
     stored = {tensor: tensor.data for own in tensors.values() for tensor in own}
     staying = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
     tensors = {module: [tensor for tensor in own if tensor not in staying] for module, own in tensors.items()}
-    # A table with a row for each token and layer can be half of a model, so only the rows that it gives are widened.
+    # A table with a row for each token and layer can be half of a model, so only the rows that it gives are upcast.
     largest = max(weight.numel() for weight in staying)
     tables = [module for module in outside if isinstance(module, nn.Embedding) and module.weight.numel() > largest]
 
-    def bring(own: Iterable[torch.Tensor], widen: bool, *_: Any) -> None:
+    def to_device(own: Iterable[torch.Tensor], upcast: bool, *_: Any) -> None:
         for tensor in own:
             moved = stored[tensor].to(device)  # One call that also changed the dtype would convert on the host.
-            tensor.data = moved.float() if widen and moved.is_floating_point() else moved
+            tensor.data = moved.float() if upcast and moved.is_floating_point() else moved
 
     def put_back(own: Iterable[torch.Tensor], *_: Any) -> None:
         for tensor in own:
@@ -166,9 +172,9 @@ def _in_fp32(model: Any, device: torch.device) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.callback(put_back, stored)
-        bring(staying, True)
+        to_device(staying, True)
         for module, own in tensors.items():
-            stack.enter_context(module.register_forward_pre_hook(partial(bring, own, module not in tables)))
+            stack.enter_context(module.register_forward_pre_hook(partial(to_device, own, module not in tables)))
             stack.enter_context(module.register_forward_hook(partial(put_back, own)))
         for table in tables:
             stack.enter_context(table.register_forward_hook(lambda _, __, rows: rows.float()))

@@ -1,12 +1,6 @@
-"""InternLM2 and 2.5 are Llamas with other tensor names and one fused attention projection.
+"""Loads InternLM2 and 2.5 as Llamas, which they are but for tensor names and one fused attention projection.
 
-Loading them as such needs none of their remote code, which gives wrong logits on transformers 5.
-
-Builds the tokenizer of InternLM2 and 2.5 from its data files, without the code that ships beside them.
-
-Their vocabulary holds placeholders such as [UNUSED_TOKEN_145] where tokenizer_config.json puts the chat tokens.
-`tokenizers` ignores the id given for an added token and appends any that the vocabulary lacks, so the chat tokens
-would land past the embedding. Here they take their placeholders' places.
+Neither the model nor the tokenizer needs their remote code, which gives wrong results on transformers 5.
 """
 
 import json
@@ -48,6 +42,7 @@ FindFile = Callable[[str], Path | None]  # Gives the path of one of the model's 
 
 
 def convert_config(raw: Mapping[str, Any]) -> Any:
+    """Return the `LlamaConfig` that is equivalent to InternLM2's config.json."""
     scaling = raw.get("rope_scaling") or {}
     rope = {"rope_type": scaling.get("type", "default"), "rope_theta": float(raw.get("rope_theta", 10000))}
     return LlamaConfig(
@@ -59,7 +54,7 @@ def convert_config(raw: Mapping[str, Any]) -> Any:
 
 
 def convert_weights(stored: Mapping[str, torch.Tensor], config: Any) -> dict[str, torch.Tensor]:
-    """Only the three attention projections are copied. The rest stays mapped from the files."""
+    """Return the weights under Llama's names, with `wqkv` split into copies. The rest stay mapped from the files."""
     groups = config.num_attention_heads // config.num_key_value_heads
     weights = {}
     for key, tensor in stored.items():
@@ -75,12 +70,13 @@ def convert_weights(stored: Mapping[str, torch.Tensor], config: Any) -> dict[str
 
 
 def has_tokenizer(find: FindFile) -> bool:
-    """`find` gives the path of one of the model's files, if it has that file."""
+    """Return whether the model's files say that its tokenizer is InternLM2's."""
     tokenizer_class = _read_json(find, "tokenizer_config.json").get("tokenizer_class") or ""
     return tokenizer_class.startswith("InternLM2") or _read_json(find, "config.json").get("model_type") == MODEL_TYPE
 
 
 def load_tokenizer(find: FindFile) -> Any:
+    """Build InternLM2's tokenizer from tokenizer.json or tokenizer.model, without its remote code."""
     from transformers import PreTrainedTokenizerFast
 
     settings = _read_json(find, "tokenizer_config.json")
@@ -105,11 +101,13 @@ def load_tokenizer(find: FindFile) -> Any:
 
 
 def _read_json(find: FindFile, name: str) -> dict[str, Any]:
+    """Return the content of one of the model's JSON files, or {} if it has no such file."""
     path = find(name)
     return json.loads(path.read_bytes()) if path else {}
 
 
 def _from_sentencepiece(path: Path) -> Tokenizer:
+    """Convert a SentencePiece BPE model into a `Tokenizer` that splits text the same way."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     proto = ModelProto.FromString(path.read_bytes())
@@ -119,13 +117,13 @@ def _from_sentencepiece(path: Path) -> Tokenizer:
     if rules.precompiled_charsmap or rules.remove_extra_whitespaces:
         raise ValueError("its tokenizer.model normalizes text, which InternLM2's does not")
 
-    # SentencePiece joins the neighbours that make the best-scoring piece, wherever the seam lies in that piece.
+    # SentencePiece joins the neighbours that make the best-scoring piece, wherever they meet in that piece.
     scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == kinds.NORMAL}
     merges = [
-        (piece[:seam], piece[seam:])
+        (piece[:split_at], piece[split_at:])
         for piece in sorted(scores, key=lambda piece: -scores[piece])
-        for seam in range(len(piece) - 1, 0, -1)
-        if piece[:seam] in scores and piece[seam:] in scores
+        for split_at in range(len(piece) - 1, 0, -1)
+        if piece[:split_at] in scores and piece[split_at:] in scores
     ]
     # It takes user-defined pieces whole, longest first, and joins them to nothing.
     whole = sorted((piece.piece for piece in proto.pieces if piece.type == kinds.USER_DEFINED), key=len, reverse=True)
@@ -153,14 +151,18 @@ def _from_sentencepiece(path: Path) -> Tokenizer:
 
 
 def _place_added_tokens(spec: dict[str, Any], published: dict[str, dict[str, Any]]) -> None:
-    """Gives each added token its id in `spec`, the content of a tokenizer.json. `published` has the last word."""
+    """Edit `spec`, a tokenizer.json, so that each added token has the id that `published` gives it.
+
+    The vocabulary holds placeholders such as [UNUSED_TOKEN_145] at the chat tokens' ids. `tokenizers` ignores the id
+    of an added token and appends any that the vocabulary lacks, so they would land past the embedding.
+    """
     model = spec["model"]
     pieces = {index: piece for piece, index in model["vocab"].items()}
     added = {token["id"]: token for token in spec["added_tokens"]}
     added |= {int(index): {**_SPECIAL, **token, "id": int(index)} for index, token in published.items()}
     # Files saved through the remote code list the displaced placeholders again, past the embedding.
-    known = {*pieces.values(), *(token["content"] for index, token in added.items() if index in pieces)}
-    added = {index: token for index, token in added.items() if index in pieces or token["content"] not in known}
+    existing = {*pieces.values(), *(token["content"] for index, token in added.items() if index in pieces)}
+    added = {index: token for index, token in added.items() if index in pieces or token["content"] not in existing}
 
     vocab = {added[index]["content"] if index in added else piece: index for index, piece in pieces.items()}
     if len(vocab) < len(pieces):

@@ -11,16 +11,20 @@ _CODE_LLAMA_VOCABULARY = 32016
 
 
 def name_end_of_turn(settings: dict[str, Any], token: int) -> None:
-    """llama.cpp takes any Llama with 32,016 tokens for CodeLlama, and stops at token 32010 unless given another.
+    """Set `eot_token_id` in a config.json's settings, if llama.cpp would otherwise stop at the wrong token.
 
-    Llama 2 with Self-RAG's tokens has that many, and its token 32010 is [Utility:4].
+    It takes any Llama with 32,016 tokens for CodeLlama, and stops at token 32010. Llama 2 with Self-RAG's tokens has
+    that many, and its token 32010 is [Utility:4].
     """
     if settings.get("vocab_size") == _CODE_LLAMA_VOCABULARY:
         settings.setdefault("eot_token_id", token)
 
 
 def add_old_rope_names(settings: dict[str, Any], model_type: str) -> None:
-    """transformers 4 ignores rope_parameters without a word, and takes a theta of 10,000 and no scaling."""
+    """Copy a config.json's `rope_parameters` to the keys that transformers 4 reads, such as `rope_theta`.
+
+    That release ignores `rope_parameters` without a word, and takes a theta of 10,000 and no scaling.
+    """
     rope = settings.get("rope_parameters") or {}
     if model_type == "gemma3_text" and "full_attention" in rope:
         settings["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
@@ -28,13 +32,13 @@ def add_old_rope_names(settings: dict[str, Any], model_type: str) -> None:
     if "rope_theta" not in rope:
         return
     scaling = dict(rope)
-    theta, share = scaling.pop("rope_theta"), scaling.pop("partial_rotary_factor", None)
-    theta_name, share_name = "rope_theta", "partial_rotary_factor"
+    theta, rotary_fraction = scaling.pop("rope_theta"), scaling.pop("partial_rotary_factor", None)
+    theta_name, fraction_name = "rope_theta", "partial_rotary_factor"
     if model_type == "gpt_neox":
-        theta_name, share_name = "rotary_emb_base", "rotary_pct"
+        theta_name, fraction_name = "rotary_emb_base", "rotary_pct"
     settings[theta_name] = theta
-    if share is not None:
-        settings[share_name] = share
+    if rotary_fraction is not None:
+        settings[fraction_name] = rotary_fraction
     kind = scaling["type"] = scaling.get("rope_type") or scaling.get("type", "default")
     if kind == "default":
         if "rope_scaling" in settings and "mrope_section" not in scaling:

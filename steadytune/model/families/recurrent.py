@@ -32,12 +32,12 @@ MAMBA = Library("mamba-ssm", "mamba_ssm", compiles=True)
 def _convolution(
     function: Any, packed: Packed, /, inputs: torch.Tensor, weight: torch.Tensor, *positional: Any, **named: Any
 ) -> torch.Tensor:
-    """All that LFM2 needs, and the first step of the others."""
+    """Run transformers' causal convolution over a pack, without mixing examples. LFM2 needs nothing else."""
     reach = (weight.shape[-1] - 1) * named.get("dilation", 1)
     return convolve(lambda rows: function(rows, weight, *positional, **named), inputs, reach, packed)
 
 
-def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+def _to_autocast_dtype(tensor: torch.Tensor) -> torch.Tensor:
     """Cast a tensor to autocast's dtype, where that is on. A 4-bit layer returns its input's dtype even then."""
     device = tensor.device.type
     return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
@@ -46,23 +46,23 @@ def _autocast(tensor: torch.Tensor) -> torch.Tensor:
 def _gated_delta_rule(
     function: Any, packed: Packed, /, *heads: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, **named: Any
 ) -> tuple[torch.Tensor, None]:
-    """Qwen3.5, its mixture of experts, Qwen3-Next and OLMo hybrid."""
+    """Run the gated delta rule over a pack, without mixing examples: for Qwen3.5, Qwen3-Next and OLMo hybrid."""
     on_kernel = DELTA_RULE.name in packed.fused
     if on_kernel:
         # Each combination of dtypes takes minutes to compile, so there is one, whatever the projections return.
-        heads, g, beta = tuple(map(_autocast, heads)), g.float(), _autocast(beta)
+        heads, g, beta = tuple(map(_to_autocast_dtype, heads)), g.float(), _to_autocast_dtype(beta)
 
-    def run(inputs: list[torch.Tensor], state: torch.Tensor | None, bounds: torch.Tensor | None) -> Any:
-        options: dict[str, Any] = {"initial_state": state, "output_final_state": True, "cu_seqlens": bounds}
+    def run(inputs: list[torch.Tensor], state: torch.Tensor | None, cu_seqlens: torch.Tensor | None) -> Any:
+        options: dict[str, Any] = {"initial_state": state, "output_final_state": True, "cu_seqlens": cu_seqlens}
         if not on_kernel:
             options["chunk_size"] = math.gcd(inputs[0].shape[1], _CHUNK)
         return function(*inputs, **named | options)
 
-    return recur(run, [*heads, g, beta], packed, takes_bounds=on_kernel), None
+    return recur(run, [*heads, g, beta], packed, takes_offsets=on_kernel), None
 
 
 def _mamba2(function: Any, packed: Packed, /, *positional: torch.Tensor, **named: Any) -> torch.Tensor:
-    """Granite 4 H, Nemotron-H and Falcon-H1. mamba-ssm's bounds allow no initial state for each span."""
+    """Run Mamba2's scan over a pack, without mixing examples: for Granite 4 H, Nemotron-H and Falcon-H1."""
     hidden, time_steps, decay, b, c = positional
 
     def run(inputs: list[torch.Tensor], state: torch.Tensor | None, _: torch.Tensor | None) -> Any:
@@ -71,7 +71,7 @@ def _mamba2(function: Any, packed: Packed, /, *positional: torch.Tensor, **named
             options["chunk_size"] = math.gcd(inputs[0].shape[1], _CHUNK)
         return function(*inputs[:2], decay, *inputs[2:], **named | options)
 
-    return recur(run, [hidden, time_steps, b, c], packed, takes_bounds=False)
+    return recur(run, [hidden, time_steps, b, c], packed, takes_offsets=False)  # mamba-ssm's allow no initial states.
 
 
 class Function(NamedTuple):

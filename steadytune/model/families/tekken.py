@@ -13,11 +13,12 @@ _FILE = "tekken.json"
 
 
 def is_only_tokenizer(find: FindFile) -> bool:
-    """Whether no file of transformers lies beside it. AutoTokenizer would then know no BOS, EOS or chat template."""
+    """Return whether the model has only a tekken.json, from which AutoTokenizer gets no BOS, EOS or template."""
     return not find("tokenizer_config.json") and find(_FILE) is not None
 
 
 def load_tokenizer(find: FindFile) -> Any:
+    """Convert the model's tekken.json into a transformers tokenizer that adds BOS."""
     from transformers.integrations.mistral import convert_tekken_tokenizer
 
     tokenizer = convert_tekken_tokenizer(str(find(_FILE)))

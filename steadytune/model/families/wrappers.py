@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import (
 
 
 def auto_class(config: Any) -> Any:
-    """The class that loads a model whole. AutoModelForCausalLM drops some wrappers' towers, and refuses others."""
+    """Return the auto class that loads a model whole. AutoModelForCausalLM drops or refuses some wrappers' towers."""
     wraps = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and config.get_text_config() is not config
     saved_as_causal = config.architectures == [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)]
     own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
@@ -23,13 +23,15 @@ def auto_class(config: Any) -> Any:
 
 
 def is_supported(config: Any) -> bool:
-    """transformers would refuse the others with a list of every class that it has."""
-    known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    return known or auto_class(config) is AutoModelForImageTextToText
+    """Return whether the configuration is of a causal language model, or of an image-text model that wraps one."""
+    is_causal_lm = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+        config, "auto_map", {}
+    )
+    return is_causal_lm or auto_class(config) is AutoModelForImageTextToText
 
 
 def as_causal_lm(config: Any) -> Any:
-    """A configuration that loads what AutoModelForCausalLM makes of a wrapper: for Qwen3.5, the language part alone."""
+    """Return a configuration that loads a wrapper as AutoModelForCausalLM does: for Qwen3.5, its text part alone."""
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     if causal is None or auto_class(config) is AutoModelForCausalLM:
         return config
@@ -39,14 +41,14 @@ def as_causal_lm(config: Any) -> Any:
 
 
 def is_renamed_by_causal_loader(config: Any) -> bool:
-    """Whether AutoModelForCausalLM makes another class of a wrapper, whose layers have other names: as for Qwen3.5."""
+    """Return whether AutoModelForCausalLM loads a wrapper as another class with other layer names, as for Qwen3.5."""
     causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     return auto_class(config) is AutoModelForImageTextToText and causal not in (None, whole)
 
 
 def language_model(model: Any) -> Any:
-    """The part of a wrapper that reads text. Any other model is returned as it is."""
+    """Return the language model inside an image-text model. Any other model is returned as it is."""
     config = getattr(model, "config", None)
     if config is None or config.get_text_config() is config:
         return model
@@ -56,13 +58,13 @@ def language_model(model: Any) -> Any:
 
 
 def tower_modules(model: Any) -> dict[str, nn.Module]:
-    """The modules that serve images or sound, by name."""
+    """Return the modules that serve only images or audio, by name."""
     for_text = text_modules(model)
     return {name: module for name, module in model.named_modules() if for_text.isdisjoint(module.modules())}
 
 
 def freeze_towers(model: Any) -> None:
-    """Text gives them no gradient: DDP would wait for one, and weight decay would wear them down."""
+    """Freeze all parameters outside the language model. DDP would wait for their gradients, and they would decay."""
     for_text = {parameter for module in text_modules(model) for parameter in module.parameters(recurse=False)}
     for parameter in model.parameters():
         if parameter not in for_text:  # Some belong to the wrapper itself, and to no tower.
@@ -70,7 +72,7 @@ def freeze_towers(model: Any) -> None:
 
 
 def set_towers_aside(model: Any) -> int:
-    """Hide the encoders of images and sound from `modules()`, so that no engine moves, casts or shards them.
+    """Hide the encoders of images and audio from `modules()`, so that no engine moves, casts or shards them.
 
     The wrapper's code still finds them as attributes. Its small projections stay, since some wrappers run text through
     them. Returns the number of parameters hidden.
@@ -88,6 +90,6 @@ def set_towers_aside(model: Any) -> int:
 
 
 def text_modules(model: Any) -> set[nn.Module]:
-    """The modules of the language model, its embedding and its head."""
+    """Return all modules of the language model, its embedding and its head."""
     parts = (language_model(model), model.get_input_embeddings(), model.get_output_embeddings())
     return {module for part in parts for module in part.modules()}

@@ -1,4 +1,4 @@
-"""Plain torch functions that a GPU runs as one kernel."""
+"""torch.compile for the small functions that a GPU should run as one kernel."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-_MOST_VARIANTS = 64  # Of one function. torch's own limit of 8 is reached by a model's widths, and it then runs plainly.
+_MAX_RECOMPILES = (
+    64  # Of one function. torch's own limit of 8 is reached by a model's widths, and it then runs eagerly.
+)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function for any number of rows, but anew for each width: only then are its loads vectorized."""
+    """Return `function` compiled with a dynamic first dimension. Widths stay static, or loads are not vectorized."""
     kernel = torch.compile(function, dynamic=False)
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MAX_RECOMPILES)
 
     def run(*arguments: Any) -> Any:
         tensors = [each for each in tree_leaves(arguments) if torch.is_tensor(each)]

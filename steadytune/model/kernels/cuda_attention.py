@@ -1,10 +1,4 @@
-"""cuDNN's attention for long examples, which on Hopper and later is nearly twice as fast as FlashAttention-2.
-
-Attention sinks on torch's variable-length kernel.
-
-A sink only adds to each softmax's denominator. So the kernel's output is rescaled, and its own backward pass is exact
-when it is given that output and the new denominators.
-"""
+"""Two GPU paths of attention: cuDNN for long examples, and attention sinks on torch's variable-length kernel."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,23 +12,24 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...data.batching.pack import Pack, rounded_length
 
 CUDNN = "cuDNN attention"  # Its name among the fused kernels.
-LONG = 2000  # Tokens. Shorter examples gain less than the time that cuDNN takes to plan for a new length.
-LARGEST_HEAD = 128
+CUDNN_MIN_LENGTH = 2000  # Shorter examples gain less than cuDNN takes to plan for a new length.
+CUDNN_MAX_HEAD_SIZE = 128
 
 Lengths = tuple[torch.Tensor, torch.Tensor, int, int]  # The queries' and keys' offsets, then their longest segments.
 
 
-def is_faster_on(device: torch.device) -> bool:
+def cudnn_is_faster_on(device: torch.device) -> bool:
+    """Return whether it is a Hopper or Blackwell GPU, where cuDNN is up to twice as fast as FlashAttention-2."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def long_segments(pack: Pack) -> list[int]:
-    """The segments that are long and share no prefix. The lengths of a padded pack are only bounds, so it has none."""
+    """Return the indices of the long segments that share no prefix. A padded pack hides its lengths, so has none."""
     lengths = () if pack.padded else zip(pack.query_lengths, pack.key_lengths, strict=True)
-    return [index for index, (queries, keys) in enumerate(lengths) if LONG <= queries == keys]
+    return [index for index, (queries, keys) in enumerate(lengths) if CUDNN_MIN_LENGTH <= queries == keys]
 
 
-def attend_long_alone(
+def attend_with_cudnn(
     kernel: Callable[..., torch.Tensor],
     query: torch.Tensor,
     key: torch.Tensor,
@@ -42,23 +37,23 @@ def attend_long_alone(
     pack: Pack,
     options: Any,
 ) -> torch.Tensor:
-    """Attention with each long segment on cuDNN, and each run of other segments on the variable-length `kernel`."""
+    """Compute attention with each long segment on cuDNN, and each run of the others on `kernel`."""
     long = long_segments(pack)
     if len(pack.query_lengths) == len(long) == 1:
-        return _attend_alone(query, key, value, options.scale)
+        return _cudnn_attention(query, key, value, options.scale)
     runs = list(pairwise(sorted({0, *long, *(index + 1 for index in long), len(pack.query_lengths)})))
     queries, keys = ([sum(own[start:stop]) for start, stop in runs] for own in (pack.query_lengths, pack.key_lengths))
     outputs = []
     for (start, stop), *inputs in zip(runs, query.split(queries), key.split(keys), value.split(keys), strict=True):
         if start in long:
-            outputs.append(_attend_alone(inputs[0], inputs[1], inputs[2], options.scale))
+            outputs.append(_cudnn_attention(inputs[0], inputs[1], inputs[2], options.scale))
         else:
-            outputs.append(kernel(*inputs, _segments(pack, start, stop), options))
+            outputs.append(kernel(*inputs, _sub_pack(pack, start, stop), options))
     return torch.cat(outputs)
 
 
-def _segments(pack: Pack, start: int, stop: int) -> Pack:
-    """Some consecutive segments, described as far as an attention kernel reads a pack."""
+def _sub_pack(pack: Pack, start: int, stop: int) -> Pack:
+    """Return segments `start` to `stop` as a pack, in which only the lengths and offsets are valid."""
     return replace(
         pack,
         query_lengths=pack.query_lengths[start:stop],
@@ -68,10 +63,10 @@ def _segments(pack: Pack, start: int, stop: int) -> Pack:
     )
 
 
-def _attend_alone(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
-    """cuDNN builds a plan for each length, so lengths are rounded up. A causal mask hides the padding."""
+def _cudnn_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
+    """Compute one example's causal attention on cuDNN, padded to one of a few lengths since each needs a plan."""
     length, inputs = len(query), [query, key, value]
-    if padding := rounded_length(length) - length:
+    if padding := rounded_length(length) - length:  # The causal mask hides it.
         inputs = [F.pad(each, (0, 0, 0, 0, 0, padding)) for each in inputs]
     query, key, value = (each.transpose(0, 1)[None] for each in inputs)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if query.is_cuda else SDPBackend.MATH):
@@ -81,6 +76,12 @@ def _attend_alone(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, s
 
 
 class SinkAttention(torch.autograd.Function):
+    """Attention with sinks, on torch's variable-length kernel.
+
+    A sink only adds to each softmax's denominator. So the kernel's output is rescaled, and its own backward pass is
+    exact when it is given that output and the new denominators.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -112,6 +113,6 @@ class SinkAttention(torch.autograd.Function):
         )
         d_sinks = None
         if ctx.needs_input_grad[3]:
-            shares = (logits - log_sums).exp()
-            d_sinks = -(shares * (upstream.float() * output).sum(-1).t()).sum(1)
+            sink_weights = (logits - log_sums).exp()
+            d_sinks = -(sink_weights * (upstream.float() * output).sum(-1).t()).sum(1)
         return *d_inputs, d_sinks, None, None, None

@@ -1,11 +1,7 @@
-"""The norms, MLPs and rotary embeddings that the fused kernels can compute, each as a forward.
+"""The patterns of norm, MLP and RoPE that the fused kernels compute, and how a module is matched to one.
 
-A forward takes first the module of kernels to run on: plain_kernels, torch_kernels or triton_kernels. Each linear layer
-is called as a module, which LoRA, 4-bit weights and ZeRO-3's hooks rely on.
-
-Finds out what a module computes, by running it on small random inputs beside each form that it might have.
-
-No weight is read, so a model on the meta device gives the same answers.
+A pattern's `forward` takes first the kernels to run on: plain_kernels, torch_kernels or triton_kernels. It calls each
+linear layer as a module, which LoRA, 4-bit weights and ZeRO-3's hooks rely on.
 """
 
 import copy
@@ -20,9 +16,9 @@ import torch
 from torch import nn
 
 from . import plain_kernels
-from .linear import rebuildable
+from .linear import recomputable
 from .matmul import compute_dtype
-from .replacing import functions_of, refers_to, undecorated
+from .replacing import forward_uses_global, module_globals, undecorated
 
 ROTARY_FUNCTION = "apply_rotary_pos_emb"
 _WIDTH = 16
@@ -35,7 +31,7 @@ class Norm(NamedTuple):
     groups: int = 1  # Parts of a row that are normalized each by itself.
 
     def forward(self, kernels: Any, layer: Any, hidden: torch.Tensor, gate: torch.Tensor | None = None) -> torch.Tensor:
-        """In the computing dtype at once. Autocast would make, and keep, a 16-bit copy for each layer that reads it."""
+        """Apply the layer's RMSNorm and any gate, in the computing dtype so that autocast keeps no copies of it."""
         dtype, weight = compute_dtype(hidden), getattr(layer, "weight", None)
         if weight is not None and self.zero_centred:
             weight = 1 + weight.float()
@@ -51,7 +47,7 @@ class Norm(NamedTuple):
 
 
 class Mlp(NamedTuple):
-    """The names of its linear layers. Where `gate` and `up` are one layer, the gate is the first half of its output."""
+    """A gated MLP, by its layers' names. Where `gate` and `up` are one layer, the gate is its output's first half."""
 
     gate: str
     up: str
@@ -59,46 +55,49 @@ class Mlp(NamedTuple):
     gelu: bool
 
     def forward(self, kernels: Any, layer: Any, hidden: torch.Tensor) -> torch.Tensor:
+        """Compute the layer's `down(activation(gate(hidden)) * up(hidden))`, with a fused activation."""
         gate = getattr(layer, self.gate)(hidden)
         gate, up = gate.chunk(2, dim=-1) if self.up == self.gate else (gate, getattr(layer, self.up)(hidden))
         activation = kernels.geglu if self.gelu else kernels.swiglu
-        return getattr(layer, self.down)(rebuildable(activation, gate.contiguous(), up.contiguous()))
+        return getattr(layer, self.down)(recomputable(activation, gate.contiguous(), up.contiguous()))
 
 
 class Rotary(NamedTuple):
-    """For the function that turns an attention layer's heads, of (queries, keys, cos, sin) or (heads, cos, sin)."""
+    """A model's function that applies RoPE, to (queries, keys, cos, sin) or to (heads, cos, sin)."""
 
     function: Callable[..., Any]
     signature: inspect.Signature
-    half_angles: bool  # It is given each angle once, and not for both halves of a head.
+    half_angles: bool  # Whether cos and sin hold each angle once, and not once for each half of a head.
 
     def forward(self, kernels: Any, *positional: Any, **named: Any) -> Any:
+        """Apply RoPE with the fused kernel, or with the model's own function for arguments that the kernel lacks."""
         call = self.signature.bind(*positional, **named)
         call.apply_defaults()
-        *tensors, cosines, sines, heads_at = call.args
-        if any(each is None for each in tensors):  # Some layers turn their queries alone, and give no keys.
+        *tensors, cosines, sines, heads_dim = call.args
+        if any(each is None for each in tensors):  # Some layers apply RoPE to their queries alone, and give no keys.
             return self.function(*positional, **named)
         batch_of_one = cosines.dim() == 3 and all(each.dim() == 4 and len(each) == 1 for each in tensors)
-        if not batch_of_one or heads_at not in (1, 2) or cosines.requires_grad:
+        if not batch_of_one or heads_dim not in (1, 2) or cosines.requires_grad:
             return self.function(*positional, **named)
         angles = [each[0].repeat(1, 2) if self.half_angles else each[0] for each in (cosines, sines)]
-        turned = [
-            kernels.rotary(each.transpose(heads_at, 2).squeeze(0), *angles)[None].transpose(heads_at, 2)
+        rotated = [
+            kernels.rotary(each.transpose(heads_dim, 2).squeeze(0), *angles)[None].transpose(heads_dim, 2)
             for each in tensors
         ]
-        return turned[0] if len(turned) == 1 else tuple(turned)
+        return rotated[0] if len(rotated) == 1 else tuple(rotated)
 
 
-Form = Norm | Mlp | Rotary
+Pattern = Norm | Mlp | Rotary
 
 
-def form_of(module: nn.Module) -> Form | None:
-    if refers_to(module, ROTARY_FUNCTION):
-        match: Callable[[Any], Form | None] = _rotary_form
+def match_pattern(module: nn.Module) -> Pattern | None:
+    """Return the pattern that computes what the module does, or None. Both run on random weights and inputs."""
+    if forward_uses_global(module, ROTARY_FUNCTION):
+        match: Callable[[Any], Pattern | None] = _match_rotary
     elif next(module.children(), None) is None and _epsilon(module) is not None:
-        match = _norm_form
+        match = _match_norm
     elif len(linear_children(module)) in (2, 3):
-        match = _mlp_form
+        match = _match_mlp
     else:
         return None
     # A module that is something else can fail in any way on these inputs.
@@ -109,88 +108,93 @@ def form_of(module: nn.Module) -> Form | None:
 
 
 def linear_children(module: nn.Module) -> dict[str, Any]:
-    """With or without an adapter."""
+    """Return the module's direct children that are linear layers, with or without an adapter, by name."""
     return {name: child for name, child in module.named_children() if hasattr(child, "in_features")}
 
 
-def arguments_of(module: nn.Module) -> list[str]:
+def forward_arguments(module: nn.Module) -> list[str]:
     return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
 def _epsilon(module: nn.Module) -> float | None:
+    """Return the module's first float attribute with "eps" in its name, or None."""
     return next((value for name, value in vars(module).items() if "eps" in name and isinstance(value, float)), None)
 
 
-def _rows(width: int) -> torch.Tensor:
-    """Small rows show a norm's epsilon, and large ones a limit on the activations."""
+def _test_rows(width: int) -> torch.Tensor:
+    """Return (1, 8, width) random rows, from tiny ones that show a norm's epsilon to large ones that show a clamp."""
     return torch.randn(1, 8, width) * torch.logspace(-4, 2, 8)[:, None]
 
 
-def _same(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+def _is_close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     return ours.shape == theirs.shape and bool(((ours - theirs).norm(dim=-1) <= 1e-5 * theirs.norm(dim=-1)).all())
 
 
-def _stand_in(module: Any, parameters: dict[str, torch.Tensor], children: dict[str, nn.Module]) -> Any:
-    """The module with other parts, in training mode, where any dropout shows."""
-    twin = copy.copy(module)
-    twin._parameters = module._parameters | parameters
-    twin._modules = {
+def _copy_with(module: Any, parameters: dict[str, torch.Tensor], children: dict[str, nn.Module]) -> Any:
+    """Return a copy of the module with these parameters and children, in training mode, where any dropout shows."""
+    clone = copy.copy(module)
+    clone._parameters = module._parameters | parameters
+    clone._modules = {
         name: children[name] if name in children else copy.deepcopy(child) for name, child in module.named_children()
     }
-    return twin.train()
+    return clone.train()
 
 
-def _norm_form(module: Any) -> Norm | None:
+def _match_norm(module: Any) -> Norm | None:
+    """Return the `Norm` that gives the module's output on random inputs, or None."""
     shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
-    if set(shapes) - {"weight"} or arguments_of(module)[1:] not in ([], ["gate"]) or list(module.buffers()):
+    if set(shapes) - {"weight"} or forward_arguments(module)[1:] not in ([], ["gate"]) or list(module.buffers()):
         return None
     (width,) = shapes.get("weight", [_WIDTH])
-    twin = _stand_in(module, dict.fromkeys(shapes, torch.randn(width)), {})
-    inputs = [_rows(width), torch.randn(1, 8, width)][: len(arguments_of(module))]
-    expected = type(module).forward(twin, *inputs)
+    clone = _copy_with(module, dict.fromkeys(shapes, torch.randn(width)), {})
+    inputs = [_test_rows(width), torch.randn(1, 8, width)][: len(forward_arguments(module))]
+    expected = type(module).forward(clone, *inputs)
     # It holds the number of its groups, or their size.
     counts = [value for value in vars(module).values() if type(value) is int and value > 0 and width % value == 0]
     groups = sorted({1, *counts, *(width // count for count in counts)}) if shapes else [1]
-    forms = (Norm(_epsilon(module) or 0.0, *choices) for choices in product((False, True), (False, True), groups))
-    return next((form for form in forms if _same(form.forward(plain_kernels, twin, *inputs), expected)), None)
+    candidates = (Norm(_epsilon(module) or 0.0, *choices) for choices in product((False, True), (False, True), groups))
+    return next((norm for norm in candidates if _is_close(norm.forward(plain_kernels, clone, *inputs), expected)), None)
 
 
-def _mlp_form(module: Any) -> Mlp | None:
+def _match_mlp(module: Any) -> Mlp | None:
+    """Return the `Mlp` that gives the module's output on random inputs, or None."""
     linear = linear_children(module)
     others = [child for name, child in module.named_children() if name not in linear]
     has_more = list(module.parameters(recurse=False)) or any(child.state_dict() for child in others)
-    if has_more or len(arguments_of(module)) != 1:
+    if has_more or len(forward_arguments(module)) != 1:
         return None
-    hidden = _rows(_WIDTH)
-    for form in _mlp_candidates(linear):
-        twin = mlp_stand_in(module, form, _WIDTH, _WIDTH, "cpu")
-        if _same(form.forward(plain_kernels, twin, hidden), type(module).forward(twin, hidden)):
-            return form
+    hidden = _test_rows(_WIDTH)
+    for pattern in _mlp_candidates(linear):
+        clone = resized_mlp(module, pattern, _WIDTH, _WIDTH, "cpu")
+        if _is_close(pattern.forward(plain_kernels, clone, hidden), type(module).forward(clone, hidden)):
+            return pattern
     return None
 
 
-def mlp_stand_in(module: Any, form: Mlp, width: int, inner: int, device: str = "meta") -> Any:
-    """The MLP with plain linear layers of other sizes."""
-    first = 2 * inner if form.gate == form.up else inner
-    layers = {name: nn.Linear(width, first, bias=False, device=device) for name in (form.gate, form.up)}
-    return _stand_in(module, {}, layers | {form.down: nn.Linear(inner, width, bias=False, device=device)})
+def resized_mlp(module: Any, pattern: Mlp, width: int, inner: int, device: str = "meta") -> Any:
+    """Return a copy of a gated MLP with new plain linear layers, of hidden size `width` and inner size `inner`."""
+    first = 2 * inner if pattern.gate == pattern.up else inner
+    layers = {name: nn.Linear(width, first, bias=False, device=device) for name in (pattern.gate, pattern.up)}
+    return _copy_with(module, {}, layers | {pattern.down: nn.Linear(inner, width, bias=False, device=device)})
 
 
 def gated_width(module: nn.Module) -> int:
-    """The inner width of a module that has the layers of a gated MLP, or else 0. Nothing is run to find it."""
+    """Return the intermediate size of a module whose layers have a gated MLP's shapes, or else 0."""
     linear = linear_children(module)
-    form = next(_mlp_candidates(linear), None) if len(linear) in (2, 3) else None
-    return linear[form.down].in_features if form else 0
+    pattern = next(_mlp_candidates(linear), None) if len(linear) in (2, 3) else None
+    return linear[pattern.down].in_features if pattern else 0
 
 
 def _mlp_candidates(linear: dict[str, Any]) -> Iterator[Mlp]:
+    """Yield each assignment of these layers to gate, up and down that fits their sizes, with each activation."""
     for (*first, down), gelu in product(permutations(linear), (False, True)):
         if sum(linear[name].out_features for name in first) == 2 * linear[down].in_features:
             yield Mlp(first[0], first[-1], down, gelu)
 
 
-def _rotary_form(module: Any) -> Rotary | None:
-    function = functions_of(module)[ROTARY_FUNCTION]
+def _match_rotary(module: Any) -> Rotary | None:
+    """Return the `Rotary` that matches the RoPE function which an attention module calls, or None."""
+    function = module_globals(module)[ROTARY_FUNCTION]
     signature = inspect.signature(undecorated(function))
     if list(signature.parameters)[-3:] != ["cos", "sin", "unsqueeze_dim"]:
         return None
@@ -198,15 +202,15 @@ def _rotary_form(module: Any) -> Rotary | None:
     results = []
     for width in (_WIDTH, _WIDTH // 2, _WIDTH // 4):
         inputs = (*heads, *torch.randn(2, 1, 3, width), 1)
-        with suppress(RuntimeError):  # A function that turns whole heads only.
-            results.append((inputs, _stacked(function(*inputs))))
-    for form in (Rotary(function, signature, half_angles) for half_angles in (False, True)):
-        run = partial(form.forward, plain_kernels)
-        if results and all(_same(_stacked(run(*inputs)), expected) for inputs, expected in results):
-            return form
+        with suppress(RuntimeError):  # A function that does not support partial RoPE.
+            results.append((inputs, _stack_outputs(function(*inputs))))
+    for pattern in (Rotary(function, signature, half_angles) for half_angles in (False, True)):
+        run = partial(pattern.forward, plain_kernels)
+        if results and all(_is_close(_stack_outputs(run(*inputs)), expected) for inputs, expected in results):
+            return pattern
     return None
 
 
-def _stacked(outputs: Any) -> torch.Tensor:
-    """A rotary function's one or two results."""
+def _stack_outputs(outputs: Any) -> torch.Tensor:
+    """Return a RoPE function's result as one tensor, stacking it if it is a pair."""
     return torch.stack(outputs) if isinstance(outputs, tuple) else outputs

@@ -9,9 +9,9 @@ from torch import nn
 
 from ..families.wrappers import language_model
 from . import torch_kernels
-from .forms import ROTARY_FUNCTION, Form, Mlp, Norm, Rotary, form_of
+from .forms import ROTARY_FUNCTION, Mlp, Norm, Pattern, Rotary, match_pattern
 from .recurrent import recurrent_layers
-from .replacing import Forwards, replaced
+from .replacing import Forwards, globals_replaced
 
 # The kernels, by the names that messages give them. A run uses those that have passed their start-up check.
 NORM, ROTARY, SWIGLU, GEGLU, LOSS = "RMSNorm", "rotary embedding", "SwiGLU", "GeGLU", "cross-entropy"
@@ -24,6 +24,7 @@ def uses_triton(device: torch.device) -> bool:
 
 
 def kernels_for(device: torch.device) -> Any:
+    """Return the module of fused kernels for the device: `triton_kernels` on a GPU, else `torch_kernels`."""
     if not uses_triton(device):
         return torch_kernels
     from . import triton_kernels
@@ -31,43 +32,46 @@ def kernels_for(device: torch.device) -> Any:
     return triton_kernels
 
 
-def kernel_of(form: Form) -> str:
-    if isinstance(form, Mlp):
-        return GEGLU if form.gelu else SWIGLU
-    return NORM if isinstance(form, Norm) else ROTARY
+def kernel_name(pattern: Pattern) -> str:
+    if isinstance(pattern, Mlp):
+        return GEGLU if pattern.gelu else SWIGLU
+    return NORM if isinstance(pattern, Norm) else ROTARY
 
 
-def forms(model: nn.Module) -> Iterator[tuple[nn.Module, Form]]:
-    """Each module of the language model that has a fused form. Modules that are alike are tried once."""
-    known: dict[Any, Form | None] = {}
+def matched_patterns(model: nn.Module) -> Iterator[tuple[nn.Module, Pattern]]:
+    """Yield each module of the language model that a fused kernel can compute, with its pattern."""
+    cached: dict[Any, Pattern | None] = {}  # Modules that are alike are matched once.
     recurrent = set(recurrent_layers(model))  # Their forward is taken already.
     for module in language_model(model).modules():
         settings = [(name, value) for name, value in vars(module).items() if isinstance(value, int | float | str)]
         parts = [(type(part), part.extra_repr()) for part in (module, *module.children())]
         key = (*settings, *parts, *(parameter.shape for parameter in module.parameters(recurse=False)))
-        if key not in known:
-            known[key] = form_of(module)
-        if (form := known[key]) is not None and module not in recurrent:
-            yield module, form
+        if key not in cached:
+            cached[key] = match_pattern(module)
+        if (pattern := cached[key]) is not None and module not in recurrent:
+            yield module, pattern
 
 
 def forwards(model: nn.Module, kernels: Collection[str]) -> Forwards:
-    """The forwards of the modules whose kernel is among `kernels`."""
-    chosen = [(module, form) for module, form in forms(model) if kernel_of(form) in kernels] if kernels else []
+    """Return a fused forward for each norm, MLP and attention layer whose kernel is among `kernels`."""
     return {
-        module: partial(_attention, form, module) if isinstance(form, Rotary) else partial(_whole, form, module)
-        for module, form in chosen
+        module: partial(_attention_forward if isinstance(pattern, Rotary) else _fused_forward, pattern, module)
+        for module, pattern in (matched_patterns(model) if kernels else ())
+        if kernel_name(pattern) in kernels
     }
 
 
-def _whole(form: Norm | Mlp, layer: nn.Module, *positional: Any, **named: Any) -> torch.Tensor:
+def _fused_forward(pattern: Norm | Mlp, layer: nn.Module, *positional: Any, **named: Any) -> torch.Tensor:
+    """Run a norm or an MLP on the fused kernels of its input's device."""
     hidden, *others = (*positional, *named.values())  # Modules have various names for their input.
-    return form.forward(kernels_for(hidden.device), layer, hidden, *others)
+    return pattern.forward(kernels_for(hidden.device), layer, hidden, *others)
 
 
-def _attention(form: Rotary, layer: nn.Module, *positional: Any, **named: Any) -> Any:
-    def turn(heads: torch.Tensor, *others: Any, **options: Any) -> Any:
-        return form.forward(kernels_for(heads.device), heads, *others, **options)
+def _attention_forward(pattern: Rotary, layer: nn.Module, *positional: Any, **named: Any) -> Any:
+    """Run an attention layer's own forward, with its RoPE function replaced by the fused one."""
 
-    with replaced(layer, {ROTARY_FUNCTION: turn}):
+    def apply_rope(heads: torch.Tensor, *others: Any, **options: Any) -> Any:
+        return pattern.forward(kernels_for(heads.device), heads, *others, **options)
+
+    with globals_replaced(layer, {ROTARY_FUNCTION: apply_rope}):
         return type(layer).forward(layer, *positional, **named)

@@ -1,4 +1,4 @@
-"""Frozen experts as grouped matmuls, with their adapters' products beside them. No stack is copied or merged."""
+"""Frozen experts and their LoRA adapters as grouped matmuls. No stack of weights is copied or merged."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,51 +18,53 @@ Factors = tuple[torch.Tensor, torch.Tensor]  # A as (experts, inputs, rank), and
 class _Routing(NamedTuple):
     """Each token has a row for each of its experts, and the rows are sorted by expert."""
 
-    experts: torch.Tensor  # Of each row.
-    tokens: torch.Tensor  # Of each row.
-    places: torch.Tensor  # The rows of each token, as (tokens, experts a token).
-    ends: torch.Tensor  # Where each expert's rows end.
+    experts: torch.Tensor  # (rows,): each row's expert.
+    tokens: torch.Tensor  # (rows,): each row's token.
+    token_rows: torch.Tensor  # (tokens, top k): each token's rows.
+    ends: torch.Tensor  # (experts,): where each expert's rows end.
 
 
 def can_group(experts: Any) -> bool:
-    """Whether the module follows transformers' interface for experts, with nothing after the second matrix."""
+    """Return whether `grouped_experts` can run the module: frozen, in transformers' interface, with no final norm."""
     if not hasattr(experts, "is_transposed") or getattr(experts, "has_post_expert_norm", False):
         return False
     return not any(getattr(experts, name).requires_grad for name in stack_names(experts))
 
 
 def stack_names(experts: Any) -> tuple[str, str]:
+    """Return the names of the module's two stacked weights: the projection up, and the one down."""
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
 def grouped_experts(
     experts: Any, adapters: dict[str, Factors], hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
 ) -> torch.Tensor:
-    """What `experts` computes, with the `adapters` of its stacks by name. `hidden` is (tokens, width).
+    """Compute the experts' output for `hidden` of (tokens, width), with the LoRA `adapters` of their stacks by name.
 
-    `chosen` and `weights` are the router's, as (tokens, experts a token).
+    `chosen` and `weights` are the router's, as (tokens, top k).
     """
     dtype, (first, second) = compute_dtype(hidden), stack_names(experts)
-    of_row, order = chosen.flatten().sort(stable=True)
-    ends = torch.searchsorted(of_row, torch.arange(experts.num_experts, device=hidden.device), right=True).int()
-    routing = _Routing(of_row, order // chosen.shape[1], order.argsort().view_as(chosen), ends)
+    row_experts, order = chosen.flatten().sort(stable=True)
+    ends = torch.searchsorted(row_experts, torch.arange(experts.num_experts, device=hidden.device), right=True).int()
+    routing = _Routing(row_experts, order // chosen.shape[1], order.argsort().view_as(chosen), ends)
 
-    def products(name: str, for_base: torch.Tensor, for_adapter: torch.Tensor) -> list[torch.Tensor]:
-        found = [_FrozenProduct.apply(for_base, getattr(experts, name), experts.is_transposed, ends)]
+    def grouped_matmuls(name: str, for_base: torch.Tensor, for_adapter: torch.Tensor) -> list[torch.Tensor]:
+        """Return the rows' projection by the named stack and, if it has one, that by its adapter."""
+        parts = [_FrozenGroupedMatmul.apply(for_base, getattr(experts, name), experts.is_transposed, ends)]
         if name in adapters:
             a, b = adapters[name]
             if padding := -a.shape[2] % _ALIGNMENT:
                 a, b = F.pad(a, (0, padding)), F.pad(b, (0, 0, 0, padding))
             b = b.to(dtype, memory_format=torch.contiguous_format).contiguous()
-            found.append(torch._grouped_mm(torch._grouped_mm(for_adapter, a.to(dtype), ends), b, ends))
-        return found
+            parts.append(torch._grouped_mm(torch._grouped_mm(for_adapter, a.to(dtype), ends), b, ends))
+        return parts
 
     with torch.autocast(hidden.device.type, enabled=False):
         bias = getattr(experts, f"{first}_bias") if experts.has_bias else None
         activation = experts._apply_gate if experts.has_gate else experts.act_fn
-        inner = products(first, *_Spread.apply(hidden.to(dtype), routing))
-        inner = _activate(weights.flatten()[order].float(), inner, of_row, bias, activation)
-        outputs = _Collect.apply(routing, *products(second, inner, inner))
+        inner = grouped_matmuls(first, *_Dispatch.apply(hidden.to(dtype), routing))
+        inner = _activate(weights.flatten()[order].float(), inner, row_experts, bias, activation)
+        outputs = _Combine.apply(routing, *grouped_matmuls(second, inner, inner))
         if experts.has_bias:
             by_expert = outputs.new_zeros(len(hidden), experts.num_experts).scatter(1, chosen, weights.to(dtype))
             outputs = outputs.addmm(by_expert, experts.down_proj_bias.to(dtype))
@@ -77,7 +79,7 @@ def _activate(
     bias: torch.Tensor | None,
     activation: Callable[[torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
-    """The activation of the parts' sum. The router's weight goes in here, where the rows are narrowest."""
+    """Return the activation of the `parts`' sum plus bias, scaled by the router's `weights` while rows are narrow."""
     joined = parts[0].float()
     for part in parts[1:]:
         joined = joined + part
@@ -87,16 +89,17 @@ def _activate(
 
 
 @compiled_on_gpu
-def _sum_by_token(places: torch.Tensor, parts: list[torch.Tensor]) -> torch.Tensor:
+def _sum_by_token(token_rows: torch.Tensor, parts: list[torch.Tensor]) -> torch.Tensor:
+    """Return (tokens, width): the sum in fp32 of each token's rows, over all the `parts` of (rows, width)."""
     total: Any = 0
-    for rows in places.unbind(1):
+    for rows in token_rows.unbind(1):
         for part in parts:
             total = total + part[rows].float()
     return total.to(parts[0].dtype)
 
 
-class _FrozenProduct(torch.autograd.Function):
-    """The stack is read again in the backward pass, so neither a dequantized nor a gathered copy of it is kept."""
+class _FrozenGroupedMatmul(torch.autograd.Function):
+    """A grouped matmul by a frozen stack. It saves no dequantized or gathered copy, and reads the stack again."""
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, stack: Any, inputs_first: bool, ends: torch.Tensor) -> torch.Tensor:
@@ -111,31 +114,31 @@ class _FrozenProduct(torch.autograd.Function):
         return d_rows, None, None, None
 
 
-class _Spread(torch.autograd.Function):
-    """Each token's row once for each of its experts. The backward pass gathers, and so needs no atomic sums.
+class _Dispatch(torch.autograd.Function):
+    """Repeats each token's row for each of its experts. The backward pass gathers, and so needs no atomic sums.
 
     The rows are returned twice, for the base and the adapter, so that their gradients meet in that one pass too.
     """
 
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, routing: _Routing) -> tuple[torch.Tensor, torch.Tensor]:
-        ctx.places = routing.places
+        ctx.token_rows = routing.token_rows
         ctx.set_materialize_grads(False)
         rows = hidden.index_select(0, routing.tokens)
         return rows, rows.view_as(rows)
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor, None]:
-        return _sum_by_token(ctx.places, [each.detach() for each in upstream if each is not None]), None
+        return _sum_by_token(ctx.token_rows, [each.detach() for each in upstream if each is not None]), None
 
 
-class _Collect(torch.autograd.Function):
-    """The sum of each token's rows, over all the parts."""
+class _Combine(torch.autograd.Function):
+    """Sums the experts' rows back into one for each token, over all the parts."""
 
     @staticmethod
     def forward(ctx: Any, routing: _Routing, *parts: torch.Tensor) -> torch.Tensor:
         ctx.tokens, ctx.count = routing.tokens, len(parts)
-        return _sum_by_token(routing.places, [part.detach() for part in parts])
+        return _sum_by_token(routing.token_rows, [part.detach() for part in parts])
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -1,6 +1,6 @@
-"""One linear layer for every base (16-bit, 4-bit or FP8), with or without a LoRA adapter, and its embedding twin.
+"""One linear layer for every base (16-bit, 4-bit or FP8), with or without a LoRA adapter, and the embedding.
 
-Only matmuls pass over its output. Where an engine keeps fp32 sums of the gradients, they go straight into those.
+Only matmuls pass over the output. Where an engine keeps fp32 gradient accumulators, gradients go straight into those.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..parameters import gradient_sum, is_resident
+from ..parameters import gradient_accumulator, is_resident
 from . import plain_kernels
 from .matmul import compute_dtype, matmul
 
@@ -19,39 +19,39 @@ FP8_ALIGNMENT = 16  # FP8 matmuls need both sides of a weight to be a multiple o
 
 
 class LowRank(NamedTuple):
-    """An adapter's share of a product: `scale * left @ right`."""
+    """An adapter's term of a layer's output or input gradient: `scale * left @ right`."""
 
-    left: torch.Tensor
-    right: torch.Tensor
+    left: torch.Tensor  # (tokens, rank)
+    right: torch.Tensor  # (rank, width of the result)
     scale: float
 
 
 class Dense:
-    """A layer's weight as it is stored. It is read anew for each product, since a sharded engine frees it between."""
+    """The matmuls by a layer's 16-bit, fp32 or 4-bit weight, which is read anew for each, since sharding frees it."""
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer
 
     def matrix(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """The weight in `dtype`, as (outputs, inputs). transformers' Conv1D stores it the other way round."""
+        """Return the weight in `dtype`, as (outputs, inputs). transformers' Conv1D stores it the other way round."""
         matrix = dequantized(weight, dtype)
         return matrix if isinstance(self.layer, nn.Linear) else matrix.t()
 
     def forward(
         self, weight: torch.Tensor, rows: torch.Tensor, out: torch.Tensor, bias: Any, adapter: LowRank | None
     ) -> None:
-        """Write `rows @ weight.T + bias`, with the adapter's share, into `out`."""
-        _add_both(rows, self.matrix(weight, rows.dtype).t(), out, bias, adapter)
+        """Write `rows @ weight.T + bias`, plus the adapter's term, into `out`."""
+        _matmul_with_adapter(rows, self.matrix(weight, rows.dtype).t(), out, bias, adapter)
 
     def backward(
         self, weight: torch.Tensor, upstream: torch.Tensor, out: torch.Tensor, adapter: LowRank | None
     ) -> None:
-        """Write `upstream @ weight`, with the adapter's share, into `out`."""
-        _add_both(upstream, self.matrix(weight, upstream.dtype), out, None, adapter)
+        """Write the input's gradient `upstream @ weight`, plus the adapter's term, into `out`."""
+        _matmul_with_adapter(upstream, self.matrix(weight, upstream.dtype), out, None, adapter)
 
 
 def dequantized(weight: Any, dtype: torch.dtype) -> torch.Tensor:
-    """A weight's values in `dtype`, whether or not bitsandbytes holds it in 4 bits."""
+    """Return a weight's values in `dtype`, dequantizing it if bitsandbytes holds it in 4 bits."""
     if not hasattr(weight, "quant_state"):
         return weight.to(dtype)
     from bitsandbytes.functional import dequantize_4bit
@@ -59,17 +59,19 @@ def dequantized(weight: Any, dtype: torch.dtype) -> torch.Tensor:
     return dequantize_4bit(weight.data, weight.quant_state).to(dtype)
 
 
-def _add_both(rows: torch.Tensor, matrix: torch.Tensor, out: torch.Tensor, bias: Any, adapter: LowRank | None) -> None:
-    """The adapter's small product goes first, and the large one adds onto it in fp32 before it rounds."""
+def _matmul_with_adapter(
+    rows: torch.Tensor, matrix: torch.Tensor, out: torch.Tensor, bias: Any, adapter: LowRank | None
+) -> None:
+    """Write `rows @ matrix + bias`, plus the adapter's term, into `out`."""
     if adapter is None:
         matmul(rows, matrix, out, add=bias)
-    else:
+    else:  # The small matmul goes first, and the large one adds onto it in fp32 before it rounds.
         matmul(adapter.left, adapter.right, out, add=bias, scale=adapter.scale)
         matmul(rows, matrix, out, add=out)
 
 
-def _quantized(rows: torch.Tensor, column_scales: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Round to FP8 with a scale for each row, so that a token's result does not depend on its micro-batch."""
+def _quantize_rows(rows: torch.Tensor, column_scales: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Quantize to FP8 with a scale for each row, so that a token's result does not depend on its micro-batch."""
     if not rows.is_cuda:
         return plain_kernels.quantize_rows(rows.contiguous(), column_scales)
     from .triton_kernels import quantize_rows
@@ -77,47 +79,48 @@ def _quantized(rows: torch.Tensor, column_scales: torch.Tensor | None = None) ->
     return quantize_rows(rows.contiguous(), column_scales)
 
 
-class _Rounded(NamedTuple):
-    """FP8 matmuls want each operand's inner dimension contiguous, so the backward pass needs a transposed copy."""
+class _Fp8Weight(NamedTuple):
+    """A quantized weight. FP8 matmuls want the inner dimension contiguous, so the backward pass has its own copy."""
 
     values: torch.Tensor  # (outputs, inputs)
-    transposed: torch.Tensor
+    transposed: torch.Tensor  # (inputs, outputs)
     scales: torch.Tensor  # (1, outputs)
     ones: torch.Tensor  # (1, inputs)
 
 
 class Fp8(Dense):
-    """Both passes use the same rounded values. A weight that an engine shards is rounded again for each product."""
+    """The matmuls by a frozen weight, in FP8 during training. Evaluation and samples use the 16-bit weight."""
 
-    _kept: _Rounded | None = None
+    _cached: _Fp8Weight | None = None
 
     def forward(
         self, weight: torch.Tensor, rows: torch.Tensor, out: torch.Tensor, bias: Any, adapter: LowRank | None
     ) -> None:
         if not self.layer.training:
             return super().forward(weight, rows, out, bias, adapter)
-        rounded = self._rounded(weight, rows.dtype)
-        rows, scales = _quantized(rows)
-        _scaled_product(rows, scales, rounded.values.t(), rounded.scales, out, bias, adapter)
+        quantized = self._quantized_weight(weight, rows.dtype)
+        rows, scales = _quantize_rows(rows)
+        _fp8_matmul(rows, scales, quantized.values.t(), quantized.scales, out, bias, adapter)
 
     def backward(
         self, weight: torch.Tensor, upstream: torch.Tensor, out: torch.Tensor, adapter: LowRank | None
     ) -> None:
-        rounded = self._rounded(weight, upstream.dtype)
-        rows, scales = _quantized(upstream, rounded.scales)
-        _scaled_product(rows, scales, rounded.transposed.t(), rounded.ones, out, None, adapter)
+        quantized = self._quantized_weight(weight, upstream.dtype)
+        rows, scales = _quantize_rows(upstream, quantized.scales)
+        _fp8_matmul(rows, scales, quantized.transposed.t(), quantized.ones, out, None, adapter)
 
-    def _rounded(self, weight: torch.Tensor, dtype: torch.dtype) -> _Rounded:
-        if self._kept:
-            return self._kept
-        values, scales = _quantized(self.matrix(weight, dtype))
-        rounded = _Rounded(values, values.t().contiguous(), scales.view(1, -1), scales.new_ones(1, values.shape[1]))
+    def _quantized_weight(self, weight: torch.Tensor, dtype: torch.dtype) -> _Fp8Weight:
+        """Return the weight in FP8. It is cached, unless an engine shards the weight."""
+        if self._cached:
+            return self._cached
+        values, scales = _quantize_rows(self.matrix(weight, dtype))
+        quantized = _Fp8Weight(values, values.t().contiguous(), scales.view(1, -1), scales.new_ones(1, values.shape[1]))
         if is_resident(weight):
-            self._kept = rounded
-        return rounded
+            self._cached = quantized
+        return quantized
 
 
-def _scaled_product(
+def _fp8_matmul(
     rows: torch.Tensor,
     row_scales: torch.Tensor,
     matrix: torch.Tensor,
@@ -126,7 +129,7 @@ def _scaled_product(
     bias: torch.Tensor | None,
     adapter: LowRank | None,
 ) -> None:
-    """Write the product of two FP8 matrices into `out`, and add the adapter's share. A CPU computes it in fp32."""
+    """Write the scaled matmul of two FP8 matrices, plus bias and adapter, into `out`. A CPU emulates it in fp32."""
     if rows.is_cuda:
         torch._scaled_mm(rows, matrix, row_scales, column_scales, bias, None, out.dtype, True, out=out)
     else:
@@ -140,8 +143,8 @@ class _Recipe(NamedTuple):
     sources: tuple[torch.Tensor, ...]
 
 
-def rebuildable(function: Callable[..., torch.Tensor], *sources: torch.Tensor) -> torch.Tensor:
-    """`function(*sources)`, marked so that a linear layer does not keep it, and computes it again for its gradients.
+def recomputable(function: Callable[..., torch.Tensor], *sources: torch.Tensor) -> torch.Tensor:
+    """Return `function(*sources)`, marked so that `linear` recomputes it in the backward pass and does not save it.
 
     This saves memory where the sources are kept anyway, as an activation's inputs are.
     """
@@ -151,7 +154,7 @@ def rebuildable(function: Callable[..., torch.Tensor], *sources: torch.Tensor) -
 
 
 def linear(base: Dense, inputs: torch.Tensor, a: Any = None, b: Any = None, scale: float = 1.0) -> torch.Tensor:
-    """`inputs @ (weight + scale * b @ a).T + bias`, for the weight and bias of `base`'s layer."""
+    """Return `inputs @ (weight + scale * b @ a).T + bias` for `base`'s layer, where `a` is (rank, inputs)."""
     weight, bias = base.layer.weight, base.layer.bias
     dtype = compute_dtype(weight if weight.is_floating_point() else inputs)
     rows = inputs.to(dtype).reshape(-1, inputs.shape[-1])
@@ -163,14 +166,14 @@ def linear(base: Dense, inputs: torch.Tensor, a: Any = None, b: Any = None, scal
     kept = (down, *adapter[:2]) if adapter else ()
     outputs = _Linear.apply(rows, weight, bias, a, b, base, scale, kept, getattr(inputs, "recipe", None))
     # A recomputed block stops once its last tensor is saved, which a Function does only after its forward. With the
-    # product out here, the block's last and largest one is not computed again.
+    # matmul out here, the block's last and largest one is not computed again.
     with torch.no_grad():
         base.forward(weight, rows, outputs, None if bias is None else bias.to(dtype), adapter)
     return outputs.view(*inputs.shape[:-1], outputs.shape[1])
 
 
 class _Linear(torch.autograd.Function):
-    """The backward pass of `linear`. Its forward pass only saves, and allocates the output."""
+    """The backward pass of `linear`."""
 
     @staticmethod
     def forward(
@@ -182,13 +185,14 @@ class _Linear(torch.autograd.Function):
         b: torch.Tensor | None,
         base: Dense,
         scale: float,
-        of_adapter: tuple[torch.Tensor, ...],
+        adapter_tensors: tuple[torch.Tensor, ...],
         recipe: _Recipe | None,
     ) -> torch.Tensor:
+        """Save what the backward pass needs, and return an uninitialized output for `linear` to fill."""
         needs_rows = ctx.needs_input_grad[1] or ctx.needs_input_grad[3]
         sources = (recipe.sources if recipe else (rows,)) if needs_rows else ()
-        ctx.save_for_backward(*of_adapter, *sources)
-        ctx.rebuild, ctx.width = recipe and recipe.function, rows.shape[1]
+        ctx.save_for_backward(*adapter_tensors, *sources)
+        ctx.recompute, ctx.width = recipe and recipe.function, rows.shape[1]
         ctx.parameters, ctx.base, ctx.scale = (weight, a, b), base, scale
         layer = base.layer
         return rows.new_empty(len(rows), layer.out_features if isinstance(layer, nn.Linear) else layer.nf)
@@ -203,7 +207,7 @@ class _Linear(torch.autograd.Function):
             adapter = LowRank(matmul(upstream, up.t()), down, ctx.scale)
             d_b = weight_gradient(b, upstream.t(), low, ctx.scale) if for_b else None
         if sources:
-            rows = ctx.rebuild(*sources).to(upstream.dtype).reshape(-1, ctx.width) if ctx.rebuild else sources[0]
+            rows = ctx.recompute(*sources).to(upstream.dtype).reshape(-1, ctx.width) if ctx.recompute else sources[0]
             if for_weight:
                 factors = (upstream.t(), rows) if isinstance(ctx.base.layer, nn.Linear) else (rows.t(), upstream)
                 d_weight = weight_gradient(weight, *factors)
@@ -221,33 +225,37 @@ class _Linear(torch.autograd.Function):
 def weight_gradient(
     weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor, scale: float = 1.0
 ) -> torch.Tensor | None:
-    """Add `scale * left @ right` to the weight's fp32 sum. If it has none, return that product for autograd."""
-    total = gradient_sum(weight)
-    if total is None:
+    """Add `scale * left @ right` to the weight's fp32 accumulator. If it has none, return that for autograd."""
+    accumulator = gradient_accumulator(weight)
+    if accumulator is None:
         return matmul(left, right, left.new_empty(len(left), right.shape[1], dtype=weight.dtype), scale=scale)
-    matmul(left, right, total, add=total, scale=scale)
+    matmul(left, right, accumulator, add=accumulator, scale=scale)
     return None
 
 
 def embedding_forward(layer: nn.Embedding, *positional: Any, **named: Any) -> Any:
-    """The layer's own forward, in which the rows' gradients go straight into the weight's fp32 sum.
+    """Run the embedding's own forward, with the rows' gradients going straight into the weight's fp32 accumulator.
 
     torch would make a gradient of the whole table for each micro-batch. Subclasses scale the rows or shift the ids.
     """
-    with _SummingLookups():
+    with _AccumulatingLookups():
         return type(layer).forward(layer, *positional, **named)
 
 
-class _SummingLookups(TorchFunctionMode):
+class _AccumulatingLookups(TorchFunctionMode):
+    """Routes `F.embedding` to `_Lookup`, for weights that have an accumulator."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_lookup = function is F.embedding and kwargs["max_norm"] is None and not kwargs["scale_grad_by_freq"]
-        if is_lookup and gradient_sum(args[1]) is not None:
+        if is_lookup and gradient_accumulator(args[1]) is not None:
             return _Lookup.apply(*args, kwargs["padding_idx"])
         return function(*args, **kwargs)
 
 
 class _Lookup(torch.autograd.Function):
+    """An embedding lookup whose backward pass adds into `weight.grad` in place."""
+
     @staticmethod
     def forward(ctx: Any, ids: torch.Tensor, weight: torch.Tensor, padding: int | None) -> torch.Tensor:
         ctx.save_for_backward(ids)
@@ -256,13 +264,13 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[None, None, None]:
-        ids, total = ctx.saved_tensors[0].flatten(), ctx.weight.grad
+        ids, accumulator = ctx.saved_tensors[0].flatten(), ctx.weight.grad
         rows = upstream[0].reshape(len(ids), -1).float()
         if ctx.padding is not None:  # Its row does not train.
             rows = rows * (ids != ctx.padding)[:, None]
         # Each of the two adds in a fixed order on one kind of device only.
-        if total.is_cuda:
-            total.index_put_((ids,), rows, accumulate=True)
+        if accumulator.is_cuda:
+            accumulator.index_put_((ids,), rows, accumulate=True)
         else:
-            total.index_add_(0, ids, rows)
+            accumulator.index_add_(0, ids, rows)
         return None, None, None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..parameters import gradient_sum
+from ..parameters import gradient_accumulator
 from .matmul import compute_dtype, matmul
 
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
@@ -15,14 +15,14 @@ _ALIGNMENT = 8  # cuBLAS takes its fastest kernels only for rows whose length is
 HeadAdapter = tuple[torch.Tensor, torch.Tensor]
 
 
-class Logits(NamedTuple):
-    """What a model does to the head's output."""
+class LogitTransform(NamedTuple):
+    """The scaling and soft-capping that a model applies to its head's output."""
 
     scale: float = 1.0
     softcap: float | None = None
 
     @classmethod
-    def of(cls, config: Any) -> "Logits":
+    def from_config(cls, config: Any) -> "LogitTransform":
         factor = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
         scale = factor / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
@@ -33,16 +33,18 @@ class Logits(NamedTuple):
 
 
 def plain_loss(logits: torch.Tensor, targets: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    """Return the sum of each row's cross-entropy times its count, for logits of (positions, vocabulary)."""
     return (F.cross_entropy(logits.float(), targets, reduction="none") * counts).sum()
 
 
 def plain_scores(logits: torch.Tensor, targets: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    """The summed loss, and the number of targets that the logits rank first."""
+    """Return the summed loss, and the number of targets that the logits rank first, in one tensor."""
     correct = (logits.argmax(dim=1) == targets) * counts
     return torch.stack([plain_loss(logits, targets, counts), correct.sum()])
 
 
 def _chunks(positions: int, weight: torch.Tensor, rows: int | None = None) -> list[slice]:
+    """Split the positions into slices of `rows`, or by default of as many as give CHUNK_LOGITS logits."""
     rows = rows or max(CHUNK_LOGITS[weight.device.type] // len(weight), 1)
     return [slice(start, start + rows) for start in range(0, positions, rows)]
 
@@ -75,10 +77,11 @@ class _Term:
         return table
 
     def allocate_gradients(self) -> None:
+        """Allocate the gradients of whichever of inputs and weight need one. The weight's is in fp32."""
         if self._inputs_need_gradient:
             self.d_inputs = torch.empty_like(self._inputs)
         if self._weight.requires_grad:
-            self._accumulator = gradient_sum(self._weight)
+            self._accumulator = gradient_accumulator(self._weight)
             if self._accumulator is None:
                 self._accumulator = self.d_weight = torch.zeros_like(self._weight, dtype=torch.float32)
 
@@ -112,10 +115,10 @@ def chunked_scores(
     bias: torch.Tensor | None,
     targets: torch.Tensor,
     counts: torch.Tensor,
-    transform: Logits,
+    transform: LogitTransform,
     adapter: HeadAdapter | None = None,
 ) -> torch.Tensor:
-    """`plain_scores` of the head's logits."""
+    """Return the summed loss and the number of correct targets, applying the head to `hidden` a chunk at a time."""
     terms, totals = _terms(hidden.to(compute_dtype(weight)), weight, adapter), counts.new_zeros(2)
     with torch.autocast(hidden.device.type, enabled=False):
         for chunk in _chunks(len(hidden), weight):
@@ -130,17 +133,17 @@ def chunked_loss(
     bias: torch.Tensor | None,
     targets: torch.Tensor,
     counts: torch.Tensor,
-    transform: Logits,
+    transform: LogitTransform,
     expected: float,
     triton: bool = False,
     rows: int | None = None,
     adapter: HeadAdapter | None = None,
 ) -> torch.Tensor:
-    """`plain_loss` of the head's logits, in chunks of `rows` positions, or of as many as CHUNK_LOGITS allows.
+    """Return the summed cross-entropy, applying the head to `hidden` of (positions, width) a chunk at a time.
 
     The gradients are taken in the same pass, while each chunk's logits are at hand. `expected` is the factor that the
-    backward pass will bring, applied here already so that fp16 neither underflows nor overflows on the way. A
-    weight that has an fp32 sum gets its gradient at once, so the backward pass must then bring exactly that factor.
+    backward pass will bring, applied here already so that fp16 neither underflows nor overflows on the way. A weight
+    that has an fp32 accumulator gets its gradient at once, so the backward pass must then bring exactly that factor.
     """
     hidden = hidden.to(compute_dtype(weight))
     inputs = (bias, hidden, weight, *(adapter or ()))
@@ -153,7 +156,7 @@ def chunked_loss(
         for chunk in _chunks(len(hidden), weight, rows):
             table, weights = _chunk_logits(terms, chunk), counts[chunk] * expected
             logits = table[:, : len(weight)]  # These become their own gradient, and the padding stays zero.
-            if triton and bias is None and transform == Logits():
+            if triton and bias is None and transform == LogitTransform():
                 from .triton_kernels import cross_entropy_
 
                 losses = cross_entropy_(logits, targets[chunk], weights)
@@ -192,9 +195,9 @@ def _cross_entropy(
     bias: torch.Tensor | None,
     targets: torch.Tensor,
     weights: torch.Tensor | None,
-    transform: Logits,
+    transform: LogitTransform,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's loss and, given weights, the gradient of their weighted sum. The logits are overwritten."""
+    """Return each row's loss and, given `weights`, the logits' gradient of their weighted sum. Overwrites `logits`."""
     logits = logits.float()
     logits = transform(logits if bias is None else logits.add_(bias))
     slope = 1 - (logits / transform.softcap).square() if transform.softcap else None

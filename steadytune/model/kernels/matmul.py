@@ -7,15 +7,15 @@ import torch
 
 
 @cache
-def has_native(dtype: torch.dtype) -> bool:
-    """Without the instructions, torch multiplies 16-bit matrices up to a hundred times slower than fp32 ones."""
+def cpu_has_native_matmul(dtype: torch.dtype) -> bool:
+    """Return whether the CPU has instructions for `dtype`. Without them, torch's matmul is up to 100 times slower."""
     checks = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}
     return dtype not in checks or (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, checks[dtype])())
 
 
 @cache
-def _sums_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
-    """torch refuses an fp32 result of bf16 matrices on the GPUs before the A100, which only emulate bf16."""
+def _gpu_has_fp32_output(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the GPU can multiply `dtype` matrices into fp32. torch refuses that for bf16 before the A100."""
     return dtype != torch.bfloat16 or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
@@ -26,15 +26,15 @@ def matmul(
     add: torch.Tensor | None = None,
     scale: float = 1.0,
 ) -> torch.Tensor:
-    """`add + scale * left @ right` for two matrices of one dtype, summed in fp32 and rounded once, to `out`'s dtype.
+    """Return `add + scale * left @ right` for matrices of one dtype, summed in fp32 and rounded once, into `out`.
 
     `out` may be fp32 for 16-bit matrices. `add` is a bias, or `out` itself.
     """
     out = left.new_empty(len(left), right.shape[1]) if out is None else out
     if left.device.type == "cpu":
-        upcast = out.dtype != left.dtype or not has_native(left.dtype)
+        upcast = out.dtype != left.dtype or not cpu_has_native_matmul(left.dtype)
     else:
-        upcast = out.dtype != left.dtype and not _sums_into_fp32(left.device, left.dtype)
+        upcast = out.dtype != left.dtype and not _gpu_has_fp32_output(left.device, left.dtype)
     if upcast:
         left, right, add = left.float(), right.float(), None if add is None else add.float()
         if out.dtype != torch.float32:
@@ -47,5 +47,6 @@ def matmul(
 
 
 def compute_dtype(weight: torch.Tensor) -> torch.dtype:
+    """Return autocast's dtype if it is on for the tensor's device, and else the tensor's own."""
     device = weight.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype

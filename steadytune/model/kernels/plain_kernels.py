@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-FP8_LARGEST = 448.0  # Of float8_e4m3fn.
+FP8_MAX = 448.0  # Of float8_e4m3fn.
 
 
 def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, epsilon: float, dtype: torch.dtype) -> torch.Tensor:
@@ -27,7 +27,7 @@ def geglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
 
 
 def quantize_rows(rows: torch.Tensor, column_scales: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Round `rows * column_scales` to FP8, with a scale for each row. Returns the values and a column of scales."""
+    """Quantize `rows * column_scales` to FP8 with a scale for each row. Return the values and (rows, 1) scales."""
     rows = rows.float() if column_scales is None else rows.float() * column_scales
-    scales = rows.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / FP8_LARGEST
-    return (rows / scales).clamp(-FP8_LARGEST, FP8_LARGEST).to(torch.float8_e4m3fn), scales
+    scales = rows.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / FP8_MAX
+    return (rows / scales).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn), scales

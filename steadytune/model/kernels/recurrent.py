@@ -1,4 +1,4 @@
-"""Keeps a model's recurrent and convolutional layers to the bounds of each example in a pack."""
+"""Runs a model's recurrent and convolutional layers on packs, so that no state passes between examples."""
 
 import inspect
 import sys
@@ -14,31 +14,32 @@ from torch import nn
 from ..families.recurrent import FUNCTIONS, WHOLE_LAYER_FUNCTIONS, Library
 from ..families.wrappers import language_model
 from .attention import Packed
-from .replacing import Forwards, functions_of, replaced, undecorated
+from .replacing import Forwards, globals_replaced, module_globals, undecorated
 
 _KERNEL_DECORATOR = "use_kernel_func_from_hub_with_fallback"
 
 
 def recurrent_layers(model: nn.Module) -> list[nn.Module]:
-    """Each such layer begins with a short convolution."""
+    """Return the language model's recurrent and convolutional layers, which all have a Conv1d child."""
     return [module for module in language_model(model).modules() if _has_convolution(module)]
 
 
 def _has_convolution(module: nn.Module) -> bool:
-    """Where a convolution trains in full beside an adapter, peft wraps it, with a ModuleDict that holds its copy."""
+    """Return whether the module has a Conv1d child, not counting peft's wrappers around one that trains in full."""
     if hasattr(module, "original_module") or isinstance(module, nn.ModuleDict):
         return False
     return any(isinstance(getattr(child, "original_module", child), nn.Conv1d) for child in module.children())
 
 
-def _known_functions(layer: nn.Module) -> dict[str, Any]:
-    own = functions_of(layer)
+def _packable_functions(layer: nn.Module) -> dict[str, Any]:
+    """Return the functions of the layer's file that have a version for packs in `FUNCTIONS`, by name."""
+    own = module_globals(layer)
     return {name: own[name] for name in FUNCTIONS if name in own}
 
 
 def libraries_of(layer: nn.Module) -> list[Library]:
-    """Those that have GPU kernels for it."""
-    return list(dict.fromkeys(FUNCTIONS[name].library for name in _known_functions(layer)))
+    """Return the libraries that have GPU kernels for the layer, installed or not."""
+    return list(dict.fromkeys(FUNCTIONS[name].library for name in _packable_functions(layer)))
 
 
 def is_installed(library: Library) -> bool:
@@ -46,52 +47,55 @@ def is_installed(library: Library) -> bool:
 
 
 def forwards(model: nn.Module) -> Forwards:
-    """Return the recurrent layers' forwards."""
+    """Return a forward that handles packs for each recurrent layer."""
     return {layer: partial(forward, layer) for layer in recurrent_layers(model)}
 
 
 def forward(layer: nn.Module, *positional: Any, **named: Any) -> Any:
-    """Run a recurrent layer, with a library's kernel only if the call brings a pack that names it as checked.
+    """Run a recurrent layer, keeping the examples of any pack apart.
 
-    Any other call, as in generation, runs transformers' own arithmetic.
+    A library's kernel runs only on a pack, and only if it passed its check. All else runs transformers' torch code.
     """
-    functions = _own_arithmetic(layer)
+    functions = _torch_functions(layer)
     packed: Packed | None = named.get("packed")
     if packed is not None:
-        for name, function in _known_functions(layer).items():
+        for name, function in _packable_functions(layer).items():
             for_packs, library = FUNCTIONS[name]
-            functions[name] = partial(for_packs, function if library.name in packed.fused else _plain(function), packed)
-    with replaced(layer, functions):
+            functions[name] = partial(
+                for_packs, function if library.name in packed.fused else _without_autocast(function), packed
+            )
+    with globals_replaced(layer, functions):
         return type(layer).forward(layer, *positional, **named)
 
 
 @contextmanager
 def without_libraries(model: nn.Module) -> Iterator[None]:
-    """Run a model that has its own forwards on transformers' own arithmetic, whichever libraries are installed."""
+    """Make the model's recurrent layers run transformers' torch code in this context, and no library's kernel."""
     with ExitStack() as stack:
         for layer in {type(layer): layer for layer in recurrent_layers(model)}.values():
-            stack.enter_context(replaced(layer, _own_arithmetic(layer)))
+            stack.enter_context(globals_replaced(layer, _torch_functions(layer)))
         yield
 
 
-def _own_arithmetic(layer: nn.Module) -> dict[str, Callable[..., Any]]:
-    """Return a replacement for each function beside the layer that could call a library, those for decoding too."""
-    own = functions_of(layer)
-    names = [*_names_with_kernels(type(layer).__module__), *_known_functions(layer)]
-    declined = {name: _declined for name in WHOLE_LAYER_FUNCTIONS if name in own}
+def _torch_functions(layer: nn.Module) -> dict[str, Callable[..., Any]]:
+    """Return, by name, a plain torch replacement for each function in the layer's file that could call a library."""
+    own = module_globals(layer)
+    names = [*_functions_bound_to_kernels(type(layer).__module__), *_packable_functions(layer)]
+    declined = {name: _decline for name in WHOLE_LAYER_FUNCTIONS if name in own}
     return {name: undecorated(own[name]) for name in names} | declined
 
 
 @cache
-def _names_with_kernels(module: str) -> list[str]:
-    """Name the functions of a modeling file that transformers bound to a library's kernel as it imported the file.
+def _functions_bound_to_kernels(module: str) -> list[str]:
+    """Return the names of the functions in a modeling file that transformers routes to a library's kernel.
 
     It binds any library that it can import, and has no switch for that.
     """
-    return [name for name, value in vars(sys.modules[module]).items() if _prefers_kernel(value)]
+    return [name for name, value in vars(sys.modules[module]).items() if _is_bound_to_kernel(value)]
 
 
-def _prefers_kernel(value: Any) -> bool:
+def _is_bound_to_kernel(value: Any) -> bool:
+    """Return whether `value` is a function under transformers' decorator that prefers a library's kernel."""
     if isinstance(value, nn.Module):  # The `kernels` package, where it is installed, hides a function in a module.
         value = inspect.getclosurevars(type(value).forward).nonlocals.get("func")
     while inspect.isfunction(value):
@@ -101,12 +105,12 @@ def _prefers_kernel(value: Any) -> bool:
     return False
 
 
-def _declined(*_: Any, **__: Any) -> None:
+def _decline(*_: Any, **__: Any) -> None:
     """Stand in for a whole-layer kernel. On None, transformers runs the unfused layer."""
 
 
-def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return transformers' own arithmetic for a function, with autocast off, which would undo its upcasts."""
+def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return transformers' undecorated function, run with autocast off, which would undo its upcasts."""
     function = undecorated(function)
 
     def run(first: torch.Tensor, *positional: Any, **named: Any) -> Any:

@@ -1,4 +1,4 @@
-"""transformers' layers call functions that stand beside their class, and offer no way to hand them others."""
+"""Swaps a module's `forward`, or the global functions that it calls, for which transformers has no hook."""
 
 import inspect
 import sys
@@ -11,27 +11,29 @@ from torch import nn
 Forwards = dict[nn.Module, Callable[..., Any]]  # For each module, what is to run in place of its own `forward`.
 
 
-def functions_of(layer: nn.Module) -> dict[str, Any]:
-    """The globals of the file that defines the layer."""
+def module_globals(layer: nn.Module) -> dict[str, Any]:
+    """Return the globals of the file that defines the layer's class."""
     return vars(sys.modules[type(layer).__module__])
 
 
-def refers_to(layer: nn.Module, name: str) -> bool:
-    """Whether the layer's forward uses that global."""
+def forward_uses_global(layer: nn.Module, name: str) -> bool:
     return name in inspect.unwrap(type(layer).forward).__code__.co_names
 
 
 def undecorated(function: Any) -> Callable[..., Any]:
-    """The function as transformers wrote it, without the decorators that put a library's kernel in its place."""
+    """Return the function as transformers wrote it, without the decorators that swap in a library's kernel."""
     if isinstance(function, nn.Module):  # The `kernels` package, where it is installed, hides it in a module.
         function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
     return inspect.unwrap(function)
 
 
 @contextmanager
-def replaced(layer: nn.Module, functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """Enter this in the layer's own forward, so that it holds in a recomputed block too, and for no other model."""
-    namespace = functions_of(layer)
+def globals_replaced(layer: nn.Module, functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Replace functions in the globals of the layer's file, until the context ends.
+
+    Enter this in the layer's own forward, so that it holds in a recomputed block too, and for no other model.
+    """
+    namespace = module_globals(layer)
     own = {name: namespace[name] for name in functions}
     namespace.update(functions)
     try:
@@ -42,7 +44,7 @@ def replaced(layer: nn.Module, functions: Mapping[str, Callable[..., Any]]) -> I
 
 @contextmanager
 def forwards_replaced(forwards: Forwards) -> Iterator[None]:
-    """Run modules on other forwards for the length of one call or check."""
+    """Give these modules these forwards, until the context ends."""
     before = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         vars(module)["forward"] = forward

@@ -21,13 +21,13 @@ FORK_STEP = 32
 # transformers' own recurrences slice each chunk from the whole input, which makes their backward pass quadratic.
 _LONGEST_SPAN = 512
 
-# Takes inputs of (rows, positions, ...), each span's initial state or None, and the spans' bounds where they lie end to
-# end in one row. Gives the outputs and each span's final state.
+# Takes inputs of (rows, positions, ...), each span's initial state or None, and the spans' offsets where they lie
+# end to end in one row. Returns the outputs and each span's final state.
 Recurrence = Callable[[list[torch.Tensor], torch.Tensor | None, torch.Tensor | None], tuple[torch.Tensor, torch.Tensor]]
 
 
 class _Span(NamedTuple):
-    """A stretch of an example within which no other example forks."""
+    """Consecutive positions of an example, between the points at which other examples fork from it."""
 
     positions: np.ndarray
     parent: int | None  # The span whose final state it starts from.
@@ -40,11 +40,11 @@ class _Batch(NamedTuple):
     spans: list[int]
     parents: list[int]
     size: int
-    bounds: torch.Tensor | None
+    cu_seqlens: torch.Tensor | None
 
 
 def _paths(pack: Pack) -> Iterator[tuple[np.ndarray, int]]:
-    """Each segment's positions from the start of its example, and how many of them it shares."""
+    """Yield, for each segment, the pack positions of its whole example and the length of its shared prefix."""
     path, size = np.empty(0, np.int64), 0
     for queries, keys in zip(pack.query_lengths, pack.key_lengths, strict=True):
         path = np.concatenate([path[: keys - queries], np.arange(size, size + queries)])
@@ -59,7 +59,7 @@ def _on_device(values: np.ndarray | torch.Tensor, pack: Pack) -> torch.Tensor:
 def convolve(
     convolution: Callable[[torch.Tensor], torch.Tensor], inputs: torch.Tensor, reach: int, packed: Packed
 ) -> torch.Tensor:
-    """`inputs` is (1, channels, positions), and an output depends on the `reach` positions before its own."""
+    """Apply a causal convolution that looks back `reach` positions to (1, channels, positions), example by example."""
     if len(packed.pack.query_lengths) == 1:
         return convolution(inputs)
     if ("convolution", reach) not in packed.layouts:
@@ -70,31 +70,32 @@ def convolve(
 
 
 def _convolution_layout(pack: Pack, reach: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Before each segment go the last positions of its prefix, or else the row of zeros that follows the pack."""
-    size = len(pack.input_ids)
+    """Return the indices that put `reach` positions of context before each segment, and those that drop them again."""
+    size = len(pack.input_ids)  # The index of the row of zeros, which is the context where no prefix is shared.
     sources = [np.concatenate([np.full(reach, size), path])[shared:] for path, shared in _paths(pack)]
     results = np.arange(size) + reach * np.repeat(np.arange(1, len(sources) + 1), pack.query_lengths)
     return _on_device(np.concatenate(sources), pack), _on_device(results, pack)
 
 
-def recur(recurrence: Recurrence, inputs: Sequence[torch.Tensor], packed: Packed, takes_bounds: bool) -> torch.Tensor:
-    """Each input is (1, positions, ...). A recurrence that takes no bounds gets a row for each span."""
-    if ("recurrence", takes_bounds) not in packed.layouts:
-        packed.layouts["recurrence", takes_bounds] = _recurrence_layout(packed.pack, takes_bounds)
-    batches, sources, results = packed.layouts["recurrence", takes_bounds]
+def recur(recurrence: Recurrence, inputs: Sequence[torch.Tensor], packed: Packed, takes_offsets: bool) -> torch.Tensor:
+    """Run a recurrence over a pack's inputs of (1, positions, ...), example by example, and a shared prefix once."""
+    if ("recurrence", takes_offsets) not in packed.layouts:
+        packed.layouts["recurrence", takes_offsets] = _recurrence_layout(packed.pack, takes_offsets)
+    batches, sources, results = packed.layouts["recurrence", takes_offsets]
     parts = [gather(each.squeeze(0), sources).split([batch.size for batch in batches]) for each in inputs]
     states: dict[int, torch.Tensor] = {}
     outputs = []
     for batch, *own in zip(batches, *parts, strict=True):
-        rows = 1 if takes_bounds else len(batch.spans)
+        rows = 1 if takes_offsets else len(batch.spans)  # Without offsets, each span needs a row of its own.
         initial = torch.stack([states[parent] for parent in batch.parents]) if batch.parents else None
-        output, final = recurrence([each.unflatten(0, (rows, -1)) for each in own], initial, batch.bounds)
+        output, final = recurrence([each.unflatten(0, (rows, -1)) for each in own], initial, batch.cu_seqlens)
         states.update(zip(batch.spans, final.unbind(), strict=True))
         outputs.append(output.flatten(0, 1))
     return torch.cat(outputs).index_select(0, results)[None]
 
 
 def _spans(pack: Pack, longest: int) -> list[_Span]:
+    """Cut the pack's examples into spans, at each fork of a shared prefix and at each multiple of `longest`."""
     paths = [(path, shared - shared % FORK_STEP) for path, shared in _paths(pack)]
     forks = {path[start - 1] for path, start in paths if start}
     spans: list[_Span] = []
@@ -109,26 +110,26 @@ def _spans(pack: Pack, longest: int) -> list[_Span]:
     return spans
 
 
-def _recurrence_layout(pack: Pack, takes_bounds: bool) -> tuple[list[_Batch], torch.Tensor, torch.Tensor]:
-    """The calls in order, the position that each of their inputs comes from, and the place of each position's output.
+def _recurrence_layout(pack: Pack, takes_offsets: bool) -> tuple[list[_Batch], torch.Tensor, torch.Tensor]:
+    """Return the recurrence's calls in order, the indices that gather their inputs, and those that order the outputs.
 
     Rows are padded to a multiple of FORK_STEP. That spoils their final state, but a parent has such a length already.
     """
-    spans = _spans(pack, len(pack.input_ids) if takes_bounds else _LONGEST_SPAN)
-    paddings = [0 if takes_bounds else -len(span.positions) % FORK_STEP for span in spans]
+    spans = _spans(pack, len(pack.input_ids) if takes_offsets else _LONGEST_SPAN)
+    paddings = [0 if takes_offsets else -len(span.positions) % FORK_STEP for span in spans]
     groups = defaultdict(list)
     for number, span in enumerate(spans):
-        groups[span.depth, 0 if takes_bounds else len(span.positions) + paddings[number]].append(number)
+        groups[span.depth, 0 if takes_offsets else len(span.positions) + paddings[number]].append(number)
 
-    batches, sources, results, place = [], [], np.empty(len(pack.input_ids), np.int64), 0
+    batches, sources, results, offset = [], [], np.empty(len(pack.input_ids), np.int64), 0
     for _, numbers in sorted(groups.items()):
         for number in numbers:
             positions = spans[number].positions
             sources.append(np.pad(positions, (0, paddings[number]), mode="edge"))
-            results[positions] = place + np.arange(len(positions))
-            place += len(sources[-1])
+            results[positions] = offset + np.arange(len(positions))
+            offset += len(sources[-1])
         lengths = [len(each) for each in sources[-len(numbers) :]]
         parents = [parent for number in numbers if (parent := spans[number].parent) is not None]
-        bounds = _on_device(offsets(lengths), pack) if takes_bounds else None
-        batches.append(_Batch(numbers, parents, sum(lengths), bounds))
+        cu_seqlens = _on_device(offsets(lengths), pack) if takes_offsets else None
+        batches.append(_Batch(numbers, parents, sum(lengths), cu_seqlens))
     return batches, _on_device(np.concatenate(sources), pack), _on_device(results, pack)

@@ -23,11 +23,11 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rows, weight, scale = ctx.saved_tensors
-        weight, unit = weight.float(), rows * scale
-        both = unit * upstream[0]
-        d_weight = both.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        along = both.matmul(weight).unsqueeze(-1) / len(weight)
-        return unit.mul_(-along).addcmul_(upstream[0], weight).mul_(scale), d_weight, None, None
+        weight, normalized = weight.float(), rows * scale
+        weight_terms = normalized * upstream[0]
+        d_weight = weight_terms.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        projection = weight_terms.matmul(weight).unsqueeze(-1) / len(weight)
+        return normalized.mul_(-projection).addcmul_(upstream[0], weight).mul_(scale), d_weight, None, None
 
 
 def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, epsilon: float, dtype: torch.dtype) -> torch.Tensor:

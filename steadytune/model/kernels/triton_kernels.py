@@ -10,13 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
-from .plain_kernels import FP8_LARGEST
+from .plain_kernels import FP8_MAX
 
 _TILE = 4096  # Elements that one program takes at a time.
 _NORM_PROGRAMS = 512  # Each sums the weight's gradient over its own rows.
 
 
 def _tiling(width: int) -> dict[str, int]:
+    """Return the launch arguments of a kernel over rows of `width`: its rows and columns a program, and its warps."""
     columns = triton.next_power_of_2(width)
     return {"WIDTH": width, "ROWS": max(_TILE // columns, 1), "COLUMNS": columns, "num_warps": 8}
 
@@ -32,12 +33,13 @@ def _norm_forward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Write the RMSNorm of `count` rows into `outputs`."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    place, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
-    x = tl.load(inputs + place, inside, 0.0).to(tl.float32)
+    offset, mask = row * WIDTH + column, (row < count) & (column < WIDTH)
+    x = tl.load(inputs + offset, mask, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon)
-    tl.store(outputs + place, x * scale * tl.load(weight + column, column < WIDTH).to(tl.float32), inside)
+    tl.store(outputs + offset, x * scale * tl.load(weight + column, column < WIDTH).to(tl.float32), mask)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -53,19 +55,24 @@ def _norm_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Write RMSNorm's input gradient, and each program's partial sum of the weight's gradient."""
     column = tl.arange(0, COLUMNS)[None, :]
     w = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     first = tl.program_id(0).to(tl.int64) * ROWS
     while first < count:
         row = first + tl.arange(0, ROWS)[:, None]
-        place, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
-        x = tl.load(inputs + place, inside, 0.0).to(tl.float32)
-        dy = tl.load(upstream + place, inside, 0.0).to(tl.float32)
+        offset, mask = row * WIDTH + column, (row < count) & (column < WIDTH)
+        x = tl.load(inputs + offset, mask, 0.0).to(tl.float32)
+        dy = tl.load(upstream + offset, mask, 0.0).to(tl.float32)
         scale = tl.where(row < count, tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon), 0.0)
-        unit, d_unit = x * scale, dy * w
-        tl.store(d_inputs + place, (d_unit - unit * (tl.sum(d_unit * unit, 1)[:, None] / WIDTH)) * scale, inside)
-        total += dy * unit
+        normalized, d_normalized = x * scale, dy * w
+        tl.store(
+            d_inputs + offset,
+            (d_normalized - normalized * (tl.sum(d_normalized * normalized, 1)[:, None] / WIDTH)) * scale,
+            mask,
+        )
+        total += dy * normalized
         first += tl.num_programs(0) * ROWS
     tl.store(d_weight + tl.program_id(0) * WIDTH + column, tl.sum(total, 0)[None, :], column < WIDTH)
 
@@ -112,19 +119,20 @@ def _rotate(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A row is one head of SIZE at one position, and WIDTH is half of the part that turns."""
+    """Write the inputs with RoPE applied. A row is one head of SIZE, and WIDTH is half of its rotated part."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
-    place, angle = row * SIZE + column, row // HEADS * (2 * WIDTH) + column
-    inside = (row < count) & (column < WIDTH)
-    low, high = tl.load(inputs + place, inside).to(tl.float32), tl.load(inputs + place + WIDTH, inside).to(tl.float32)
-    cosine, sine = tl.load(cosines + angle, inside), tl.load(sines + angle, inside)
-    tl.store(outputs + place, low * cosine.to(tl.float32) - high * sine.to(tl.float32), inside)
-    cosine, sine = tl.load(cosines + angle + WIDTH, inside), tl.load(sines + angle + WIDTH, inside)
-    tl.store(outputs + place + WIDTH, high * cosine.to(tl.float32) + low * sine.to(tl.float32), inside)
+    offset, angle = row * SIZE + column, row // HEADS * (2 * WIDTH) + column
+    mask = (row < count) & (column < WIDTH)
+    low, high = tl.load(inputs + offset, mask).to(tl.float32), tl.load(inputs + offset + WIDTH, mask).to(tl.float32)
+    cosine, sine = tl.load(cosines + angle, mask), tl.load(sines + angle, mask)
+    tl.store(outputs + offset, low * cosine.to(tl.float32) - high * sine.to(tl.float32), mask)
+    cosine, sine = tl.load(cosines + angle + WIDTH, mask), tl.load(sines + angle + WIDTH, mask)
+    tl.store(outputs + offset + WIDTH, high * cosine.to(tl.float32) + low * sine.to(tl.float32), mask)
 
 
-def _rotated(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
+def _apply_rope(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
+    """Return (positions, heads, head size) with RoPE applied by the Triton kernel, outside autograd."""
     heads, width = heads.contiguous(), cosines.shape[1]
     outputs = torch.empty_like(heads) if width == heads.shape[2] else heads.clone()
     tiling, count = _tiling(width // 2), heads.shape[0] * heads.shape[1]
@@ -140,12 +148,12 @@ class _Rotary(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(cosines, sines)
-        return _rotated(heads, cosines, sines)
+        return _apply_rope(heads, cosines, sines)
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         cosines, sines = ctx.saved_tensors
-        return _rotated(upstream[0], cosines, -sines.roll(sines.shape[-1] // 2, -1)), None, None
+        return _apply_rope(upstream[0], cosines, -sines.roll(sines.shape[-1] // 2, -1)), None, None
 
 
 def rotary(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
@@ -156,12 +164,12 @@ def rotary(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> t
 def _gated_forward(
     gate: tl.tensor, up: tl.tensor, outputs: tl.tensor, count: tl.tensor, GELU: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    """Both activations are g * sigmoid(s): s is g for SiLU, and a cubic of g for GELU's approximation by tanh."""
-    place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    inside = place < count
-    g = tl.load(gate + place, inside).to(tl.float32)
+    """Write `activation(gate) * up`. That is g * sigmoid(s), where s is g for SiLU and a cubic of g for GELU."""
+    offset = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    mask = offset < count
+    g = tl.load(gate + offset, mask).to(tl.float32)
     s = g * (1.5957691216 + 0.0713548163 * g * g) if GELU else g
-    tl.store(outputs + place, g * tl.sigmoid(s) * tl.load(up + place, inside).to(tl.float32), inside)
+    tl.store(outputs + offset, g * tl.sigmoid(s) * tl.load(up + offset, mask).to(tl.float32), mask)
 
 
 @triton.jit
@@ -175,14 +183,15 @@ def _gated_backward(
     GELU: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    place = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    inside = place < count
-    g, u = tl.load(gate + place, inside).to(tl.float32), tl.load(up + place, inside).to(tl.float32)
+    """Write the gradients of `activation(gate) * up` for `gate` and `up`."""
+    offset = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    mask = offset < count
+    g, u = tl.load(gate + offset, mask).to(tl.float32), tl.load(up + offset, mask).to(tl.float32)
     s = g * (1.5957691216 + 0.0713548163 * g * g) if GELU else g
     g_times_slope = 3 * s - 2 * 1.5957691216 * g if GELU else g
-    dy, opening = tl.load(upstream + place, inside).to(tl.float32), tl.sigmoid(s)
-    tl.store(d_gate + place, dy * u * opening * (1 + g_times_slope * (1 - opening)), inside)
-    tl.store(d_up + place, dy * g * opening, inside)
+    dy, sigmoid = tl.load(upstream + offset, mask).to(tl.float32), tl.sigmoid(s)
+    tl.store(d_gate + offset, dy * u * sigmoid * (1 + g_times_slope * (1 - sigmoid)), mask)
+    tl.store(d_up + offset, dy * g * sigmoid, mask)
 
 
 class _Gated(torch.autograd.Function):
@@ -222,6 +231,7 @@ def _cross_entropy(
     STRIDE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """Write one row's loss, and overwrite its logits with their gradient times the row's weight."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * STRIDE
     target, weight = tl.load(targets + row), tl.load(weights + row)
@@ -236,12 +246,12 @@ def _cross_entropy(
     tl.store(losses + row, tl.log(total) + (largest - tl.sum(chosen, 0)))
     for start in range(0, WIDTH, TILE):
         column = start + tl.arange(0, TILE)
-        share = tl.exp(tl.load(logits + column, column < WIDTH).to(tl.float32) - largest) / total
-        tl.store(logits + column, tl.where(column == target, share - 1, share) * weight, column < WIDTH)
+        probability = tl.exp(tl.load(logits + column, column < WIDTH).to(tl.float32) - largest) / total
+        tl.store(logits + column, tl.where(column == target, probability - 1, probability) * weight, column < WIDTH)
 
 
 def cross_entropy_(logits: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Each row's loss. The logits become the gradient of the weighted sum of those."""
+    """Return each row's loss, and overwrite the logits with the gradient of the losses' weighted sum."""
     losses = logits.new_empty(len(logits), dtype=torch.float32)
     width, stride = logits.shape[1], logits.stride(0)
     _cross_entropy[(len(logits),)](logits, targets, weights, losses, width, stride, 2 * _TILE, num_warps=16)
@@ -258,6 +268,7 @@ def _quantize_rows(
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Write one row in FP8, and its scale."""
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     x = tl.load(rows + row * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
     if column_scales is not None:
@@ -268,10 +279,10 @@ def _quantize_rows(
 
 
 def quantize_rows(rows: torch.Tensor, column_scales: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-    """As in plain_kernels. torch.compile would read a wide row twice."""
+    """Quantize each row to FP8, and return the values and the scales. torch.compile would read a wide row twice."""
     values = torch.empty_like(rows, dtype=torch.float8_e4m3fn)
     scales = rows.new_empty(len(rows), 1, dtype=torch.float32)
     width, columns = rows.shape[1], triton.next_power_of_2(rows.shape[1])
     warps = min(max(columns // 1024, 4), 32)
-    _quantize_rows[(len(rows),)](rows, column_scales, values, scales, FP8_LARGEST, width, columns, num_warps=warps)
+    _quantize_rows[(len(rows),)](rows, column_scales, values, scales, FP8_MAX, width, columns, num_warps=warps)
     return values, scales

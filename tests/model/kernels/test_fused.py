@@ -85,7 +85,9 @@ def test_cross_entropy(monkeypatch, vocabulary, dtype):
     targets = torch.tensor([0, 5, vocabulary // 2, vocabulary - 1], device=DEVICE)
     counts = torch.tensor([1.0, 0.0, 3.0, 1.0], device=DEVICE)
     assert_same(
-        lambda hidden, head: loss.chunked_loss(hidden, head, None, targets, counts, loss.Logits(), 0.5, triton=True),
+        lambda hidden, head: loss.chunked_loss(
+            hidden, head, None, targets, counts, loss.LogitTransform(), 0.5, triton=True
+        ),
         lambda hidden, head: (F.cross_entropy(hidden @ head.t(), targets, reduction="none") * counts).sum(),
         [(4, 8), (vocabulary, 8)],
         dtype,
@@ -150,11 +152,11 @@ def test_fused_forwards_outlast_an_evaluation(llama):
     model = load_model(str(llama), AutoConfig.from_pretrained(llama), None, False)
     fuse(model, fused.KERNELS)
     model.train().eval().train()
-    assert all("forward" in vars(module) for module, _ in fused.forms(model))
+    assert all("forward" in vars(module) for module, _ in fused.matched_patterns(model))
 
 
 def test_an_mlp_with_another_activation_is_left_alone():
-    names = {type(module).__name__ for module, _ in fused.forms(tiny_model(hidden_act="gelu"))}
+    names = {type(module).__name__ for module, _ in fused.matched_patterns(tiny_model(hidden_act="gelu"))}
     assert names == {"LlamaRMSNorm", "LlamaAttention"}
 
 
@@ -186,7 +188,7 @@ def test_modules_are_matched_by_what_they_compute():
     settings = tiny_model().config
     modules = [Renamed(32), WithLargerEpsilon(32), *(kind(settings) for kind in (Clamped, WithDropout, Swapped))]
     model, hidden = torch.nn.Sequential(*modules).eval(), torch.randn(1, 5, 32)
-    assert [type(module) for module, _ in fused.forms(model)] == [Renamed, Swapped]
+    assert [type(module) for module, _ in fused.matched_patterns(model)] == [Renamed, Swapped]
     expected = model(hidden)
     fuse(model, fused.KERNELS)
     torch.testing.assert_close(model(hidden), expected)
@@ -204,5 +206,7 @@ def test_modules_are_matched_by_what_they_compute():
 def test_zero_centred_gated_grouped_and_weightless_norms_are_all_fused(tmp_path, family, changes):
     model = stock_model(write_family(tmp_path, family, **changes), family)
     norms = {module for module in language_model(model).modules() if "RMSNorm" in type(module).__name__}
-    assert {module for module, form in fused.forms(model) if fused.kernel_of(form) == fused.NORM} == norms
+    assert {
+        module for module, pattern in fused.matched_patterns(model) if fused.kernel_name(pattern) == fused.NORM
+    } == norms
     check_fused_kernel(fused.NORM, model, torch.device("cpu"), torch.bfloat16)

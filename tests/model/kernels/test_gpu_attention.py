@@ -52,7 +52,7 @@ def flash_on_cpu():
 @pytest.mark.parametrize("window", [None, 128])
 def test_sinks_on_the_variable_length_kernel_give_the_references_gradients(flash_on_cpu, window):
     call = Call(4, 2, 16, 16, Options(0.25, window), has_sinks=True)
-    assert attention.takes(attention.torch_varlen, call) and not attention.takes(attention.flash, call)
+    assert attention.supports(attention.torch_varlen, call) and not attention.supports(attention.flash, call)
     checks.check_kernel(attention.torch_varlen, call, CPU, torch.float32)
     checks.check_kernel(attention.per_segment, call, CPU, torch.float32)
 
@@ -79,7 +79,7 @@ def test_gpt_oss_on_that_kernel_has_the_stock_loss(flash_on_cpu):
 )
 def test_long_examples_go_alone_at_few_lengths_and_the_others_stay_packed(monkeypatch, lengths, alone):
     """A negative length is that of an example which shares the first one's beginning."""
-    monkeypatch.setattr(cuda_attention, "LONG", 50)
+    monkeypatch.setattr(cuda_attention, "CUDNN_MIN_LENGTH", 50)
     draw, model, seen = np.random.default_rng(0), tiny_model(num_hidden_layers=1), []
     rows = [draw.integers(500, size=abs(length) + 1) for length in lengths]
     if lengths[-1] < 0:
@@ -103,12 +103,12 @@ def test_long_examples_go_alone_at_few_lengths_and_the_others_stay_packed(monkey
 
 def test_cudnn_serves_only_plain_layers_and_only_if_it_is_right(monkeypatch, caplog):
     for module in (cuda_attention, checks):
-        monkeypatch.setattr(module, "LONG", 50)
-    plain, sound = Call(4, 2, 16, 16, Options(0.25)), partial(checks.sound_cudnn, world=World(), dtype=torch.float32)
+        monkeypatch.setattr(module, "CUDNN_MIN_LENGTH", 50)
+    plain, sound = Call(4, 2, 16, 16, Options(0.25)), partial(checks.verified_cudnn, world=World(), dtype=torch.float32)
     assert sound(dense_attention, [plain]) == {CUDNN}
     others = [plain._replace(options=Options(0.25, window=9)), Call(2, 2, 256, 256, Options(0.25))]
     assert not sound(dense_attention, others) and not sound(attention.per_segment, [plain]) and not caplog.text
-    monkeypatch.setattr(cuda_attention, "_attend_alone", lambda query, *_: query)
+    monkeypatch.setattr(cuda_attention, "_cudnn_attention", lambda query, *_: query)
     assert not sound(dense_attention, [plain]) and "Not using cuDNN attention" in caplog.text
 
 

@@ -13,7 +13,7 @@ from steadytune.data.batching.pack import make_pack
 from steadytune.data.examples import Example
 from steadytune.distributed.world import World
 from steadytune.model.checks.agreement import Disagreement
-from steadytune.model.checks.attention import check_kernel, first_sound
+from steadytune.model.checks.attention import check_kernel, first_passing
 from steadytune.model.kernels import attention, linear, loss, matmul
 from steadytune.model.kernels.attention import Call, Options, attend
 from tests.support.examples import random_examples
@@ -115,9 +115,9 @@ def test_what_attention_makes_and_keeps_is_linear_in_the_length(monkeypatch, opt
 def test_the_log_names_the_kernel_of_each_kind_of_layer(caplog):
     caplog.set_level("INFO", "steadytune")
     usual, wide = Call(2, 2, 16, 16, Options(0.25)), Call(2, 2, 512, 512, Options(0.25))
-    assert first_sound({"ours": attention.reference}, [usual, wide], World(), torch.float32) is attention.reference
+    assert first_passing({"ours": attention.reference}, [usual, wide], World(), torch.float32) is attention.reference
     capped = usual._replace(options=Options(0.25, softcap=2.0))
-    assert first_sound({"varlen": attention.torch_varlen}, [capped], World(), torch.float32) is attention.per_segment
+    assert first_passing({"varlen": attention.torch_varlen}, [capped], World(), torch.float32) is attention.per_segment
     assert caplog.messages == [
         "Attention runs on ours, and in other layers on torch's SDPA, an example at a time.",
         "Attention runs on plain matmuls, in blocks.",
@@ -131,7 +131,7 @@ def test_the_log_names_the_kernel_of_each_kind_of_layer(caplog):
 def test_gpu_kernels_match_the_cpu_reference(name, dtype, options):
     if name == "flash" and not find_spec("flash_attn"):
         pytest.skip("needs flash-attn")
-    if not attention.takes(getattr(attention, name), Call(4, 2, 16, 16, options)):
+    if not attention.supports(getattr(attention, name), Call(4, 2, 16, 16, options)):
         pytest.skip("it is not used with these options")
     ours = attention_and_gradients(getattr(attention, name), shared_pack(0), options, "cuda", dtype)
     plain = attention_and_gradients(attention.reference, shared_pack(0), options, "cpu", dtype)
@@ -168,10 +168,11 @@ def test_a_missing_or_broken_kernel_is_named_once_and_skipped(monkeypatch, caplo
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     calls = [Call(2, 2, 16, 16, Options(0.25)), Call(2, 2, 16, 16, Options(0.25, 4096))]
     candidates = {"flash-attn": attention.flash, "old": top_left_aligned}
-    assert first_sound(candidates, calls, World(), torch.bfloat16) is attention.per_segment
+    assert first_passing(candidates, calls, World(), torch.bfloat16) is attention.per_segment
     assert [message.partition(":")[0] for message in caplog.messages[:2]] == ["Not using flash-attn", "Not using old"]
     assert (
-        first_sound(candidates | {"plain": attention.reference}, calls, World(), torch.bfloat16) is attention.reference
+        first_passing(candidates | {"plain": attention.reference}, calls, World(), torch.bfloat16)
+        is attention.reference
     )
 
 
@@ -186,7 +187,7 @@ def test_torchs_variable_length_kernel_takes_our_arguments():
         assert attend(attention.torch_varlen, query, key, key, pack, options).shape == query.shape
 
 
-@pytest.mark.parametrize("transform", [loss.Logits(), loss.Logits(0.5), loss.Logits(2.0, 3.0)])
+@pytest.mark.parametrize("transform", [loss.LogitTransform(), loss.LogitTransform(0.5), loss.LogitTransform(2.0, 3.0)])
 @pytest.mark.parametrize("biased", [False, True])
 def test_chunked_loss_matches_cross_entropy(monkeypatch, transform, biased):
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 4 * 31)
@@ -207,13 +208,13 @@ def test_chunked_loss_matches_cross_entropy(monkeypatch, transform, biased):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_the_loss_pads_its_products_and_makes_one_tensor_of_the_heads_size(monkeypatch, dtype):
-    monkeypatch.setattr(matmul, "has_native", lambda dtype: True)  # As on a GPU.
+    monkeypatch.setattr(matmul, "cpu_has_native_matmul", lambda dtype: True)  # As on a GPU.
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 4 * 101)
     torch.manual_seed(0)
     hidden, head = ((0.5 * torch.randn(rows, 32)).to(dtype).requires_grad_() for rows in (13, 101))
     targets, counts = torch.randint(101, (13,)), torch.ones(13)
     with Operations() as made:
-        ours = loss.chunked_loss(hidden, head, None, targets, counts, loss.Logits(), 1.0)
+        ours = loss.chunked_loss(hidden, head, None, targets, counts, loss.LogitTransform(), 1.0)
     assert [each.numel() for each in made.allocated if each.numel() > head.numel() / 4] == [101 * 32]
     positions = {4, 1}  # Of the whole chunks, and of the last.
     factors = [factor for each in made.computed if each.name in ("mm", "addmm") for factor in each.inputs[-2:]]
@@ -228,7 +229,7 @@ def test_the_loss_pads_its_products_and_makes_one_tensor_of_the_heads_size(monke
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_emulated_16_bit_products_are_those_of_torch(monkeypatch, dtype):
-    monkeypatch.setattr(matmul, "has_native", lambda dtype: dtype == torch.float32)
+    monkeypatch.setattr(matmul, "cpu_has_native_matmul", lambda dtype: dtype == torch.float32)
     torch.manual_seed(0)
     layer, inputs = torch.nn.Linear(300, 600), torch.randn(2, 5, 300, requires_grad=True)
 

@@ -37,7 +37,7 @@ WIDE = {"hidden_size": 64, "intermediate_size": 128}
 @pytest.fixture(autouse=True)
 def native_16_bits(monkeypatch):
     """As on a GPU."""
-    monkeypatch.setattr(matmul, "has_native", lambda dtype: True)
+    monkeypatch.setattr(matmul, "cpu_has_native_matmul", lambda dtype: True)
 
 
 def transformed(model, **flags):
@@ -144,7 +144,7 @@ def test_a_layer_takes_no_tokens_as_an_expert_of_remote_code_may():
 @pytest.mark.parametrize(("capability", "multiplied"), [((7, 5), torch.float32), ((8, 0), torch.bfloat16)])
 def test_a_card_that_emulates_bf16_is_not_asked_for_an_fp32_result_of_it(monkeypatch, capability, multiplied):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    matmul._sums_into_fp32.cache_clear()
+    matmul._gpu_has_fp32_output.cache_clear()
     left, total, seen = torch.empty(8, 8, dtype=torch.bfloat16, device="meta"), torch.empty(8, 8, device="meta"), []
     monkeypatch.setattr(torch, "addmm", lambda start, first, second, **named: seen.append(first.dtype))
     matmul.matmul(left, left, total, add=total)
