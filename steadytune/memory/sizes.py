@@ -19,7 +19,7 @@ from ..model.architecture import Architecture, blocks, linear_layers
 from ..model.build import outline_model
 from ..model.families import conversions
 from ..model.families.wrappers import tower_modules
-from ..model.kernels.forms import gated_width
+from ..model.kernels.fused import gated_width
 from ..model.kernels.linear_layers import fp8_layers, is_plain_lora
 from ..model.loading.fetch import stored_names
 from ..model.loading.load import stored_dtype
