@@ -36,7 +36,7 @@ _QUIET_NAN = 0x7FC00000
 _NEGLIGIBLE = 1e-27
 
 
-class SplitWeight(Encoding):
+class _SplitWeight(Encoding):
     """The upper 24 bits of an fp32 number: the nearest bf16 number, which the model computes with, and a remainder."""
 
     def decode(self, tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -53,7 +53,7 @@ class SplitWeight(Encoding):
 
 
 @dataclass(frozen=True)
-class ScaledBlocks(Encoding):
+class _ScaledBlocks(Encoding):
     """A byte for each value, and each block's largest magnitude in fp32.
 
     A byte stands for a root of the value's fraction of that magnitude, so that small values keep some precision too.
@@ -87,10 +87,10 @@ class ScaledBlocks(Encoding):
         return zeros((blocks, block), self.dtype, device), zeros((blocks, 1), torch.float32, device)
 
 
-_MOMENTS: dict[Kind, ScaledBlocks] = {
-    "exp_avg": ScaledBlocks(torch.int8, square_roots=2),
+_MOMENTS: dict[Kind, _ScaledBlocks] = {
+    "exp_avg": _ScaledBlocks(torch.int8, square_roots=2),
     # The update is divided by its root, so it is never rounded below 2e-10 of its block's largest.
-    "exp_avg_sq": ScaledBlocks(torch.uint8, square_roots=3, least_code=16),
+    "exp_avg_sq": _ScaledBlocks(torch.uint8, square_roots=3, least_code=16),
 }
 
 
@@ -217,7 +217,7 @@ class LeanAdamW(Optimizer):
             return self._moments[kind, name]
         start, rows = self._local(self._parameters[name])
         if name in self._remainders:
-            return Slice(name, start, (rows.detach().view(-1), self._remainders[name]), SplitWeight())
+            return Slice(name, start, (rows.detach().view(-1), self._remainders[name]), _SplitWeight())
         return Slice(name, start, (rows.detach().view(-1),))
 
     def close(self) -> None:

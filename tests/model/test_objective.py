@@ -52,7 +52,7 @@ def test_sdpa_never_takes_cudnn_not_even_in_a_recomputed_block(monkeypatch, work
     assert allowed == [False] * 4
 
 
-def test_the_check_moves_each_weight_before_it_widens_it():
+def test_the_check_moves_each_weight_before_it_upcasts_it():
     class Moves(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})

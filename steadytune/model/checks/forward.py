@@ -14,7 +14,7 @@ from ..families.recurrent import DECAY
 from ..families.wrappers import language_model
 from ..kernels.attention import Call, per_segment
 from ..kernels.cuda_attention import CUDNN_MIN_LENGTH, cudnn_is_faster_on
-from ..kernels.forms import forward_arguments
+from ..kernels.fused import forward_arguments
 from ..kernels.recurrent import libraries_of, recurrent_layers
 from ..kernels.replacing import forward_uses_global
 from ..objective import ForwardMode, Neftune, backbone, can_chunk, wants_router_loss, without_peft_wrapper

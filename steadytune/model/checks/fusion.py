@@ -20,7 +20,6 @@ from ...distributed.world import World
 from ..families.recurrent import DELTA_RULE
 from ..kernels import fused, linear_layers, plain_kernels, recurrent
 from ..kernels.attention import Packed, per_segment
-from ..kernels.forms import Mlp, Pattern, forward_arguments, linear_children, resized_mlp
 from ..kernels.grouped_experts import can_group, grouped_experts, stack_names
 from ..kernels.linear import Dense, Fp8, embedding_forward, linear
 from ..kernels.loss import LogitTransform, chunked_loss, plain_loss
@@ -102,15 +101,15 @@ def _check_loss(vocabulary: int, trial: Trial) -> None:
     )
 
 
-def _check_module(original: Any, pattern: Pattern, trial: Trial) -> None:
+def _check_module(original: Any, pattern: fused.Pattern, trial: Trial) -> None:
     """Check a fused norm or MLP against the module's own forward. A whole block's residual would hide an error."""
-    if isinstance(pattern, Mlp):  # The kernel sees only the inner width, so the layers around it are narrow stand-ins.
-        inner, width = linear_children(original)[pattern.down].in_features, _HEAD_SIZE
-        original = resized_mlp(original, pattern, width, inner)
+    if isinstance(pattern, fused.Mlp):  # The kernel sees only the inner width, so the layers around it can be narrow.
+        inner, width = fused.linear_children(original)[pattern.down].in_features, _HEAD_SIZE
+        original = fused.resized_mlp(original, pattern, width, inner)
     else:
         width = next((len(weight) for weight in original.parameters()), _HEAD_SIZE)
     module = with_random_weights(original, trial.generator, trial.stored)
-    inputs = [trial.noise(1, _TOKENS, width) for _ in forward_arguments(module)]
+    inputs = [trial.noise(1, _TOKENS, width) for _ in fused.forward_arguments(module)]
     trial.compare(
         type(module).__name__,
         partial(pattern.forward, fused.kernels_for(trial.device), module, *inputs),

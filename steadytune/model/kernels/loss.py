@@ -12,7 +12,7 @@ CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 _ALIGNMENT = 8  # cuBLAS takes its fastest kernels only for rows whose length is a multiple of this.
 
 # An adapter on the head adds `first @ second.T` to the logits: (positions, rank) and (vocabulary, rank).
-HeadAdapter = tuple[torch.Tensor, torch.Tensor]
+_HeadAdapter = tuple[torch.Tensor, torch.Tensor]
 
 
 class LogitTransform(NamedTuple):
@@ -94,7 +94,7 @@ class _Term:
             matmul(d_logits[:, : len(self._weight)].t(), self._inputs[chunk], self._accumulator, add=self._accumulator)
 
 
-def _terms(hidden: torch.Tensor, weight: torch.Tensor, adapter: HeadAdapter | None) -> list[_Term]:
+def _terms(hidden: torch.Tensor, weight: torch.Tensor, adapter: _HeadAdapter | None) -> list[_Term]:
     """Return the terms that sum to the logits, in `hidden`'s dtype. The adapter's small one goes first."""
     pairs = [adapter, (hidden, weight)] if adapter else [(hidden, weight)]
     return [_Term(inputs, matrix, hidden.dtype) for inputs, matrix in pairs]
@@ -116,7 +116,7 @@ def chunked_scores(
     targets: torch.Tensor,
     counts: torch.Tensor,
     transform: LogitTransform,
-    adapter: HeadAdapter | None = None,
+    adapter: _HeadAdapter | None = None,
 ) -> torch.Tensor:
     """Return the summed loss and the number of correct targets, applying the head to `hidden` a chunk at a time."""
     terms, totals = _terms(hidden.to(compute_dtype(weight)), weight, adapter), counts.new_zeros(2)
@@ -137,7 +137,7 @@ def chunked_loss(
     expected: float,
     triton: bool = False,
     rows: int | None = None,
-    adapter: HeadAdapter | None = None,
+    adapter: _HeadAdapter | None = None,
 ) -> torch.Tensor:
     """Return the summed cross-entropy, applying the head to `hidden` of (positions, width) a chunk at a time.
 

@@ -66,13 +66,9 @@ def _norm_backward(
         x = tl.load(inputs + offset, mask, 0.0).to(tl.float32)
         dy = tl.load(upstream + offset, mask, 0.0).to(tl.float32)
         scale = tl.where(row < count, tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon), 0.0)
-        normalized, d_normalized = x * scale, dy * w
-        tl.store(
-            d_inputs + offset,
-            (d_normalized - normalized * (tl.sum(d_normalized * normalized, 1)[:, None] / WIDTH)) * scale,
-            mask,
-        )
-        total += dy * normalized
+        x_hat, d_x_hat = x * scale, dy * w
+        tl.store(d_inputs + offset, (d_x_hat - x_hat * (tl.sum(d_x_hat * x_hat, 1)[:, None] / WIDTH)) * scale, mask)
+        total += dy * x_hat
         first += tl.num_programs(0) * ROWS
     tl.store(d_weight + tl.program_id(0) * WIDTH + column, tl.sum(total, 0)[None, :], column < WIDTH)
 

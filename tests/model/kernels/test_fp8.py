@@ -79,8 +79,8 @@ def test_the_curve_does_not_depend_on_the_micro_batch_or_the_engine(config, tmp_
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_evaluation_and_the_export_are_those_of_the_16_bit_base(config, monkeypatch, dropout):
-    product, calls = linear._fp8_matmul, []
-    monkeypatch.setattr(linear, "_fp8_matmul", lambda *given: calls.append(1) or product(*given))
+    fp8_matmul, calls = linear._fp8_matmul, []
+    monkeypatch.setattr(linear, "_fp8_matmul", lambda *given: calls.append(1) or fp8_matmul(*given))
     history = steadytune.train(replace(config, eval_data_path=config.data_path, lora_dropout=dropout))
     exported = AutoPeftModelForCausalLM.from_pretrained(config.output_dir)
     expected = oracle.mean_loss(exported, list(oracle.examples_of(config).train)).item()
@@ -119,8 +119,8 @@ def test_a_card_without_fp8_is_refused_by_name(config, monkeypatch, card, messag
         steadytune.train(replace(config, dry_run=True))
 
 
-def test_a_wrong_product_stops_the_run(config, monkeypatch):
-    product = linear._fp8_matmul
-    monkeypatch.setattr(linear, "_fp8_matmul", lambda rows, scales, *others: product(rows, 1.3 * scales, *others))
+def test_a_wrong_matmul_stops_the_run(config, monkeypatch):
+    fp8_matmul = linear._fp8_matmul
+    monkeypatch.setattr(linear, "_fp8_matmul", lambda rows, scales, *others: fp8_matmul(rows, 1.3 * scales, *others))
     with pytest.raises(UserError, match="--fp8_base cannot run on this device: the check found"):
         steadytune.train(config)

@@ -58,10 +58,10 @@ def test_norm(monkeypatch, kernels, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("positions", "size", "turning"), [(1, 8, 8), (150, 12, 6), (33, 128, 128)])
+@pytest.mark.parametrize(("positions", "size", "rotated"), [(1, 8, 8), (150, 12, 6), (33, 128, 128)])
 @BOTH
-def test_rotary(kernels, positions, size, turning, dtype):
-    angles = torch.linspace(0, 300, positions * turning, device=DEVICE).view(positions, -1)
+def test_rotary(kernels, positions, size, rotated, dtype):
+    angles = torch.linspace(0, 300, positions * rotated, device=DEVICE).view(positions, -1)
     assert_same(
         lambda heads: kernels.rotary(heads, angles.cos(), angles.sin()),
         lambda heads: apply_rotary_pos_emb(heads, heads, angles.cos(), angles.sin())[0],

@@ -1,4 +1,4 @@
-"""Attention kernels, the chunked loss and the CPU's matrix products, each held to plain arithmetic."""
+"""Attention kernels, the chunked loss and the CPU's matmuls, each held to plain arithmetic."""
 
 import sys
 from functools import partial
@@ -207,7 +207,7 @@ def test_chunked_loss_matches_cross_entropy(monkeypatch, transform, biased):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_the_loss_pads_its_products_and_makes_one_tensor_of_the_heads_size(monkeypatch, dtype):
+def test_the_loss_pads_its_matmuls_and_makes_one_tensor_of_the_heads_size(monkeypatch, dtype):
     monkeypatch.setattr(matmul, "cpu_has_native_matmul", lambda dtype: True)  # As on a GPU.
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 4 * 101)
     torch.manual_seed(0)
@@ -228,7 +228,7 @@ def test_the_loss_pads_its_products_and_makes_one_tensor_of_the_heads_size(monke
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_emulated_16_bit_products_are_those_of_torch(monkeypatch, dtype):
+def test_emulated_16_bit_matmuls_are_those_of_torch(monkeypatch, dtype):
     monkeypatch.setattr(matmul, "cpu_has_native_matmul", lambda dtype: dtype == torch.float32)
     torch.manual_seed(0)
     layer, inputs = torch.nn.Linear(300, 600), torch.randn(2, 5, 300, requires_grad=True)

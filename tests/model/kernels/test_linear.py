@@ -174,7 +174,7 @@ def test_an_mlp_keeps_its_two_projections_and_not_their_activation(lora):
     assert (sizes[1] - sizes[0]) / (100 * 4096 * 4) == pytest.approx(2, abs=0.05)
 
 
-def test_a_recomputed_block_stops_before_its_last_product():
+def test_a_recomputed_block_stops_before_its_last_matmul():
     model, mode, recomputation = transformed(tiny_model(**WIDE), use_lora=True)
     recomputation.set(2)
     block = model.get_base_model().model.layers[1].mlp
