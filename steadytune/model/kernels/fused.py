@@ -112,11 +112,12 @@ def kernels_for(device: torch.device) -> Any:
 
 def forwards(model: nn.Module, kernels: Collection[str]) -> Forwards:
     """Return a fused forward for each norm, MLP and attention layer whose kernel is among `kernels`."""
-    return {
-        module: partial(_attention_forward if isinstance(pattern, Rotary) else _fused_forward, pattern, module)
-        for module, pattern in (matched_patterns(model) if kernels else ())
-        if kernel_name(pattern) in kernels
-    }
+    replacements: Forwards = {}
+    for module, pattern in matched_patterns(model) if kernels else ():
+        if kernel_name(pattern) in kernels:
+            forward: Any = _attention_forward if isinstance(pattern, Rotary) else _fused_forward
+            replacements[module] = partial(forward, pattern, module)
+    return replacements
 
 
 def _fused_forward(pattern: Norm | Mlp, layer: nn.Module, *positional: Any, **named: Any) -> torch.Tensor:
