@@ -103,6 +103,7 @@ class Objective(nn.Module):
 
     @property
     def _makes_own_logits(self) -> bool:
+        """Return whether the logits come from the model's stock forward, as when neither packed nor chunked."""
         return not (self.mode.packed or self.mode.chunked)
 
     @contextmanager

@@ -40,10 +40,12 @@ class _SplitWeight(Encoding):
     """The upper 24 bits of an fp32 number: the nearest bf16 number, which the model computes with, and a remainder."""
 
     def decode(self, tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        """Return fp32 weights from their bf16 values and int8 remainders."""
         rounded, remainder = tensors
         return rounded.float().view(torch.int32).add_(remainder.int(), alpha=256).view(torch.float32)
 
     def encode(self, values: torch.Tensor, offset: float | torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Split fp32 weights into bf16 values and int8 remainders."""
         # Adding to a float's bits raises its magnitude, and carries into the exponent. CUDA's NaN would overflow.
         bits = values.view(torch.int32).clamp(max=_QUIET_NAN)
         bits.add_(torch.as_tensor(offset * 256).int()).bitwise_right_shift_(8)
@@ -64,6 +66,7 @@ class _ScaledBlocks(Encoding):
     least_code: int = 0
 
     def decode(self, tensors: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        """Dequantize 8-bit codes and their blocks' scales into fp32."""
         codes, largest = tensors
         fractions = codes.float().div_(torch.iinfo(self.dtype).max)
         for _ in range(self.square_roots):
@@ -71,6 +74,7 @@ class _ScaledBlocks(Encoding):
         return fractions.mul_(largest)
 
     def encode(self, values: torch.Tensor, offset: float | torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Quantize (blocks, block size) fp32 values into 8-bit codes and a scale for each block."""
         top, fractions = torch.iinfo(self.dtype).max, values.abs()
         largest = fractions.amax(dim=1, keepdim=True)
         fractions.div_(largest.clamp(min=_NEGLIGIBLE))

@@ -44,6 +44,7 @@ def first_passing(candidates: dict[str, Kernel], calls: list[Call], world: World
 
 
 def _check_calls(kernel: Kernel, calls: list[Call], device: torch.device, dtype: torch.dtype) -> None:
+    """Raise `Disagreement` unless the attention kernel matches the reference for each of these calls."""
     for call in calls:
         check_kernel(kernel, call, device, dtype)
 

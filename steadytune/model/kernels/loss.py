@@ -28,6 +28,7 @@ class LogitTransform(NamedTuple):
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def __call__(self, raw: torch.Tensor) -> torch.Tensor:
+        """Return the head's raw output scaled, then soft-capped."""
         scaled = raw if self.scale == 1 else raw * self.scale
         return torch.tanh(scaled / self.softcap) * self.softcap if self.softcap else scaled
 

@@ -52,7 +52,7 @@ def _paths(pack: Pack) -> Iterator[tuple[np.ndarray, int]]:
         yield path, keys - queries
 
 
-def _on_device(values: np.ndarray | torch.Tensor, pack: Pack) -> torch.Tensor:
+def _to_pack_device(values: np.ndarray | torch.Tensor, pack: Pack) -> torch.Tensor:
     return torch.as_tensor(values).to(pack.input_ids.device, non_blocking=True)
 
 
@@ -74,7 +74,7 @@ def _convolution_layout(pack: Pack, reach: int) -> tuple[torch.Tensor, torch.Ten
     size = len(pack.input_ids)  # The index of the row of zeros, which is the context where no prefix is shared.
     sources = [np.concatenate([np.full(reach, size), path])[shared:] for path, shared in _paths(pack)]
     results = np.arange(size) + reach * np.repeat(np.arange(1, len(sources) + 1), pack.query_lengths)
-    return _on_device(np.concatenate(sources), pack), _on_device(results, pack)
+    return _to_pack_device(np.concatenate(sources), pack), _to_pack_device(results, pack)
 
 
 def recur(recurrence: Recurrence, inputs: Sequence[torch.Tensor], packed: Packed, takes_offsets: bool) -> torch.Tensor:
@@ -130,6 +130,6 @@ def _recurrence_layout(pack: Pack, takes_offsets: bool) -> tuple[list[_Batch], t
             offset += len(sources[-1])
         lengths = [len(each) for each in sources[-len(numbers) :]]
         parents = [parent for number in numbers if (parent := spans[number].parent) is not None]
-        cu_seqlens = _on_device(offsets(lengths), pack) if takes_offsets else None
+        cu_seqlens = _to_pack_device(offsets(lengths), pack) if takes_offsets else None
         batches.append(_Batch(numbers, parents, sum(lengths), cu_seqlens))
-    return batches, _on_device(np.concatenate(sources), pack), _on_device(results, pack)
+    return batches, _to_pack_device(np.concatenate(sources), pack), _to_pack_device(results, pack)
