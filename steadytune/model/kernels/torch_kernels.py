@@ -1,10 +1,15 @@
-"""What triton_kernels.py does, in torch's own operations for CPUs. They work in place, and keep only their inputs."""
+"""`plain_kernels` for a CPU, saving only their inputs for the backward pass as Triton's do.
+
+The memory estimate counts on that. torch's `checkpoint` would do it too, but slows a test's tiny model by half.
+"""
 
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+
+from . import plain_kernels
 
 
 class _Norm(torch.autograd.Function):
@@ -18,42 +23,19 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rows, weight, scale = ctx.saved_tensors
-        weight, unit = weight.float(), rows * scale
-        both = unit * upstream[0]
-        d_weight = both.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        along = both.matmul(weight).unsqueeze(-1) / len(weight)
-        return unit.mul_(-along).addcmul_(upstream[0], weight).mul_(scale), d_weight, None, None
+        weight, normalized = weight.float(), rows * scale
+        weight_terms = normalized * upstream[0]
+        d_weight = weight_terms.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        projection = weight_terms.matmul(weight).unsqueeze(-1) / len(weight)
+        return normalized.mul_(-projection).addcmul_(upstream[0], weight).mul_(scale), d_weight, None, None
 
 
 def rms_norm(inputs: torch.Tensor, weight: torch.Tensor, epsilon: float, dtype: torch.dtype) -> torch.Tensor:
     return _Norm.apply(inputs, weight, epsilon, dtype)
 
 
-def _rotated(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
-    width, half = cosines.shape[-1], cosines.shape[-1] // 2
-    outputs = heads * F.pad(cosines, (0, heads.shape[-1] - width), value=1.0)
-    outputs[..., :half].addcmul_(heads[..., half:width], sines[..., :half], value=-1)
-    outputs[..., half:width].addcmul_(heads[..., :half], sines[..., half:])
-    return outputs.to(heads.dtype)
-
-
-class Rotation(torch.autograd.Function):
-    """The gradient of a rotation is another, so one function `rotated` serves both passes."""
-
-    @staticmethod
-    def forward(ctx: Any, rotated: Any, heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> Any:
-        ctx.save_for_backward(cosines, sines)
-        ctx.rotated = rotated
-        return rotated(heads, cosines, sines)
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        cosines, sines = ctx.saved_tensors
-        return None, ctx.rotated(upstream[0], cosines, -sines.roll(sines.shape[-1] // 2, -1)), None, None
-
-
 def rotary(heads: torch.Tensor, cosines: torch.Tensor, sines: torch.Tensor) -> torch.Tensor:
-    return Rotation.apply(_rotated, heads, cosines[:, None].float(), sines[:, None].float())
+    return plain_kernels.rotary(heads, cosines.float(), sines.float())  # Autograd saves only the angles for this.
 
 
 class _Gated(torch.autograd.Function):
