@@ -63,7 +63,7 @@ def save(config: Config, folder: Path, results: dict[str, list[Any]]) -> None:
                 os.sync()
 
         def reserve() -> None:
-            saver.background.reserve(owned_state(saver.prepared.engine)).result()
+            saver.staging.reserve(owned_state(saver.prepared.engine)).result()
 
         results["ours reserving the copy, background"] = [timed(reserve)]
         for repeat in range(REPEATS):
@@ -83,7 +83,7 @@ def save(config: Config, folder: Path, results: dict[str, list[Any]]) -> None:
 
 
 def load_ours(config: Config, folder: Path, results: dict[str, list[Any]]) -> None:
-    choose, load_state = candidates.choose, run.load_state
+    choose, load_state = candidates.choose_checkpoint, run.load_state
 
     def verified(*arguments: Any) -> Any:
         found = []
@@ -91,10 +91,12 @@ def load_ours(config: Config, folder: Path, results: dict[str, list[Any]]) -> No
         return found[0]
 
     def loaded(engine: Any, state: Any, kinds: Any) -> None:
-        results["ours load"] = [timed(lambda: (load_state(engine, state, kinds), engine.restored(engine.counters())))]
+        results["ours load"] = [
+            timed(lambda: (load_state(engine, state, kinds), engine.finish_restore(engine.counters())))
+        ]
         raise Done
 
-    candidates.choose, run.load_state = verified, loaded
+    candidates.choose_checkpoint, run.load_state = verified, loaded
     steadytune.train(replace(config, max_steps=2))
 
 

@@ -158,7 +158,7 @@ def _steadytune(job: Job, clock: Clock) -> None:
     from steadytune.cli import main
     from steadytune.training.step import Stepper
 
-    take, notes = Stepper.take, []
+    take, notes = Stepper.train_step, []
 
     class Notes(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -175,7 +175,7 @@ def _steadytune(job: Job, clock: Clock) -> None:
         clock.report(float(result.loss), notes)
         return result
 
-    Stepper.take = timed
+    Stepper.train_step = timed
     logging.getLogger("steadytune").addHandler(Notes())
     print("steadytune train", *command_line(job), flush=True)
     sys.exit(main(["train", *command_line(job)]))

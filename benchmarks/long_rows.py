@@ -36,7 +36,7 @@ def measure(config: Config, length: int, folder: Path) -> tuple[int, float]:
     rows = [{"input_ids": [draw.randrange(500) for _ in range(length)]} for _ in range(2)]
     data.write_text("\n".join(map(json.dumps, rows)))
     config = replace(config, data_path=data, output_dir=tempfile.mkdtemp(dir=folder))
-    take, peaks = Stepper.take, []
+    take, peaks = Stepper.train_step, []
 
     def watched(*arguments: object) -> object:
         ctypes.CDLL(None).malloc_trim(0)
@@ -49,7 +49,7 @@ def measure(config: Config, length: int, folder: Path) -> tuple[int, float]:
     ctypes.CDLL(None).malloc_trim(0)
     before = memory(field="VmRSS")
     exact_figures = patch.object(advice, "gigabytes", str)
-    with patch.object(Stepper, "take", watched), exact_figures, redirect_stdout(StringIO()) as printed:
+    with patch.object(Stepper, "train_step", watched), exact_figures, redirect_stdout(StringIO()) as printed:
         steadytune.train(config)
     return peaks[0] - before, float(re.search(r"Memory +about (\S+)", printed.getvalue())[1])
 

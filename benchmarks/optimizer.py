@@ -25,7 +25,7 @@ import steadytune
 from benchmarks.common import ROOT, memory, print_table, read_rows, write_random_weights
 from steadytune import Config
 from steadytune.engines.layout import Layout
-from steadytune.model.architecture import skeleton
+from steadytune.model.architecture import meta_device_model
 from steadytune.optimizers.adamw import AdamW
 from steadytune.optimizers.lean import LeanAdamW
 from steadytune.training.step import Stepper
@@ -79,7 +79,7 @@ def _real_run(given: argparse.Namespace, rows: list[Any], folder: Path, batch: i
 
 def _held_out_losses(config: Config, held_out: Path, plain_bf16: bool) -> tuple[float, float]:
     """Before and after, by the stock model in fp32 on the optimizer's own weights. An export would round them."""
-    take, weights = Stepper.take, {}
+    take, weights = Stepper.train_step, {}
 
     def keeping_the_last(stepper: Stepper, step: int, batch: Any) -> Any:
         result = take(stepper, step, batch)
@@ -88,7 +88,7 @@ def _held_out_losses(config: Config, held_out: Path, plain_bf16: bool) -> tuple[
         return result
 
     optimizer = (lambda *_: Bf16AdamW) if plain_bf16 else Layout.optimizer
-    with patch.object(Stepper, "take", keeping_the_last), patch.object(Layout, "optimizer", optimizer):
+    with patch.object(Stepper, "train_step", keeping_the_last), patch.object(Layout, "optimizer", optimizer):
         steadytune.train(config)
     model = AutoModelForCausalLM.from_pretrained(config.model_name_or_path, dtype=torch.float32)
     examples = list(oracle.examples_of(replace(config, data_path=held_out)).train)
@@ -139,7 +139,7 @@ def _random_run(folder: Path, optim: str, **shape: Any) -> tuple[int, Config]:
     flags = {"bf16": True, "optim": optim, "gradient_accumulation_steps": 3, "max_steps": 2, "learning_rate": 1e-5}
     data = write_chats(folder / "chats.jsonl", 6)
     run = small_run(folder / "model", data, folder / "out", use_cpu=False, gradient_checkpointing=True, **flags)
-    return skeleton(model, False).num_parameters(), run
+    return meta_device_model(model, False).num_parameters(), run
 
 
 def slope(given: argparse.Namespace, folder: Path) -> None:
@@ -183,9 +183,9 @@ def update_time(given: argparse.Namespace, folder: Path) -> None:
         return patch.object(owner, name, wrapper)
 
     config = _real_run(given, read_rows(given.instructions)[:32], folder, batch=32, steps=given.steps)
-    with timed(Stepper, "take"), timed(LeanAdamW, "step"):
+    with timed(Stepper, "train_step"), timed(LeanAdamW, "step"):
         steadytune.train(replace(config, optim="lean"))
-    step, update = seconds["take"], seconds["step"]
+    step, update = seconds["train_step"], seconds["step"]
     print_table(
         ("Step of 32 rows", "Its update", "Share"), [(f"{step:.2f} s", f"{update:.2f} s", f"{update / step:.1%}")]
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from .config import Config
-from .engines.zero.config import with_file_values
+from .engines.zero.config import with_deepspeed_values
 from .errors import RunError, Stopped, UserError
 from .training.callbacks import Callback
 
@@ -24,7 +24,7 @@ def train(
     """
     if not isinstance(callbacks, Sequence) or not all(isinstance(each, Callback) for each in callbacks):
         raise UserError("callbacks takes a list of objects whose classes derive from steadytune.Callback.")
-    config = replace(config, **with_file_values(config.given, config.deepspeed))
+    config = replace(config, **with_deepspeed_values(config.given, config.deepspeed))
     # Deferred, so that --help and a mistyped flag do not wait for torch.
     from .training.inputs import Rows
     from .training.run import run

@@ -41,6 +41,6 @@ def shortened(message: str, most: int = 600) -> str:
     return message if len(message) <= most else f"{message[: most // 2]} ... {message[-most // 2 :]}"
 
 
-def with_type(error: BaseException) -> str:
+def type_and_message(error: BaseException) -> str:
     """Return "TypeName: message" on one short line, for an error whose text alone may say little."""
     return f"{type(error).__name__}: {one_line(error)[:300]}"

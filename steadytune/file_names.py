@@ -27,7 +27,7 @@ _COMPANIONS = re.compile(
 )
 
 
-def index_of(name: str) -> str:
+def index_name(name: str) -> str:
     """Return the name of the index file that lists the shards of the weights file `name`."""
     return f"{name}.index.json"
 
@@ -40,7 +40,7 @@ def is_weight_file(name: str, formats: tuple[str, ...] = MODEL_FORMATS + ADAPTER
     return _SHARD_OR_INDEX.sub("", name) in formats
 
 
-def is_companion(name: str) -> bool:
+def is_config_or_tokenizer(name: str) -> bool:
     """Return whether `name` is a configuration, tokenizer or template file that loaders read beside the weights."""
     return bool(_COMPANIONS.fullmatch(name))
 
@@ -48,4 +48,4 @@ def is_companion(name: str) -> bool:
 def is_reserved(name: str) -> bool:
     """Return whether a loader or a run would take a file of this name for one of its own."""
     of_a_run = name in (MANIFEST, CONSTANTS, TRAINER_STATE, OUTPUT_RECORD) or fnmatchcase(name, STATE_FILES)
-    return of_a_run or is_weight_file(name) or is_companion(name)
+    return of_a_run or is_weight_file(name) or is_config_or_tokenizer(name)

@@ -66,7 +66,7 @@ class RunIdentity:
 
 
 @dataclass(frozen=True)
-class Continued:
+class ContinuedRun:
     """What a run inherits from the run whose weights it loads, and would otherwise choose afresh."""
 
     settings: dict[str, Any]
@@ -76,7 +76,7 @@ class Continued:
     corrected: bool = False  # The run goes on with corrected labels, whose template may bring tokens that it lacked.
 
     @classmethod
-    def of(cls, identity: RunIdentity) -> "Continued":
+    def of(cls, identity: RunIdentity) -> "ContinuedRun":
         """Return what a run inherits from the run that has `identity`."""
         return cls(identity.model.settings, identity.model.digest, identity.adapter)
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ..file_names import OUTPUT_RECORD, is_companion
+from ..file_names import OUTPUT_RECORD, is_config_or_tokenizer
 from ..hashing import hash_file
 from . import files, store
 from .model_files import holds_whole_model, weight_files
@@ -86,7 +86,7 @@ _SCHEMA = TypeAdapter(OutputRecord)
 def is_whole_export(folder: Path) -> bool:
     """Return whether the weights open, and no exported configuration or tokenizer file is missing or cut short."""
     record = OutputRecord.read(folder) or OutputRecord(None)
-    for name in filter(is_companion, record.files):
+    for name in filter(is_config_or_tokenizer, record.files):
         path = folder / name
         if not path.is_file():
             return False
@@ -143,7 +143,7 @@ class Destination:
         old_weights, old_companions = [], []
         if is_model:
             old_weights = [path.name for path in weight_files(self.path)]
-            old_companions = [path.name for path in self.path.iterdir() if is_companion(path.name)]
+            old_companions = [path.name for path in self.path.iterdir() if is_config_or_tokenizer(path.name)]
         replaced = [name for name in names if os.path.lexists(self.path / name)]
         in_the_way = sorted({*old_weights, *old_companions, *replaced})
         foreign = [name for name in in_the_way if not record.is_unchanged(self.path, name)]

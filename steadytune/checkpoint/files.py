@@ -33,7 +33,7 @@ class Entry(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def entries_of(tensors: Mapping[str, torch.Tensor]) -> list[Entry]:
+def header_entries(tensors: Mapping[str, torch.Tensor]) -> list[Entry]:
     """Return the name, dtype and shape of each tensor, for a safetensors header."""
     return [Entry(name, value.dtype, tuple(value.shape)) for name, value in tensors.items()]
 

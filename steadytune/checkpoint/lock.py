@@ -28,7 +28,7 @@ def claim(out: Path, world: World) -> Iterator[None]:
             deadline = time.monotonic() + _VISIBLE_WITHIN
             while not (seen := marker in names_in(out)) and time.monotonic() < deadline:
                 time.sleep(0.2)
-            blind = [str(rank) for rank, sees in enumerate(world.gather(seen)) if not sees]
+            blind = [str(rank) for rank, sees in enumerate(world.all_gather(seen)) if not sees]
         finally:
             if world.is_rank_zero:
                 (out / marker).unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from ..file_names import ADAPTER_FORMATS, MODEL_FORMATS, is_weight_file
 from . import files
 
 
-def shards_of(index: Path) -> set[str]:
+def listed_shards(index: Path) -> set[str]:
     """Return the names of the shard files that an index lists. A damaged index lists none."""
     weight_map = files.read_json(index).get("weight_map")
     return set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
@@ -24,7 +24,7 @@ def weight_names(
     `locate` gives the path at which an index can be read.
     """
     by_name = {name for name in names if is_weight_file(name, formats)}
-    listed = {shard for name in by_name if name.endswith(".json") for shard in shards_of(locate(name))}
+    listed = {shard for name in by_name if name.endswith(".json") for shard in listed_shards(locate(name))}
     return sorted(by_name | listed.intersection(names))
 
 
@@ -44,7 +44,7 @@ def holds_model(folder: Path) -> bool:
 def _is_damaged(path: Path) -> bool:
     """Return whether a weight file or an index is unusable, as after a full disk or a broken copy."""
     if path.suffix == ".json":
-        return not shards_of(path)
+        return not listed_shards(path)
     if path.suffix != ".safetensors":
         return False
     try:
@@ -57,7 +57,7 @@ def _is_damaged(path: Path) -> bool:
 def holds_whole_model(folder: Path) -> bool:
     """Return whether the weights open, every shard that an index lists is there, and no shard has lost its index."""
     paths = set(weight_files(folder))
-    listed = {folder / name for path in paths if path.suffix == ".json" for name in shards_of(path)}
+    listed = {folder / name for path in paths if path.suffix == ".json" for name in listed_shards(path)}
     if not paths or any(not path.is_file() or _is_damaged(path) for path in paths | listed):
         return False
     return not any("-of-" in path.name for path in paths - listed)

@@ -15,7 +15,7 @@ from ..distributed.world import World
 from ..engines.interface import Engine
 from ..errors import RunError
 from ..file_names import STATE_FILES
-from ..model.parameters import trained
+from ..model.parameters import trainable_parameters
 from ..state import KINDS, Kind, Slice, StateReader, is_finite
 from .files import Entry, write_pieces
 from .manifest import Manifest
@@ -98,7 +98,7 @@ def load_state(engine: Engine, saved: StateReader, kinds: tuple[Kind, ...]) -> N
 
 def shape_mismatches(reader: StateReader, model: Any) -> list[str]:
     """Return a phrase for each saved weight that `model` cannot load or needs. Only the vocabulary may have grown."""
-    shapes = {name: tuple(parameter.shape) for name, parameter in trained(model).items()}
+    shapes = {name: tuple(parameter.shape) for name, parameter in trainable_parameters(model).items()}
     frozen = dict(model.named_parameters()).keys() - shapes.keys()
     vocabulary = model.config.get_text_config().vocab_size
     problems = []

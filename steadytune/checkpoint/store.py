@@ -142,7 +142,7 @@ def open_checkpoint(path: Path, verified: bool) -> tuple[Path, Manifest]:
 def find_damage(folder: Path, world: World) -> str | None:
     """Verify the checkpoint's files, divided between the ranks. Return what is wrong with it, or None."""
     problem = None
-    with world.together():
+    with world.fail_together():
         try:
             expected = read_manifest(folder).files
             for name in sorted(expected, key=lambda name: -expected[name]["bytes"])[world.rank :: world.size]:
@@ -152,7 +152,7 @@ def find_damage(folder: Path, world: World) -> str | None:
                     raise Damaged(f"{key} has values that are not finite")
         except Damaged as damage:
             problem = str(damage)
-    return next(filter(None, world.gather(problem)), None)
+    return next(filter(None, world.all_gather(problem)), None)
 
 
 def verified_state(folder: Path) -> RunState | None:
@@ -193,11 +193,11 @@ def write_checkpoint(out: Path, snapshot: Snapshot, model: PreparedModel, world:
     final = out / f"checkpoint-{snapshot.state.step}"
     draft = draft_folder(out, final.name)
     try:
-        with world.together(), files.writing(final, _ADVICE):
+        with world.fail_together(), files.writing(final, _ADVICE):
             draft.mkdir(exist_ok=True)
             own = write_state(draft, snapshot.slices, world)
-        written = {name: entry for each in world.gather(own) for name, entry in each.items()}
-        with world.together(), files.writing(final, _ADVICE):
+        written = {name: entry for each in world.all_gather(own) for name, entry in each.items()}
+        with world.fail_together(), files.writing(final, _ADVICE):
             if world.is_rank_zero:
                 _complete_draft(draft, snapshot, model, written)
                 commit(draft, final)
@@ -215,7 +215,9 @@ def _complete_draft(draft: Path, snapshot: Snapshot, model: PreparedModel, writt
     if model.adapter:
         model.adapter.save_pretrained(str(draft))
     if model.constants:
-        files.write_tensors(draft / CONSTANTS, files.entries_of(model.constants), iter(model.constants.values()), {})
+        files.write_tensors(
+            draft / CONSTANTS, files.header_entries(model.constants), iter(model.constants.values()), {}
+        )
     state.write(draft)
     for path in sorted(draft.rglob("*")):
         if path.is_file() and path.name not in written:

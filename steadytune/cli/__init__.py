@@ -48,7 +48,7 @@ def train_command(argv: Sequence[str], **defaults: Any) -> int:
             config, notes = parse_flags(argv, os.environ, defaults)
         token = config.hub_token  # wandb and Comet upload `sys.argv` with each run.
         sys.argv = [mask_secrets(word.replace(token, MASK) if token else word) for word in sys.argv]
-        with console(speaks=launcher_rank() == 0):
+        with console(is_rank_zero=launcher_rank() == 0):
             for note in notes:
                 logger.info(note)
             from ..training.run import run  # Deferred, so that --help and a mistyped flag do not wait for torch.
@@ -72,7 +72,7 @@ def _run_other_command(words: Sequence[str]) -> int | None:
         if other_words and args.command != "eval":
             parser.error(f"unrecognized arguments: {' '.join(other_words)}")
         args.training_flags = other_words
-    with console(speaks=launcher_rank() == 0):
+    with console(is_rank_zero=launcher_rank() == 0):
         return modules[args.command].run(args)
 
 

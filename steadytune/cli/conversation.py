@@ -55,10 +55,10 @@ def converse(
                 turns = []
             elif line:
                 turns.append({"role": "user", "content": line})
-                ids = prompter.ids(turns)
-                limit = generator.room(ids, max_new_tokens)
+                ids = prompter.encode(turns)
+                limit = generator.new_token_limit(ids, max_new_tokens)
                 (generated,) = generator.generate([ids], limit, generator.model.device).tolist()
-                answer = generator.read(generated).text
+                answer = generator.decode_answer(generated).text
                 turns.append(_assistant_message(answer, generator.tokenizer))
                 print(printable(answer), flush=True)
 

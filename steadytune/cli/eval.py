@@ -11,7 +11,7 @@ from ..config import Config
 from ..config.declaration import path_to_write
 from ..config.optimization import OptimizationFlags
 from ..config.run import ExportFlags, RunFlags
-from ..engines.zero.config import with_file_values
+from ..engines.zero.config import with_deepspeed_values
 from ..errors import UserError
 from . import same_on_every_rank
 from .flags import parse_flags
@@ -54,13 +54,13 @@ def run(args: argparse.Namespace) -> None:
 
 def _evaluation_config(args: argparse.Namespace) -> Config:
     """Build the `Config` of an evaluation from its flags, over the settings that the model was trained with."""
-    from ..training.evaluate import trained_with
+    from ..training.evaluate import saved_label_flags
 
     if args.predictions is not None:
         args.predictions = path_to_write("--predictions", args.predictions)
     if args.max_new_tokens is not None and (args.max_new_tokens < 1 or not args.predictions):
         raise UserError("--max_new_tokens must be at least 1, and needs --predictions.")
-    defaults = {"model_name_or_path": args.model, **trained_with(Path(expanduser(args.model)))}
+    defaults = {"model_name_or_path": args.model, **saved_label_flags(Path(expanduser(args.model)))}
     if args.predictions:
         defaults.pop("model_max_length", None)  # A row that training cut short still has a last answer.
     config, notes = parse_flags(args.training_flags, os.environ, defaults)
@@ -77,4 +77,4 @@ def _evaluation_config(args: argparse.Namespace) -> Config:
     for note in notes:
         logger.info(note)
     used = {name: value for name, value in config.given.items() if name not in unused}
-    return Config(**with_file_values(used, config.deepspeed))  # The engine still holds the flags to its file.
+    return Config(**with_deepspeed_values(used, config.deepspeed))  # The engine still holds the flags to its file.

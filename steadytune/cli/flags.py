@@ -6,7 +6,7 @@ from typing import Any
 
 from ..config import EXCLUSIVE, Config
 from ..config.declaration import checked_value
-from ..engines.zero.config import with_file_values
+from ..engines.zero.config import with_deepspeed_values
 from ..errors import UserError, shortened
 from . import other_flags, translations
 from .config_file import read_config_file
@@ -49,7 +49,7 @@ def parse_flags(
     translations.apply_fsdp_config(words, given, notes)
     translations.apply_use_peft(words, given, notes)
     given = _accelerate_settings(environment, given) | given
-    given = with_file_values(given, _overlay(defaults, given).get("deepspeed"))
+    given = with_deepspeed_values(given, _overlay(defaults, given).get("deepspeed"))
     translations.apply_dtype(words, given, notes)
     settings = _overlay(defaults, given)
     if file.lists_defaults:  # In such a file, a setting at its default was not given.

@@ -115,7 +115,7 @@ def _train(words: Sequence[str]) -> int:
     """Train in this process with the recipe's and the caller's flags, and return the exit status."""
     # Only now is the number of ranks known, since an elastic run starts on the nodes that have come.
     job = read_job(words, os.environ, ranks=int(os.environ.get("WORLD_SIZE", 1)))
-    with console(speaks=launcher_rank() == 0):
+    with console(is_rank_zero=launcher_rank() == 0):
         for note in job.notes:
             logger.info(note)
         return train_command(job.flags, **job.defaults)

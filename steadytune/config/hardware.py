@@ -56,12 +56,12 @@ class HardwareFlags:
         return "fp16" if self.fp16 else "fp32"
 
     @property
-    def fits(self) -> bool:
+    def auto_fits(self) -> bool:
         """Return whether --auto_fit is on, which --memory_limit implies."""
         return self.memory_limit is not None if self.auto_fit is None else self.auto_fit
 
     @property
-    def recomputes(self) -> bool:
+    def checkpoints_activations(self) -> bool:
         """Return whether a flag asks for activation checkpointing, as tiling and offloading do too."""
         return self.gradient_checkpointing or self.tiled_mlp or self.activation_offloading
 

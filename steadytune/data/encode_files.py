@@ -38,7 +38,7 @@ _Chunk = list[tuple[int, Record]]  # Rows, each with the number of its source.
 _worker_function: Callable[[Any], Any]
 
 
-def build(
+def encode_to_file(
     sources: Sequence[Source], options: ReadOptions, encoder: Encoder, path: Path, workers: int | None
 ) -> Summary:
     """Tokenize every row of `sources` into the Arrow file `path`, and return the summary of what was read."""

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from ..errors import RunError
 from ..hashing import new_hash, new_short_hash
-from .read.tokens import IGNORED
+from .read.tokens import IGNORE_INDEX
 
 Ids = list[int] | np.ndarray
 Offsets = list[tuple[int, int]] | np.ndarray  # The characters of each token.
@@ -49,7 +49,7 @@ class SourceText(NamedTuple):
     text: str
     offsets: Offsets
 
-    def of_tokens(self, start: int, stop: int) -> str:
+    def text_of_tokens(self, start: int, stop: int) -> str:
         """Return the text of tokens start:stop, from the end of the token before them."""
         first, last = (self.offsets[index - 1][1] if index else 0 for index in (start, stop))
         return self.text[first:last]
@@ -86,7 +86,7 @@ def to_record_batch(rows: Sequence[int], examples: Sequence[Encoded]) -> pa.Reco
     for row, example in zip(rows, examples, strict=True):
         prefix_ids = np.frombuffer(b"".join(example.prefix), np.int32)
         ids = np.concatenate([prefix_ids, np.asarray(example.ids, np.int32)])
-        labels = np.full_like(ids, IGNORED)
+        labels = np.full_like(ids, IGNORE_INDEX)
         for first, last in example.ranges:
             labels[first:last] = ids[first:last]
         stored_prefix = [block_starts[block] for block in takewhile(block_starts.__contains__, example.prefix)]
@@ -101,7 +101,7 @@ def to_record_batch(rows: Sequence[int], examples: Sequence[Encoded]) -> pa.Reco
                 "input_ids": ids[shared:].copy(),  # A view would keep the prefix in memory.
                 "labels": labels[shared:].copy(),
                 "prefix": stored_prefix,
-                "supervised": np.count_nonzero(labels != IGNORED),
+                "supervised": np.count_nonzero(labels != IGNORE_INDEX),
                 "answer_start": example.answer_start or example.ranges[-1][0],
                 "digest": _digest(ids, labels),
             }
@@ -116,7 +116,7 @@ def _read_tokens(batch: pa.RecordBatch, index: int) -> tuple[np.ndarray, np.ndar
         return ids, labels
     positions = block_starts[:, None] + np.arange(_BLOCK_TOKENS)  # (blocks, _BLOCK_TOKENS)
     prefix = batch["input_ids"].values.to_numpy().take(positions, mode="clip").ravel()
-    return np.concatenate([prefix, ids]), np.concatenate([np.full_like(prefix, IGNORED), labels])
+    return np.concatenate([prefix, ids]), np.concatenate([np.full_like(prefix, IGNORE_INDEX), labels])
 
 
 def _list_at(column: pa.ListArray, index: int) -> np.ndarray:
@@ -162,7 +162,7 @@ class Examples:
         """Return a copy of a column of the file, with a value for each kept example."""
         return np.concatenate([batch[name] for batch in self._batches])[self._keep]
 
-    def units(self) -> np.ndarray:
+    def unit_numbers(self) -> np.ndarray:
         """Return a number for each example, equal for those that a split must keep together: a row's, or one piece."""
         pieces = self._column("piece")
         return np.append(0, np.cumsum((np.diff(self.rows) != 0) | (np.diff(pieces) != 0)))
@@ -172,7 +172,7 @@ class Examples:
         """Return the groups to shuffle: one for each row's examples, and for each copy of them by --data_weights."""
         indices = np.arange(len(self)) if isinstance(self._keep, slice) else self._keep
         copies = np.arange(len(self)) - np.searchsorted(indices, indices)
-        return Groups(np.unique(self.units() * (copies.max() + 1) + copies, return_inverse=True)[1])
+        return Groups(np.unique(self.unit_numbers() * (copies.max() + 1) + copies, return_inverse=True)[1])
 
     def tokens_among(self, tokens: Sequence[int]) -> list[int]:
         """Return those `tokens` that occur in the file, whether or not in the examples that are kept."""

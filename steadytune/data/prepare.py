@@ -25,7 +25,7 @@ from .read.sources import evaluation_groups, training_groups
 from .result_file import LABEL_FIELDS, ResultFile
 from .selection import first_examples, hold_out, weighted
 from .summary import Summary
-from .tokenized import Loader, counted
+from .tokenized import Loader, pluralize
 
 logger = logging.getLogger(__name__)
 
@@ -138,10 +138,12 @@ def prepare(
         chosen, held = hold_out(chosen, data.examples, fraction, config.order_seed)
         left_out = len(data.examples) - sum(map(len, [*chosen, *held]))
         if left_out:
-            logger.info("Evaluation leaves out %s that training rows have too.", counted(left_out, "held-out example"))
+            logger.info(
+                "Evaluation leaves out %s that training rows have too.", pluralize(left_out, "held-out example")
+            )
         evaluation = data.select(first_examples(held, config.max_eval_samples))
     if config.data_weights:
-        chosen = weighted(chosen, data.examples.units(), config.data_weights, config.order_seed)
+        chosen = weighted(chosen, data.examples.unit_numbers(), config.data_weights, config.order_seed)
         if not any(map(len, chosen)):
             raise UserError("--data_weights leaves nothing to train on: the sources above 0 have no usable rows.")
     chosen = first_examples(chosen, config.max_train_samples)
@@ -177,7 +179,7 @@ def prepare(
         summary=summary,
         eval_summary=eval_summary,
         shares=shares,
-        flags=deciding_flags(config),
+        flags=data_flag_values(config),
         source_digests=data.source_digests,
         source_texts=partial(loader.source_texts, groups),
     )
@@ -257,13 +259,13 @@ def _thinking_settings(chat: ChatFormat, summary: Summary) -> list[Thinking]:
 def describe_thinking(settings: Iterable[Thinking]) -> str:
     """Describe the thinking switch's settings in one line, for the report and the model card."""
     parts = [
-        f"{json.dumps(kwargs)} for {counted(answers, 'answer')} {'with' if reasoned else 'without'} reasoning"
+        f"{json.dumps(kwargs)} for {pluralize(answers, 'answer')} {'with' if reasoned else 'without'} reasoning"
         for reasoned, kwargs, answers in settings
     ]
     return f"chat_template_kwargs set from the answers: {', '.join(parts)}"
 
 
-def deciding_flags(config: Config) -> dict[str, str]:
+def data_flag_values(config: Config) -> dict[str, str]:
     """Return the values of the flags that decide the training examples, as the text that a checkpoint stores."""
     return {name: _flag_text(getattr(config, name)) for name in _DECIDING_FLAGS}
 
@@ -275,11 +277,11 @@ def _flag_text(value: Any) -> str:
     return " ".join(map(str, value if isinstance(value, tuple) else [value])) if value else "not given"
 
 
-def label_file(path: str | PathLike[str]) -> ResultFile:
+def label_dump_file(path: str | PathLike[str]) -> ResultFile:
     """Return the `ResultFile` for --dump_labels at this path."""
     return ResultFile("--dump_labels", Path(path), LABEL_FIELDS)
 
 
 def dump_labels(examples: Examples, path: str | PathLike[str]) -> None:
     """Write each example's row number, input ids and labels to `path` as JSON Lines."""
-    label_file(path).write((row, input_ids.tolist(), labels.tolist()) for row, input_ids, labels in examples)
+    label_dump_file(path).write((row, input_ids.tolist(), labels.tolist()) for row, input_ids, labels in examples)

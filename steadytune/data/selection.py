@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import RefusedData
 from ..hashing import new_short_hash
 from .examples import Example, Examples
-from .read.tokens import IGNORED
+from .read.tokens import IGNORE_INDEX
 
 Selection = list[np.ndarray]
 
@@ -37,7 +37,7 @@ def hold_out(selection: Selection, examples: Examples, fraction: float, seed: in
     Copies of a row stay together, and so do a row and those that continue it. Different rows may still share an
     example, such as their opening exchange, and that one is only trained on.
     """
-    units, hashes = examples.units(), list(map(_hashes, examples))
+    units, hashes = examples.unit_numbers(), list(map(_hashes, examples))
     contents = np.array([each.tokens for each in hashes], np.uint64)
     held = _draw_with_copies(_origins(units.tolist(), hashes), fraction, seed)[units]
     evaluated = held & ~np.isin(contents, contents[~held])
@@ -51,7 +51,7 @@ def hold_out(selection: Selection, examples: Examples, fraction: float, seed: in
 
 def _hashes(example: Example) -> _Hashes:
     """Hash all of an example's tokens, and the tokens up to the end of each of its answers."""
-    ends = np.flatnonzero(np.diff(example.labels == IGNORED, append=True) & (example.labels != IGNORED)) + 1
+    ends = np.flatnonzero(np.diff(example.labels == IGNORE_INDEX, append=True) & (example.labels != IGNORE_INDEX)) + 1
     digest, start, answers = new_short_hash(b""), 0, []
     for end in ends.tolist():
         digest.update(example.input_ids[start:end].tobytes())

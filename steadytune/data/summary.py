@@ -48,9 +48,9 @@ class Summary:
         self.counts.update(notes.events)
         self.renamed.update(notes.renamed)
         passed_on = [*sorted(notes.passed_on), *(f"{name} (in tools or calls)" for name in sorted(notes.in_functions))]
-        tally(self.passed_on, ((name[:60], 1) for name in passed_on))
+        add_counts(self.passed_on, ((name[:60], 1) for name in passed_on))
         unused = [*sorted(notes.unused), *(f"{name} (in turns)" for name in sorted(notes.unused_in_turns))]
-        tally(self.unused, ((name[:60] or "(no name)", 1) for name in unused))
+        add_counts(self.unused, ((name[:60] or "(no name)", 1) for name in unused))
 
     def note_bad_row(self, source: int, place: str, error: BadRow) -> None:
         """Count a bad row, and keep its place and cause if it is among the first."""
@@ -74,10 +74,10 @@ class Summary:
         self.literals.update(later.literals)
         self.renamed.update(later.renamed)
         self.rows_by_source.update(later.rows_by_source)
-        tally(self.unused, later.unused.items())
-        tally(self.passed_on, later.passed_on.items())
-        tally(self.system_prompts, later.system_prompts.items())
-        tally(self.template_kwargs, later.template_kwargs.items())
+        add_counts(self.unused, later.unused.items())
+        add_counts(self.passed_on, later.passed_on.items())
+        add_counts(self.system_prompts, later.system_prompts.items())
+        add_counts(self.template_kwargs, later.template_kwargs.items())
         self.problems = (self.problems + later.problems)[:_SHOWN_ROWS]
         for cause, (source, place) in later.unclear.items():
             self._note_unclear(cause, source, place)
@@ -88,7 +88,7 @@ class Summary:
             self.unclear.setdefault(cause, (source, place))
 
 
-def tally(counter: Counter[str], counts: Iterable[tuple[str, int]]) -> None:
+def add_counts(counter: Counter[str], counts: Iterable[tuple[str, int]]) -> None:
     """Add `counts` to a counter that stops taking new keys once it has many."""
     for key, count in counts:
         if key in counter or len(counter) < _MOST_KEYS:

@@ -12,7 +12,7 @@ from ..config import Config
 from ..errors import RefusedData, UserError
 from ..hashing import hash_json, hash_of_package
 from .cache import cache_root, cached
-from .encode_files import build, source_texts
+from .encode_files import encode_to_file, source_texts
 from .examples import Examples, SourceText
 from .labels.encode import Encoder, Labelling
 from .labels.templates import Template
@@ -78,7 +78,7 @@ class Loader:
 
         def tokenize_into(path: Path) -> Summary:
             encoder = Encoder(tokenizer, self.labelling)
-            summary = build(sources, self.options, encoder, path, config.preprocessing_num_workers)
+            summary = encode_to_file(sources, self.options, encoder, path, config.preprocessing_num_workers)
             # Otherwise the tokens of the new content would be stored under the key of the old.
             for source, version in zip(sources, versions, strict=True):
                 if _version(source) != version:
@@ -113,17 +113,17 @@ def _check_rows(summary: Summary, sources: Sequence[Source], what: str, labellin
         raise UserError(f"The {what} ({', '.join(source.name for source in sources[:3])}{more}) has no rows.")
     if summary.unclear:
         causes = (f"\n  {sources[source].name}, {place}: {cause}" for cause, (source, place) in summary.unclear.items())
-        rows = f"{counted(counts['unclear'], 'row')} out of {counts['rows']:,}"
+        rows = f"{pluralize(counts['unclear'], 'row')} out of {counts['rows']:,}"
         raise UserError(f"The {what} has {rows} whose meaning is not clear. The first of each kind:{''.join(causes)}")
     if bad := counts["bad"]:
-        report = f"The {what} has {counted(bad, 'bad row')} out of {counts['rows']:,}:"
+        report = f"The {what} has {pluralize(bad, 'bad row')} out of {counts['rows']:,}:"
         report += "".join(f"\n  {sources[source].name}, {text}" for source, text in summary.problems)
         if bad > len(summary.problems):
             report += f"\n  ... and {bad - len(summary.problems):,} more"
         if counts["too_long"]:
             report += (
                 f"\nThe model's context of {labelling.context:,} tokens is too short for "
-                f"{counted(counts['too_long'], 'row')}. --model_max_length {labelling.context} cuts rows to it, "
+                f"{pluralize(counts['too_long'], 'row')}. --model_max_length {labelling.context} cuts rows to it, "
                 "and a larger value turns on RoPE scaling."
             )
         if bad == counts["rows"] and not counts["too_long"]:
@@ -144,7 +144,7 @@ def _check_rows(summary: Summary, sources: Sequence[Source], what: str, labellin
         _warn_of_truncation(summary, what, labelling)
 
 
-def counted(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     """Return the number with its noun, as in "1 row" and "2,000 rows"."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
@@ -154,5 +154,5 @@ def _warn_of_truncation(summary: Summary, what: str, labelling: Labelling) -> No
     remedy = "An answer that is cut has no end token. A new run cuts only if given --model_max_length."
     if counts["text"] and not labelling.block_size:
         remedy = f"Cut plain text into pieces with --block_size {limit}, or raise --model_max_length."
-    rows = counted(counts["truncated"] + counts["nothing_to_learn"], "row")
+    rows = pluralize(counts["truncated"] + counts["nothing_to_learn"], "row")
     logger.warning(f"The {what} loses {summary.lost_tokens}, in {rows}, to the max length of {limit:,}. {remedy}")

@@ -59,30 +59,30 @@ def load_once_per_node(load: Callable[[], T], key: str, world: World) -> T:
     A rank that has no other to share with just calls `load`, and so does one for which sharing fails.
     """
     own = (socket.gethostname(), key)
-    everyone = world.gather(own)
+    everyone = world.all_gather(own)
     loader, shares = everyone.index(own), everyone.count(own) > 1 and sys.platform == "linux"
     handle, problem, loaded = None, None, []
     with ExitStack() as open_files:
-        with world.together():
+        with world.fail_together():
             if shares and world.rank == loader:
                 loaded.append(load())
                 try:
                     handle = _share(loaded, open_files)
                 except Exception as error:  # A model's own code may hold anything, and pickle raises many kinds.
                     problem = one_line(error)
-        handle = world.gather(handle)[loader]
-        with world.together():  # The loader's files stay open until every rank has mapped them.
+        handle = world.all_gather(handle)[loader]
+        with world.fail_together():  # The loader's files stay open until every rank has mapped them.
             try:
                 loaded = [_attach(handle)] if handle else loaded
             except Exception as error:
                 problem = one_line(error)
-    if problems := list(filter(None, world.gather(problem))):
+    if problems := list(filter(None, world.all_gather(problem))):
         logger.warning(
             "The ranks of a node cannot share one copy of %s (%s), so they may need more host memory than planned.",
             key,
             problems[0],
         )
-    with world.together():
+    with world.fail_together():
         result = loaded[0] if loaded else load()
     return result
 

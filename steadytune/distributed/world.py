@@ -63,7 +63,7 @@ class World:
         finally:
             self.activity.waiting.discard(threading.get_ident())
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Return every rank's `value`, which may be any picklable object, in rank order."""
         values = [value] * self.size
         self._call(dist.all_gather_object, values, value, group=self.control)
@@ -80,13 +80,13 @@ class World:
         self._call(dist.all_reduce, tensor, dist.ReduceOp.MAX, group=self.control)
         return int(tensor)
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum a tensor on the device over all ranks, in place, and return it."""
         self._call(dist.all_reduce, tensor, group=None)
         return tensor
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def fail_together(self) -> Iterator[None]:
         """Raise on every rank if the block fails on any. It must hold no collective, as one rank may leave it early."""
         error = None
         try:
@@ -94,16 +94,16 @@ class World:
         except RunError as failure:
             error = failure
         except Exception as failure:
-            self.gather(RunError(f"Rank {self.rank} failed: {type(failure).__name__}: {one_line(failure)}"))
+            self.all_gather(RunError(f"Rank {self.rank} failed: {type(failure).__name__}: {one_line(failure)}"))
             raise
-        if first := next(filter(None, self.gather(error)), None):
+        if first := next(filter(None, self.all_gather(error)), None):
             first.on_every_rank = True
             raise first
 
     def on_rank_zero(self, function: Callable[[], T]) -> T:
         """Run `function` on rank 0 alone, and give every rank its result or its error."""
         result: Any = None
-        with self.together():
+        with self.fail_together():
             if self.is_rank_zero:
                 result = function()
         return self.broadcast(result)

@@ -27,7 +27,7 @@ def examine(parts: Collection[str], output_dir: Path, json_path: Path, use_cpu: 
     torch.backends.cuda.matmul.allow_tf32 = False
     with quiet_libraries(), _joined(report, use_cpu, timeout) as world:
         report.world = world
-        ranks = world.gather(machine.describe_rank(world.device))
+        ranks = world.all_gather(machine.describe_rank(world.device))
         anonymize.add_hosts(rank["host"] for rank in ranks)
         report.content["ranks"] = ranks
         report.check("Device", partial(machine.check_device, ranks))

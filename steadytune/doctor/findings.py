@@ -104,7 +104,7 @@ class Report:
         with self._warning_if_slow(name, fix):
             own = _attempt(function, fix)
         try:
-            finding = _worst(self.world.gather(own))
+            finding = _worst(self.world.all_gather(own))
         except RuntimeError as error:
             raise self._lost_peer_error(name, own, error, time.monotonic() - began) from None
         self.add(name, finding, time.monotonic() - began)

@@ -13,7 +13,7 @@ from ..data.examples import Example
 from ..distributed.world import World
 from ..model.checks.agreement import Disagreement
 from ..model.checks.attention import check_kernel, choose_kernel
-from ..model.checks.fusion import check_fused_kernel, kernels_of, sound_kernels
+from ..model.checks.fusion import applicable_kernels, check_fused_kernel, verified_kernels
 from ..model.families import PLAIN_MODEL_TYPE
 from ..model.kernels import attention, fused
 from ..model.kernels.attention import Call, Kernel, Options
@@ -101,9 +101,9 @@ def check_speed(world: World) -> Finding:
     if world.device.type not in SHAPES:
         return Finding("skipped", "it needs a GPU")
     shape, precision = SHAPES[world.device.type], half_precision(world.device)
-    with world.together():
+    with world.fail_together():
         own = _measure(shape, world.device, DTYPES[precision])
-    ranks = world.gather(own)
+    ranks = world.all_gather(own)
     speeds = [figures["tokens_per_second"] for figures in ranks]
     slowest = speeds.index(min(speeds))
     figures = ranks[slowest]
@@ -154,7 +154,7 @@ def _blocks(shape: Shape, device: torch.device, dtype: torch.dtype) -> Objective
     size, alone = settings.head_dim, World(device=device)
     call = Call(shape.heads, shape.heads, size, size, Options(size**-0.5))
     kernel = choose_kernel(bool(installed_version("flash-attn")), [call], alone, dtype)
-    kernels = sound_kernels(model, kernels_of(model, device), alone, dtype)
+    kernels = verified_kernels(model, applicable_kernels(model, device), alone, dtype)
     mode = ForwardMode(packed=True, kernel=kernel, fused=kernels)
     replace_forwards(model, mode, device)
     return Objective(model, mode)

@@ -186,12 +186,12 @@ def scratch(output_dir: Path, world: World) -> Iterator[Path]:
 
 def check_folder(folder: Path, world: World) -> Finding:
     """Check that every rank can see and write to `folder`, and measure the write speed and the free space."""
-    with lock.claim(folder, world), world.together():
+    with lock.claim(folder, world), world.fail_together():
         try:
             rate = _measure_write_speed(folder / f"rank-{world.rank}")
         except OSError as error:
             raise UserError(f"Rank {world.rank} cannot write to {folder.parent}: {error.strerror}.") from None
-    slowest, free = min(world.gather(rate)), shutil.disk_usage(folder).free
+    slowest, free = min(world.all_gather(rate)), shutil.disk_usage(folder).free
     detail = f"every rank writes to {folder.parent.resolve()}, at {slowest / GB:.2f} GB/s; {free / GB:,.0f} GB free"
     return Finding("ok", detail, figures={"bytes_per_second": slowest, "free_bytes": free})
 

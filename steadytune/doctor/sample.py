@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ..config import Config
-from ..data.read.tokens import IGNORED
+from ..data.read.tokens import IGNORE_INDEX
 from ..model.families import PLAIN_MODEL_TYPE
 
 _BYTES = 256
@@ -98,7 +98,7 @@ def plain_curve(model: Any, labels_file: Path, config: Config) -> Curve:
     for _ in range(config.max_steps):
         total, tokens = torch.zeros(()), 0
         for (input_ids, labels), count in copies.items():
-            supervised = count * sum(label != IGNORED for label in labels[1:])
+            supervised = count * sum(label != IGNORE_INDEX for label in labels[1:])
             total = total + supervised * model(torch.tensor([input_ids]), labels=torch.tensor([labels])).loss
             tokens += supervised
         loss = total / tokens

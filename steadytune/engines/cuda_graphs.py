@@ -53,7 +53,7 @@ class CudaGraphs:
         return replay
 
     @contextmanager
-    def forbidding_waits(self) -> Iterator[None]:
+    def forbidding_syncs(self) -> Iterator[None]:
         """Raise inside the block on any operation that synchronizes with the GPU, since no graph can hold one."""
         before = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
@@ -101,7 +101,7 @@ class Replayer:
     def record_first(self, pack: Pack) -> None:
         """Run a pack and capture its graph. Raise if the pass synchronizes with the GPU, or cannot be captured."""
         inputs = pack.to(self._device)
-        with self._recorder.forbidding_waits():
+        with self._recorder.forbidding_syncs():
             self._recorder.run(self._run, inputs)
         self._record(inputs)
 

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from ..data.batching.pack import Pack
 from ..distributed.world import World
 from ..model.architecture import blocks
-from ..model.parameters import trained
+from ..model.parameters import trainable_parameters
 from .interface import Update, optimizer_threads
 from .torch_engine import TorchEngine
 
@@ -26,9 +26,9 @@ class FsdpEngine(TorchEngine):
     def _place(self) -> None:
         """Cast and shard the model with `fully_shard`, a block at a time."""
         world = self._world
-        with world.together():
+        with world.fail_together():
             self._units = blocks(self._objective.model, self._config.block_classes)
-        hosts = world.gather(socket.gethostname())
+        hosts = world.all_gather(socket.gethostname())
         on_node = int(os.environ.get("LOCAL_WORLD_SIZE", hosts.count(hosts[0])))
         self._shards = on_node if self._layout.hybrid else world.size
         self.replica = (world.rank // self._shards, world.size // self._shards)
@@ -44,9 +44,9 @@ class FsdpEngine(TorchEngine):
             _zero_unused_gradients(unit)
             if self._trained_dtype != torch.float32:
                 _keep_gradients_in_fp32(unit)
-        self.keep(weights=False, gradients=False)
+        self.keep_between_micro_batches(weights=False, gradients=False)
 
-    def keep(self, weights: bool, gradients: bool) -> None:
+    def keep_between_micro_batches(self, weights: bool, gradients: bool) -> None:
         # Without resharding after the forward pass, all weights are gathered at the peak anyway.
         self._keep_weights, self._keep_gradients = weights or self._layout.stage < 3, gradients
         unit: Any
@@ -54,7 +54,7 @@ class FsdpEngine(TorchEngine):
             unit.set_reshard_after_forward(not self._keep_weights, recurse=False)
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
-        """Accumulate a micro-batch's gradient and return its weighted loss, resharding and reducing as `keep` set."""
+        """Accumulate a micro-batch's gradient and return its weighted loss, with the collectives that are due."""
         root: Any = self._objective
         root.set_reshard_after_backward(last or not self._keep_weights)
         root.set_reshard_after_backward(last, recurse=False)  # The embedding is needed again at once.
@@ -119,7 +119,7 @@ def _keep_gradients_in_fp32(unit: Any) -> None:
             group._orig_dtype = torch.float32
 
     unit.register_forward_pre_hook(set_gradient_dtype)
-    for shard in trained(unit).values():
+    for shard in trainable_parameters(unit).values():
         shard.grad_dtype = torch.float32
 
 

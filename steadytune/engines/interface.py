@@ -33,7 +33,7 @@ class Engine(Protocol):
 
     replica: tuple[int, int]  # This rank's index among the ranks that hold the same slices, and their number.
 
-    def keep(self, weights: bool, gradients: bool) -> None:
+    def keep_between_micro_batches(self, weights: bool, gradients: bool) -> None:
         """Set whether sharded weights are gathered, and gradients reduced, once a step and not for each micro-batch."""
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
@@ -62,7 +62,7 @@ class Engine(Protocol):
     def counters(self) -> Counters:
         """Return the optimizer's step count and the fp16 loss scale."""
 
-    def restored(self, counters: Counters) -> None:
+    def finish_restore(self, counters: Counters) -> None:
         """Finish loading a checkpoint that was written through `slices`: set `counters`, and refresh the weights."""
 
     def close(self) -> None:

@@ -50,11 +50,11 @@ def choose_layout(config: Config, ranks: int) -> Layout:
         )
     if config.fsdp_transformer_layer_cls_to_wrap and layout.engine != "fsdp":
         logger.info("--fsdp_transformer_layer_cls_to_wrap has no effect without --fsdp.")
-    _tell_of_optimizer(config, layout)
+    _log_optimizer(config, layout)
     return layout
 
 
-def _tell_of_optimizer(config: Config, layout: Layout) -> None:
+def _log_optimizer(config: Config, layout: Layout) -> None:
     """Log what --optim runs as, and its bytes a parameter, where its name would suggest something else."""
     size = sum(layout.optimizer(config).cost(config.precision))
     if layout.optimizer(config) is LeanAdamW:

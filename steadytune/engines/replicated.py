@@ -17,7 +17,7 @@ from torch import nn
 from ..data.batching.pack import Pack, padded, padded_length
 from ..errors import one_line
 from ..model.checks.agreement import problem_on_any_rank
-from ..model.parameters import make_resident, trained
+from ..model.parameters import make_resident, trainable_parameters
 from ..state import zeros
 from .cuda_graphs import Replayer, check_replay, packs_of_one_shape
 from .interface import StepDropped, T, Update
@@ -119,7 +119,7 @@ class ReplicatedEngine(TorchEngine):
         self.replica = (self._world.rank, self._world.size)
         self._cast(self._objective)
         self._objective.to(self._world.device)
-        self._buckets = GradientBuckets(trained(self._objective.model).values(), self._world.size)
+        self._buckets = GradientBuckets(trainable_parameters(self._objective.model).values(), self._world.size)
         for parameter in self._objective.parameters():
             make_resident(parameter)
 
@@ -130,7 +130,7 @@ class ReplicatedEngine(TorchEngine):
         """Return offset 0 and the whole tensor, since nothing is sharded."""
         return 0, tensor
 
-    def keep(self, weights: bool, gradients: bool) -> None:
+    def keep_between_micro_batches(self, weights: bool, gradients: bool) -> None:
         """Do nothing, since replicas have no weights to gather, and always reduce gradients once a step."""
 
     def start_replaying(self, tokens: int, longest: int) -> str | None:
@@ -182,7 +182,7 @@ class ReplicatedEngine(TorchEngine):
         self._zero_gradients()
         gc.collect()
         torch.cuda.empty_cache()
-        raise StepDropped(next(filter(None, self._world.gather(failure))), here=failure is not None)
+        raise StepDropped(next(filter(None, self._world.all_gather(failure))), here=failure is not None)
 
     def _gradients(self) -> list[torch.Tensor]:
         if self._world.device.type == "cpu":  # torch's norm there sums in one fp32 number, 1% short at 100M elements.

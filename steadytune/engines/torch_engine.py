@@ -14,7 +14,7 @@ from ..config import Config
 from ..data.batching.pack import Pack
 from ..distributed.world import World
 from ..model.objective import Objective
-from ..model.parameters import DTYPES, trained
+from ..model.parameters import DTYPES, trainable_parameters
 from ..schedule import Plan
 from ..state import Counters, Kind, Slice
 from . import interface
@@ -50,9 +50,9 @@ class TorchEngine(Engine):
         self._scaler = LossScale() if config.fp16 else None
         optimizer = layout.optimizer(config)
         self._dtype, self._trained_dtype = DTYPES[config.precision], optimizer.weight_dtype(config.precision)
-        originals = interface.rounded_by(self._trained_dtype, trained(objective.model))
+        originals = interface.rounded_by(self._trained_dtype, trainable_parameters(objective.model))
         self._place()
-        self._parameters = trained(objective.model)
+        self._parameters = trainable_parameters(objective.model)
         self._optimizer = optimizer(self._parameters, plan, self._local)
         if config.fused_kernels and world.device.type == "cuda" and not layout.offload_optimizer:
             self._optimizer.compile(world)
@@ -109,7 +109,7 @@ class TorchEngine(Engine):
         """Clip the gradient and step the optimizer, unless the loss or gradient is not finite. Return loss and norm."""
         gradients = self._gradients()
         square = torch.nn.utils.get_total_norm(gradients).square().to(loss.device) / self.replica[1]
-        total, square = self._world.sum(torch.stack([loss, square])).tolist()  # The one wait for the device.
+        total, square = self._world.all_reduce_sum(torch.stack([loss, square])).tolist()  # The one wait for the device.
         scale = self._scaler.scale if self._scaler else 1.0
         norm = math.sqrt(square) / scale if math.isfinite(total) else math.nan
         if math.isfinite(norm):
@@ -132,7 +132,7 @@ class TorchEngine(Engine):
         """Return the optimizer's step count and the fp16 loss scale."""
         return Counters(self._optimizer.steps, asdict(self._scaler) if self._scaler else None)
 
-    def restored(self, counters: Counters) -> None:
+    def finish_restore(self, counters: Counters) -> None:
         self._optimizer.steps = counters.adam_step
         if self._scaler and counters.loss_scale:
             self._scaler = LossScale(counters.loss_scale["scale"], counters.loss_scale.get("clean_steps", 0))

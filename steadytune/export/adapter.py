@@ -12,7 +12,7 @@ from torch import nn
 
 from ..checkpoint import files
 from ..file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from ..model.architecture import skeleton
+from ..model.architecture import meta_device_model
 from ..model.families.wrappers import is_renamed_by_causal_loader
 from ..model.loading.fingerprint import BaseModelRef
 from ..model.lora.adapter_weights import BASE_FLAGS
@@ -20,7 +20,7 @@ from ..model.lora.experts import stacked_experts
 from ..model.lora.four_bit import nf4_round_trip, prequantized_weights, quantized_layers
 from ..model.lora.targets import is_named
 from ..model.parameters import trains_in_full
-from .probe import Overrides
+from .check_batch import Overrides
 from .weights import Tensors, require_finite
 
 # Written even at their defaults, for the servers that read adapter_config.json without peft.
@@ -31,7 +31,7 @@ _BASIC_ADAPTER_SETTINGS = """peft_type task_type base_model_name_or_path inferen
 def write_adapter_config(folder: Path, lora_config: Any, model_config: Any) -> None:
     """Write adapter_config.json without the settings at their defaults, as peft before 0.14 refuses unknown names."""
     if is_renamed_by_causal_loader(model_config):
-        lora_config = _with_full_target_names(lora_config, skeleton(model_config, trust_remote_code=False))
+        lora_config = _with_full_target_names(lora_config, meta_device_model(model_config, trust_remote_code=False))
     lora_config.save_pretrained(str(folder))
     path, defaults = folder / ADAPTER_CONFIG, type(lora_config)().to_dict()
     kept = {
@@ -69,7 +69,7 @@ def write_adapter_weights(folder: Path, model: Any, weights: Tensors, dtype: tor
     tensors = {name: require_finite(name, value.to(dtype)) for name, value in tensors.items()}
     base_flags = {"q_lora": base.quantized, "quantize_moe_experts": base.quantized_experts}
     metadata = {BASE_FLAGS: json.dumps(base_flags)}
-    files.write_tensors(folder / ADAPTER_WEIGHTS, files.entries_of(tensors), iter(tensors.values()), metadata)
+    files.write_tensors(folder / ADAPTER_WEIGHTS, files.header_entries(tensors), iter(tensors.values()), metadata)
 
 
 def qlora_overrides(model: Any, base: BaseModelRef, device: torch.device) -> Overrides:

@@ -14,15 +14,15 @@ import torch
 from transformers import AutoTokenizer
 
 from ..distributed.host_memory import available_bytes
-from ..errors import RunError, with_type
-from ..model.architecture import skeleton
+from ..errors import RunError, type_and_message
+from ..model.architecture import meta_device_model
 from ..model.assets import ModelAssets
 from ..model.loading.fingerprint import BaseModelRef
 from ..model.lora.experts import stacked_experts
 from ..standalone.resize import token_tables
 from .adapter import AdaptedModel, qlora_overrides
+from .check_batch import CPU, SENTENCE, CheckBatch, ModelRunner, Reference
 from .loader import Loader
-from .probe import CPU, SENTENCE, ModelRunner, Probe, Reference
 from .rounding import MAX_SHARE_LOST, Gain, find_mismatch, loses_precision
 from .weights import Shapes, Tensors, Weights
 
@@ -46,7 +46,7 @@ class StagedExport(NamedTuple):
 class Checker:
     assets: ModelAssets
     base: BaseModelRef
-    batch: Probe | None  # With None, nothing is checked.
+    batch: CheckBatch | None  # With None, nothing is checked.
     device: torch.device = CPU  # Computes, and rounds a base to 4 bits. Only the CPU fails an export.
     gain_limit: float = math.inf  # As `Gain.limit`.
     _adapter_reference: tuple[Reference | None, Gain | None] | None = field(default=None, init=False)
@@ -59,7 +59,7 @@ class Checker:
         except RunError:
             raise
         except Exception as error:  # Code that needs a GPU can fail in any way without one.
-            _warn_unchecked(f"the model does not run on the CPU ({with_type(error)})")
+            _warn_unchecked(f"the model does not run on the CPU ({type_and_message(error)})")
             return None
 
     def adapter_reference(self, lora_config: Any, weights: Tensors) -> tuple[Reference | None, Gain | None]:
@@ -151,16 +151,16 @@ class Checker:
         except Exception as error:  # Whatever stops a model here would stop it in the user's hands.
             # transformers reports running out of memory while it quantizes as a plain RuntimeError.
             if staged.loader.four_bit and self.device != CPU:
-                _warn_unchecked(f"the GPU could not load the base again beside the run's ({with_type(error)})")
+                _warn_unchecked(f"the GPU could not load the base again beside the run's ({type_and_message(error)})")
                 return None
-            raise _failed_check_error(staged, f"it does not load ({with_type(error)})") from None
+            raise _failed_check_error(staged, f"it does not load ({type_and_message(error)})") from None
         export = ModelRunner(model, self.batch, self.device)
         return export if _can_run(export, reference, staged) else None
 
     def _stacked_expert_bytes(self, staged: StagedExport) -> int:
         """Return the host memory that loading takes: the experts, which transformers stacks. The rest is mapped."""
         dtype = self.assets.config.dtype if staged.loader.is_adapter else staged.dtype
-        stacks = stacked_experts(skeleton(self.assets.config, self.base.trust_remote_code)).values()
+        stacks = stacked_experts(meta_device_model(self.assets.config, self.base.trust_remote_code)).values()
         return sum(stack.numel() for stack in stacks) * dtype.itemsize
 
     def _compare(self, export: ModelRunner, reference: Reference, staged: StagedExport) -> None:
@@ -180,7 +180,7 @@ class Checker:
         try:
             same_ids = tokenizes_as_trained(staged.path, self.assets, self.base.trust_remote_code)
         except Exception as error:  # tokenizers raises a plain Exception.
-            raise _failed_check_error(staged, f"its tokenizer does not load ({with_type(error)})") from None
+            raise _failed_check_error(staged, f"its tokenizer does not load ({type_and_message(error)})") from None
         if not same_ids:
             raise _failed_check_error(staged, "its tokenizer splits text differently than in training")
 
@@ -203,8 +203,8 @@ def _can_run(export: ModelRunner, reference: Reference, staged: StagedExport) ->
         export.run()
     except Exception as error:
         if reference.on_cpu:
-            raise _failed_check_error(staged, f"it does not run ({with_type(error)})") from None
-        _warn_unchecked(f"the model does not run on the CPU ({with_type(error)})")
+            raise _failed_check_error(staged, f"it does not run ({type_and_message(error)})") from None
+        _warn_unchecked(f"the model does not run on the CPU ({type_and_message(error)})")
         return False
     return True
 

@@ -21,8 +21,8 @@ from ..model.parameters import tied_names
 from .adapter import AdaptedModel, qlora_overrides, write_adapter_config, write_adapter_weights
 from .card import CARD, SERVING_A_MODEL, SERVING_IN_FLOAT32, RunFacts, adapter_serving_advice, card_text
 from .check import Checker, StagedExport
+from .check_batch import Reference
 from .loader import Loader
-from .probe import Reference
 from .rounding import MAX_SHARE_LOST, Gain, adapter_dtype, loses_precision
 from .weights import Shapes, Tensors, Weights, write_weights
 

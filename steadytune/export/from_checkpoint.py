@@ -34,8 +34,8 @@ from ..schedule import Plan
 from .adapter import AdaptedModel
 from .card import RunFacts
 from .check import Checker
+from .check_batch import CheckBatch, ModelRunner
 from .exporter import Exporter, Notes
-from .probe import ModelRunner, Probe
 from .rounding import export_dtype
 from .weights import Tensors
 
@@ -70,7 +70,7 @@ def export_checkpoint(
     sources = Sources(base.name, revision=base.revision, cache_dir=base.cache_dir)
     assets = ModelAssets.read(folder, trust_remote_code, sources, run.plain_text)
     upgrade_model_config(assets.config.get_text_config(), base, run.label_flags)
-    checker = Checker(assets, base, Probe.of(assets) if check else None)
+    checker = Checker(assets, base, CheckBatch.of(assets) if check else None)
     if run.first_probe_loss is not None or run.initial_weights:  # What it gained itself shows only on its rows.
         checker.gain_limit = 0
     exporter = Exporter(assets, base, RunFacts.of_checkpoint(run), checker, export_dtype(dtype))

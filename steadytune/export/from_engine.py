@@ -15,15 +15,15 @@ from ..config import Config
 from ..data.examples import Examples
 from ..distributed.world import World
 from ..engines.interface import Engine
-from ..errors import RunError, with_type
+from ..errors import RunError, type_and_message
 from ..model.objective import Objective
 from ..model.parameters import DTYPES
 from ..model.prepare import PreparedModel
 from ..state import Slice
 from .card import RunFacts
 from .check import Checker
+from .check_batch import CheckBatch, Reference
 from .exporter import Exporter, Notes
-from .probe import Probe, Reference
 from .rounding import export_dtype
 from .weights import Weights
 
@@ -47,9 +47,9 @@ def export_run(
     batch, reference = None, None
     if examples is not None:
         # Every rank runs the same tokens, so they fail alike, and none is left inside a collective.
-        with world.together(), _as_run_error():
-            batch = Probe.of(prepared.assets, examples)
-            reference = outputs_in_engine(batch, engine, world, config, objective)
+        with world.fail_together(), _as_run_error():
+            batch = CheckBatch.of(prepared.assets, examples)
+            reference = run_in_engine(batch, engine, world, config, objective)
     checker = Checker(prepared.assets, prepared.base, batch, world.device)
     if reference and facts.state.first_probe_loss is not None:
         checker.gain_limit = abs(facts.state.first_probe_loss - float(reference.outputs.losses.mean()))
@@ -79,10 +79,10 @@ def _as_run_error() -> Iterator[None]:
         raise
     except Exception as error:
         logger.debug("The export failed.", exc_info=True)
-        raise RunError(f"The export failed ({with_type(error)}).") from error
+        raise RunError(f"The export failed ({type_and_message(error)}).") from error
 
 
-def outputs_in_engine(batch: Probe, engine: Engine, world: World, config: Config, objective: Objective) -> Reference:
+def run_in_engine(batch: CheckBatch, engine: Engine, world: World, config: Config, objective: Objective) -> Reference:
     """Run the engine's model on the batch, and return its outputs. Every rank calls this."""
 
     def row_logits(ids: torch.Tensor) -> torch.Tensor:
@@ -98,7 +98,7 @@ def outputs_in_engine(batch: Probe, engine: Engine, world: World, config: Config
 def _write_on_rank_zero(write: Callable[[Weights], Notes], model: PreparedModel, engine: Engine, world: World) -> Notes:
     """Call `write` on rank 0, while the other ranks send their slices of each weight that it asks for."""
     local_slices = {part.name: part for part in owned(engine, "weight")}
-    spans = world.gather({name: (part.start, len(part)) for name, part in local_slices.items()})
+    spans = world.all_gather({name: (part.start, len(part)) for name, part in local_slices.items()})
 
     def gather_weight(name: str) -> torch.Tensor:
         flat = torch.empty(math.prod(model.shapes[name]))
@@ -114,7 +114,7 @@ def _write_on_rank_zero(write: Callable[[Weights], Notes], model: PreparedModel,
         return flat.view(model.shapes[name])
 
     # The others are released whatever becomes of rank 0, so this block may hold collectives.
-    with world.together():
+    with world.fail_together():
         if world.is_rank_zero:
             try:
                 with _as_run_error():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from ..model.architecture import is_linear, skeleton
+from ..model.architecture import is_linear, meta_device_model
 from ..model.families.wrappers import auto_class
 from ..model.loading.fingerprint import BaseModelRef
 from ..model.loading.quantized import is_four_bit, published_quantization
@@ -59,10 +59,10 @@ class Loader:
         elif is_four_bit(published):
             loader = replace(loader, four_bit=True)
         elif base.quantized:
-            skipped = _skip_module_patterns(skeleton(config, base.trust_remote_code))
+            skipped = _skip_module_patterns(meta_device_model(config, base.trust_remote_code))
             loader = loader.with_arguments(quantization_config=_FOUR_BITS.format(dtype=config.dtype, skipped=skipped))
         if base.quantized and base.quantized_experts:
-            stacks = stacked_experts(skeleton(config, base.trust_remote_code))
+            stacks = stacked_experts(meta_device_model(config, base.trust_remote_code))
             endings = {".".join(name.split(".")[-2:]) for name in stacks}
             loader = replace(loader, rounded_experts=tuple(sorted(endings)))
         if (rows := config.get_text_config().vocab_size) > base.vocabulary and not base.altered:

@@ -9,12 +9,12 @@ from transformers import AutoConfig
 
 from ..config import Config
 from ..data.prepare import Prepared
-from ..errors import RunError, UserError, with_type
+from ..errors import RunError, UserError, type_and_message
 from ..memory.sizes import ModelSizes
 from ..model.architecture import Architecture
 from ..model.assets import ModelAssets
 from ..model.assets.base_files import Sources
-from ..model.build import resized_skeleton
+from ..model.build import resized_meta_model
 from ..model.loading.load import stored_dtype
 from ..model.loading.quantized import stock_libraries_can_load
 from ..model.loading.tokenizer import check_added_tokens
@@ -23,12 +23,12 @@ from .check import tokenizes_as_trained
 from .rounding import adapter_dtype, export_dtype, loses_precision
 
 
-def try_export(config: Config, architecture: Architecture, tokenizer: Any, data: Prepared) -> None:
+def precheck_export(config: Config, architecture: Architecture, tokenizer: Any, data: Prepared) -> None:
     """Write the export's config and tokenizer to a temporary folder, and raise if they do not load as trained."""
     check_added_tokens(config, tokenizer)
     name = config.model_name_or_path
     whole_model = not config.lora or config.merge_lora or architecture.altered
-    model = resized_skeleton(config, architecture, tokenizer)
+    model = resized_meta_model(config, architecture, tokenizer)
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
         try:
@@ -42,7 +42,9 @@ def try_export(config: Config, architecture: Architecture, tokenizer: Any, data:
         except RunError:
             raise
         except Exception as error:  # Whatever fails here would fail after the last step.
-            raise UserError(f"A model trained from {name} could not be exported ({with_type(error)}).") from error
+            raise UserError(
+                f"A model trained from {name} could not be exported ({type_and_message(error)})."
+            ) from error
     if not same_ids:
         raise UserError(
             f"The export would split text differently than training does, because AutoTokenizer picks its own rules "
@@ -63,12 +65,12 @@ def export_bytes(config: Config, architecture: Architecture, sizes: ModelSizes) 
     base_size = sizes.total - sizes.trained
     if config.merge_lora:
         needed += base_size * model_dtype.itemsize
-    if brings_its_base(config, architecture):
+    if exports_own_base(config, architecture):
         needed += base_size * base_dtype.itemsize
     return needed
 
 
-def brings_its_base(config: Config, architecture: Architecture) -> bool:
+def exports_own_base(config: Config, architecture: Architecture) -> bool:
     """Return whether the run exports an adapter with a base of its own, in OUT/base."""
     base = (config.model_name_or_path, config.cache_dir, config.model_revision)
     return config.lora and (architecture.altered or not stock_libraries_can_load(*base, bool(config.q_lora)))

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from ..model.parameters import DTYPES
-from .probe import ModelRunner, Outputs, Reference
+from .check_batch import ModelRunner, Outputs, Reference
 
 MAX_SHARE_LOST = 0.1  # Of the gain.
 _NO_CHANGE = 1e-5  # In the loss. Below this, fp32's own rounding may be the cause.

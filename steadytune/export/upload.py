@@ -21,7 +21,7 @@ from ..checkpoint.destination import OutputRecord
 from ..checkpoint.model_files import holds_model, weight_files, weight_names
 from ..config import Config
 from ..errors import RunError, UserError, one_line
-from ..file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, is_companion
+from ..file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, is_config_or_tokenizer
 from ..model.assets.base_files import asset_names
 from .card import CARD, is_local_path
 
@@ -138,7 +138,7 @@ def _read_branch(hub: HfApi, repository: str, revision: str | None) -> _Branch:
     model_files, asset_files = [], []
     for folder in _MODEL_FOLDERS:
         names = [path.removeprefix(folder) for path in hashes if path.startswith(folder)]
-        asset_files += [folder + name for name in names if is_companion(name)]
+        asset_files += [folder + name for name in names if is_config_or_tokenizer(name)]
         with TemporaryDirectory() as cache:
             model_files += [folder + name for name in weight_names(names, partial(download, cache, folder))]
     # A model in a format that the upload leaves in place would still lose its card and its configuration.

@@ -15,7 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from ..checkpoint import files
 from ..errors import RunError
-from ..file_names import SHARD_PATTERN, WEIGHTS, index_of
+from ..file_names import SHARD_PATTERN, WEIGHTS, index_name
 from ..state import is_finite
 
 Weights = Callable[[str], torch.Tensor]  # Gives a parameter's value from its name.
@@ -54,7 +54,7 @@ def write_weights(
     groups += _conversion_groups(model, {name: meta for name, meta in meta_tensors.items() if not stored_as[name]})
     entries, group_of = {}, {}
     for group in groups:
-        for entry in files.entries_of(to_stored_format({name: meta_tensors[name] for name in group})):
+        for entry in files.header_entries(to_stored_format({name: meta_tensors[name] for name in group})):
             entries[entry.name], group_of[entry.name] = entry, group
 
     def load_tensor(name: str) -> torch.Tensor:
@@ -75,14 +75,16 @@ def write_weights(
         files.write_tensors(folder / file, shard, (load_group(group_of[name])[name] for name in names), {})
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        files.write_json(folder / index_of(WEIGHTS), index)
+        files.write_json(folder / index_name(WEIGHTS), index)
 
 
 def _conversion_groups(model: Any, meta_tensors: dict[str, torch.Tensor]) -> list[Group]:
     """Group the names that must be converted together: each alone, or by block if q, k and v are stored as one."""
     with suppress(RuntimeError, ValueError, KeyError):
-        alone = [files.entries_of(revert_weight_conversion(model, {name: meta})) for name, meta in meta_tensors.items()]
-        if set(chain(*alone)) == set(files.entries_of(revert_weight_conversion(model, dict(meta_tensors)))):
+        alone = [
+            files.header_entries(revert_weight_conversion(model, {name: meta})) for name, meta in meta_tensors.items()
+        ]
+        if set(chain(*alone)) == set(files.header_entries(revert_weight_conversion(model, dict(meta_tensors)))):
             return [(name,) for name in meta_tensors]
     by_block = defaultdict(list)
     for name in meta_tensors:

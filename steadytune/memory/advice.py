@@ -39,14 +39,14 @@ def check_fit(plan: MemoryPlan, measure: Measure) -> None:
     """Log whether the run fits, with flags that would help, and raise if it cannot. A hypothetical plan only warns."""
     config, machine = plan.config, plan.machine
     # An earlier start has shown what the device holds, but this node may have less host memory free.
-    proven = plan.earlier and config.fits
+    proven = plan.earlier and config.auto_fits
     if machine.capacity == math.inf or (proven and plan.fits_on_host(plan.heaviest)):
         return
     planned = config.plan_gpu_memory
     card = f"{planned:g} GB" if planned else f"which {machine.capacity / GIB:.0f} GB are free"
     place = f"in --memory_limit {config.memory_limit:g}" if machine.limited else f"a GPU of {card}"
     if plan.fits:
-        expected = f" From --auto_fit, expect {plan.layout}; {plan.choice}." if config.fits else ""
+        expected = f" From --auto_fit, expect {plan.layout}; {plan.choice}." if config.auto_fits else ""
         logger.info("The run should fit %s.%s", place, expected)
         return
     if proven or plan.need <= machine.room:
@@ -65,7 +65,7 @@ def check_fit(plan: MemoryPlan, measure: Measure) -> None:
 def length_advice(plan: MemoryPlan, room: float) -> str:
     """Return a sentence that suggests a --model_max_length which fits `room`, or "" if length is not the trouble."""
     length, workload = plan.most_tokens(room), plan.workload
-    if not plan.config.fits:
+    if not plan.config.auto_fits:
         length //= plan.config.per_device_train_batch_size
     if not _SHORTEST_USEFUL <= length < workload.longest:
         return ""
@@ -130,9 +130,9 @@ def _smaller_steps(way: _Suggestion) -> list[_Suggestion]:
     ways, config = [way], way.plan.config
     if config.precision == "fp32":
         ways.append(ways[-1].adding("--bf16", bf16=True))
-    if config.fits:  # --auto_fit already goes as far as it must.
+    if config.auto_fits:  # --auto_fit already goes as far as it must.
         return ways
-    if not config.recomputes:
+    if not config.checkpoints_activations:
         ways.append(ways[-1].adding("--gradient_checkpointing", gradient_checkpointing=True))
     if config.per_device_train_batch_size > 1:
         steps = config.per_device_train_batch_size * config.gradient_accumulation_steps
@@ -145,7 +145,7 @@ def _for_long_rows(way: _Suggestion) -> Iterator[_Suggestion]:
     """Yield `way`, and then `way` with --tiled_mlp and --activation_offloading, unless --auto_fit decides those."""
     yield way
     for name in ("tiled_mlp", "activation_offloading"):
-        if not way.plan.config.fits and not getattr(way.plan.config, name):
+        if not way.plan.config.auto_fits and not getattr(way.plan.config, name):
             way = way.adding(f"--{name}", **{name: True})
             yield way
 

@@ -62,14 +62,16 @@ class Fitter:
     def _apply(self, choice: Choice) -> None:
         """Set the model's activation checkpointing and the engine's options to those of `choice`."""
         self._recomputation.set(choice.recomputed, choice.tiled, choice.offloaded)
-        self._engine.keep(choice.keep_weights, choice.keep_gradients)
+        self._engine.keep_between_micro_batches(choice.keep_weights, choice.keep_gradients)
         if not choice.replayed and isinstance(self._engine, ReplicatedEngine):
             self._engine.stop_replaying()
 
     def give_up_replay(self) -> None:
         """Choose again without CUDA graphs, within the memory that the choice with them would have taken."""
         plan, costs = self._plan, replace(self._plan.costs, most_replayed=0)
-        choice = choose([costs], plan.workload.splits, costs.memory(self.choice), plan.config.recomputes)[1]
+        choice = choose([costs], plan.workload.splits, costs.memory(self.choice), plan.config.checkpoints_activations)[
+            1
+        ]
         self._adopt(replace(self.record, choice=choice))
         logger.info("Auto fit    %s.", choice)
 
@@ -115,7 +117,7 @@ class Fitter:
 
     def back_off(self, step: int, batch: Batch, cause: StepDropped) -> None:
         """Adopt a smaller choice after every rank has dropped a step for lack of memory, or raise if none is left."""
-        divisible = max(self._world.gather(_divisible_tokens(batch) if cause.here else 0))
+        divisible = max(self._world.all_gather(_divisible_tokens(batch) if cause.here else 0))
         choice = smaller_choice(self.choice, self._plan.costs, divisible)
         if choice is None:
             raise _nothing_left(step, cause)
@@ -148,7 +150,7 @@ class Fitter:
         peak = self._world.all_reduce_max(gauge.peak())
         if peak <= gauge.capacity():
             return
-        divisible = max(self._world.gather(_divisible_tokens(batch)))
+        divisible = max(self._world.all_gather(_divisible_tokens(batch)))
         if choice := smaller_choice(self.choice, self._plan.costs, divisible):
             logger.warning("Step %d took %.2f GB, so the run goes on with less: %s.", step + 1, peak / 1e9, choice)
             self._adopt(self._after_setback(choice))

@@ -64,9 +64,9 @@ def find_machine(config: Config, world: World) -> Machine:
     else:
         taken = resident_bytes() if config.memory_limit else 0
         machine = Machine(device="cpu", name="cpu", capacity=math.inf, taken=taken)
-    if config.fits and config.memory_limit and config.memory_limit * GB < machine.capacity:
+    if config.auto_fits and config.memory_limit and config.memory_limit * GB < machine.capacity:
         machine = replace(machine, capacity=config.memory_limit * GB, limited=True)
-    machines = world.gather(machine)
+    machines = world.all_gather(machine)
     smallest = min(machines, key=lambda each: each.room)
     return replace(smallest, name=machines[0].name, host=min(each.host for each in machines))
 
@@ -211,7 +211,7 @@ class MemoryPlan:
     @property
     def least_need(self) -> float:
         """Return the peak bytes without the memory that --auto_fit fills only to be faster."""
-        smallest = Choice(self.workload.longest, self.costs.blocks) if self.config.fits else self.heaviest
+        smallest = Choice(self.workload.longest, self.costs.blocks) if self.config.auto_fits else self.heaviest
         return min(self.need, self.costs.memory(smallest))
 
     @property
@@ -238,7 +238,9 @@ class MemoryPlan:
         """Return the largest micro-batch size, up to the heaviest, that fits both `room` bytes and the host."""
 
         def is_too_large(tokens: int) -> bool:
-            choices = self.costs.last_resorts(tokens) if self.config.fits else [replace(self.choice, tokens=tokens)]
+            choices = (
+                self.costs.last_resorts(tokens) if self.config.auto_fits else [replace(self.choice, tokens=tokens)]
+            )
             return not any(self._holds(choice, room) for choice in choices)
 
         return bisect_left(range(1, self.heaviest.tokens + 1), True, key=is_too_large)
@@ -274,26 +276,26 @@ def plan_memory(
     """Estimate the run's costs, and choose a layout and micro-batches: as `earlier`, by --auto_fit or by the flags."""
     options = [estimate(sizes, config, layout, machine.device, machine.speed)]
     # The engine is ours to choose if the flags name none. 4-bit weights cannot be sharded.
-    if config.fits and layout.ranks > 1 and not (config.deepspeed or config.fsdp or config.q_lora):
+    if config.auto_fits and layout.ranks > 1 and not (config.deepspeed or config.fsdp or config.q_lora):
         options.append(estimate(sizes, config, Layout("fsdp", layout.ranks, stage=3), machine.device, machine.speed))
-    if earlier and config.fits:
+    if earlier and config.auto_fits:
         costs, choice = options[-1 if earlier.sharded else 0], earlier.choice
-    elif config.fits and machine.capacity < math.inf:
-        costs, choice = choose(options, workload.splits, machine.room, config.recomputes)
-    elif config.fits and machine.device == "cuda":  # For GPUs of an unknown size: the least that they must hold.
+    elif config.auto_fits and machine.capacity < math.inf:
+        costs, choice = choose(options, workload.splits, machine.room, config.checkpoints_activations)
+    elif config.auto_fits and machine.device == "cuda":  # For GPUs of an unknown size: the least that they must hold.
         costs, choice = options[-1], Choice(workload.longest, sizes.blocks)
     else:
         tokens = workload.micro_batch_tokens(config.per_device_train_batch_size)
-        costs, recomputed = options[0], sizes.blocks if config.recomputes else 0
+        costs, recomputed = options[0], sizes.blocks if config.checkpoints_activations else 0
         choice = Choice(tokens, recomputed, tiled=config.tiled_mlp, offloaded=config.activation_offloading)
     plan = MemoryPlan(config, sizes, workload, machine, layout, costs, choice, earlier)
-    if config.fits:
+    if config.auto_fits:
         return plan
-    replayed = earlier.choice.replayed if earlier else _replay_size_beside_flags(plan)
+    replayed = earlier.choice.replayed if earlier else _graph_size_without_fit(plan)
     return replace(plan, choice=replace(choice, replayed=replayed))
 
 
-def _replay_size_beside_flags(plan: MemoryPlan) -> int:
+def _graph_size_without_fit(plan: MemoryPlan) -> int:
     """Return the largest CUDA graph size that fits without --auto_fit, or 0. Offloading cannot be captured.
 
     No probe refines this estimate and no step can be redone, so the pool takes at most half of the room that is left.

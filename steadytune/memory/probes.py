@@ -87,13 +87,13 @@ class Prober:
         if not self.plan.config.adam_epsilon:
             raise InconclusiveProbes("with --adam_epsilon 0, an update on a zero gradient would divide by zero")
         costs, measured = self._counted_costs()
-        capacity = min(self.world.gather(self.gauge.capacity()))  # After a step, when NCCL has taken its buffers.
+        capacity = min(self.world.all_gather(self.gauge.capacity()))  # After a step, when NCCL has taken its buffers.
         # Replicas keep their state in place, and can redo a step that has run out of memory.
         persistent = costs.weights + costs.gradients + costs.optimizer if costs.layout.engine == "torch" else 0
         room = usable(self.world.device.type, capacity, persistent)
 
         def best_choice() -> Choice:
-            return choose([costs], self.shape.splits, room, self.plan.config.recomputes)[1]
+            return choose([costs], self.shape.splits, room, self.plan.config.checkpoints_activations)[1]
 
         choice = best_choice()
         for _ in range(_CHECKS):
@@ -166,7 +166,7 @@ class Prober:
             readings = engine.attempt(lambda: [self._read(pack, pack is packs[-1]) for pack in packs], recoverable)
             engine.update(torch.zeros((), device=device), 0.0)
             peak = self.gauge.peak()
-        engine.restored(counters)
+        engine.finish_restore(counters)
         return self.world.all_reduce_max(peak), self.world.broadcast(readings)
 
     def _read(self, pack: Pack, last: bool) -> Reading:

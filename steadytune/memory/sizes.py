@@ -11,7 +11,7 @@ from transformers import PretrainedConfig
 
 from ..config import Config
 from ..model.architecture import Architecture, blocks, linear_layers
-from ..model.build import outline_model
+from ..model.build import trainable_meta_model
 from ..model.families import conversions
 from ..model.families.wrappers import tower_modules
 from ..model.kernels.fused import gated_width
@@ -19,10 +19,10 @@ from ..model.kernels.linear_layers import fp8_layers, is_plain_lora
 from ..model.loading.fetch import stored_names
 from ..model.loading.load import stored_dtype
 from ..model.loading.quantized import quantization_in
-from ..model.loading.stored import follow_names, has_converters
+from ..model.loading.stored import has_converters, map_stored_names
 from ..model.lora.experts import stacked_experts
 from ..model.objective import ForwardMode
-from ..model.parameters import trained
+from ..model.parameters import trainable_parameters
 from ..model.recompute import Recomputation
 from ..standalone.resize import token_tables
 
@@ -79,7 +79,7 @@ def measure_model(
     config: Config, architecture: Architecture, tokenizer: Any, mode: ForwardMode = _FAST_PATH
 ) -> ModelSizes:
     """Build the model on the meta device, and return its sizes."""
-    return sizes_of(outline_model(config, architecture, tokenizer), config, mode)
+    return sizes_of(trainable_meta_model(config, architecture, tokenizer), config, mode)
 
 
 def sizes_of(meta_model: Any, config: Config, mode: ForwardMode) -> ModelSizes:
@@ -110,16 +110,16 @@ def sizes_of(meta_model: Any, config: Config, mode: ForwardMode) -> ModelSizes:
         block_values.append(BlockValues(tileable, saved(group) - tileable))
     return ModelSizes(
         total=_total_numel(model.parameters()),
-        trained=_total_numel(trained(model).values()),
+        trained=_total_numel(trainable_parameters(model).values()),
         frozen=_total_numel(each for each in on_device if not each.requires_grad),
         quantizable=_total_numel(linear if config.quantize_moe_experts is False else linear | experts),
         largest_matrix=max((weight.numel() for weight in linear), default=0),
         experts_in_block=max((_total_numel(experts.intersection(unit.parameters())) for unit in units), default=0),
         block=max((_total_numel(unit.parameters()) for unit in units), default=0),
-        trained_in_block=max((_total_numel(trained(unit).values()) for unit in units), default=0),
+        trained_in_block=max((_total_numel(trainable_parameters(unit).values()) for unit in units), default=0),
         outside=_total_numel(each for each in on_device if each not in in_units),
         head=text.vocab_size * text.hidden_size,
-        head_trains=bool(trained(head)) and not is_plain_lora(head),
+        head_trains=bool(trainable_parameters(head)) and not is_plain_lora(head),
         active=_total_numel(in_units) - skipped + text.vocab_size * text.hidden_size,
         fp8=_total_numel(layer.weight for layer in fp8_layers(model)) if config.fp8_base else 0,
         blocks=len(recomputation.blocks),
@@ -170,7 +170,7 @@ def _loading_bytes(model: Any, config: Config) -> LoadingBytes:
     grown = token_tables(model).values() if _has_grown(model, config, published) else ()
     dtype = stored_dtype(name, **place) if published and (converted or grown) else None
     itemsize = 2 if quantization_in(published) else (dtype or torch.bfloat16).itemsize
-    adapter = trained(model).values() if config.lora else ()
+    adapter = trainable_parameters(model).values() if config.lora else ()
     return LoadingBytes(
         per_node=itemsize * _total_numel(converted),
         per_rank=itemsize * _total_numel(grown) + 4 * _total_numel(adapter),
@@ -197,4 +197,4 @@ def _converted(model: Any, config: Config, published: dict[str, Any]) -> set[nn.
     names = stored_names(config.model_name_or_path, config.cache_dir, config.model_revision) if published else []
     if not names:  # Most mixtures are published with each expert apart.
         return experts
-    return {own[target] for _, target, converted in follow_names(model, names, own) if converted and target in own}
+    return {own[target] for _, target, converted in map_stored_names(model, names, own) if converted and target in own}

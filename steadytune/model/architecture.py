@@ -15,7 +15,7 @@ from ..config import Config
 from ..errors import UserError, one_line
 from .families import conversions
 from .families.wrappers import as_causal_lm, auto_class, is_supported, language_model
-from .loading.fetch import why_not_loaded
+from .loading.fetch import explain_load_error
 from .lora.adapter_weights import stored_shapes
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,9 @@ def read_architecture(config: Config) -> Architecture:
         model_config = as_causal_lm(model_config)
     context = context_length(model_config)
     max_length = config.model_max_length or min(_DEFAULT_LENGTH, context or _DEFAULT_LENGTH)
-    scaled = bool(context and max_length > context and _stretch(model_config.get_text_config(), context, max_length))
+    scaled = bool(
+        context and max_length > context and _enable_rope_scaling(model_config.get_text_config(), context, max_length)
+    )
     return Architecture(model_config, max_length, converted or scaled or bool(config.config_name))
 
 
@@ -83,10 +85,10 @@ def load_config(
             vars(part).pop("quantization_config", None)  # Loading dequantizes the weights.
         return model_config, False
     except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"Cannot load a model configuration from {name}: {why_not_loaded(name, error)}") from None
+        raise UserError(f"Cannot load a model configuration from {name}: {explain_load_error(name, error)}") from None
 
 
-def _stretch(config: Any, context: int, max_length: int) -> bool:
+def _enable_rope_scaling(config: Any, context: int, max_length: int) -> bool:
     """Turn on linear RoPE scaling in `config`, unless it has a scaling of its own. Returns whether it did."""
     beyond = f"--model_max_length {max_length} is beyond the model's context of {context}"
     rope = getattr(config, "rope_parameters", None)
@@ -105,7 +107,7 @@ def _stretch(config: Any, context: int, max_length: int) -> bool:
     return True
 
 
-def skeleton(model_config: Any, trust_remote_code: bool) -> Any:
+def meta_device_model(model_config: Any, trust_remote_code: bool) -> Any:
     """Build the model on the meta device: names and shapes, and no memory."""
     loader = auto_class(model_config)
     try:

@@ -11,9 +11,9 @@ import torch
 
 from ..config import Config
 from ..data.prepare import Prepared
-from ..identity import Continued, DataIdentity, RunIdentity, is_language_part_of
+from ..identity import ContinuedRun, DataIdentity, RunIdentity, is_language_part_of
 from ..standalone.resize import resize_embeddings
-from .architecture import Architecture, skeleton
+from .architecture import Architecture, meta_device_model
 from .families.wrappers import as_causal_lm, freeze_towers, tower_modules
 from .loading.vocabulary import trained_token_rows, vocabulary_rows
 from .lora import attach, four_bit
@@ -38,7 +38,7 @@ def base_name(config: Config) -> str:
     return str(folder.resolve()) if folder.exists() else config.model_name_or_path
 
 
-def continued_architecture(architecture: Architecture, continued: Continued | None) -> Architecture:
+def continued_architecture(architecture: Architecture, continued: ContinuedRun | None) -> Architecture:
     """Return `architecture`, reduced to its language model if the continued run trained only that part.
 
     The saved parameters have that part's names, and not the image-text wrapper's.
@@ -48,13 +48,13 @@ def continued_architecture(architecture: Architecture, continued: Continued | No
     return architecture
 
 
-def continued_untrained_tokens(continued: Continued | None) -> list[int]:
+def continued_untrained_tokens(continued: ContinuedRun | None) -> list[int]:
     """Return the tokens whose rows the continued run trains beside its adapter because they looked untrained."""
     adapter = continued.adapter if continued else None
     return list(adapter.untrained_tokens or ()) if adapter else []
 
 
-def _adapts_routers_or_towers(model: Any, continued: Continued | None) -> bool:
+def _adapts_routers_or_towers(model: Any, continued: ContinuedRun | None) -> bool:
     """Return whether the continued run has adapters on routers or towers, where stock peft would put them."""
     if continued is None or continued.adapter is None:
         return bool(continued and continued.by_another_trainer)
@@ -72,7 +72,11 @@ def resize_and_freeze(model: Any, config: Config, tokenizer: Any) -> None:
 
 
 def adapt(
-    model: Any, config: Config, tokens: Sequence[int], continued: Continued | None, device: torch.device | None = None
+    model: Any,
+    config: Config,
+    tokens: Sequence[int],
+    continued: ContinuedRun | None,
+    device: torch.device | None = None,
 ) -> Any:
     """Return `model` with a LoRA adapter and trainable rows for `tokens`. With a `device`, QLoRA quantizes there."""
     stock_targets, dtype = _adapts_routers_or_towers(model, continued), DTYPES[config.precision]
@@ -93,29 +97,29 @@ def _without_bitsandbytes() -> AbstractContextManager[Any]:
     return patch.multiple("peft.tuners.lora.model", create=True, **absent)
 
 
-def resized_skeleton(config: Config, architecture: Architecture, tokenizer: Any) -> Any:
+def resized_meta_model(config: Config, architecture: Architecture, tokenizer: Any) -> Any:
     """Return the model on the meta device, with an embedding row for each token and no adapter."""
-    model = skeleton(architecture.config, config.trust_remote_code)
+    model = meta_device_model(architecture.config, config.trust_remote_code)
     resize_and_freeze(model, config, tokenizer)
     return model
 
 
-def outline_model(
-    config: Config, architecture: Architecture, tokenizer: Any, continued: Continued | None = None
+def trainable_meta_model(
+    config: Config, architecture: Architecture, tokenizer: Any, continued: ContinuedRun | None = None
 ) -> Any:
     """Return the model on the meta device, with its parameters named and frozen as in training.
 
     Without `continued` it lacks the rows of tokens that look untrained, which only the weights can tell.
     """
-    model = resized_skeleton(config, continued_architecture(architecture, continued), tokenizer)
+    model = resized_meta_model(config, continued_architecture(architecture, continued), tokenizer)
     return _with_adapter(model, config, architecture, tokenizer, continued) if config.lora else model
 
 
 def identity_before_loading(
-    config: Config, architecture: Architecture, tokenizer: Any, data: DataIdentity, continued: Continued | None
+    config: Config, architecture: Architecture, tokenizer: Any, data: DataIdentity, continued: ContinuedRun | None
 ) -> RunIdentity:
     """Return the run's identity from a model on the meta device, so without the hashes of the weights."""
-    model = resized_skeleton(config, continued_architecture(architecture, continued), tokenizer)
+    model = resized_meta_model(config, continued_architecture(architecture, continued), tokenizer)
     base, adapter = model_identity(base_name(config), model.config), None
     if config.lora:
         model = _with_adapter(model, config, architecture, tokenizer, continued)
@@ -125,7 +129,7 @@ def identity_before_loading(
 
 
 def _with_adapter(
-    model: Any, config: Config, architecture: Architecture, tokenizer: Any, continued: Continued | None
+    model: Any, config: Config, architecture: Architecture, tokenizer: Any, continued: ContinuedRun | None
 ) -> Any:
     """Return the meta-device `model` with the run's LoRA adapter and trainable token rows."""
     tokens = trained_token_rows(config, architecture, tokenizer, continued_untrained_tokens(continued))

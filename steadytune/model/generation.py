@@ -30,7 +30,7 @@ class Prompter:
     system_prompt: str | None
     chat_template_kwargs: Mapping[str, Any]
 
-    def ids(self, turns: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode(self, turns: Sequence[Mapping[str, str]]) -> list[int]:
         """Return the token ids of the prompt for `turns`. A model that learned plain text continues the last turn."""
         if self.plain_text or not self.tokenizer.chat_template:
             return self.tokenizer.encode(turns[-1]["content"])
@@ -49,15 +49,15 @@ class Generator:
     tokenizer: Any
     stops: Sequence[int]
 
-    def room(self, prompt: Ids, max_new_tokens: int) -> int:
+    def new_token_limit(self, prompt: Ids, max_new_tokens: int) -> int:
         """Return `max_new_tokens`, cut to what the context holds after `prompt`. Raises if no token fits."""
         context = context_length(self.model.config)
         if context and len(prompt) >= context:
             raise UserError(f"A prompt of {len(prompt):,} tokens leaves no room in the model's context for an answer.")
         return min(max_new_tokens, context - len(prompt)) if context else max_new_tokens
 
-    def generate(self, prompts: Sequence[Ids], limit: int, device: torch.device, in_step: bool = False) -> torch.Tensor:
-        """Return up to `limit` greedy tokens for each prompt. `in_step` keeps a rank going until all are done."""
+    def generate(self, prompts: Sequence[Ids], limit: int, device: torch.device, synced: bool = False) -> torch.Tensor:
+        """Return up to `limit` greedy tokens for each prompt. `synced` keeps a rank going until all are done."""
         width, padding = max(map(len, prompts)), self.stops[0] if self.stops else 0
         ids = torch.tensor([[padding] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
@@ -74,7 +74,7 @@ class Generator:
         has_router_loss = getattr(self.model.config.get_text_config(), "output_router_logits", False)
         options = {"output_router_logits": False} if has_router_loss else {}
         outputs = self.model.generate(
-            input_ids=ids, attention_mask=mask, generation_config=settings, synced_gpus=in_step, **options
+            input_ids=ids, attention_mask=mask, generation_config=settings, synced_gpus=synced, **options
         )
         return outputs[:, width:]
 
@@ -82,7 +82,7 @@ class Generator:
         """Return the ids before the first stop token."""
         return list(takewhile(lambda token: token not in self.stops, ids))
 
-    def read(self, ids: Sequence[int]) -> Answer:
+    def decode_answer(self, ids: Sequence[int]) -> Answer:
         """Decode `ids` up to the first stop token, and say whether there was one."""
         body = self.before_stop(ids)
         return Answer(self.tokenizer.decode(body, clean_up_tokenization_spaces=False).strip(), len(body) < len(ids))

@@ -10,7 +10,7 @@ import torch
 from ..config import Config
 from ..data.prepare import Prepared
 from ..distributed.world import World
-from ..identity import Continued
+from ..identity import ContinuedRun
 from ..standalone.resize import initialize_rows, token_tables
 from . import build
 from .loading import vocabulary
@@ -31,7 +31,7 @@ def prepare_tokens(
     tokenizer: Any,
     data: Prepared,
     world: World,
-    continued: Continued | None,
+    continued: ContinuedRun | None,
     starts_training: bool,
 ) -> list[int]:
     """Resize the tables of tokens. If the run `starts_training`, initialize the rows of new and untrained tokens.
@@ -40,7 +40,7 @@ def prepare_tokens(
     Only rows that will train are initialized. A checkpoint then holds them all, so a resume and an export need not know
     how they began. Returns the tokens whose rows must train beside an adapter, though the run did not add them.
     """
-    with world.together():
+    with world.fail_together():
         build.resize_and_freeze(model, config, tokenizer)
     if (rows := len(model.get_input_embeddings().weight)) > base.vocabulary:
         message = "The tokenizer has %d tokens, so the embedding and the head grow from %d rows to %d."

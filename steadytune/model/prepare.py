@@ -15,12 +15,12 @@ from ..data.prepare import Prepared
 from ..distributed.shared_memory import load_once_per_node
 from ..distributed.world import World
 from ..errors import UserError
-from ..identity import Continued, RunIdentity
+from ..identity import ContinuedRun, RunIdentity
 from . import build
-from .architecture import Architecture, skeleton
+from .architecture import Architecture, meta_device_model
 from .assets import ModelAssets
 from .assets.base_files import Sources
-from .families.wrappers import set_towers_aside
+from .families.wrappers import hide_towers
 from .loading import vocabulary
 from .loading.fetch import fetch_weights
 from .loading.fingerprint import BaseModelRef, PendingDigest, sample_fingerprint
@@ -29,7 +29,7 @@ from .lora import attach
 from .model_identity import adapter_identity, data_identity, model_identity
 from .new_tokens import keeping_new_rows, prepare_tokens
 from .objective import ForwardMode
-from .parameters import trained
+from .parameters import trainable_parameters
 from .recompute import Recomputation
 from .transform import transform
 
@@ -59,7 +59,7 @@ def prepare_model(
     tokenizer: Any,
     data: Prepared,
     world: World,
-    continued: Continued | None = None,
+    continued: ContinuedRun | None = None,
     starts_training: bool = False,
 ) -> PreparedModel:
     """Load the base, resize its vocabulary, add the adapter and kernels, and return it ready for an engine.
@@ -69,14 +69,14 @@ def prepare_model(
     architecture = build.continued_architecture(architecture, continued)
     # The ranks of a node map one copy of the weights, so one of them downloads, loads and hashes for all.
     host = socket.gethostname()
-    first_on_node = world.gather(host).index(host) == world.rank
+    first_on_node = world.all_gather(host).index(host) == world.rank
     model, base = _load_base(config, architecture, world, first_on_node)
     hashed_rows = continued.digest["rows"] if continued and continued.digest else base.vocabulary
     with _hashing_in_background(model, config.model_name_or_path, hashed_rows, world, first_on_node) as wait_for_digest:
         # Another model altogether could take its rank out of step in the collectives that come before the digest.
         _require_same_weights(base.fingerprint, config.model_name_or_path, world)
         untrained = prepare_tokens(model, config, base, tokenizer, data, world, continued, starts_training)
-        with world.together():
+        with world.fail_together():
             assets = ModelAssets.of(model, tokenizer, data, Sources.of(config))
 
         longest = max(int(examples.lengths.max()) for examples in (data.train, data.eval) if examples is not None)
@@ -87,14 +87,14 @@ def prepare_model(
 
     adapter = None
     if config.lora:
-        with world.together(), keeping_new_rows(model, config, tokenizer):
+        with world.fail_together(), keeping_new_rows(model, config, tokenizer):
             frozen_tensors = attach.fill_adapter(model, config)
             adapter = adapter_identity(model, config, untrained)
     else:
         frozen_tensors = constants(model)
-    if count := set_towers_aside(model):
+    if count := hide_towers(model):
         logger.info("Only the language model trains. The other towers stay on the host: %s parameters.", f"{count:,}")
-    shapes = {name: tuple(parameter.shape) for name, parameter in trained(model).items()}
+    shapes = {name: tuple(parameter.shape) for name, parameter in trainable_parameters(model).items()}
     base_identity = model_identity(base.name, assets.config, base.fingerprint, base.digest)
     identity = RunIdentity(data_identity(data), base_identity, adapter)
     return PreparedModel(model, mode, recomputation, assets, base, identity, shapes, frozen_tensors)
@@ -108,11 +108,11 @@ def _load_base(
     # Rank 0 goes first. Where the nodes share a cache, the others then find its download.
     fetch = partial(fetch_weights, name, config.cache_dir, config.model_revision, bar=not config.disable_tqdm)
     world.on_rank_zero(fetch)
-    with world.together():
+    with world.fail_together():
         if first_on_node and not world.is_rank_zero:
             fetch()
         if not first_on_node:  # Unpickling a model neither imports its remote code nor registers it with transformers.
-            skeleton(architecture.config, config.trust_remote_code)
+            meta_device_model(architecture.config, config.trust_remote_code)
 
     def load() -> Any:
         """Load the base model on the CPU."""
@@ -149,12 +149,12 @@ def _hashing_in_background(model: Any, name: str, rows: int, world: World, hashe
     Every rank calls the function that this yields. It returns the digest, or refuses weights that are damaged or that
     differ between ranks.
     """
-    with world.together():
+    with world.fail_together():
         pending = PendingDigest(model, name, rows) if hashes else None
 
     def wait_for_digest() -> Any:
         """Wait for the hash of all weights, and return it once the ranks agree on it."""
-        with world.together():
+        with world.fail_together():
             digest = pending.result() if pending else None
         return _require_same_weights(digest, name, world)
 
@@ -171,7 +171,7 @@ def _hashing_in_background(model: Any, name: str, rows: int, world: World, hashe
 
 def _require_same_weights(own_hash: Any, name: str, world: World) -> Any:
     """Return rank 0's hash, and raise on every rank if any has another. A rank that has not hashed gives None."""
-    hashes = world.gather(own_hash)
+    hashes = world.all_gather(own_hash)
     if others := [str(rank) for rank, each in enumerate(hashes) if each not in (None, hashes[0])]:
         raise UserError(
             f"Rank {', '.join(others)} finds other weights in {name} than rank 0. Give every node the same files.",

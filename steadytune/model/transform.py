@@ -34,7 +34,7 @@ def transform(
     packing = check_packing(model, config, longest, world)
     prepare_for_training(model)
     if add_adapter:
-        with world.together():
+        with world.fail_together():
             model = add_adapter(model)
     # Each kernel is checked on the modules that it will serve, as the adapter has left them.
     mode = choose_forward_mode(without_peft_wrapper(model), config, packing, world)

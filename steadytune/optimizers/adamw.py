@@ -93,7 +93,7 @@ def create_moments(optimizer: torch.optim.Optimizer, weights: Iterable[torch.Ten
         optimizer.state[weight] = {"step": torch.zeros((), dtype=torch.float32, device=weight.device), **moments}
 
 
-def steps_of(optimizer: torch.optim.Optimizer) -> int:
+def step_count(optimizer: torch.optim.Optimizer) -> int:
     """Return the number of updates that a torch optimizer has made."""
     return max(int(state["step"]) for state in optimizer.state.values())
 

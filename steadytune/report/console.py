@@ -37,15 +37,15 @@ _log_path: Path | None = None
 
 
 @contextmanager
-def console(speaks: bool) -> Iterator[None]:
-    """Print this package's log records if `speaks`, collect the log file's lines, and survive a broken stream.
+def console(is_rank_zero: bool) -> Iterator[None]:
+    """Print this package's log records if `is_rank_zero`, collect the log file's lines, and survive a broken stream.
 
     Calls may nest, as when a command learns its rank only once it has joined the others.
     """
     logger = logging.getLogger(_PACKAGE)
     level, propagate, handlers = logger.level, logger.propagate, logger.handlers
     other_handlers = [handler for handler in handlers if not isinstance(handler, _ConsoleHandler)]
-    logger.handlers = [*other_handlers, _ConsoleHandler(logging.DEBUG if speaks else logging.CRITICAL + 1)]
+    logger.handlers = [*other_handlers, _ConsoleHandler(logging.DEBUG if is_rank_zero else logging.CRITICAL + 1)]
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     stdout: Any = _SafeStream(sys.stdout, "standard output")
@@ -130,7 +130,7 @@ def flush_or_discard_output() -> None:
             continue
 
 
-def colours() -> bool:
+def use_colour() -> bool:
     """Return whether output may be coloured: on a terminal, unless NO_COLOR is set."""
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
@@ -167,7 +167,7 @@ def quiet_libraries() -> Iterator[None]:
         yield
 
 
-def start_in(folder: Path) -> None:
+def start_log_file(folder: Path) -> None:
     """Start the log file in `folder`: append the lines so far, and from now on each line as it comes."""
     global _log_path
     _log_path = folder.absolute() / "steadytune.log"

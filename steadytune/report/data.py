@@ -8,7 +8,7 @@ import numpy as np
 
 from ..data.examples import Example
 from ..data.prepare import Prepared, describe_thinking
-from ..data.read.tokens import IGNORED
+from ..data.read.tokens import IGNORE_INDEX
 from ..data.selection import count_overlap
 from ..data.summary import Summary
 from .console import GREEN, RESET, printable
@@ -136,7 +136,7 @@ def _decode_with_labels_marked(example: Example, tokenizer: Any, colour: bool, f
     """Decode an example to one shortened line, with its supervised text in green or between ⟦ and ⟧."""
     ids, width = example.input_ids.tolist(), 300 if full else 80
     runs, end, before = [], 0, ""
-    for supervised, run in groupby(example.labels != IGNORED):
+    for supervised, run in groupby(example.labels != IGNORE_INDEX):
         # A run decoded alone would lose its leading space under SentencePiece.
         end += len(list(run))
         decoded = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)

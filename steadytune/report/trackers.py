@@ -142,7 +142,7 @@ class Trackers:
             except Exception as error:
                 logger.warning("%s did not start, and training goes on without it: %s", name, one_line(error))
 
-    def entry(self, entry: Mapping[str, float | None]) -> None:
+    def log_entry(self, entry: Mapping[str, float | None]) -> None:
         """Send a log entry's numbers to every tracker, as train/NAME and eval/loss."""
         values = {
             "eval/loss" if name == "eval_loss" else f"train/{name}": value
@@ -151,7 +151,7 @@ class Trackers:
         }
         self._call_each(lambda tracker: tracker.log_metrics(int(entry["step"] or 0), values))
 
-    def text(self, step: int, text: str) -> None:
+    def log_text(self, step: int, text: str) -> None:
         """Send the sample answers of `step` to every tracker."""
         self._call_each(lambda tracker: tracker.log_text(step, printable(text)))
 

@@ -20,7 +20,7 @@ from ..checkpoint.run_state import BaseRecord, RunState
 from ..config import Config
 from ..distributed.world import World
 from ..export.from_checkpoint import export_checkpoint
-from ..file_names import is_companion
+from ..file_names import is_config_or_tokenizer
 from ..hashing import hash_file, hash_json
 from ..model.architecture import Architecture, read_architecture
 from ..model.loading.fetch import find_file
@@ -68,7 +68,7 @@ def find_base(config: Config, world: World) -> Base:
     if not world.on_rank_zero(lambda: _has_changed_or_gone(config, base.record, state)):
         return base
     # A finished run may have no checkpoint, and its export has the files.
-    folder = Path(config.output_dir) if state.finished else candidates.choose(config, world)[0]
+    folder = Path(config.output_dir) if state.finished else candidates.choose_checkpoint(config, world)[0]
     if folder:
         logger.info("%s has changed or gone. The run has all of it in %s.", config.model_name_or_path, folder)
     return replace(base, stand_in=folder)
@@ -109,7 +109,7 @@ def _new_record(config: Config) -> BaseRecord:
 
 def _hash_of_small_files(folder: Path) -> str:
     """Return one hash of the configuration, tokenizer and template files in `folder`."""
-    paths = [path for path in folder.iterdir() if is_companion(path.name) and path.is_file()]
+    paths = [path for path in folder.iterdir() if is_config_or_tokenizer(path.name) and path.is_file()]
     return hash_json({path.name: hash_file(path) for path in paths})
 
 
@@ -156,7 +156,7 @@ def load_without_base(
         lambda: export_checkpoint(checkpoint, folder, None, False, config.trust_remote_code, check=False)
     )
     own_files = replace(_reading_from(folder, config), tokenizer_name=None)
-    with world.together():
+    with world.fail_together():
         architecture = read_architecture(own_files)
         base = read_manifest(checkpoint).base
         if Path(base.name).is_absolute():  # The project's folder may have moved.

@@ -57,7 +57,7 @@ def init_flag_error(config: Config, folder: Path, reason: str) -> UserError:
     )
 
 
-def choose(config: Config, world: World) -> tuple[Path | None, dict[Path, str]]:
+def choose_checkpoint(config: Config, world: World) -> tuple[Path | None, dict[Path, str]]:
     """Return the newest good checkpoint to resume from, if any, and the faults of newer ones. Raise if all are bad."""
     damaged: dict[Path, str] = {}
     for folder in world.on_rank_zero(lambda: _candidate_checkpoints(config)):
@@ -68,7 +68,7 @@ def choose(config: Config, world: World) -> tuple[Path | None, dict[Path, str]]:
                 logger.info("%s continues --resume_from_checkpoint %s.", folder, config.resume_from_checkpoint)
             return folder, damaged
         damaged[folder] = problem
-    with world.together():
+    with world.fail_together():
         if config.resume_from_checkpoint and len(damaged) == 1:
             raise UserError("{} is damaged: {}.".format(*damaged.popitem()))
         if config.output_dir:

@@ -15,7 +15,7 @@ import yaml
 from ..checkpoint.destination import OutputRecord
 from ..checkpoint.run_state import RunState
 from ..config import Config
-from ..data.prepare import deciding_flags
+from ..data.prepare import data_flag_values
 from ..errors import UserError
 from ..file_names import RUN_CONFIG
 from ..hashing import hash_of_package
@@ -67,7 +67,7 @@ def changed_data_flags(saved: RunState, current: DataIdentity | None, config: Co
 
 def _changed_label_flags(saved: DataIdentity, current: DataIdentity | None, config: Config) -> dict[str, str]:
     """Map each labelling flag whose value differs from the `saved` run's to a phrase that gives both values."""
-    changed = changed_flags(saved, deciding_flags(config))
+    changed = changed_flags(saved, data_flag_values(config))
     if current is None:
         return changed
     # Where a checkpoint stands in for the base, the data is read under other flags than the command's. A run may have

@@ -18,7 +18,7 @@ from ..config.public import public_settings
 from ..config.run import ExportFlags, RunFlags
 from ..errors import RefusedData, UserError
 from ..export.rounding import export_dtype
-from ..identity import Continued, RunIdentity, describe_size_change, identity_differences, sources_changed
+from ..identity import ContinuedRun, RunIdentity, describe_size_change, identity_differences, sources_changed
 from ..model.architecture import read_architecture
 from ..model.build import Inputs, identity_before_loading
 from ..model.loading.tokenizer import load_tokenizer
@@ -88,7 +88,7 @@ def finished_state(config: Config, settings: Settings, ranks: int, inputs: Input
     corrected = rules_may_differ and may_be_corrected(saved.data, data, config)
     if _names_another_start(config, state) and not (corrected and _names_last_checkpoint(config, state)):
         return None
-    identity = identity_before_loading(config, inputs.architecture, inputs.tokenizer, data, Continued.of(saved))
+    identity = identity_before_loading(config, inputs.architecture, inputs.tokenizer, data, ContinuedRun.of(saved))
     if corrected:
         identity = replace(identity, data=saved.data)
     if not _asks_for_same_training(config, settings, ranks, state, identity):
@@ -107,7 +107,7 @@ def finished_state(config: Config, settings: Settings, ranks: int, inputs: Input
     return state
 
 
-def finished_despite(
+def finished_despite_refusal(
     refusal: RefusedData, config: Config, reading: Config, settings: Settings, ranks: int
 ) -> RunState | None:
     """Return the output folder's finished run, if an earlier version made it from the data that is refused today.
@@ -122,7 +122,7 @@ def finished_despite(
     if sources_changed(saved.data, refusal.training_sources) or changed_data_flags(state, None, config, out):
         return None
     architecture, tokenizer = read_architecture(reading), load_tokenizer(reading)
-    identity = identity_before_loading(config, architecture, tokenizer, saved.data, Continued.of(saved))
+    identity = identity_before_loading(config, architecture, tokenizer, saved.data, ContinuedRun.of(saved))
     if not _asks_for_same_training(config, settings, ranks, state, identity) or _needs_another_export(config, state):
         return None
     logger.warning("A new run would be refused: %s", refusal)

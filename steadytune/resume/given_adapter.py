@@ -18,9 +18,9 @@ from ..errors import UserError
 from ..file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MANIFEST, MODEL_FORMATS, is_weight_file
 from ..hashing import hash_file
 from ..identity import ModelIdentity, is_language_part_of, weights_differ
-from ..model.loading.fetch import find_file, why_not_loaded
+from ..model.loading.fetch import explain_load_error, find_file
 from ..model.loading.tokenizer import load_tokenizer
-from ..model.lora.adapter_weights import base_flags, brings_frozen_embedding, read_settings, weights_file
+from ..model.lora.adapter_weights import base_flags, brings_frozen_embedding, read_lora_config, weights_file
 from . import candidates
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def resolve_adapter(config: Config) -> Config:
     if config.output_dir and folder == Path(config.output_dir).resolve():
         raise UserError("--output_dir is the adapter's own folder, whose weights the run would replace. Name another.")
 
-    settings = read_settings(folder)
+    settings = read_lora_config(folder)
     changes: dict[str, Any] = {flag: getattr(settings, name) for name, flag in _SETTING_FLAGS.items()}
     # Earlier releases ignored flags that contradict the adapter, so a run that has begun goes on as it is.
     saved_state = RunState.read(Path(config.output_dir)) if config.output_dir else None
@@ -159,7 +159,7 @@ def _download(name: str, revision: str | None, cache_dir: str | None) -> Path:
     try:
         return Path(snapshot_download(name, revision=revision, cache_dir=cache_dir, allow_patterns=_DOWNLOADED))
     except (OSError, ValueError) as error:
-        raise UserError(f"Cannot load an adapter from {name}: {why_not_loaded(name, error)}") from None
+        raise UserError(f"Cannot load an adapter from {name}: {explain_load_error(name, error)}") from None
 
 
 def _checkpoint_with_weights(config: Config, folder: Path, named_as_checkpoint: bool) -> str | None:
@@ -210,14 +210,14 @@ def checkpoint_with_embedding(config: Config, world: World) -> Path | None:
     state = world.on_rank_zero(lambda: candidates.continued_state(config))
     folder = world.on_rank_zero(lambda: _imported_by(state, at_hand))
     if folder is None:
-        folder, _ = candidates.choose(config, world)
+        folder, _ = candidates.choose_checkpoint(config, world)
         # A run that imported a checkpoint without taking its embedding goes on without it.
         if folder not in at_hand or (state and not store.is_ours(folder)):
             return None
-    with world.together():
+    with world.fail_together():
         # The adapter's own settings will apply, so a flag that differs would be ignored, even at its default.
         flags = [flag for flag in _SETTING_FLAGS.values() if flag != "lora_r" or config.lora_r]
-        if own := _differing_settings(config, read_settings(folder), flags):
+        if own := _differing_settings(config, read_lora_config(folder), flags):
             raise UserError(f"The adapter in {folder} has {own}. Give the same to resume it.")
         if state is None:
             _refuse_fewer_tokens(config, folder)

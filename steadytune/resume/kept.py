@@ -91,7 +91,7 @@ def best_checkpoint(config: Config, state: RunState, kept: KeptCheckpoints, worl
         problem = find_damage(folder, world) if folder else "it was not saved, or has been removed"
         if problem is None:
             return folder
-        with world.together():
+        with world.fail_together():
             if not config.allow_lost_best:
                 raise UserError(
                     f"The best evaluation, at step {evaluation.step}, has no good checkpoint: {problem}. Restore "

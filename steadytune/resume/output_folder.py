@@ -13,8 +13,8 @@ from ..checkpoint.model_files import holds_model, holds_whole_model, weight_file
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..errors import UserError
-from ..export.prechecks import brings_its_base
-from ..file_names import OUTPUT_RECORD, TRAINER_STATE, is_companion
+from ..export.prechecks import exports_own_base
+from ..file_names import OUTPUT_RECORD, TRAINER_STATE, is_config_or_tokenizer
 from ..identity import identity_differences
 from ..model.architecture import Architecture
 
@@ -37,7 +37,9 @@ def check_inputs_are_safe(config: Config, architecture: Architecture) -> None:
                 f"--{flag} is read from {path}, where this run would write its model. Give another --output_dir."
             )
     for flag, path in _input_paths(config, _FILE_INPUTS):
-        if path.parent in targets and (is_companion(path.name) or path.name in (TRAINER_STATE, OUTPUT_RECORD)):
+        if path.parent in targets and (
+            is_config_or_tokenizer(path.name) or path.name in (TRAINER_STATE, OUTPUT_RECORD)
+        ):
             raise UserError(
                 f"--{flag} names {path}, and this run would write a file of its own there. Move that file out of "
                 "--output_dir, or rename it."
@@ -50,7 +52,7 @@ def _model_folders(config: Config, architecture: Architecture) -> list[Path]:
     folders = [out]
     if config.merge_lora:
         folders.append(out / "merged")
-    if brings_its_base(config, architecture):
+    if exports_own_base(config, architecture):
         folders.append(out / "base")
     return folders
 

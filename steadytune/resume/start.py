@@ -18,8 +18,8 @@ from ..distributed.world import World
 from ..engines.layout import Layout
 from ..engines.zero import config as zero_config
 from ..errors import UserError
-from ..identity import Continued, RunIdentity, adapter_differences, identity_differences, weights_differ
-from ..model.build import Inputs, identity_before_loading, outline_model
+from ..identity import ContinuedRun, RunIdentity, adapter_differences, identity_differences, weights_differ
+from ..model.build import Inputs, identity_before_loading, trainable_meta_model
 from ..model.loading.vocabulary import untrained_in_checkpoint, without_spare_rows
 from ..model.model_identity import data_identity
 from ..schedule import Plan, new_plan, refuse_ignored_arguments
@@ -41,8 +41,8 @@ class Start:
     state: RunState  # As the run begins, under this command's plan.
     finished: bool = False  # The output folder already holds all that this command would make.
     checkpoint: Path | None = None  # The one that is resumed.
-    continued: Continued | None = None  # The run whose weights are taken up.
-    must_match: RunIdentity | None = None  # The saved identity, if this very run has begun before.
+    continued: ContinuedRun | None = None  # The run whose weights are taken up.
+    saved_identity: RunIdentity | None = None  # The saved identity, if this very run has begun before.
     reader: StateReader | None = None
     kinds: tuple[Kind, ...] = KINDS  # What to load from `reader`.
     counters: Counters = field(default_factory=lambda: Counters(adam_step=0))
@@ -67,15 +67,15 @@ def decide_start(config: Config, settings: Settings, layout: Layout, inputs: Inp
     if config.output_dir:
         world.on_rank_zero(lambda: output_folder.check_inputs_are_safe(config, inputs.architecture))
         if state := world.on_rank_zero(lambda: finished_state(config, settings, layout.ranks, inputs)):
-            return Start(state, finished=True, continued=Continued.of(state.identity), must_match=state.identity)
+            return Start(state, finished=True, continued=ContinuedRun.of(state.identity), saved_identity=state.identity)
 
-    checkpoint, damaged = candidates.choose(config, world)
+    checkpoint, damaged = candidates.choose_checkpoint(config, world)
     weights = None
     if checkpoint is None and config.init_from_checkpoint:
         weights = world.on_rank_zero(partial(store.locate, Path(config.init_from_checkpoint)))
         if store.is_ours(weights) and (problem := store.find_damage(weights, world)):
             raise UserError(f"{weights} is damaged: {problem}.", on_every_rank=True)
-    with world.together():
+    with world.fail_together():
         if checkpoint is None:
             start = _start_new_run(config, layout, inputs, weights)
         elif store.is_ours(checkpoint):
@@ -103,7 +103,7 @@ def _check_plan(start: Start) -> None:
 
 def _update_evaluation_data(start: Start, config: Config, inputs: Inputs) -> None:
     """Record this command's evaluation data in the run's state, unless it only exports another version's run."""
-    state, saved = start.state, start.must_match
+    state, saved = start.state, start.saved_identity
     has_ended = state.step >= state.plan.total_steps or state.out_of_patience(config.early_stopping_patience)
     if has_ended and state.evaluated and saved and is_from_another_version(saved.data):
         # Its evaluations still choose the best weights, and its record still says which version labelled the data.
@@ -116,7 +116,7 @@ def _with_output_folder(start: Start, config: Config, settings: Settings, inputs
     """Return `start` with the run's id, the output folder's record and the checkpoints that the run still has."""
     out, state, checkpoint = Path(config.output_dir), start.state, start.checkpoint
     # The folder knows a run by the data that it has trained on so far.
-    so_far = replace(state, identity=start.must_match) if start.must_match and start.corrected else state
+    so_far = replace(state, identity=start.saved_identity) if start.saved_identity and start.corrected else state
     record = world.on_rank_zero(lambda: output_folder.decide_record(config, inputs.architecture, so_far, checkpoint))
     if start.corrected:
         record.accepted_data = state.identity.data.fingerprint
@@ -129,7 +129,7 @@ def _with_output_folder(start: Start, config: Config, settings: Settings, inputs
     return replace(start, record=record, kept=kept)
 
 
-def _run_identity(config: Config, inputs: Inputs, continued: Continued | None) -> RunIdentity:
+def _run_identity(config: Config, inputs: Inputs, continued: ContinuedRun | None) -> RunIdentity:
     """Return the identity of this command's data, model and adapter, without the hashes of the weights."""
     return identity_before_loading(config, inputs.architecture, inputs.tokenizer, data_identity(inputs.data), continued)
 
@@ -143,9 +143,9 @@ def _start_new_run(config: Config, layout: Layout, inputs: Inputs, weights: Path
         return Start(RunState(plan, _run_identity(config, inputs, None), initial_weights=origin))
 
     manifest = read_manifest(weights) if store.is_ours(weights) else None
-    continued = Continued.of(manifest.identity) if manifest else _continued_foreign_run(weights)
+    continued = ContinuedRun.of(manifest.identity) if manifest else _continued_foreign_run(weights)
     identity = _run_identity(config, inputs, continued)
-    model = outline_model(config, inputs.architecture, inputs.tokenizer, continued)
+    model = trainable_meta_model(config, inputs.architecture, inputs.tokenizer, continued)
     if manifest:
         reader: StateReader = SavedState(weights, manifest)
         problems = adapter_differences(manifest.identity.adapter, identity.adapter) or shape_mismatches(reader, model)
@@ -170,7 +170,7 @@ def _resume_own(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path
     manifest, saved = read_manifest(checkpoint), RunState.read(checkpoint)
     if saved is None:
         raise UserError(f"Cannot resume from {checkpoint}: its trainer_state.json is not one that steadytune wrote.")
-    continued = Continued.of(saved.identity)
+    continued = ContinuedRun.of(saved.identity)
     identity = _run_identity(config, inputs, continued)
     corrected = may_be_corrected(saved.identity.data, identity.data, config)
     expected = replace(saved.identity, data=identity.data) if corrected else saved.identity
@@ -182,7 +182,7 @@ def _resume_own(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path
     if corrected:
         state = with_corrected_labels(saved, identity.data, config, layout.ranks, checkpoint)
         continued = replace(continued, corrected=True)
-        model = outline_model(config, inputs.architecture, inputs.tokenizer, continued)
+        model = trainable_meta_model(config, inputs.architecture, inputs.tokenizer, continued)
         reader = without_spare_rows(reader, checkpoint, config, model, inputs.tokenizer)
     else:
         plan = new_plan(config, identity.data.examples, layout.ranks, saved.plan.fixed_on_resume())
@@ -200,7 +200,7 @@ def _resume_own(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path
         state,
         checkpoint=checkpoint,
         continued=continued,
-        must_match=saved.identity,
+        saved_identity=saved.identity,
         reader=reader,
         counters=Counters(manifest.adam_step, manifest.loss_scale),
         hardware=manifest.hardware,
@@ -213,7 +213,7 @@ def _import_foreign(config: Config, layout: Layout, inputs: Inputs, checkpoint: 
     if config.init_from_checkpoint:
         raise candidates.init_flag_error(config, checkpoint, "is another trainer's checkpoint")
     continued = _continued_foreign_run(checkpoint)
-    foreign = open_foreign(checkpoint, outline_model(config, inputs.architecture, inputs.tokenizer, continued))
+    foreign = open_foreign(checkpoint, trainable_meta_model(config, inputs.architecture, inputs.tokenizer, continued))
     fixed = {"global_batch": foreign.global_batch} if foreign.global_batch else {}
     if foreign.moments_lost:
         fixed |= {"rewarm_from": foreign.step, "rewarm_steps": _REWARM_STEPS}
@@ -261,16 +261,16 @@ def _import_drawbacks(foreign: ForeignCheckpoint, plan: Plan) -> list[str]:
     return drawbacks
 
 
-def _continued_foreign_run(checkpoint: Path) -> Continued:
+def _continued_foreign_run(checkpoint: Path) -> ContinuedRun:
     """Return what a run inherits from another trainer's checkpoint: only the settings in its config.json."""
-    return Continued(files.read_json(checkpoint / "config.json"), by_another_trainer=True)
+    return ContinuedRun(files.read_json(checkpoint / "config.json"), by_another_trainer=True)
 
 
 def confirm_start(start: Start, config: Config, identity: RunIdentity) -> None:
     """Raise if the loaded model, which has `identity`, is not the one that the checkpoint or given adapter is for."""
-    if start.must_match:
+    if start.saved_identity:
         folder = start.checkpoint or Path(config.output_dir)
-        _refuse_differences(folder, replace(start.must_match, data=identity.data), identity)  # The data is decided.
+        _refuse_differences(folder, replace(start.saved_identity, data=identity.data), identity)  # The data is decided.
     else:
         check_given_adapter(config, identity.model)
 
@@ -290,7 +290,7 @@ def _refuse_differences(folder: Path, saved: RunIdentity, current: RunIdentity) 
         )
 
 
-def announce(start: Start, config: Config) -> None:
+def log_start(start: Start, config: Config) -> None:
     """Log the damaged checkpoints that are skipped, and that the run has finished or where it resumes."""
     state, plan = start.state, start.state.plan
     for folder, problem in start.damaged.items():
@@ -306,12 +306,12 @@ def announce(start: Start, config: Config) -> None:
     elif start.checkpoint:
         wording = "%s would be resumed at step %d of %d." if config.dry_run else "Resuming from %s at step %d of %d."
         logger.info(wording, start.checkpoint, state.step, plan.total_steps)
-        announce_changes(start, asdict(plan) | {"vocabulary": state.identity.model.vocabulary})
+        log_changes(start, asdict(plan) | {"vocabulary": state.identity.model.vocabulary})
         if (config.seed, config.order_seed) != (plan.seed, plan.order_seed):
             logger.warning("The checkpoint's seed, %d, stays in force, so that no example is skipped.", plan.order_seed)
 
 
-def announce_changes(start: Start, settings: Mapping[str, Any]) -> None:
+def log_changes(start: Start, settings: Mapping[str, Any]) -> None:
     """Log each of `settings` whose value differs from the checkpoint's."""
     for name, value in settings.items():
         if name != "auto_fit" and start.before.get(name, value) != value:  # Fitting tells of its own changes.

@@ -42,8 +42,8 @@ class Answerer:
             # Sharded weights are gathered for each token, so a rank that has no prompt of its own repeats one.
             own = indices[self.world.rank :: self.world.size] or indices[:1]
             generated = self.engine.infer(partial(self._generate, [prompts[index] for index in own], room))
-            answers = dict(zip(own, map(self.generator.read, generated.tolist()), strict=True))
-            for rank_answers in self.world.gather(answers)[: len(indices)]:
+            answers = dict(zip(own, map(self.generator.decode_answer, generated.tolist()), strict=True))
+            for rank_answers in self.world.all_gather(answers)[: len(indices)]:
                 yield from rank_answers.items()
 
     def _batches(self, prompts: Sequence[Ids], max_new_tokens: int) -> Iterator[tuple[list[int], int]]:
@@ -54,7 +54,7 @@ class Answerer:
         groups = defaultdict(list)
         for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index])):
             length = None if self.objective.mode.packed else len(prompts[index])
-            groups[self.generator.room(prompts[index], max_new_tokens), length].append(index)
+            groups[self.generator.new_token_limit(prompts[index], max_new_tokens), length].append(index)
         size = self.batch_size * self.world.size
         for (room, _), indices in groups.items():
             for first in range(0, len(indices), size):
@@ -63,7 +63,7 @@ class Answerer:
     def _generate(self, prompts: list[Ids], max_new_tokens: int) -> torch.Tensor:
         """Generate new tokens for one batch of prompts, under the model's own attention and not the packed one."""
         with self.objective.own_attention():
-            return self.generator.generate(prompts, max_new_tokens, self.world.device, in_step=self.world.size > 1)
+            return self.generator.generate(prompts, max_new_tokens, self.world.device, synced=self.world.size > 1)
 
 
 def read_prompts(config: Config) -> list[str]:
@@ -95,7 +95,7 @@ def check_prompts(prompts: list[str], data: Prepared, tokenizer: Any, context: i
 def _encode(prompts: list[str], data: Prepared, tokenizer: Any) -> list[list[int]]:
     """Return the token ids of each prompt, rendered as a user's turn under the run's template."""
     prompter = Prompter(tokenizer, data.plain_text, data.system_prompt, data.chat_template_kwargs)
-    return [prompter.ids([{"role": "user", "content": prompt}]) for prompt in prompts]
+    return [prompter.encode([{"role": "user", "content": prompt}]) for prompt in prompts]
 
 
 def sample(prompts: list[str], data: Prepared, answerer: Answerer, max_new_tokens: int) -> str:

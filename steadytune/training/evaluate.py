@@ -16,9 +16,9 @@ from ..checkpoint import store
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..data.prepare import Prepared
-from ..data.read.tokens import IGNORED
+from ..data.read.tokens import IGNORE_INDEX
 from ..data.result_file import PREDICTION_FIELDS, ResultFile
-from ..data.tokenized import counted
+from ..data.tokenized import pluralize
 from ..distributed.world import World
 from ..engines.layout import choose_layout
 from ..errors import UserError
@@ -26,7 +26,7 @@ from ..model.generation import Answer, Generator
 from ..model.loading.load import stored_dtype
 from ..model.loading.quantized import check_quantization
 from ..model.objective import Objective
-from ..model.parameters import DTYPES, trained
+from ..model.parameters import DTYPES, trainable_parameters
 from ..model.prepare import prepare_model
 from ..resume.given_adapter import check_given_adapter, resolve_adapter
 from ..schedule import new_plan
@@ -92,7 +92,7 @@ class Predictions:
         return Tally(len(lines), exact, sum(answer.stopped for answer in predicted.values()), limit)
 
 
-def trained_with(folder: Path) -> dict[str, Any]:
+def saved_label_flags(folder: Path) -> dict[str, Any]:
     """Return the flags that decide the labels, as the run that exported the model in `folder` had them."""
     if store.is_ours(folder):
         raise UserError(f"{folder} is a checkpoint. Write its model first: steadytune checkpoint export {folder}")
@@ -105,11 +105,11 @@ def evaluate(config: Config, predictions: Predictions | None) -> Scores:
     with joined_process(config, builds_engine=True) as world:
         if predictions:
             world.on_rank_zero(lambda: predictions.file.check(config))
-        with world.together():
+        with world.fail_together():
             config = resolve_adapter(config)
         world.on_rank_zero(lambda: check_quantization(config))
         config = _with_stored_precision(config, world)
-        with world.together():
+        with world.fail_together():
             layout = choose_layout(config, world.size)
         config = fit_to_device(config, layout, world.device)
         inputs = read_inputs(config, Rows(), world, full_report=False, purpose="evaluation")
@@ -121,7 +121,7 @@ def evaluate(config: Config, predictions: Predictions | None) -> Scores:
         world.on_rank_zero(lambda: check_given_adapter(config, model.identity.model))
         logger.info("%-11s %s", "Path", model.mode)
         # Engines keep fp32 weights and optimizer state for whatever trains, and need at least one such parameter.
-        for parameter in sorted(trained(model.model).values(), key=torch.Tensor.numel)[1:]:
+        for parameter in sorted(trainable_parameters(model.model).values(), key=torch.Tensor.numel)[1:]:
             parameter.requires_grad_(False)
         objective = Objective(model.model, model.mode)
         plan = new_plan(config, len(data.train), world.size, {"global_batch": 1})
@@ -131,7 +131,7 @@ def evaluate(config: Config, predictions: Predictions | None) -> Scores:
             for batch in evaluation_batches(batcher, config, world):
                 for pack in batch.packs:
                     totals += engine.infer(partial(objective.score, pack.to(world.device)))
-            loss, correct = world.sum(totals).tolist()
+            loss, correct = world.all_reduce_sum(totals).tolist()
             answerer = Answerer(model.assets, objective, engine, world, config.per_device_eval_batch_size)
             tally = predictions.write(data, answerer) if predictions else None
         tokens = int(data.train.supervised.sum())
@@ -173,7 +173,7 @@ def _questions(data: Prepared) -> list[_Question]:
     last_of_row = {row: index for index, row in enumerate(examples.rows.tolist())}
     for index in last_of_row.values():
         row, ids, labels = examples[index]
-        start, end = examples.answer_starts[index], np.flatnonzero(labels != IGNORED)[-1] + 1
+        start, end = examples.answer_starts[index], np.flatnonzero(labels != IGNORE_INDEX)[-1] + 1
         questions.append(_Question(row, ids[:start], ids[start:end]))
     return questions
 
@@ -189,20 +189,20 @@ def _texts(questions: Sequence[_Question], data: Prepared, generator: Generator)
         if row not in by_row:
             continue
         start, ids = len(by_row[row].prompt), by_row[row].answer.tolist()
-        answer = source.of_tokens(start, start + len(generator.before_stop(ids))).strip()
-        texts[row] = _Texts(source.of_tokens(0, start), answer)
-        if generator.read(ids).text != answer:
+        answer = source.text_of_tokens(start, start + len(generator.before_stop(ids))).strip()
+        texts[row] = _Texts(source.text_of_tokens(0, start), answer)
+        if generator.decode_answer(ids).text != answer:
             changed.append(row)
     if changed:
         logger.warning(
             "The tokenizer does not decode %s back to the same text, so the model may be unable to match exactly. "
             'The first has "row": %d in the predictions.',
-            counted(len(changed), "answer"),
+            pluralize(len(changed), "answer"),
             changed[0],
         )
     for row in by_row.keys() - texts.keys():  # Rows of token ids.
         prompt = generator.tokenizer.decode(by_row[row].prompt.tolist(), clean_up_tokenization_spaces=False)
-        answer = generator.read(by_row[row].answer.tolist()).text
+        answer = generator.decode_answer(by_row[row].answer.tolist()).text
         texts[row] = _Texts(prompt, answer, intact="\N{REPLACEMENT CHARACTER}" not in answer)
     return texts
 

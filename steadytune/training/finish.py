@@ -14,8 +14,8 @@ from ..distributed.world import World
 from ..engines.interface import Engine
 from ..errors import RunError, one_line
 from ..export.card import RunFacts
-from ..export.from_engine import export_run, outputs_in_engine
-from ..export.probe import Probe
+from ..export.check_batch import CheckBatch
+from ..export.from_engine import export_run, run_in_engine
 from ..resume import output_folder
 from ..resume.kept import best_checkpoint
 from .hardware import PreparedEngine
@@ -34,8 +34,8 @@ def record_start_loss(
     """
     begins = state.step == 0 and (config.lora_weight_path or config.init_from_checkpoint)
     if begins or (corrected and state.first_probe_loss is not None):
-        probe = Probe.of(prepared.model.assets, data.train)
-        first = outputs_in_engine(probe, prepared.engine, world, config, prepared.objective)
+        batch = CheckBatch.of(prepared.model.assets, data.train)
+        first = run_in_engine(batch, prepared.engine, world, config, prepared.objective)
         state.first_probe_loss = float(first.outputs.losses.mean())
 
 
@@ -98,12 +98,12 @@ def _load_best_weights(state: RunState, saver: Saver) -> None:
     """Load the best evaluation's checkpoint into the engine, and record its step as the exported one."""
     engine, world = saver.prepared.engine, saver.world
     if folder := best_checkpoint(saver.config, state, saver.kept, world):
-        with world.together():
+        with world.fail_together():
             manifest = read_manifest(folder)
         state.exported_step = manifest.step
-        with world.together():
+        with world.fail_together():
             load_state(engine, SavedState(folder, manifest), ("weight",))
-        engine.restored(engine.counters())
+        engine.finish_restore(engine.counters())
     best, step = state.best(), state.exported_step
     if best and best.step != step:
         logger.info("The best evaluation, at step %d, has no good checkpoint. Step %d is exported.", best.step, step)

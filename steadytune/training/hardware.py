@@ -65,7 +65,7 @@ def prepare_engine(
     config, layout = memory.config, memory.layout
     objective = Objective(model.model, model.mode)
     recomputation = model.recomputation
-    if config.recomputes and not recomputation.blocks:
+    if config.checkpoints_activations and not recomputation.blocks:
         logger.warning("%s has no activation checkpointing, so it trains without.", type(objective.inner).__name__)
     recomputation.set(memory.choice.recomputed, memory.choice.tiled, memory.choice.offloaded)
     training = make_batcher(data.train, config.per_device_train_batch_size, data, model, world)
@@ -74,11 +74,11 @@ def prepare_engine(
         evaluation = make_batcher(data.eval, config.per_device_eval_batch_size, data, model, world)
 
     with ExitStack() as stack:
-        gauge = open_gauge(world.device, config.memory_limit) if config.fits else None
+        gauge = open_gauge(world.device, config.memory_limit) if config.auto_fits else None
         if gauge:
             stack.callback(gauge.close)
         elif config.memory_limit:
-            logger.info("--memory_limit has no effect %s.", "here" if config.fits else "with --auto_fit False")
+            logger.info("--memory_limit has no effect %s.", "here" if config.auto_fits else "with --auto_fit False")
         engine = stack.enter_context(closing(build_engine(objective, config, plan, world, layout)))
         record = {
             "layout": str(layout),
@@ -87,7 +87,7 @@ def prepare_engine(
             "per_device_batch": config.per_device_train_batch_size,
             "optimizer": layout.optimizer(config).name,
         }
-        fitter = Fitter(memory, world, engine, recomputation, gauge, record) if config.fits else None
+        fitter = Fitter(memory, world, engine, recomputation, gauge, record) if config.auto_fits else None
         if fitter:
             fitter.start(training, plan)
         replayed = _start_replaying(engine, memory, fitter, record)

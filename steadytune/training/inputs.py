@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from ..config import Config
 from ..config.declaration import is_jinja
-from ..data.prepare import Prepared, label_file, prepare
+from ..data.prepare import Prepared, label_dump_file, prepare
 from ..distributed.world import World
 from ..errors import UserError
 from ..model.architecture import context_length, read_architecture
 from ..model.build import Inputs
 from ..model.loading.tokenizer import load_tokenizer
 from ..model.lora.four_bit import require_bitsandbytes
-from ..report.console import colours
+from ..report.console import use_colour
 from ..report.data import describe_data
 from ..report.trackers import tracker_names
 from ..resume.candidates import data_settings
@@ -34,11 +34,11 @@ class Rows(NamedTuple):
 def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, purpose: str = "training") -> Inputs:
     """Read and check the model's config, the tokenizer, the data and the sample prompts. Every rank calls this."""
     if path := config.dump_labels:
-        world.on_rank_zero(lambda: label_file(path).check(config))
+        world.on_rank_zero(lambda: label_dump_file(path).check(config))
     settings = world.on_rank_zero(lambda: data_settings(config))
     day = world.broadcast(settings.day or date.today().isoformat())  # Ranks may start on either side of midnight.
     config = replace(config, data_seed=settings.seed)
-    with world.together():
+    with world.fail_together():
         _check_flags(config)
         prompts = read_prompts(config)
         architecture = read_architecture(config)
@@ -46,15 +46,15 @@ def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, pur
     context = context_length(architecture.config)
     arguments = (tokenizer, context, day, rows.train, rows.eval, purpose)
     # Rank 0 fills the cache with every core. The others then find it, or on another node fill their own.
-    with world.together():
+    with world.fail_together():
         if world.is_rank_zero:
             data = prepare(config, *arguments)
-            logger.info(describe_data(data, tokenizer, full=full_report, colour=colours()))
-    with world.together():
+            logger.info(describe_data(data, tokenizer, full=full_report, colour=use_colour()))
+    with world.fail_together():
         if not world.is_rank_zero:
             data = prepare(replace(config, overwrite_cache=False), *arguments)
-    fingerprints = world.gather(data.train.fingerprint)
-    with world.together():
+    fingerprints = world.all_gather(data.train.fingerprint)
+    with world.fail_together():
         if others := [str(rank) for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
             raise UserError(f"Rank {', '.join(others)} reads other data than rank 0. Give every node the same files.")
         _check_evaluation(config, data)

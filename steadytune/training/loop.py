@@ -46,12 +46,12 @@ class Listeners:
     want_stop: bool = False  # On this rank.
 
     def on_log(self, entry: Mapping[str, Any]) -> None:
-        self.trackers.entry(entry)
+        self.trackers.log_entry(entry)
         for callback in self.callbacks:
             self.want_stop |= bool(callback.on_log(dict(entry)))
 
     def on_evaluate(self, entry: Mapping[str, Any]) -> None:
-        self.trackers.entry(entry)
+        self.trackers.log_entry(entry)
         for callback in self.callbacks:
             self.want_stop |= bool(callback.on_evaluate(dict(entry)))
 
@@ -88,7 +88,7 @@ class Loop:
         with closing(progress):
             while state.step < total and not self._ends_early():
                 began = time.monotonic()
-                self._record(stepper.take(state.step, stepper.batch(state.step)), progress, began)
+                self._record(stepper.train_step(state.step, stepper.batch(state.step)), progress, began)
                 if state.step == first_step + 1:  # Not earlier, so that the memory which a step takes is known.
                     self.saver.prepare(state, time.monotonic() - began)
                 self._after_update()
@@ -96,7 +96,7 @@ class Loop:
         if state.step < total:
             self._finish_early()
         self.saver.wait()
-        self.saver.background.release_memory()
+        self.saver.staging.release_memory()
 
     def _finish_early(self) -> None:
         """Run the final evaluation and save, after stopping early."""
@@ -175,7 +175,7 @@ class Loop:
             for pack in batch.packs:
                 total += self.prepared.engine.infer(pack.to(device))
             self._stop_if_signalled()  # A resumed run makes up for the evaluation.
-        loss = self.world.sum(total).item() / int(batcher.examples.supervised.sum())
+        loss = self.world.all_reduce_sum(total).item() / int(batcher.examples.supervised.sum())
         logger.info("step %d/%d  eval_loss %.4f", self.state.step, self.state.plan.total_steps, loss)
         return loss
 
@@ -184,7 +184,7 @@ class Loop:
         if prompts := self.inputs.prompts:
             text = sample(prompts, self.inputs.data, self.prepared.answerer, self.config.sample_max_new_tokens)
             logger.info("Samples at step %d:\n%s", self.state.step, text)
-            self.listeners.trackers.text(self.state.step, text)
+            self.listeners.trackers.log_text(self.state.step, text)
 
     def _stop_if_signalled(self) -> None:
         """Save a checkpoint and raise `Stopped`, if any rank has received a signal to stop."""

@@ -22,8 +22,8 @@ from ..memory.choice import earlier_record, setting_of
 from ..memory.estimate import GB, checkpoint_bytes
 from ..memory.plan import MemoryPlan, Workload, find_machine, plan_memory
 from ..memory.sizes import ModelSizes, measure_model, sizes_of
-from ..model.architecture import Architecture, read_architecture, skeleton
-from ..model.build import Inputs, outline_model
+from ..model.architecture import Architecture, meta_device_model, read_architecture
+from ..model.build import Inputs, trainable_meta_model
 from ..model.checks.forward import expected_forward_mode
 from ..model.lora.targets import describe_targets
 from ..model.objective import ForwardMode
@@ -41,8 +41,8 @@ def plan_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world
     """Print the run's plan, raise if it cannot fit in memory or on the disk, and return its memory plan."""
     plan, step = start.state.plan, start.state.step
     machine, examples = find_machine(config, world), inputs.data.train
-    with world.together():
-        model = outline_model(config, inputs.architecture, inputs.tokenizer, start.continued)
+    with world.fail_together():
+        model = trainable_meta_model(config, inputs.architecture, inputs.tokenizer, start.continued)
         mode = _expected_mode(config, inputs.architecture, model, int(examples.lengths.max()), machine.device)
         sizes = sizes_of(model, config, mode)
         _check_fp8(config, sizes, world.device)
@@ -79,9 +79,9 @@ def has_only_a_config(config: Config) -> bool:
 def plan_from_config(config: Config, layout: Layout, world: World) -> None:
     """Print a memory plan from the model's config alone, taking every example to have the maximum length."""
     machine = find_machine(config, world)
-    with world.together():
+    with world.fail_together():
         architecture = read_architecture(config)
-        model = outline_model(config, architecture, None)
+        model = trainable_meta_model(config, architecture, None)
         workload = Workload.even(math.ceil(config.global_batch(layout.ranks) / layout.ranks), architecture.max_length)
         mode = _expected_mode(config, architecture, model, workload.longest, machine.device)
         memory = plan_memory(config, layout, sizes_of(model, config, mode), workload, machine)
@@ -97,7 +97,7 @@ def _expected_mode(config: Config, architecture: Architecture, model: Any, longe
     """Predict from the meta-device model which fast paths (packing, chunked loss, kernels) the run will take."""
     if not config.dry_run:  # Matching kernels takes time, and only a dry run shows them.
         config = replace(config, fused_kernels=False)
-    base = skeleton(architecture.config, config.trust_remote_code) if config.lora else model
+    base = meta_device_model(architecture.config, config.trust_remote_code) if config.lora else model
     return expected_forward_mode(base, config, longest, torch.device(device), model)
 
 

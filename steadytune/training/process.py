@@ -29,7 +29,7 @@ def joined_process(config: Config, builds_engine: bool) -> Iterator[World]:
         quiet_libraries(),
         _plain_errors(),
         join_world(config.use_cpu, config.ddp_timeout, needs_group=sharded) as world,
-        console(speaks=world.is_rank_zero),
+        console(is_rank_zero=world.is_rank_zero),
     ):
         yield world
 

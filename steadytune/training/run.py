@@ -21,12 +21,12 @@ from ..distributed.signals import StopRequest
 from ..distributed.world import World
 from ..engines.layout import Layout, choose_layout
 from ..errors import RefusedData, RunError, UserError
-from ..export.prechecks import try_export
+from ..export.prechecks import precheck_export
 from ..export.upload import check_upload, upload
 from ..file_names import RUN_CONFIG
 from ..model.architecture import Architecture
 from ..model.build import Inputs, base_name, continued_architecture
-from ..model.loading.quantized import flags_for_base
+from ..model.loading.quantized import flags_for_quantized_base
 from ..model.prepare import PreparedModel, prepare_model
 from ..report import console
 from ..report.progress import run_summary
@@ -34,9 +34,9 @@ from ..report.trackers import Trackers
 from ..resume import output_folder
 from ..resume.base_model import Base, find_base, load_without_base
 from ..resume.candidates import absolute, with_recorded_max_length
-from ..resume.finished import finished_despite, result_settings
+from ..resume.finished import finished_despite_refusal, result_settings
 from ..resume.given_adapter import resolve_adapter
-from ..resume.start import Start, announce, announce_changes, confirm_start, decide_start
+from ..resume.start import Start, confirm_start, decide_start, log_changes, log_start
 from . import finish, preflight
 from .callbacks import Callback
 from .hardware import fit_to_device, prepare_engine
@@ -52,10 +52,10 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
     """Train, resume or dry-run as `config` says, and return the log history. Every rank calls this."""
     as_given = config
     with joined_process(config, builds_engine=not config.dry_run) as world, ExitStack() as stack:
-        with world.together():
+        with world.fail_together():
             if not (config.output_dir or config.dry_run):
                 raise UserError("--output_dir is required.")
-            config = with_recorded_max_length(flags_for_base(resolve_adapter(config)))
+            config = with_recorded_max_length(flags_for_quantized_base(resolve_adapter(config)))
             settings = result_settings(config)  # Before the device can change the precision, as in a dry run.
             layout = choose_layout(config, config.plan_gpus or world.size)
             check_backend(layout, world)
@@ -72,16 +72,18 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
         try:
             inputs = read_inputs(reading, rows or Rows(), world, full_report=config.dry_run)
         except RefusedData as refusal:
-            finished = world.on_rank_zero(partial(finished_despite, refusal, config, reading, settings, layout.ranks))
+            finished = world.on_rank_zero(
+                partial(finished_despite_refusal, refusal, config, reading, settings, layout.ranks)
+            )
             if finished is None:
                 raise
-            announce(Start(finished, finished=True), config)
+            log_start(Start(finished, finished=True), config)
             return [] if config.dry_run else _finish(finished, config, own_uploads, world)
         start = decide_start(config, settings, layout, inputs, world)
-        if not start.must_match:  # A run that has begun goes on.
-            world.on_rank_zero(lambda: try_export(config, inputs.architecture, inputs.tokenizer, inputs.data))
+        if not start.saved_identity:  # A run that has begun goes on.
+            world.on_rank_zero(lambda: precheck_export(config, inputs.architecture, inputs.tokenizer, inputs.data))
         if config.dry_run:
-            announce(start, config)
+            log_start(start, config)
             if path := config.dump_labels:
                 world.on_rank_zero(lambda: dump_labels(inputs.data.train, path))
             if not start.finished:
@@ -120,7 +122,7 @@ class _Run:
         may_differ = name != self.start.state.identity.model.name or Path(name).is_dir()  # A Hub name is pinned.
         if may_differ and not self.base.full_run:
             self._load_model()  # Only its weights can tell whether the base is the same.
-        announce(self.start, self.config)
+        log_start(self.start, self.config)
         return self.start.state
 
     def train(self) -> RunState:
@@ -128,18 +130,18 @@ class _Run:
         config, start, world = self.config, self.start, self.world
         memory = preflight.plan_run(config, self.layout, self.inputs, start, world)
         model = self._load_model()
-        announce(start, config)
+        log_start(start, config)
         state = self._first_state(model)
         out = Destination(Path(config.output_dir), state.run_id)
         with (
             StopRequest(world) as stop,  # Not earlier, so that a download can still be interrupted.
             prepare_engine(model, self.inputs.data, state.plan, memory, world) as prepared,
         ):
-            announce_changes(start, prepared.record)
+            log_changes(start, prepared.record)
             if start.reader is not None:
-                with world.together():
+                with world.fail_together():
                     load_state(prepared.engine, start.reader, start.kinds)
-                prepared.engine.restored(start.counters)
+                prepared.engine.finish_restore(start.counters)
             finish.record_start_loss(config, state, prepared, self.inputs.data, world, start.corrected)
             world.on_rank_zero(lambda: self._take_over(out, state))
             with Trackers(config, state, world.is_rank_zero) as trackers, self._keeping_log_on_error(state, out):
@@ -193,7 +195,7 @@ class _Run:
 
     def _confirmed(self, model: PreparedModel) -> PreparedModel:
         """Return `model`, after checking on every rank that it is the model of the run that is being resumed."""
-        with self.world.together():
+        with self.world.fail_together():
             confirm_start(self.start, self.config, model.identity)
         return model
 
@@ -218,7 +220,7 @@ class _Run:
         record = self.start.record
         assert record is not None
         output_folder.take_over(out.path, record, state.step, self.start.damaged)
-        console.start_in(out.path)
+        console.start_log_file(out.path)
         with out.publishing(advice="") as draft:
             (draft / RUN_CONFIG).write_text(config_as_yaml(self.as_given), encoding="utf-8")
 

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _SHARE_OF_FREE_MEMORY = 0.7  # That the copy may take. The run's own use still moves, and the writes need cache.
 
 
-class Background:
+class StagingBuffer:
     """The copy of the state in host memory that background saves write from. Every rank makes the same calls."""
 
     def __init__(self, config: Config, world: World, thread: ThreadPoolExecutor) -> None:
@@ -55,7 +55,7 @@ class Background:
             return "a copy of the state would not stay under --memory_limit"
         if self._config.lean_optimizer and self._world.device.type == "cpu":
             return f"on a CPU, a copy of the state would take the memory that --optim {self._config.optim} saves"
-        ranks = self._world.gather((socket.gethostname(), needed, host_memory.available_bytes()))
+        ranks = self._world.all_gather((socket.gethostname(), needed, host_memory.available_bytes()))
         for host in dict.fromkeys(host for host, _, _ in ranks):
             total = sum(size for name, size, _ in ranks if name == host)
             free = min(available for name, _, available in ranks if name == host)
@@ -105,7 +105,7 @@ class Saver:
     _pending: Future[Path] | None = None  # The background save under way.
 
     def __post_init__(self) -> None:
-        self.background = Background(self.config, self.world, self.thread)
+        self.staging = StagingBuffer(self.config, self.world, self.thread)
 
     def save(self, state: RunState, wait: bool, timed: bool = False) -> None:
         """Save a checkpoint of this step, unless it has one: in the background, or with `wait` before returning.
@@ -123,11 +123,11 @@ class Saver:
             self.kept.timed.add(state.step)
         state.best_checkpoint = self.kept.path_of_best(state)
         slices = owned_state(engine)
-        if wait or not self.background.has_room_for(slices):
+        if wait or not self.staging.has_room_for(slices):
             snapshot = Snapshot(state, engine.counters(), slices, record)
             self.on_saved(state.step, self._write(snapshot, began, None, self.world))
         else:
-            snapshot = Snapshot(copy.deepcopy(state), engine.counters(), self.background.copy(slices), record)
+            snapshot = Snapshot(copy.deepcopy(state), engine.counters(), self.staging.copy(slices), record)
             self._pending = self.thread.submit(self._write, snapshot, began, time.monotonic() - began, self.writers)
         self.saved_at = time.monotonic()
 
@@ -157,8 +157,8 @@ class Saver:
         if not (scheduled or self._overdue(step_seconds * (plan.total_steps - state.step))):
             return
         slices = owned_state(self.prepared.engine)
-        if self.background.has_room_for(slices):
-            self.background.reserve(slices)
+        if self.staging.has_room_for(slices):
+            self.staging.reserve(slices)
 
     def check(self) -> None:
         """Finish the background save if it has ended on every rank, so that all raise its error at the same step."""
@@ -176,7 +176,7 @@ class Saver:
         folder = write_checkpoint(self.out.path, snapshot, self.prepared.model, world)
         pause = "" if paused is None else f", of which training waited {paused:.1f} s"
         logger.info("Saved %s in %.1f s%s.", folder, time.monotonic() - began, pause)
-        with world.together(), files.writing(self.out.path):
+        with world.fail_together(), files.writing(self.out.path):
             if world.is_rank_zero:
                 with self.out.publishing(advice="The checkpoints are intact.") as draft:
                     snapshot.state.write(draft)

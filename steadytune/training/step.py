@@ -52,7 +52,7 @@ class Stepper:
             self._cached = step, batcher.balancer, batcher.batch(indices)
         return self._cached[2]
 
-    def take(self, step: int, batch: Batch) -> StepResult:
+    def train_step(self, step: int, batch: Batch) -> StepResult:
         """Run one training step on `batch`. Under --auto_fit, redo it with less memory if it runs out."""
         if not self.fitter:
             return self._update(step, batch, self._backward(step, batch))
@@ -99,7 +99,7 @@ class Stepper:
         else:
             what, packs = "loss", [pack for pack, loss in zip(batch.packs, losses, strict=True) if not loss.isfinite()]
         own_rows = [row for pack in packs for row in pack.rows]
-        rows = sorted({row for each in self.world.gather(own_rows) for row in each})
+        rows = sorted({row for each in self.world.all_gather(own_rows) for row in each})
         listed = ", ".join(map(str, rows[:_ROWS_SHOWN]))
         if len(rows) > _ROWS_SHOWN:
             listed += f" and {len(rows) - _ROWS_SHOWN} more"

@@ -27,7 +27,9 @@ def builds(monkeypatch, tmp_path):
     """Has an item for each time that data was tokenized, into an empty cache."""
     calls = []
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(tokenized, "build", lambda *args: calls.append(args) or encode_files.build(*args))
+    monkeypatch.setattr(
+        tokenized, "encode_to_file", lambda *args: calls.append(args) or encode_files.encode_to_file(*args)
+    )
     return calls
 
 
@@ -179,13 +181,13 @@ def test_a_file_rewritten_while_it_is_tokenized_is_not_stored(monkeypatch, token
 
     def build_from_another_version(*args):
         write_rows(path, [chat("q", "new")])
-        summary = encode_files.build(*args)
+        summary = encode_files.encode_to_file(*args)
         if restored:
             write_rows(path, [chat("q", "old")])
         return summary
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"rows.jsonl changed while it was read"):
-        patch.setattr(tokenized, "build", build_from_another_version)
+        patch.setattr(tokenized, "encode_to_file", build_from_another_version)
         prepare_files(tokenizer, path)
     (example,) = prepare_files(tokenizer, write_rows(path, [chat("q", "old")])).train
     assert learned(tokenizer, example) == [" old</s>"]

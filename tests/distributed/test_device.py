@@ -147,6 +147,6 @@ def test_cuda_starts_with_expandable_segments_unless_the_user_has_set_the_alloca
     ],
 )
 def test_a_gpu_library_that_runs_out_of_memory_is_not_blamed_on_the_host(config, monkeypatch, error):
-    monkeypatch.setattr(Stepper, "take", raises(error))
+    monkeypatch.setattr(Stepper, "train_step", raises(error))
     with pytest.raises(RunError, match="Out of GPU memory"):
         steadytune.train(config)

@@ -32,7 +32,7 @@ def _share(path):
         assert shared["by"] == world.broadcast(os.getpid())
         assert shared["written"].tolist() == [9, 2, 3, 4] and shared["empty"].shape == (0,)
         shared["table"][0, 1] = 10 + world.rank
-        world.gather("written")
+        world.all_gather("written")
         assert shared["column"].tolist() == [10 + world.rank, 4], "a view follows its own rank's writes, and no other's"
 
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))

@@ -147,8 +147,10 @@ def test_a_wrong_4_bit_product_is_named(tmp_path, monkeypatch):
 
 
 def test_a_resume_that_loses_adams_step_is_named(tmp_path, monkeypatch, one_engine):
-    restored = TorchEngine.restored
-    monkeypatch.setattr(TorchEngine, "restored", lambda engine, saved: restored(engine, saved._replace(adam_step=0)))
+    restored = TorchEngine.finish_restore
+    monkeypatch.setattr(
+        TorchEngine, "finish_restore", lambda engine, saved: restored(engine, saved._replace(adam_step=0))
+    )
     [(name, failure)] = doctor(tmp_path, "--only", "engines").failures.items()
     assert name == "Resume: one device to one device" and "in fp32 the loss at step 4 is" in failure["detail"]
 
@@ -225,7 +227,7 @@ def test_a_rank_that_hangs_inside_an_engine_is_named(tmp_path):
 from steadytune.cli import main
 from steadytune.training.step import Stepper
 if os.environ["RANK"] == "1":
-    Stepper.take = lambda *_: time.sleep(600)
+    Stepper.train_step = lambda *_: time.sleep(600)
 exit(main("doctor --use_cpu --only engines --timeout 20 --output_dir {tmp_path} --json {tmp_path}/report".split()))"""
     ranks = [
         subprocess.Popen([sys.executable, "-c", code], env=os.environ | own, stderr=subprocess.PIPE, text=True)

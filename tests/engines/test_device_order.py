@@ -41,9 +41,9 @@ def _calls_of_a_resume(config):
 
     note(CPU_Accelerator, "synchronize")
     note(Zero3, "_reassign_or_swap_out_partitioned_parameters")
-    note(ZeroEngine, "restored")
+    note(ZeroEngine, "finish_restore")
     steadytune.train(config)
-    return calls[: calls.index("restored")]
+    return calls[: calls.index("finish_restore")]
 
 
 def test_zero3_waits_for_restored_weights_before_it_gathers_them(config, tmp_path):

@@ -24,7 +24,7 @@ UNITS = 3  # Two blocks, and the rest of the model.
 def _on_two_nodes(config, choice):
     os.environ.update(LOCAL_WORLD_SIZE="2", LOCAL_RANK=str(int(os.environ["RANK"]) % 2))
     dist.init_process_group("gloo")
-    take, seen = Stepper.take, {}
+    take, seen = Stepper.train_step, {}
 
     def watched(self, step, batch):
         if step:
@@ -41,7 +41,7 @@ def _on_two_nodes(config, choice):
         )
         return result
 
-    Stepper.take = watched
+    Stepper.train_step = watched
     with choosing(choice):
         unbroken = steadytune.train(config)
         folder = Path(f"{config.output_dir}-resumed")

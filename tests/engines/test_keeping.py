@@ -112,7 +112,7 @@ def test_every_variant_leaves_the_curve_as_it_is(config, tmp_path):
 
 
 def _collectives_of_the_last_step(runs):
-    take, counts = Stepper.take, []
+    take, counts = Stepper.train_step, []
 
     def counted(self, step, batch):
         if step < self.plan.total_steps - 1:  # ZeRO-3 spends its first micro-batches on learning the layers' order.
@@ -125,7 +125,7 @@ def _collectives_of_the_last_step(runs):
         )
         return result
 
-    Stepper.take = counted
+    Stepper.train_step = counted
     _train_choosing(runs)
     return counts
 

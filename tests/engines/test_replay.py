@@ -118,7 +118,7 @@ def test_a_step_that_is_traced_once_gives_other_packs_their_own_results(
 def test_a_resume_is_bit_exact_and_keeps_the_recorded_choice(config, tmp_path, monkeypatch, traces):
     config = replace(config, share_prefixes=False, **SAVING)
     steadytune.train(config)
-    monkeypatch.setattr(plan, "_replay_size_beside_flags", lambda _: 0)  # As if less memory were free now.
+    monkeypatch.setattr(plan, "_graph_size_without_fit", lambda _: 0)  # As if less memory were free now.
     resumed, replayed = stopped_at(config, 1, tmp_path / "resumed"), traces.replayed
     steadytune.train(resumed)
     assert traces.replayed > replayed + 1
@@ -128,7 +128,7 @@ def test_a_resume_is_bit_exact_and_keeps_the_recorded_choice(config, tmp_path, m
 
 def test_a_pack_past_the_chosen_size_is_neither_padded_nor_replayed(config, monkeypatch, traces):
     forward, sizes = Objective.forward, {False: [], True: []}
-    monkeypatch.setattr(plan, "_replay_size_beside_flags", lambda _: 128)
+    monkeypatch.setattr(plan, "_graph_size_without_fit", lambda _: 128)
 
     def noting(objective, pack, *others):
         if objective.training:

@@ -17,7 +17,7 @@ def test_chat_expands_home_and_keeps_escape_sequences_off_the_terminal(config, t
     steadytune.train(replace(config, max_steps=1, use_lora=True, use_special_tokens=True))
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr("sys.stdin", io.StringIO("Who are you?\n"))
-    monkeypatch.setattr(Generator, "read", lambda *_: Answer("I am\n\x1b]0;title\x07 Steady", True))
+    monkeypatch.setattr(Generator, "decode_answer", lambda *_: Answer("I am\n\x1b]0;title\x07 Steady", True))
     capsys.readouterr()
     assert main(["chat", "~/out", "--max_new_tokens", "2"]) == 0
     assert capsys.readouterr().out == "I am\n\\x1b]0;title\\x07 Steady\n"
@@ -47,7 +47,7 @@ def prompts(monkeypatch):
 def test_samples_and_the_chat_are_prompted_as_the_rows_were(config, tmp_path, monkeypatch, prompts):
     tokenizer = byte_level_tokenizer(TAGS, chat_template=SWITCHED)
     rows = write_rows(tmp_path / "rows.jsonl", [chat(question, "b", system="Be brief.") for question in "acd"])
-    monkeypatch.setattr(Generator, "read", lambda *_: Answer("<think>Hm.</think> Yes.", True))
+    monkeypatch.setattr(Generator, "decode_answer", lambda *_: Answer("<think>Hm.</think> Yes.", True))
     flags = {"sample_prompts": "hi", "sample_max_new_tokens": 1, "chat_template_kwargs": {"tone": "dry"}}
     model = write_model(tmp_path / "model", tokenizer=tokenizer)
     steadytune.train(
@@ -72,7 +72,7 @@ def test_samples_and_the_chat_are_prompted_as_the_rows_were(config, tmp_path, mo
 def test_an_earlier_answer_goes_back_as_chatml_taught_it(config, tmp_path, monkeypatch, prompts, answer):
     model = write_model(tmp_path / "model", tokenizer=byte_level_tokenizer(TAGS))
     steadytune.train(replace(config, model_name_or_path=model, max_steps=1, template="chatml"))
-    monkeypatch.setattr(Generator, "read", lambda *_: Answer(answer, True))
+    monkeypatch.setattr(Generator, "decode_answer", lambda *_: Answer(answer, True))
     monkeypatch.setattr("sys.stdin", io.StringIO("hi\nhi\n"))
     assert main(["chat", str(config.output_dir), "--max_new_tokens", "1"]) == 0
     assert prompts[1].startswith(f"{prompts[0]}{answer}<|im_end|>")

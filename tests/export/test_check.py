@@ -17,10 +17,10 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 import steadytune
 from steadytune import RunError, UserError
 from steadytune.cli import main
-from steadytune.export import check, exporter, probe
+from steadytune.export import check, check_batch, exporter
 from steadytune.export.adapter import AdaptedModel
 from steadytune.export.check import Checker, StagedExport
-from steadytune.export.probe import CPU, ModelRunner, Probe, Reference
+from steadytune.export.check_batch import CPU, CheckBatch, ModelRunner, Reference
 from steadytune.export.rounding import find_mismatch
 from steadytune.model.assets import ModelAssets
 from steadytune.model.loading import fingerprint
@@ -32,7 +32,7 @@ from tests.support.runs import tiny_model, write_model
 from tests.support.tokenizers import byte_level_tokenizer
 
 SAVING = {"max_steps": 2, "save_strategy": "steps", "save_steps": 2}
-SENTENCE = Probe(PROBE, torch.full_like(PROBE, -100), PROBE.shape[1])
+SENTENCE = CheckBatch(PROBE, torch.full_like(PROBE, -100), PROBE.shape[1])
 
 
 def check_on(device, model, expected, load=None):
@@ -103,7 +103,7 @@ def test_an_export_that_would_tokenize_differently_is_refused_at_the_start(confi
     with pytest.raises(UserError, match=r"split text differently.*--tokenizer_name"):
         steadytune.train(replace(config, dry_run=True))
 
-    monkeypatch.setattr(run, "try_export", lambda *_: None)  # As for a run that has begun already.
+    monkeypatch.setattr(run, "precheck_export", lambda *_: None)  # As for a run that has begun already.
     with pytest.raises(RunError, match="its tokenizer splits text differently"):
         steadytune.train(config)
     out = Path(config.output_dir)
@@ -212,7 +212,7 @@ def test_the_base_is_hashed_again_only_to_explain_a_failure(config, tmp_path, mo
 
 @pytest.mark.parametrize("on_the_device", ["passes", "differs", "runs out of memory"])
 def test_the_check_tries_the_runs_device_first_and_only_the_cpu_fails_an_export(monkeypatch, on_the_device):
-    model, compute_logits, devices = tiny_model(vocab_size=640), probe.compute_logits, []
+    model, compute_logits, devices = tiny_model(vocab_size=640), check_batch.compute_logits, []
     expected = Reference(ModelRunner(model, SENTENCE).run(), exact=True, on_cpu=False)
 
     def with_a_gpu(model, ids, overrides, dtype, device):
@@ -223,7 +223,7 @@ def test_the_check_tries_the_runs_device_first_and_only_the_cpu_fails_an_export(
             -1 if device.type == "cuda" and on_the_device == "differs" else 1
         )
 
-    monkeypatch.setattr(probe, "compute_logits", with_a_gpu)
+    monkeypatch.setattr(check_batch, "compute_logits", with_a_gpu)
     check_on("cuda", model, expected)
     assert devices[0] == "cuda" and ("cpu" in devices) == (on_the_device != "passes")
     model.lm_head.weight.data[-1] *= -1
@@ -244,13 +244,13 @@ def test_the_check_calls_no_recurrent_library(tmp_path, monkeypatch, adapted):
         raise AssertionError("The library's kernel was called.")
 
     monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", kernel)
-    torch.testing.assert_close(probe.compute_logits(model, ids, {}), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(check_batch.compute_logits(model, ids, {}), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_check_computes_in_fp32_and_upcasts_no_weight_for_good():
     model = tiny_model(tie_word_embeddings=True, vocab_size=640).bfloat16()
     addresses = [parameter.data_ptr() for parameter in model.parameters()]
-    logits = probe.compute_logits(model, PROBE, {})
+    logits = check_batch.compute_logits(model, PROBE, {})
     assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
     assert model.dtype == torch.bfloat16
     torch.testing.assert_close(logits, model.float()(PROBE).logits)
@@ -258,7 +258,7 @@ def test_the_check_computes_in_fp32_and_upcasts_no_weight_for_good():
 
 def test_every_tensor_is_copied_to_the_device_and_stays_on_the_host():
     model, meta = tiny_model(vocab_size=640).bfloat16(), torch.device("meta")
-    with probe._OneWeightAtATime(model, {}, torch.float32, meta):
+    with check_batch._OneWeightAtATime(model, {}, torch.float32, meta):
         logits = model(input_ids=PROBE.to(meta)).logits
         assert model.model.rotary_emb.inv_freq.clone().is_meta
     assert (logits.device, logits.dtype) == (meta, torch.float32)

@@ -151,10 +151,10 @@ def test_a_checkpoint_that_states_a_stretch_twice_resumes_and_exports(config, tm
         settings.max_position_embeddings *= 3
         return stretched
 
-    stretch, base = architecture._stretch, write_model(tmp_path / "base", max_position_embeddings=40)
+    stretch, base = architecture._enable_rope_scaling, write_model(tmp_path / "base", max_position_embeddings=40)
     config = replace(config, model_name_or_path=base, **SAVING | {"save_steps": 1})
     with monkeypatch.context() as patch:
-        patch.setattr(architecture, "_stretch", as_released)
+        patch.setattr(architecture, "_enable_rope_scaling", as_released)
         history = steadytune.train(config)
     checkpoint = tmp_path / "out" / "checkpoint-1"
     manifest = read_manifest(checkpoint)

@@ -33,7 +33,7 @@ def saved_choice(config, step):
 
 
 def test_with_room_a_step_is_one_micro_batch_and_nothing_runs_twice(config, monkeypatch, capsys):
-    take, shapes = Stepper.take, []
+    take, shapes = Stepper.train_step, []
 
     def watched(self, step, batch):
         calls = []
@@ -42,7 +42,7 @@ def test_with_room_a_step_is_one_micro_batch_and_nothing_runs_twice(config, monk
         shapes.append((len(batch.packs), len(calls)))
         return result
 
-    monkeypatch.setattr(Stepper, "take", watched)
+    monkeypatch.setattr(Stepper, "train_step", watched)
     config = replace(config, gradient_checkpointing=True, auto_fit=True, memory_limit=ROOMY)
     assert_follows(steadytune.train(config), oracle.train(config), config)
     assert shapes == [(1, 1)] * 6
@@ -132,21 +132,21 @@ def test_a_probe_that_fails_or_makes_no_sense_leaves_it_to_the_estimate(config, 
 
 def test_what_the_estimate_misses_is_refused_by_the_probes_before_step_1(config, monkeypatch):
     monkeypatch.setattr(HostGauge, "peak", lambda _: int(2 * ROOMY * 1e9))
-    monkeypatch.setattr(Stepper, "take", lambda *_: pytest.fail("a step was taken"))
+    monkeypatch.setattr(Stepper, "train_step", lambda *_: pytest.fail("a step was taken"))
     with pytest.raises(UserError, match=r"will not fit 1,000.0 GB: each rank needs about 2,000.0 GB"):
         steadytune.train(replace(config, memory_limit=ROOMY))
 
 
 def _train_with_100_mb_to_spare(warm_up, config):
     steadytune.train(warm_up)  # Loads the libraries.
-    limit, take, peaks = psutil.Process().memory_info().rss + 100e6 + 50e6, Stepper.take, []  # And the margin.
+    limit, take, peaks = psutil.Process().memory_info().rss + 100e6 + 50e6, Stepper.train_step, []  # And the margin.
 
     def watched(self, step, batch):
         result = take(self, step, batch)
         peaks.append(self.fitter.gauge.peak() / limit)
         return result
 
-    Stepper.take = watched
+    Stepper.train_step = watched
     return steadytune.train(replace(config, memory_limit=limit / 1e9)), peaks
 
 
@@ -162,7 +162,7 @@ def test_a_row_that_needs_tiles_gets_them_and_stays_under_a_real_limit(config, t
 
 
 def test_a_step_that_passes_the_limit_makes_the_next_ones_smaller(config, monkeypatch, capsys):
-    take = Stepper.take
+    take = Stepper.train_step
 
     def swelling(self, step, batch):
         with monkeypatch.context() as patch:
@@ -170,7 +170,7 @@ def test_a_step_that_passes_the_limit_makes_the_next_ones_smaller(config, monkey
                 patch.setattr(HostGauge, "peak", lambda _: int(2 * ROOMY * 1e9))
             return take(self, step, batch)
 
-    monkeypatch.setattr(Stepper, "take", swelling)
+    monkeypatch.setattr(Stepper, "train_step", swelling)
     config = replace(config, memory_limit=ROOMY, **SAVING)
     assert_follows(steadytune.train(config), oracle.train(config), config)
     assert saved_choice(config, 6) == saved_choice(config, 2)

@@ -150,7 +150,7 @@ def test_tokens_that_are_accepted_are_decoded_as_written(barely, tmp_path, kind,
 def test_a_run_that_has_begun_with_a_garbled_token_goes_on(config, tmp_path, monkeypatch):
     config = replace(config, add_tokens=("crème",), max_steps=2, save_strategy="steps", save_steps=1)
     with monkeypatch.context() as as_in_earlier_releases:
-        as_in_earlier_releases.setattr("steadytune.training.run.try_export", lambda *arguments: None)
+        as_in_earlier_releases.setattr("steadytune.training.run.precheck_export", lambda *arguments: None)
         history = steadytune.train(config)
     assert column(steadytune.train(stopped_at(config, 1, tmp_path / "resumed"))) == column(history)
 

@@ -67,6 +67,6 @@ def test_deepspeeds_warning_of_a_full_gpu_is_shown():
 
 
 def test_a_console_inside_another_prints_each_line_once(capsys):
-    with console(speaks=True), console(speaks=True):
+    with console(is_rank_zero=True), console(is_rank_zero=True):
         logging.getLogger("steadytune.any").info("once")
     assert capsys.readouterr().out == "once\n"

@@ -46,13 +46,13 @@ def stop(run, capsys, *flags):
 
 
 def killed_after(step, run, *flags):
-    def take(stepper, index, batch, take=Stepper.take):
+    def take(stepper, index, batch, take=Stepper.train_step):
         if index == step:
             raise Killed
         return take(stepper, index, batch)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Stepper, "take", take)
+        patch.setattr(Stepper, "train_step", take)
         train(run, *flags)
 
 

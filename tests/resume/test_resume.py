@@ -207,7 +207,7 @@ def test_a_crash_in_the_export_loses_nothing(saved, monkeypatch):
     path = Path(saved.output_dir, "model.safetensors")
     before = path.read_bytes()
     path.unlink()
-    monkeypatch.setattr(Stepper, "take", lambda *_: pytest.fail("A step was trained again."))
+    monkeypatch.setattr(Stepper, "train_step", lambda *_: pytest.fail("A step was trained again."))
     assert len(steadytune.train(saved)) == 6 and path.read_bytes() == before
 
 

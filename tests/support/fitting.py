@@ -30,7 +30,7 @@ def choosing(choice):
 @contextmanager
 def out_of_memory(where, step, rank=0, times=1):
     """In the last micro-batch of update `step`, from 0, inside the "forward" or "backward" pass of the first block."""
-    take, forward = Stepper.take, Objective.forward
+    take, forward = Stepper.train_step, Objective.forward
     now = {"step": None, "last": None, "left": times}
 
     def fail(*_):
@@ -55,7 +55,7 @@ def out_of_memory(where, step, rank=0, times=1):
             return forward(self, work, *others)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Stepper, "take", noting)
+        patch.setattr(Stepper, "train_step", noting)
         patch.setattr(Objective, "forward", failing)
         yield
 

@@ -50,7 +50,7 @@ class Traces:
     """Like a graph, a trace repeats the operations that it saw, with every Python value as it was then."""
 
     recorded = replayed = 0
-    forbidding_waits = _NoWaits
+    forbidding_syncs = _NoWaits
 
     def run(self, run, pack):
         return run(pack)
@@ -83,5 +83,5 @@ def replay_on_cpu(patch):
         "_can_replay",
         lambda sizes, *given: can_replay(replace(sizes, replayable=True), *given[:2], "cuda"),
     )
-    patch.setattr(plan, "_replay_size_beside_flags", lambda made: made.costs.most_replayed)
+    patch.setattr(plan, "_graph_size_without_fit", lambda made: made.costs.most_replayed)
     return Traces

@@ -99,7 +99,7 @@ def _train_each(configs, sharded):
     dist.init_process_group("gloo")
     with pytest.MonkeyPatch.context() as patch:
         if sharded:
-            patch.setattr(Stepper, "take", partialmethod(_take_if_sharded, Stepper.take))
+            patch.setattr(Stepper, "train_step", partialmethod(_take_if_sharded, Stepper.train_step))
         return [steadytune.train(config) for config in configs]
 
 

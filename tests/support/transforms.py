@@ -5,7 +5,7 @@ import torch
 from steadytune.engines.replicated import GradientBuckets
 from steadytune.model.kernels import fused
 from steadytune.model.objective import ForwardMode, Objective
-from steadytune.model.parameters import make_resident, trained
+from steadytune.model.parameters import make_resident, trainable_parameters
 from steadytune.model.transform import replace_forwards
 
 CPU = torch.device("cpu")
@@ -27,6 +27,6 @@ def objective_of(model, mode):
 
 def sum_in_place(model):
     """Give the parameters the fp32 sums that they have on one device."""
-    GradientBuckets(trained(model).values(), ranks=1)
+    GradientBuckets(trainable_parameters(model).values(), ranks=1)
     for parameter in model.parameters():
         make_resident(parameter)

@@ -108,14 +108,14 @@ def test_the_limit_removes_only_our_checkpoints_and_only_after_the_commit(killed
 
 def _with_fault(config, fault, rank):
     """The exit status, with `fault` striking one rank during the third update."""
-    update = Stepper.take
+    update = Stepper.train_step
 
     def faulty(self, step, *others):
         if step == 2 and self.world.rank == rank:
             fault()
         return update(self, step, *others)
 
-    Stepper.take = faulty
+    Stepper.train_step = faulty
     with open(f"{config.output_dir}-{os.environ['RANK']}.log", "w") as log:
         os.dup2(log.fileno(), 2)
         return train_command(arguments(config))

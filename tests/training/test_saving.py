@@ -37,7 +37,7 @@ def listing(config):
 
 def after_step(monkeypatch, actions):
     """`actions` maps a count of finished updates to a function of the engine."""
-    take = Stepper.take
+    take = Stepper.train_step
 
     def watched(self, step, *others):
         result = take(self, step, *others)
@@ -45,7 +45,7 @@ def after_step(monkeypatch, actions):
             actions[step + 1](self.engine)
         return result
 
-    monkeypatch.setattr(Stepper, "take", watched)
+    monkeypatch.setattr(Stepper, "train_step", watched)
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from ...file_names import ADAPTER_FORMATS, MODEL_FORMATS, index_of
+from ...file_names import ADAPTER_FORMATS, MODEL_FORMATS, index_name
 from ...standalone.reshard import Sharded, Unreadable, ZeroFiles, cut, load_dict
 from ...state import Kind
-from ..model_files import shards_of
+from ..model_files import listed_shards
 
 # FSDP's own file is first because it has the fp32 weights under the names that its optimizer file uses.
 _FILES = ("pytorch_model_fsdp.bin", *MODEL_FORMATS, *ADAPTER_FORMATS)
@@ -97,10 +97,10 @@ def _shard_paths(folder: Path, name: str) -> list[Path]:
     """Return the weights file `name`, or else the shards that its index lists. Empty if there is neither."""
     if (folder / name).is_file():
         return [folder / name]
-    index = folder / index_of(name)
+    index = folder / index_name(name)
     if not index.is_file():
         return []
-    shards = shards_of(index)
+    shards = listed_shards(index)
     if not shards:
         raise Unreadable(f"{index.name} is damaged")
     return [folder / file for file in sorted(shards)]

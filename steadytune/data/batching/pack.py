@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ..examples import Example
-from ..read.tokens import IGNORED
+from ..read.tokens import IGNORE_INDEX
 from .plan import MIN_SHARED_FRACTION
 
 _MIN_SEGMENTS = 8  # That a padded pack has room for. Attention launches its work for the empty ones too.
@@ -56,7 +56,7 @@ class Pack:
 
 def needed_tokens(example: Example) -> np.ndarray:
     """Return an example's tokens before its last supervised one. The rest predict nothing that has loss."""
-    supervised = np.flatnonzero(example.labels[1:] != IGNORED)
+    supervised = np.flatnonzero(example.labels[1:] != IGNORE_INDEX)
     return example.input_ids[: supervised[-1] + 1 if len(supervised) else 1]
 
 
@@ -101,7 +101,7 @@ def make_pack(examples: Sequence[Example], share: bool) -> Pack:
             ids.append(tokens[shared:])
             positions.append(np.arange(shared, len(tokens)))
             key_indices.append(places)
-        predicting = np.flatnonzero(example.labels[1:] != IGNORED)
+        predicting = np.flatnonzero(example.labels[1:] != IGNORE_INDEX)
         # A place and its target go in the halves of one integer, so that `np.unique` can count equal predictions.
         predictions.append(places[predicting] << 32 | example.labels[predicting + 1])
     distinct, counts = np.unique(np.concatenate(predictions), return_counts=True)

@@ -64,7 +64,7 @@ class RankBalancer:
 
     def micro_batches(self, lengths: np.ndarray, shared: np.ndarray, rank: int) -> list[np.ndarray]:
         """Return the examples of each of `rank`'s micro-batches. All ranks get equally many, and some may be empty."""
-        indices, lengths, shared = self._split_by_rank(self.owners(lengths, shared), lengths, shared)
+        indices, lengths, shared = self._split_by_rank(self.assign_ranks(lengths, shared), lengths, shared)
         bins, _ = _first_fit(lengths, shared, self.budget)
         count, own_bins = int(bins.max()) + 1, bins[rank]
         # Sharded ranks wait for each other at every layer, so even micro-batches are faster than full ones.
@@ -80,7 +80,7 @@ class RankBalancer:
 
     def sizes(self, lengths: np.ndarray, shared: np.ndarray, rank: int, budgets: np.ndarray) -> Sizes:
         """Return the sizes of `rank`'s micro-batches under each of `budgets`, as they are before being evened out."""
-        _, lengths, shared = self._split_by_rank(self.owners(lengths, shared), lengths, shared)
+        _, lengths, shared = self._split_by_rank(self.assign_ranks(lengths, shared), lengths, shared)
         copies = (len(budgets), 1)  # Each budget gets its own copy of the ranks' rows.
         fitted = _first_fit(np.tile(lengths, copies), np.tile(shared, copies), budgets.repeat(self.ranks)[:, None])
         bins, added = (each.reshape(len(budgets), self.ranks, -1) for each in fitted)  # (budgets, ranks, examples)
@@ -90,7 +90,7 @@ class RankBalancer:
         np.add.at(keys, places, np.where(added[:, rank] > 0, lengths[rank], 0))  # A repeated example has none.
         return Sizes(bins.max(axis=(1, 2)) + 1, tokens.sum(axis=1), tokens.max(axis=1), keys.max(axis=1))
 
-    def owners(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
+    def assign_ranks(self, lengths: np.ndarray, shared: np.ndarray) -> np.ndarray:
         """Return the rank that takes each example, chosen so that the busiest rank has little work."""
         # Each rank pays once for a prefix that most examples have, so only what follows it needs balancing.
         shared_with_next = np.append(shared[1:], 0)

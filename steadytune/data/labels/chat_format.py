@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from ...errors import UserError
 from ..read.records import BadRow, quoted
+from ..read.thoughts import REASONING_TAGS
 from ..read.tools import Message, with_call_ids, with_text_arguments
 from .templates import Template
 
 Tools = list[dict[str, Any]]
 # Reasoning tags are written by the data as well as by templates, and sentinel no turn.
-REASONING_TAGS = ("<think>", "</think>")
 _TAG = re.compile(r"<[^<>\s]+>")
 # Arguments of `apply_chat_template` that say what is rendered, and so are not the data's to give.
 RESERVED_VARIABLES = {

@@ -15,7 +15,7 @@ from ..read.shapes import Content, Conversation
 from ..read.tokens import Tokens
 from ..read.tools import Message
 from ..read.turns import is_answer
-from ..summary import Summary, tally
+from ..summary import Summary, add_counts
 from .answers import AnswerFinder, Chat, Rendered
 from .chat_format import REASONING_TAGS, ChatFormat, Span
 from .other_fields import OtherFields, Passed
@@ -104,7 +104,7 @@ class Encoder:
         switches = {name: value for name, value in passed.variables.items() if _is_switch(name, value)}
         _count_kwargs(finder, answers, switches | conversation.template_kwargs, summary)
         first = conversation.messages[0]
-        tally(summary.system_prompts, [(first["content"] if first["role"] == "system" else "", 1)])
+        add_counts(summary.system_prompts, [(first["content"] if first["role"] == "system" else "", 1)])
         if len(examples) > 1:
             summary.counts["split"] += 1
         return examples
@@ -295,7 +295,7 @@ def _count_kwargs(finder: AnswerFinder, answers: list[Message], row_kwargs: dict
     automatic = finder.reasoning.is_automatic(row_kwargs)
     for answer in answers:
         kwargs = finder.format.kwargs | finder.reasoning.kwargs_for(answer, row_kwargs)
-        tally(summary.template_kwargs, [(json.dumps(kwargs, sort_keys=True, default=str) if kwargs else "{}", 1)])
+        add_counts(summary.template_kwargs, [(json.dumps(kwargs, sort_keys=True, default=str) if kwargs else "{}", 1)])
         if automatic:
             summary.counts["thinking_on" if has_reasoning(answer) else "thinking_off"] += 1
 

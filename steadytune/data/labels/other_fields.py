@@ -12,7 +12,7 @@ import jinja2
 import jinja2.meta
 from jinja2 import nodes
 
-from ..read.fields import as_truth
+from ..read.fields import as_bool
 from ..read.names import LOSS, NO_LOSS, TOOLS, columns_flag
 from ..read.records import BadRow, Cell, UnclearRow, parse_json, quoted
 from ..read.shapes import Conversation
@@ -176,7 +176,7 @@ def _as_variable(value: Any) -> Any:
     if isinstance(value, Cell):
         with suppress(BadRow):
             return parse_json(value)
-    truth = as_truth(value)
+    truth = as_bool(value)
     return value if truth is None else truth
 
 

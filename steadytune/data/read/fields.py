@@ -94,7 +94,7 @@ def is_filled(value: Any) -> bool:
     return value not in (None, "", [], "[]")
 
 
-def as_truth(value: Any) -> bool | None:
+def as_bool(value: Any) -> bool | None:
     """Return a bool, or the text "true" or "false" in any case, as a bool. Return None for anything else."""
     if isinstance(value, str):
         return {"true": True, "false": False}.get(value.strip().lower())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from .fields import Fields, as_list, as_object, as_text, as_truth, describe_type, fold_keys, is_filled, take, yes_or_no
+from .fields import Fields, as_bool, as_list, as_object, as_text, describe_type, fold_keys, is_filled, take, yes_or_no
 from .names import (
     ANSWERS,
     CHATS,
@@ -97,7 +97,7 @@ def _take_ratings(fields: Fields) -> dict[str, bool]:
         value = fields[key]
         if key in ("chosen", "rejected") and not isinstance(value, bool):
             continue  # As text, "True" is an answer.
-        truth = as_truth(value)
+        truth = as_bool(value)
         if key == "kto_tag" and value in (*_ZEROS, 1, "1"):
             truth = value not in _ZEROS
         if truth is not None:

@@ -8,7 +8,7 @@ from .fields import Fields, as_list, is_filled
 from .names import RowNotes, columns_flag
 from .records import BadRow, UnclearRow, quoted
 
-IGNORED = -100
+IGNORE_INDEX = -100
 LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _LENGTHS = ("seq_lengths", "seq_lens", "seqlens")
 _CUMULATIVE_LENGTHS = ("cu_seqlens", "cu_seq_lens", "cu_seqlens_q", "cu_seqlens_k", "cu_seq_lens_q", "cu_seq_lens_k")
@@ -43,12 +43,12 @@ def _loss_mask(fields: Fields, ids: list[int]) -> list[bool]:
     if "labels" in fields:
         labels = _pop_integers(fields, "labels", len(ids))
         for index, (token, label) in enumerate(zip(ids, labels, strict=True)):
-            if label not in (token, IGNORED):
+            if label not in (token, IGNORE_INDEX):
                 raise BadRow(
                     f'"labels" has {label} where "input_ids" has {token} (token {index + 1}); '
-                    f"give labels unshifted, with {IGNORED} where there is no loss"
+                    f"give labels unshifted, with {IGNORE_INDEX} where there is no loss"
                 )
-        supervised = [label != IGNORED for label in labels]
+        supervised = [label != IGNORE_INDEX for label in labels]
     for key in LOSS_MASKS:
         if key in fields:
             bits = as_list(fields.pop(key), f'"{key}"')
@@ -149,13 +149,13 @@ def _refuse_unknown_lists(fields: Fields, ids: list[int], supervised: list[bool]
 def _meanings_per_token(numbers: list[Any], ids: list[int], supervised: list[bool]) -> list[str]:
     """Return the --columns names to suggest for a list with a number per token, or none if it can change nothing."""
     values = set(numbers)
-    are_scores = any(value < 0 and value not in (-1, IGNORED) for value in values)  # Such as log-probabilities.
+    are_scores = any(value < 0 and value not in (-1, IGNORE_INDEX) for value in values)  # Such as log-probabilities.
     if len(values) < 2 or are_scores or numbers in (ids, supervised):
         return []
     if values == {0, 1}:
         return ["loss_mask", "unused"]
-    if all(number in (token, IGNORED) for number, token in zip(numbers, ids, strict=True)):
-        return [] if [number != IGNORED for number in numbers] == supervised else ["labels", "unused"]
+    if all(number in (token, IGNORE_INDEX) for number, token in zip(numbers, ids, strict=True)):
+        return [] if [number != IGNORE_INDEX for number in numbers] == supervised else ["labels", "unused"]
     numbers_examples = numbers == sorted(numbers) and all(type(value) is int for value in values)
     return ["seq_idx", "unused"] if numbers_examples else ["unused"]
 

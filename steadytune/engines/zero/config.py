@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from ...config import Config
 from ...errors import UserError, one_line
-from .file import FLAGS, asks_for_l2_penalty, offloads, read, stage, stated
+from .file import FLAGS, asks_for_l2_penalty, offloads, read, stage, value_at
 
 logger = logging.getLogger(__name__)
 
@@ -63,14 +63,14 @@ def _flag_values(settings: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
     """Return (path, flag, value) for each setting in the file that says the same as a flag."""
     values = []
     for path, (flag, kind) in FLAGS.items():
-        if (value := stated(settings, path)) is not None:
+        if (value := value_at(settings, path)) is not None:
             if not isinstance(value, int | float) or not abs(value) < 1e30:  # NaN fails this too.
                 raise UserError(f'{path} in the DeepSpeed file must be "auto" or a {kind.__name__}, not {value!r}.')
             values.append((path, flag, kind(value)))
     return values
 
 
-def with_file_values(given: Mapping[str, Any], source: str | None) -> dict[str, Any]:
+def with_deepspeed_values(given: Mapping[str, Any], source: str | None) -> dict[str, Any]:
     """Return the `given` flags, and for absent ones the values of the DeepSpeed file `source`, if there is one.
 
     A value that would hide a contradiction between the two is left out, for `check` to find.
@@ -81,7 +81,7 @@ def with_file_values(given: Mapping[str, Any], source: str | None) -> dict[str, 
         flags = {flag: value for flag, value in flags.items() if flag not in ("bf16", "fp16")}
     if given.get("warmup_ratio"):
         flags.pop("warmup_steps", None)
-    if schedule := _SCHEDULES.get(str(stated(settings, "scheduler.type"))):
+    if schedule := _SCHEDULES.get(str(value_at(settings, "scheduler.type"))):
         flags["lr_scheduler_type"] = schedule
     return flags | dict(given)
 
@@ -105,11 +105,11 @@ def check(settings: Mapping[str, Any], config: Config) -> None:
 
 def _unsupported_settings(settings: Mapping[str, Any]) -> list[str]:
     """Return the paths of the settings that steadytune does not support, some with their values."""
-    paths = [path for path in _UNSUPPORTED if stated(settings, path)]
+    paths = [path for path in _UNSUPPORTED if value_at(settings, path)]
     for path, supported in _SUPPORTED_VALUES.items():
-        if (value := stated(settings, path)) is not None and value not in supported:
+        if (value := value_at(settings, path)) is not None and value not in supported:
             paths.append(f"{path} {value}")
-    optimizer = str(stated(settings, "optimizer.type") or "adamw")
+    optimizer = str(value_at(settings, "optimizer.type") or "adamw")
     if optimizer.lower() not in ("adam", "adamw", "fusedadam"):
         paths.append(f"optimizer.type {optimizer}")
     return paths
@@ -143,7 +143,7 @@ def check_totals(settings: Mapping[str, Any], config: Config, ranks: int, total_
         "scheduler.params.total_num_steps": (total_steps, "the number of updates (--num_train_epochs, --max_steps)"),
     }
     for path, (ours, meaning) in totals.items():
-        if (value := stated(settings, path)) not in (None, ours):
+        if (value := value_at(settings, path)) not in (None, ours):
             raise _contradiction_error(path, value, f"{meaning} is {ours}")
 
 
@@ -188,7 +188,7 @@ def _without_auto(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _log_what_is_not_followed(settings: Mapping[str, Any], config: Config) -> None:
     """Log the file's settings that run in another form, have no effect, or go to DeepSpeed unchecked."""
-    if schedule := stated(settings, "scheduler.type"):
+    if schedule := value_at(settings, "scheduler.type"):
         logger.info(
             "The DeepSpeed file's scheduler (%s) runs as --lr_scheduler_type %s, after a linear warm-up from 0.",
             schedule,
@@ -196,7 +196,7 @@ def _log_what_is_not_followed(settings: Mapping[str, Any], config: Config) -> No
         )
     if stage(settings) == 1 and config.precision != "fp32":
         logger.info("In 16 bits, ZeRO-1 shards the gradients as ZeRO-2 does, so that they add up in fp32.")
-    other_keys = [key for key in settings if key not in _SECTIONS and stated(settings, key)]
+    other_keys = [key for key in settings if key not in _SECTIONS and value_at(settings, key)]
     if unused := _unused_settings(settings, other_keys):
         logger.info("In the DeepSpeed file, these have no effect: %s.", ", ".join(unused))
     if passed_on := [key for key in other_keys if key not in unused]:
@@ -208,9 +208,9 @@ def _check_scheduler(settings: Mapping[str, Any], config: Config) -> None:
 
     One whose settings are all "auto", as in Alpaca's file, leaves its shape to the flags too.
     """
-    if not (schedule := stated(settings, "scheduler.type")):
+    if not (schedule := value_at(settings, "scheduler.type")):
         return
-    values = {key: stated(settings, f"scheduler.params.{key}") for key in settings["scheduler"].get("params", {})}
+    values = {key: value_at(settings, f"scheduler.params.{key}") for key in settings["scheduler"].get("params", {})}
     values = {key: value for key, value in values.items() if value is not None}
     others = [
         f"{key} {value}"
@@ -235,7 +235,7 @@ def _unused_settings(settings: Mapping[str, Any], other_keys: list[str]) -> list
         if key not in ("lr", "betas", "eps", "weight_decay", "adam_w_mode", "bias_correction"):
             paths.append(f"optimizer.params.{key}")
     paths += ["zero_optimization.round_robin_gradients", "zero_optimization.stage3_gather_16bit_weights_on_model_save"]
-    if stated(settings, "data_types.grad_accum_dtype") != "fp32":
+    if value_at(settings, "data_types.grad_accum_dtype") != "fp32":
         paths.append("data_types.grad_accum_dtype")
     if stage(settings) < 3 and offloads(settings, "param"):
         paths += ["zero_optimization.offload_param", "zero_optimization.cpu_offload_param"]
@@ -243,7 +243,7 @@ def _unused_settings(settings: Mapping[str, Any], other_keys: list[str]) -> list
         paths += [*other_keys, "data_types"]
         for section in ("zero_optimization", "fp16", "bf16"):
             paths += [f"{section}.{key}" for key in settings.get(section, {}) if key not in ("stage", "enabled")]
-    unused = [path for path in dict.fromkeys(paths) if stated(settings, path)]
+    unused = [path for path in dict.fromkeys(paths) if value_at(settings, path)]
     if asks_for_l2_penalty(settings):
         unused.append("optimizer.params.adam_w_mode (there is no weight decay)")
     return unused

@@ -17,7 +17,7 @@ from ...model.architecture import blocks
 from ...model.kernels.linear_layers import is_plain_lora
 from ...model.lora.experts import adapted_experts
 from ...model.objective import Objective
-from ...model.parameters import DTYPES, trained
+from ...model.parameters import DTYPES, trainable_parameters
 from ...optimizers import adamw
 from ...schedule import Plan
 from ...state import Counters, Kind, Slice
@@ -26,7 +26,7 @@ from ..interface import Engine, Update, smallest_loss_scale_error
 from ..layout import Layout
 from . import config as zero_config
 from . import internals
-from .file import stated
+from .file import value_at
 
 _PERSISTENCE = "stage3_param_persistence_threshold"
 _LARGEST_BUCKET = 500_000_000  # Elements. This is DeepSpeed's default size.
@@ -52,7 +52,7 @@ class ZeroEngine(Engine):
             os.environ["LOCAL_RANK"] = str(world.device.index or 0)
         os.environ.setdefault("LOCAL_RANK", "0")
         self._objective, self._world, self._fp16 = objective, world, config.fp16
-        self._layout, self._parameters = layout, trained(objective.model)
+        self._layout, self._parameters = layout, trainable_parameters(objective.model)
         self._gathered: internals.GatheredWeights | None = None
         self._keep_gradients = False
         self._unreduced: ExitStack | None = None  # Open during a step whose gradients are reduced at its end.
@@ -101,7 +101,7 @@ class ZeroEngine(Engine):
         deepspeed.zero.Init(module=seed, config_dict_or_path=settings, dtype=dtype)
         return seed[0].convert_to_zero_parameters
 
-    def keep(self, weights: bool, gradients: bool) -> None:
+    def keep_between_micro_batches(self, weights: bool, gradients: bool) -> None:
         if self._gathered:
             self._gathered.release()
         stay_gathered = weights and self._layout.stage == 3
@@ -126,7 +126,7 @@ class ZeroEngine(Engine):
 
     def update(self, loss: torch.Tensor, learning_rate: float) -> Update:
         """Take DeepSpeed's optimizer step, unless the summed loss is not finite. Return loss and gradient norm."""
-        total = self._world.sum(loss).item()
+        total = self._world.all_reduce_sum(loss).item()
         if not math.isfinite(total):
             return Update(total, math.nan)
         adamw.set_learning_rate(self._adam, learning_rate)
@@ -147,9 +147,9 @@ class ZeroEngine(Engine):
 
     def counters(self) -> Counters:
         """Return the optimizer's step count and the fp16 loss scale."""
-        return Counters(adamw.steps_of(self._adam), internals.loss_scale(self._zero) if self._fp16 else None)
+        return Counters(adamw.step_count(self._adam), internals.loss_scale(self._zero) if self._fp16 else None)
 
-    def restored(self, counters: Counters) -> None:
+    def finish_restore(self, counters: Counters) -> None:
         adamw.set_steps(self._adam, counters.adam_step)
         if self._fp16 and counters.loss_scale:
             internals.set_loss_scale(self._zero, counters.loss_scale)
@@ -163,7 +163,9 @@ class ZeroEngine(Engine):
 def _settings(layout: Layout, config: Config, hidden_size: int, units: list[nn.Module]) -> dict[str, Any]:
     """Return the DeepSpeed config with its "auto" values filled in, and buckets sized to the model's blocks."""
     block = max((sum(each.numel() for each in unit.parameters()) for unit in units), default=0)
-    block_trained = max((sum(each.numel() for each in trained(unit).values()) for unit in units), default=0)
+    block_trained = max(
+        (sum(each.numel() for each in trainable_parameters(unit).values()) for unit in units), default=0
+    )
     return zero_config.resolve(with_block_buckets(layout.zero_settings, block, block_trained, hidden_size), config)
 
 
@@ -184,9 +186,9 @@ def with_block_buckets(settings: Mapping[str, Any], block: int, block_trained: i
 def _can_gather_whole(blocks: Sequence[nn.Module], settings: Mapping[str, Any]) -> bool:
     """Return whether ZeRO-3 can gather each block as one leaf module, under the config's own settings and limits."""
     leaf_keys = ("leaf_module", "stage3_module_granularity_threshold")
-    if any(stated(settings, f"zero_optimization.{key}") for key in leaf_keys):
+    if any(value_at(settings, f"zero_optimization.{key}") for key in leaf_keys):
         return False
-    allowed = float(stated(settings, "zero_optimization.stage3_max_live_parameters") or 1e9)
+    allowed = float(value_at(settings, "zero_optimization.stage3_max_live_parameters") or 1e9)
     if any(sum(parameter.numel() for parameter in block.parameters()) > allowed for block in blocks):
         return False
     parameters = [parameter for block in blocks for parameter in block.parameters()]

@@ -52,7 +52,7 @@ def read(source: str) -> dict[str, Any]:
     return settings
 
 
-def stated(settings: Mapping[str, Any], path: str) -> Any:
+def value_at(settings: Mapping[str, Any], path: str) -> Any:
     """Return the value at a dotted path such as "fp16.enabled", or None where it is absent or "auto"."""
     value: Any = settings
     for key in path.split("."):
@@ -64,7 +64,7 @@ def stated(settings: Mapping[str, Any], path: str) -> Any:
 
 def stage(settings: Mapping[str, Any]) -> int:
     """Return the ZeRO stage, from 0 to 3."""
-    value = stated(settings, "zero_optimization.stage") or 0
+    value = value_at(settings, "zero_optimization.stage") or 0
     if value not in (0, 1, 2, 3):
         raise UserError(f"zero_optimization.stage in the DeepSpeed file must be 0, 1, 2 or 3, not {value!r}.")
     return int(value)
@@ -73,11 +73,11 @@ def stage(settings: Mapping[str, Any]) -> int:
 def offloads(settings: Mapping[str, Any], what: str) -> bool:
     """Return whether the settings offload `what`, "optimizer" or "param", to the CPU."""
     legacy = {"optimizer": "cpu_offload", "param": "cpu_offload_param"}[what]
-    device = stated(settings, f"zero_optimization.offload_{what}.device")
-    return device == "cpu" or bool(stated(settings, f"zero_optimization.{legacy}"))
+    device = value_at(settings, f"zero_optimization.offload_{what}.device")
+    return device == "cpu" or bool(value_at(settings, f"zero_optimization.{legacy}"))
 
 
 def asks_for_l2_penalty(settings: Mapping[str, Any]) -> bool:
     """Return whether the file asks for Adam with an L2 penalty. Unless adam_w_mode is false, its Adam is AdamW."""
-    is_adamw = str(stated(settings, "optimizer.type")).lower() == "adamw"
-    return not is_adamw and stated(settings, "optimizer.params.adam_w_mode") in (False, 0)
+    is_adamw = str(value_at(settings, "optimizer.type")).lower() == "adamw"
+    return not is_adamw and value_at(settings, "optimizer.params.adam_w_mode") in (False, 0)

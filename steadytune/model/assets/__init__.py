@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ...data.prepare import Prepared
 from ..architecture import context_length
-from ..families.other_tools import add_old_rope_names, name_end_of_turn
+from ..families.other_tools import add_old_rope_names, set_eot_token_for_llama_cpp
 from ..families.tekken import STOCK_BACKEND
 from ..generation import stop_ids
 from .base_files import CONFIG, GENERATION, TOKENIZER_CONFIG, BaseFiles, Sources, read_base_files, with_json
@@ -118,7 +118,7 @@ class ModelAssets:
             if end_token is not None:
                 _add_eos_token(settings, end_token)
             if settings.get("vocab_size") != published.get("vocab_size"):
-                name_end_of_turn(settings, stop_ids(self.generation)[0])
+                set_eot_token_for_llama_cpp(settings, stop_ids(self.generation)[0])
             files[CONFIG] = with_json(files.get(CONFIG), settings)
         else:
             files.pop(CONFIG, None)

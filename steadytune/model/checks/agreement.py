@@ -51,7 +51,7 @@ def problem_on_any_rank(check: Callable[[], None], world: World) -> str | None:
         check()
     except Exception as error:  # A missing or mismatched build fails in any way, on import or on the call.
         problem = one_line(error)[:200].rstrip(".") or type(error).__name__
-    return next((each for each in world.gather(problem) if each), None)
+    return next((each for each in world.all_gather(problem) if each), None)
 
 
 def passes(name: str, check: Callable[[], None], world: World) -> bool:

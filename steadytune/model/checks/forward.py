@@ -21,7 +21,7 @@ from ..objective import ForwardMode, Neftune, backbone, can_chunk, wants_router_
 from ..parameters import DTYPES
 from .agreement import Disagreement, problem_on_any_rank
 from .attention import attention_reads_only_tensors, choose_kernel, verified_cudnn
-from .fusion import check_fp8, kernels_of, sound_kernels
+from .fusion import applicable_kernels, check_fp8, verified_kernels
 from .whole_model import check_causal, check_head, check_model, check_settings
 
 logger = logging.getLogger(__name__)
@@ -72,8 +72,8 @@ def choose_forward_mode(model: Any, config: Config, packing: Packing, world: Wor
     calls, dtype = packing.calls or [], DTYPES[config.precision]
     packed, chunked = packing.calls is not None, packing.chunked and can_chunk(model.get_output_embeddings())
     kernel = choose_kernel(config.flash_attn, calls, world, dtype) if calls else per_segment
-    wanted = kernels_of(model, world.device, chunked, packed) if config.fused_kernels else []
-    kernels = sound_kernels(model, wanted, world, dtype)
+    wanted = applicable_kernels(model, world.device, chunked, packed) if config.fused_kernels else []
+    kernels = verified_kernels(model, wanted, world, dtype)
     if config.fused_kernels and packing.longest >= CUDNN_MIN_LENGTH and cudnn_is_faster_on(world.device):
         kernels |= verified_cudnn(kernel, calls, world, dtype)
     # FP8 changes the result, so a run that asks for it does not go on without.
@@ -124,7 +124,7 @@ def expected_forward_mode(
     has_plain_logits = isinstance(head, nn.Linear) and not any(child.state_dict() for child in others)
     packed = has_plain_logits and _looks_packable(base, longest)
     chunked = has_plain_logits and can_chunk(model.get_output_embeddings())
-    kernels = kernels_of(model, device, chunked, packed) if config.fused_kernels else []
+    kernels = applicable_kernels(model, device, chunked, packed) if config.fused_kernels else []
     return ForwardMode(
         packed=packed,
         share=packed and config.share_prefixes and not _why_not_share_prefixes(base, config),

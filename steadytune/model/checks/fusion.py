@@ -35,7 +35,7 @@ _FP8_ROUNDING = 0.08  # Each factor keeps three bits, which moves a matmul by ab
 _HEAD_SIZE = 64  # Also the width of a norm that has no weight to tell its own.
 
 
-def kernels_of(model: Any, device: torch.device, chunked: bool = True, packed: bool = True) -> list[str]:
+def applicable_kernels(model: Any, device: torch.device, chunked: bool = True, packed: bool = True) -> list[str]:
     """Return the names of the fused kernels and installed libraries that the model could use on this device."""
     used = {fused.LINEAR, *(fused.kernel_name(pattern) for _, pattern in fused.matched_patterns(model))}
     if _groupable_experts(model):
@@ -48,7 +48,7 @@ def kernels_of(model: Any, device: torch.device, chunked: bool = True, packed: b
     return [kernel for kernel in fused.KERNELS if kernel in used] + libraries
 
 
-def sound_kernels(model: Any, kernels: Sequence[str], world: World, dtype: torch.dtype) -> frozenset[str]:
+def verified_kernels(model: Any, kernels: Sequence[str], world: World, dtype: torch.dtype) -> frozenset[str]:
     """Return those of the named `kernels` that pass their check on every rank, and warn of the others."""
     if not fused.uses_triton(world.device):
         dtype = torch.float32  # A CPU may be slow in 16 bits.

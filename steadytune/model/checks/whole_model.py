@@ -11,7 +11,7 @@ from torch import nn
 
 from ...data.batching.pack import Pack, make_pack
 from ...data.examples import Example
-from ...data.read.tokens import IGNORED
+from ...data.read.tokens import IGNORE_INDEX
 from ..architecture import blocks
 from ..kernels import recurrent
 from ..kernels.attention import Call
@@ -48,7 +48,7 @@ def check_model(model: Any, share: bool, longest: int, device: torch.device) -> 
     rows = _random_rows(model, 3, prefix + _OWN)
     rows[2, :prefix] = rows[1, :prefix]
     # The first example's embedding becomes NaN, which shows a leak into the others however faint it is.
-    poisoned = Example(0, rows[1, :2] + 1, np.full(2, IGNORED))
+    poisoned = Example(0, rows[1, :2] + 1, np.full(2, IGNORE_INDEX))
     pack = make_pack([poisoned, *(Example(0, row, row) for row in rows[1:])], share)
     calls = _compare_with_stock_forward(model, rows, pack.to(device), packed=True)
     kinds = getattr(settings, "layer_types", None) or ["sliding_attention"]

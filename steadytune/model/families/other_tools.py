@@ -10,7 +10,7 @@ REBUILT_FOR_PREFIX_SPACE = ("LlamaTokenizer",)
 _CODE_LLAMA_VOCABULARY = 32016
 
 
-def name_end_of_turn(settings: dict[str, Any], token: int) -> None:
+def set_eot_token_for_llama_cpp(settings: dict[str, Any], token: int) -> None:
     """Set `eot_token_id` in a config.json's settings, if llama.cpp would otherwise stop at the wrong token.
 
     It takes any Llama with 32,016 tokens for CodeLlama, and stops at token 32010. Llama 2 with Self-RAG's tokens has

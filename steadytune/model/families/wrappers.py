@@ -71,7 +71,7 @@ def freeze_towers(model: Any) -> None:
             parameter.requires_grad_(False)
 
 
-def set_towers_aside(model: Any) -> int:
+def hide_towers(model: Any) -> int:
     """Hide the encoders of images and audio from `modules()`, so that no engine moves, casts or shards them.
 
     The wrapper's code still finds them as attributes. Its small projections stay, since some wrappers run text through

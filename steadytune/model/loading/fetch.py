@@ -21,7 +21,7 @@ from safetensors import safe_open
 from transformers.utils.hub import cached_file, cached_files
 
 from ...errors import one_line
-from ...file_names import MODEL_FORMATS, WEIGHTS, index_of
+from ...file_names import MODEL_FORMATS, WEIGHTS, index_name
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def find_file(name: str, file: str, cache_dir: str | None, revision: str | None)
     return Path(path) if path else None
 
 
-def why_not_loaded(name: str, error: Exception) -> str:
+def explain_load_error(name: str, error: Exception) -> str:
     """Return why loading `name` failed. transformers would explain a mistyped folder as a name on the Hub."""
     if os.path.exists(name):
         return one_line(error)
@@ -58,7 +58,7 @@ def find_weights(model: str, cache_dir: str | None, revision: str | None, downlo
     for file_name in MODEL_FORMATS:
         if path := cached_file(model, file_name, **where, **_OPTIONAL):
             return [Path(path)]
-        if index := cached_file(model, index_of(file_name), **where, **_OPTIONAL):
+        if index := cached_file(model, index_name(file_name), **where, **_OPTIONAL):
             shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
             return [Path(path) for path in cached_files(model, shards, **where)]
     return []
@@ -72,7 +72,7 @@ def stored_names(model: str, cache_dir: str | None, revision: str | None) -> lis
             with safe_open(path, "pt") as file:
                 return list(file.keys())
         for file_name in MODEL_FORMATS:
-            if index := find_file(model, index_of(file_name), cache_dir, revision):
+            if index := find_file(model, index_name(file_name), cache_dir, revision):
                 return list(json.loads(index.read_bytes())["weight_map"])
         if not os.path.isdir(model):
             return list(parse_safetensors_file_metadata(model, WEIGHTS, revision=revision).tensors)

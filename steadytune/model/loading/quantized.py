@@ -72,7 +72,7 @@ def is_four_bit(settings: Mapping[str, Any]) -> bool:
     return bool(settings.get("load_in_4bit"))
 
 
-def flags_for_base(config: Config) -> Config:
+def flags_for_quantized_base(config: Config) -> Config:
     """Return `config` with --q_lora on if the base is in bitsandbytes' 4 bits, which is refused without LoRA."""
     name = config.model_name_or_path
     settings = check_quantization(config)

@@ -52,7 +52,7 @@ def stored_layout(model: Any, stored: Mapping[str, torch.Tensor]) -> StoredLayou
     """Sort the stored tensors into used and unused. `from_pretrained`'s report omits those that it expects to drop."""
     state_dict, tied = model.state_dict(), tied_names(model)
     layout = StoredLayout(vocabulary=len(model.get_input_embeddings().weight))
-    for name, target, converted in follow_names(model, stored, state_dict):
+    for name, target, converted in map_stored_names(model, stored, state_dict):
         if target not in state_dict:
             layout.unused[name] = stored[name]
         elif not converted:
@@ -60,7 +60,9 @@ def stored_layout(model: Any, stored: Mapping[str, torch.Tensor]) -> StoredLayou
     return layout
 
 
-def follow_names(model: Any, names: Iterable[str], state_dict: Mapping[str, Any]) -> Iterator[tuple[str, str, bool]]:
+def map_stored_names(
+    model: Any, names: Iterable[str], state_dict: Mapping[str, Any]
+) -> Iterator[tuple[str, str, bool]]:
     """Map stored tensor names to the keys of `state_dict`, as `from_pretrained` does.
 
     Yields each name, the one that it leads to, and whether the tensor is joined with others or split on the way.

@@ -13,7 +13,7 @@ from ...data.labels.chat_format import ChatFormat
 from ...data.labels.templates import choose_templates, marker_tokens
 from ...errors import UserError
 from ..families import conversions, tekken
-from .fetch import find_file, why_not_loaded
+from .fetch import explain_load_error, find_file
 
 logger = logging.getLogger(__name__)
 
@@ -174,7 +174,7 @@ def read_tokenizer(
             options = {"cache_dir": cache_dir, "revision": revision, **tekken.STOCK_BACKEND}
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
     except Exception as error:  # tokenizers and sentencepiece raise plain Exception for a damaged file.
-        raise UserError(f"Cannot load a tokenizer from {name}: {why_not_loaded(name, error)}") from None
+        raise UserError(f"Cannot load a tokenizer from {name}: {explain_load_error(name, error)}") from None
     # From a folder with a model's config and no tokenizer files, transformers builds a tokenizer with no vocabulary.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise UserError(f"{name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")

@@ -24,7 +24,7 @@ _UNSUPPORTED = ("alora_invocation_tokens", "arrow_config", "layer_replication", 
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def read_settings(folder: Path) -> Any:
+def read_lora_config(folder: Path) -> Any:
     """Return the `LoraConfig` of the adapter in `folder`. Raises `UserError` for a kind that cannot train further."""
     from peft import LoraConfig
 
@@ -85,7 +85,7 @@ def brings_frozen_embedding(folder: Path) -> bool:
     try:
         path = weights_file(folder)
         stored = _read_tensors(path) if path else _read_constants(folder)
-        trained = {name.rpartition(".")[2] for name in read_settings(folder).modules_to_save or ()}
+        trained = {name.rpartition(".")[2] for name in read_lora_config(folder).modules_to_save or ()}
     except UserError:  # Opening the checkpoint explains a damaged file, or finds another copy of the weights.
         return False
     tables = [match for name in stored if ".lora_" not in name and (match := _WHOLE_EMBEDDING.search(name))]

@@ -10,7 +10,7 @@ from torch import nn
 from ...config import Config
 from ...errors import UserError, one_line
 from ..families.wrappers import freeze_towers, tower_modules
-from .adapter_weights import load_adapter_weights, read_settings
+from .adapter_weights import load_adapter_weights, read_lora_config
 from .settings import given_lora_config, new_lora_config, refuse_other_targets, token_rows
 from .targets import choose_targets
 
@@ -66,7 +66,7 @@ def fill_adapter(model: Any, config: Config) -> dict[str, torch.Tensor]:
     loaded: set[nn.Parameter] = set()
     if config.lora_weight_path:
         folder = Path(config.lora_weight_path)
-        given, used = read_settings(folder), model.active_peft_config
+        given, used = read_lora_config(folder), model.active_peft_config
         adds_tokens = token_rows(given) != token_rows(used) or given.modules_to_save != used.modules_to_save
         loaded.update(load_adapter_weights(model, folder, adds_tokens))
     for name, module in tower_modules(model).items():

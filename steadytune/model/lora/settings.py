@@ -13,7 +13,7 @@ from ...config.model import NO_PARAMETERS
 from ...errors import UserError
 from ...standalone.resize import token_tables
 from ..families.wrappers import tower_modules
-from .adapter_weights import read_settings, stored_vocabulary
+from .adapter_weights import read_lora_config, stored_vocabulary
 from .targets import (
     ALL_LINEAR,
     Targets,
@@ -90,7 +90,7 @@ def _set_rank(settings: Any, parameters: Sequence[str], rank: int) -> None:
 def given_lora_config(model: Any, config: Config, tokens: Sequence[int]) -> Any:
     """Return the `LoraConfig` of the adapter at --lora_weight_path, with rows for the `tokens` that it lacks."""
     folder = Path(config.lora_weight_path or "")
-    settings = read_settings(folder)
+    settings = read_lora_config(folder)
     settings.task_type, settings.inference_mode, settings.init_lora_weights = "CAUSAL_LM", False, True
     settings.eva_config = settings.auto_mapping = None
     ids, rows = token_rows(settings), len(model.get_input_embeddings().weight)
@@ -108,7 +108,7 @@ def tokens_without_given_rows(config: Config, model: Any, tokens: Sequence[int])
     if not config.lora_weight_path:
         return list(tokens)
     folder = Path(config.lora_weight_path)
-    settings = read_settings(folder)
+    settings = read_lora_config(folder)
     trained_tokens = set(token_rows(settings))
     # The rows that it brings learn through its adapter on the embedding or the head.
     brought_rows = stored_vocabulary(folder) if _adapts_embedding_or_head(settings.target_modules, model) else 0
@@ -130,7 +130,7 @@ def unlearnable_tokens(config: Config, model: Any, untrained: Sequence[int]) -> 
         folder = Path(config.lora_weight_path)
         if stored_vocabulary(folder):  # It replaces the rows that look untrained.
             return []
-        given = read_settings(folder)
+        given = read_lora_config(folder)
         targets, trained_tokens = given.target_modules, token_rows(given)
     _, head = _embedding_and_head_names(model)
     return [] if _matches_targets(head, targets) else [token for token in untrained if token not in trained_tokens]

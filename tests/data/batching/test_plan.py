@@ -104,7 +104,7 @@ def test_a_micro_batch_is_filled_before_another_is_opened():
 @pytest.mark.parametrize("seed", range(3))
 def test_1024_ranks_are_balanced(seed):
     lengths = np.random.default_rng(seed).lognormal(5.5, 0.9, 16 * 1024).clip(2, 2048).astype(int)
-    owners = RankBalancer(1024, 4096, 49152).owners(lengths, np.zeros_like(lengths))
+    owners = RankBalancer(1024, 4096, 49152).assign_ranks(lengths, np.zeros_like(lengths))
     loads = np.bincount(owners, lengths + lengths**2 / 49152)
     assert loads.max() <= 1.05 * loads.mean()
 

@@ -14,8 +14,8 @@ import steadytune
 from steadytune import UserError
 from steadytune.engines.replicated import ReplicatedEngine
 from steadytune.model.architecture import read_architecture
-from steadytune.model.build import outline_model
-from steadytune.model.parameters import trained
+from steadytune.model.build import trainable_meta_model
+from steadytune.model.parameters import trainable_parameters
 from tests.support import oracle
 from tests.support.checkpoints import stopped_at
 from tests.support.families import WRAPPERS, write_wrapper
@@ -179,13 +179,13 @@ def test_at_full_size_only_the_language_part_trains_and_peft_finds_the_same_laye
     AutoConfig.for_model(family).save_pretrained(tmp_path)
     config = replace(config, model_name_or_path=tmp_path)
     architecture = read_architecture(config)
-    whole = trained(outline_model(config, architecture, tokenizer))
+    whole = trainable_parameters(trainable_meta_model(config, architecture, tokenizer))
     assert all("language_model" in name or "lm_head" in name for name in whole)
 
-    adapted = outline_model(replace(config, use_lora=True), architecture, tokenizer)
+    adapted = trainable_meta_model(replace(config, use_lora=True), architecture, tokenizer)
     adapted.active_peft_config.save_pretrained(tmp_path)
     with torch.device("meta"):
         base = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family))
-    names = trained(get_peft_model(base, LoraConfig.from_pretrained(tmp_path))).keys()
-    assert names == trained(adapted).keys()
+    names = trainable_parameters(get_peft_model(base, LoraConfig.from_pretrained(tmp_path))).keys()
+    assert names == trainable_parameters(adapted).keys()
     assert all("language_model" in name and ".gate." not in name and ".router." not in name for name in names)

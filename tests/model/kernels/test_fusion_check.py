@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import steadytune
 from steadytune.distributed.world import World
-from steadytune.model.checks.fusion import sound_kernels
+from steadytune.model.checks.fusion import verified_kernels
 from steadytune.model.kernels import attention, fused, loss, torch_kernels, triton_kernels
 from tests.support import oracle
 from tests.support.families import PACKED, family_run
@@ -46,13 +46,13 @@ def smollm():
 
 @SIXTEEN_BITS
 def test_right_kernels_pass_on_real_weights(triton, smollm, dtype):
-    assert sound_kernels(smollm, WRONG, WORLD, dtype) == set(WRONG)
+    assert verified_kernels(smollm, WRONG, WORLD, dtype) == set(WRONG)
 
 
 def test_wrong_kernels_fail_on_real_weights(triton, smollm, monkeypatch, caplog):
     for name, wrong in WRONG.values():
         monkeypatch.setattr(triton_kernels, name, wrong)
-    assert not sound_kernels(smollm, WRONG, WORLD, torch.bfloat16)
+    assert not verified_kernels(smollm, WRONG, WORLD, torch.bfloat16)
     assert caplog.text.count("the check found a relative difference") == len(WRONG)
 
 
@@ -62,7 +62,7 @@ def test_the_check_reads_no_weight_and_draws_from_no_shared_generator(triton, fa
     for parameter in model.parameters():
         parameter.fill_(torch.nan)
     before = torch.get_rng_state()
-    assert sound_kernels(model, WRONG, WORLD, torch.bfloat16) == set(WRONG)
+    assert verified_kernels(model, WRONG, WORLD, torch.bfloat16) == set(WRONG)
     assert torch.equal(before, torch.get_rng_state())
 
 
@@ -70,7 +70,7 @@ def test_the_check_reads_no_weight_and_draws_from_no_shared_generator(triton, fa
 @pytest.mark.parametrize("kernel", WRONG)
 def test_a_wrong_kernel_costs_that_kernel_alone(triton, monkeypatch, caplog, kernel, dtype):
     monkeypatch.setattr(triton_kernels, *WRONG[kernel])
-    assert sound_kernels(tiny_model("qwen3"), WRONG, WORLD, dtype) == set(WRONG) - {kernel}
+    assert verified_kernels(tiny_model("qwen3"), WRONG, WORLD, dtype) == set(WRONG) - {kernel}
     assert f"Not using the fused {kernel} kernel: the check found a relative difference" in caplog.text
 
 
@@ -79,13 +79,13 @@ def test_the_check_tries_fp32_weights_under_autocast(triton, monkeypatch):
         return torch_kernels.rms_norm(inputs, weight, epsilon, dtype) * (1 if weight.dtype == dtype else 2)
 
     monkeypatch.setattr(triton_kernels, "rms_norm", wrong_for_fp32_weights)
-    assert sound_kernels(tiny_model(), WRONG, WORLD, torch.bfloat16) == set(WRONG) - {fused.NORM}
+    assert verified_kernels(tiny_model(), WRONG, WORLD, torch.bfloat16) == set(WRONG) - {fused.NORM}
 
 
 def test_the_check_of_the_loss_crosses_a_chunk(triton, monkeypatch):
     add = loss._Term.add_gradients
     monkeypatch.setattr(loss._Term, "add_gradients", lambda own, *given: (own.d_weight.zero_(), add(own, *given)))
-    assert sound_kernels(tiny_model(), WRONG, WORLD, torch.bfloat16) == set(WRONG) - {fused.LOSS}
+    assert verified_kernels(tiny_model(), WRONG, WORLD, torch.bfloat16) == set(WRONG) - {fused.LOSS}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from steadytune.distributed.world import World
 from steadytune.engines.replicated import ReplicatedEngine
 from steadytune.memory.probes import count_saved
 from steadytune.model.build import adapt
-from steadytune.model.checks.fusion import sound_kernels
+from steadytune.model.checks.fusion import verified_kernels
 from steadytune.model.kernels import fused, grouped_experts, linear, loss, matmul
 from steadytune.model.lora.experts import adapted_experts, stacked_experts
 from steadytune.model.objective import Objective
@@ -231,7 +231,7 @@ def test_the_checks_pass_in_16_bits_on_4_bit_layers_and_experts(monkeypatch):
     model = adapt(tiny_model(model_type, **settings | WIDE), replace(FLAGS, q_lora=True, bf16=True), [], None, CPU)
     monkeypatch.setattr(fused, "uses_triton", lambda device: True)
     kernels = {fused.LINEAR, fused.EXPERTS}
-    assert sound_kernels(model.get_base_model(), kernels, World(), torch.bfloat16) == kernels
+    assert verified_kernels(model.get_base_model(), kernels, World(), torch.bfloat16) == kernels
 
 
 KINDS = {

@@ -198,7 +198,7 @@ def test_the_check_and_the_run_compile_one_form_beside_an_adapter(model, monkeyp
     if base == "bf16":
         adapted.bfloat16()
     modules = list(model.modules())
-    sound = checks.sound_kernels(model, [FLA], World(), torch.bfloat16)
+    sound = checks.verified_kernels(model, [FLA], World(), torch.bfloat16)
     assert sound == {FLA} and list(model.modules()) == modules
 
     pack = make_pack(random_examples(np.random.default_rng(0), 3), share=False)
@@ -226,7 +226,7 @@ def test_a_triton_that_the_library_refuses_is_refused_before_any_call(
 
     monkeypatch.setattr(rule, "chunk_bwd_dqkwg", guarded.chunk_bwd_dqkwg, raising=False)  # As up to 0.6.0.
     calls = install(monkeypatch, keeps_state=True)
-    assert bool(checks.sound_kernels(model, [FLA], World(), torch.float32)) == bool(calls) != refuses
+    assert bool(checks.verified_kernels(model, [FLA], World(), torch.float32)) == bool(calls) != refuses
     assert ("install Triton 3.7.1 or later" in caplog.text) == refuses
     monkeypatch.setattr(checks, "find_spec", lambda name: name == "tilelang")
     assert not checks._delta_rule_refuses_triton()

@@ -159,7 +159,7 @@ def test_a_slow_read_shows_its_progress_through_every_shard(tmp_path, monkeypatc
 @pytest.mark.parametrize("terminal", [False, True])
 def test_a_download_is_announced_and_a_terminal_shows_its_progress(tmp_path, monkeypatch, capsys, terminal):
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
-    with quiet_libraries(), console(speaks=True):
+    with quiet_libraries(), console(is_rank_zero=True):
         fetch.fetch_weights("EleutherAI/pythia-70m", str(tmp_path))
     printed = capsys.readouterr()
     assert ("100%" in printed.err) == terminal

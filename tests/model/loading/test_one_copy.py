@@ -44,7 +44,7 @@ def backing(tensor):
 def _train_and_locate(configs):
     """For each run: where its parameters lay once loaded, their memfds that a step still had, and its losses."""
     dist.init_process_group("gloo")
-    load, take, found = prepare._load_base, Stepper.take, []
+    load, take, found = prepare._load_base, Stepper.train_step, []
 
     def locating(*arguments):
         model, base = load(*arguments)
@@ -56,7 +56,7 @@ def _train_and_locate(configs):
         found[-1]["left"] = loaded.intersection(file for *_, file in mappings())
         return take(*arguments)
 
-    prepare._load_base, Stepper.take = locating, taking
+    prepare._load_base, Stepper.train_step = locating, taking
     for config in configs:
         losses = column(steadytune.train(config))
         found[-1]["losses"] = losses

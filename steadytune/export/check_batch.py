@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ..data.examples import Example, Examples
-from ..data.read.tokens import IGNORED
+from ..data.read.tokens import IGNORE_INDEX
 from ..model.assets import ModelAssets
 from ..model.kernels.linear import dequantized
 from ..model.kernels.recurrent import without_libraries
@@ -56,7 +56,7 @@ class Reference:
 
 
 @dataclass(frozen=True)
-class Probe:
+class CheckBatch:
     """A fixed sentence, and then any examples of the run, padded on the right."""
 
     ids: torch.Tensor  # (rows, positions)
@@ -64,7 +64,7 @@ class Probe:
     sentence_length: int
 
     @classmethod
-    def of(cls, assets: ModelAssets, examples: Examples | tuple[()] = ()) -> "Probe":
+    def of(cls, assets: ModelAssets, examples: Examples | tuple[()] = ()) -> "CheckBatch":
         """Build the batch from the sentence and from excerpts of up to four of `examples`, evenly spaced."""
         context = getattr(assets.config.get_text_config(), "max_position_embeddings", None) or _ROW_TOKENS + 1
         # Dynamic RoPE forgets the scaling of a longer input only at one that is shorter than the context.
@@ -72,13 +72,13 @@ class Probe:
         sentence = assets.tokenizer.encode(SENTENCE)
         sentence[1:1] = [len(assets.tokenizer) - 2, len(assets.tokenizer) - 1]  # Added tokens are the last.
         ids = [torch.tensor(sentence[: min(_SENTENCE_TOKENS, length)])]
-        labels = [torch.full_like(ids[0], IGNORED)]
+        labels = [torch.full_like(ids[0], IGNORE_INDEX)]
         for index in np.linspace(0, len(examples) - 1, min(_ROWS, len(examples)), dtype=int):
             example = examples[index]
             kept = _excerpt_positions(example, length)
             ids.append(torch.from_numpy(example.input_ids[kept]))
             labels.append(torch.from_numpy(example.labels[kept]))
-        return cls(pad_sequence(ids, True), pad_sequence(labels, True, IGNORED), len(ids[0]))
+        return cls(pad_sequence(ids, True), pad_sequence(labels, True, IGNORE_INDEX), len(ids[0]))
 
     def reduce_logits(self, logits_by_row: Iterable[torch.Tensor]) -> Outputs:
         """Reduce each row's logits, (positions, vocabulary), to the sentence's logits and the examples' losses."""
@@ -87,14 +87,14 @@ class Probe:
         losses = [torch.empty(0)]
         for logits, labels in zip(rows, self.labels[1:], strict=True):
             targets = labels[1:].to(logits.device)
-            supervised = targets != IGNORED
+            supervised = targets != IGNORE_INDEX
             losses.append(F.cross_entropy(logits[:-1][supervised].float(), targets[supervised], reduction="none").cpu())
         return Outputs(on_sentence, torch.cat(losses))
 
 
 def _excerpt_positions(example: Example, length: int) -> np.ndarray:
     """Choose at most `length` positions: the example's opening, and the tokens around the start of its first answer."""
-    answer_start = int(np.argmax(example.labels != IGNORED))
+    answer_start = int(np.argmax(example.labels != IGNORE_INDEX))
     end = min(max(answer_start + length // 2, length), len(example.labels))
     if end <= length:
         return np.arange(end)
@@ -107,7 +107,7 @@ class ModelRunner:
     """Runs a stock model on the batch, in any dtype and on any device, without moving or casting it as a whole."""
 
     model: Any
-    batch: Probe
+    batch: CheckBatch
     device: torch.device = CPU
     overrides: Overrides = field(default_factory=dict)
     _cache: dict[tuple[Any, ...], Outputs] = field(default_factory=dict)
