@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import defaultdict
 
 import pytest
 import torch
@@ -19,11 +20,22 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow cases")
 
 
+def skip_slow_cases(items):
+    """Skip the cases that are marked `full`. Every test keeps one case: its first, if all of them are marked."""
+    cases_by_test = defaultdict(list)
+    for item in items:
+        cases_by_test[item.path, item.originalname].append(item)
+    for cases in cases_by_test.values():
+        slow = [case for case in cases if case.get_closest_marker("full")]
+        for case in slow[1:] if slow == cases else slow:
+            case.add_marker(pytest.mark.skip(reason="slow; run scripts/test.sh --full"))
+
+
 def pytest_collection_modifyitems(config, items):
     gc.freeze()  # Or each run would begin by walking every object of the libraries.
+    if not config.getoption("--full"):
+        skip_slow_cases(items)
     for item in items:
-        if item.get_closest_marker("full") and not config.getoption("--full"):
-            item.add_marker(pytest.mark.skip(reason="slow; run scripts/test.sh --full"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 

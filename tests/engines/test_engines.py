@@ -145,10 +145,11 @@ def test_sharded_engines_really_shard(config, tmp_path):
 
 
 @pytest.mark.full
-def test_recurrent_models_and_the_lean_optimizer_are_really_sharded(config, tmp_path):
+@pytest.mark.parametrize("families", [["lfm2"], [name for name in HYBRID if name != "lfm2"]], ids=["lfm2", "others"])
+def test_recurrent_models_and_the_lean_optimizer_are_really_sharded(config, tmp_path, families):
     runs = [
-        family_run(config, tmp_path / f"{name}-{engine}", *family, **ENGINES[engine])
-        for name, family in HYBRID.items()
+        family_run(config, tmp_path / f"{name}-{engine}", *HYBRID[name], **ENGINES[engine])
+        for name in families
         for engine in ("zero3", "fsdp")
     ]
     runs.append(replace(config, optim="adamw_8bit", bf16=True, **ENGINES["fsdp"]))

@@ -102,13 +102,14 @@ def check_variants(config, folder, variants, kinds):
         assert_follows(history, result, run)
 
 
-def test_keeping_leaves_the_curve_as_it_is(config, tmp_path):
-    check_variants(config, tmp_path, MAIN_VARIANTS, ["experts", "new_rows"])
-
-
 @pytest.mark.full
-def test_every_variant_leaves_the_curve_as_it_is(config, tmp_path):
-    check_variants(config, tmp_path, VARIANTS, ["tied", "experts", "lora", "new_rows"])
+@pytest.mark.parametrize(
+    ("variants", "kinds"),
+    [(MAIN_VARIANTS, ["experts", "new_rows"]), (VARIANTS, ["tied", "experts", "lora", "new_rows"])],
+    ids=["main", "all"],
+)
+def test_keeping_leaves_the_curve_as_it_is(config, tmp_path, variants, kinds):
+    check_variants(config, tmp_path, variants, kinds)
 
 
 def _collectives_of_the_last_step(runs):

@@ -49,9 +49,13 @@ def check_skipping(config, monkeypatch, variants, skipping_ranks):
 
 
 @pytest.mark.full
-def test_a_parameter_that_no_rank_uses_has_a_gradient_of_zero(config, monkeypatch):
-    variants = [(engine, PLAIN, False) for engine in ENGINES]
-    check_skipping(config, monkeypatch, [*variants, ("zero3", KEPT, False), ("fsdp", KEPT, True)], [0, 1])
+@pytest.mark.parametrize(
+    "variants",
+    [[("zero3", KEPT, False)], [*((engine, PLAIN, False) for engine in ENGINES), ("fsdp", KEPT, True)]],
+    ids=["zero3", "others"],
+)
+def test_a_parameter_that_no_rank_uses_has_a_gradient_of_zero(config, monkeypatch, variants):
+    check_skipping(config, monkeypatch, variants, [0, 1])
 
 
 def test_ddp_and_fsdp2_let_ranks_skip_different_parameters(config, monkeypatch):

@@ -1,6 +1,7 @@
 """The code on an export's card, run as it is printed, gives the run's last evaluation loss."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -50,29 +51,41 @@ def quantized_cases(folder, *kinds):
     return {kind: (write_quantized(folder / f"{kind}-16-bit", kind), LORA) for kind in kinds}
 
 
-def test_the_cards_of_a_few_hard_cases(config, tmp_path):
-    wrapper, mixture = (write_family(tmp_path / f"{family}-base", family) for family in ("qwen3_5", "qwen3_moe"))
+def hard_cases(folder):
+    wrapper, mixture = (write_family(folder / f"{family}-base", family) for family in ("qwen3_5", "qwen3_moe"))
     cases = {"wrapper": (wrapper, NEW_TOKENS), "qlora": (mixture, {"q_lora": True})}
-    assert_cards_give_the_loss(config, tmp_path, cases | quantized_cases(tmp_path, "fp8_experts", "mxfp4"))
+    return cases | quantized_cases(folder, "fp8_experts", "mxfp4")
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("flags", [{}, LORA, NEW_TOKENS, {"q_lora": True}], ids=["full", "lora", "tokens", "qlora"])
-def test_the_cards_of_every_family(config, tmp_path, flags):
+def every_family(folder, flags):
     # The stock model keeps dynamic RoPE's scaling from one example to the next, unless the lengths stay in its context.
     changes = {"dynamic_rope": {"max_position_embeddings": 256}}
-    bases = {name: write_family(tmp_path / f"{name}-base", name, **changes.get(name, {})) for name in FAMILIES}
-    assert_cards_give_the_loss(config, tmp_path, {name: (base, flags) for name, base in bases.items()})
+    return {name: (write_family(folder / f"{name}-base", name, **changes.get(name, {})), flags) for name in FAMILIES}
 
 
-@pytest.mark.full
-def test_the_cards_of_every_kind_of_quantized_base(config, tmp_path):
-    cases = quantized_cases(tmp_path, "mxfp4", "fp8_experts", "fp8_by_tensor", "fp8_partial", "four_bit")
+def every_quantized_base(folder):
+    cases = quantized_cases(folder, "mxfp4", "fp8_experts", "fp8_by_tensor", "fp8_partial", "four_bit")
     for name, (base, _) in list(cases.items()):
         cases[f"{name}-merged"] = (base, {"q_lora": True, "merge_lora": True})
         if name != "four_bit":
             cases[f"{name}-full"] = (base, {})
-    assert_cards_give_the_loss(config, tmp_path, cases)
+    return cases
+
+
+CASE_WRITERS = {
+    "hard": hard_cases,
+    "full": partial(every_family, flags={}),
+    "lora": partial(every_family, flags=LORA),
+    "tokens": partial(every_family, flags=NEW_TOKENS),
+    "qlora": partial(every_family, flags={"q_lora": True}),
+    "quantized": every_quantized_base,
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("cases", CASE_WRITERS)
+def test_the_cards_code_gives_the_runs_loss(config, tmp_path, cases):
+    assert_cards_give_the_loss(config, tmp_path, CASE_WRITERS[cases](tmp_path))
 
 
 def test_an_adapter_brings_a_base_that_transformers_would_misread(config, tmp_path):

@@ -71,8 +71,10 @@ def differences(found, expected):
     return faults
 
 
-def test_llamas_are_the_same_in_every_release(chats, tmp_path):
-    expected = exports_of(IN_CI, tmp_path, chats)
+@pytest.mark.full
+@pytest.mark.parametrize("cases", [IN_CI, [case for case in CASES if case not in IN_CI]], ids=["llamas", "others"])
+def test_exports_are_the_same_in_every_release(chats, tmp_path, cases):
+    expected = exports_of(cases, tmp_path, chats)
 
     # A base that transformers 5 saved does not load in 4 as it should, but its export does.
     base = write_model(tmp_path / "new", rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 5e5})
@@ -80,8 +82,3 @@ def test_llamas_are_the_same_in_every_release(chats, tmp_path):
     expected[tmp_path / "from_new"] = expected[tmp_path / "from_checkpoint"] = trained(run)
     assert main(["checkpoint", "export", run.output_dir, str(tmp_path / "from_checkpoint")]) == 0
     assert_same_everywhere(expected, tmp_path)
-
-
-@pytest.mark.full
-def test_other_families_are_the_same_in_every_release(chats, tmp_path):
-    assert_same_everywhere(exports_of([case for case in CASES if case not in IN_CI], tmp_path, chats), tmp_path)

@@ -207,23 +207,23 @@ def test_an_fp32_run_does_not_take_its_embedding_scale_from_16_bit_files(config,
 
 
 @pytest.mark.full
-def test_each_kind_of_layer_trains_sharded_and_resumes_on_the_other_engine(config, tmp_path):
+@pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
+def test_each_kind_of_layer_trains_sharded_and_resumes_on_the_other_engine(config, tmp_path, family):
     config = replace(config, max_steps=3, weight_decay=0, gradient_checkpointing=True, **SAVING)
     runs = {
-        (family, engine): replace(
+        engine: replace(
             config,
             model_name_or_path=write_family(tmp_path / family, family),
             output_dir=tmp_path / f"{family}-{engine}",
             **on(engine),
         )
-        for family in ONE_OF_EACH_KIND
         for engine in ("zero3", "fsdp")
     }
     train_each(2, [spread(run, 2) for run in runs.values()])
     other = {"zero3": "fsdp", "fsdp": "zero3"}
-    resumed = {key: stopped_at(run, 1, tmp_path / "-then-".join(key), **on(other[key[1]])) for key, run in runs.items()}
+    resumed = {name: stopped_at(run, 1, tmp_path / f"after-{name}", **on(other[name])) for name, run in runs.items()}
     train_each(2, [spread(run, 2) for run in resumed.values()])
-    for (family, engine), run in runs.items():
+    for engine, run in runs.items():
         expected = oracle.train(run, stock_model(run.model_name_or_path, family))
-        for each in (run, resumed[family, engine]):
+        for each in (run, resumed[engine]):
             assert_follows(saved_history(each.output_dir), expected, run)

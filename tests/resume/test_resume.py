@@ -57,13 +57,13 @@ def check_moves(config, folder, moves):
         assert column(history, "learning_rate") == pytest.approx(expected.rates, rel=1e-12)
 
 
-def test_each_engine_saves_and_resumes(config, tmp_path):
+def moves_in_a_ring():
+    """Each engine saves once and resumes once."""
     ring = [(1, "torch"), (3, "zero3"), (2, "torch"), (3, "fsdp"), (2, "zero2"), (3, "zero1"), (2, "offload")]
-    check_moves(config, tmp_path, [(source, 2 + index % 2, ring[index - 1]) for index, source in enumerate(ring)])
+    return [(source, 2 + index % 2, ring[index - 1]) for index, source in enumerate(ring)]
 
 
-@pytest.mark.full
-def test_every_engine_resumes_on_every_other(config, tmp_path):
+def moves_between_all_engines():
     """Mid-epoch and at an epoch's end, with seeded rank counts."""
     engines = [("torch", [1]), ("torch", [2, 3]), *product(["zero2", "zero3", "offload", "fsdp"], [[1, 2, 3]])]
     draw = random.Random(0)
@@ -72,7 +72,13 @@ def test_every_engine_resumes_on_every_other(config, tmp_path):
         for (source, saving), step, (target, resuming) in product(engines, [2, 3], engines)
     ]
     assert len(set(moves)) == 72 and len({(source[0], target[0]) for source, _, target in moves}) == 9
-    check_moves(config, tmp_path, moves)
+    return moves
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("moves", [moves_in_a_ring, moves_between_all_engines])
+def test_engines_resume_each_others_checkpoints(config, tmp_path, moves):
+    check_moves(config, tmp_path, moves())
 
 
 @pytest.mark.full

@@ -124,8 +124,9 @@ def test_other_bases_and_engines_share_too(config, tmp_path):
 
 
 @pytest.mark.full
-def test_every_family_shares(config, tmp_path):
-    cases = [(lambda folder, family=family: write_family(folder, family), {"use_lora": True}) for family in FAMILIES]
+@pytest.mark.parametrize("families", [FAMILIES[-1:], FAMILIES[:-1]], ids=[FAMILIES[-1], "others"])
+def test_every_family_shares(config, tmp_path, families):
+    cases = [(lambda folder, family=family: write_family(folder, family), {"use_lora": True}) for family in families]
     check_shared(config, tmp_path, cases)
 
 

@@ -68,7 +68,7 @@ def test_an_earlier_run_exports_resumes_and_resumes_again(folder, run):
 
 
 @pytest.mark.full
-def test_earlier_runs_resume_under_ddp(folder):
-    configs = [replace(command(folder, run), per_device_train_batch_size=2) for run in RUNS]
-    for run, history in zip(RUNS, train_each(2, configs), strict=True):
-        assert column(history) == losses(folder, run)
+@pytest.mark.parametrize("run", RUNS)
+def test_earlier_runs_resume_under_ddp(folder, run):
+    (history,) = train_each(2, [replace(command(folder, run), per_device_train_batch_size=2)])
+    assert column(history) == losses(folder, run)
