@@ -39,7 +39,6 @@ _DEFAULTS = {
     "lean_optimizer": False,
     "fp8_base": False,
     "cuda_graphs": True,
-    "fits": True,
 }
 
 
@@ -248,6 +247,8 @@ class FitRecord:
 def setting_of(config: Config, layout: Layout, device: str, parameters: int, longest: int) -> dict[str, Any]:
     """Return the hardware and flags for which a choice holds. If one differs on a resume, the choice is made anew."""
     setting = {"device": device, "layout": str(layout), "parameters": parameters, "longest": longest}
+    if not config.auto_fits:
+        setting["fits"] = False
     names = [*_DECIDING_FLAGS, *(name for name, default in _DEFAULTS.items() if getattr(config, name) != default)]
     return setting | {name: getattr(config, name) for name in names}
 
