@@ -127,7 +127,10 @@ def _attach(handle: _Handle) -> Any:
     class Unpickler(pickle.Unpickler):
         persistent_load = storages.__getitem__
 
-    return Unpickler(io.BytesIO(pickled)).load()
+    try:
+        return Unpickler(io.BytesIO(pickled)).load()
+    finally:
+        storages.clear()  # A class lives until a full garbage collection, and this one would keep every weight mapped.
 
 
 class _Pickler(pickle.Pickler):
