@@ -31,6 +31,8 @@ _UNSUPPORTED = (
     "compile.deepcompile",
     "zero_optimization.reflow",
     "data_efficiency.enabled",
+    "autotuning.enabled",
+    "weight_quantization.quantized_initialization",
     "expert_parallel",
     "tensor_parallel",
     "pipeline",
@@ -43,6 +45,7 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "zero_optimization.mics_shard_size": (-1, 0),
     "sequence_parallel_size": (1,),
     "gradient_allreduce_op": ("mean",),
+    "managed_gradient_accumulation": (True,),
     "optimizer.params.amsgrad": (False,),
     "optimizer.params.bias_correction": (True,),
 }
