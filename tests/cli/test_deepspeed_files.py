@@ -40,6 +40,7 @@ def with_file(settings, text=""):
         ({"autotuning": {"enabled": True}}, "", "autotuning.enabled"),
         ({"weight_quantization": {"quantized_initialization": {"num_bits": 4}}}, "", "quantized_initialization"),
         ({"managed_gradient_accumulation": False}, "", "managed_gradient_accumulation False"),
+        ({"quantization": {"subchannel": {"enabled": True}}}, "", "quantization.subchannel.enabled"),
         ({"scheduler": {"params": 1}}, "", "must be a JSON object"),
         ({"optimizer": {"type": "Lamb"}}, "", "optimizer.type Lamb"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "", "offload_param.device nvme"),

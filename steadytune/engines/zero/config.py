@@ -33,6 +33,7 @@ _UNSUPPORTED = (
     "data_efficiency.enabled",
     "autotuning.enabled",
     "weight_quantization.quantized_initialization",
+    "quantization.subchannel.enabled",
     "expert_parallel",
     "tensor_parallel",
     "pipeline",
