@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,12 +15,12 @@ from ..model.checks.agreement import agree
 logger = logging.getLogger(__name__)
 
 _MOST_GRAPHS = 64  # Each takes tens of megabytes. Packs of further shapes run eagerly.
-
-# Takes a pack on the device, adds to gradients that stay in place, and returns the loss.
-Pass = Callable[[Pack], torch.Tensor]
 _SHORTEST = 16  # Tokens. Examples are cut no shorter for the check, whatever the data has.
 _SAMPLE = 1 << 16  # Elements of each flat tensor of gradients that are compared.
 _LOSS_ROUNDING, _GRADIENT_ROUNDING = 5e-3, 3e-2  # Attention's backward pass adds in no fixed order.
+
+# Takes a pack on the device, adds to gradients that stay in place, and returns the loss.
+Pass = Callable[[Pack], torch.Tensor]
 
 
 class CudaGraphs:
@@ -63,51 +62,64 @@ class CudaGraphs:
             torch.cuda.set_sync_debug_mode(before)
 
 
-class _Graph(NamedTuple):
-    inputs: Pack  # On the device.
-    replay: Callable[[], torch.Tensor]
-
-
 class Replayer:
     """Runs padded packs: the first of each shape eagerly, and the later ones as replays. Both give the same bits."""
 
     def __init__(self, run: Pass, device: torch.device) -> None:
         self._run, self._device = run, device
         self._recorder, self._recording = CudaGraphs(), True
-        self._graphs: dict[tuple[torch.Size, ...], _Graph] = {}
+        # By a pack's shapes: the graph's inputs on the device, and the function that replays it.
+        self._graphs: dict[tuple[torch.Size, ...], tuple[Pack, Callable[[], torch.Tensor]]] = {}
 
     def __call__(self, pack: Pack) -> torch.Tensor:
         """Run a pack forward and backward and return its loss: by replay, or else eagerly, then capturing its shape."""
         if _shapes(pack) in self._graphs:
-            return self.replay(pack)
+            return self._replay(pack)
         inputs = pack.to(self._device)
         if not self._recording or len(self._graphs) >= _MOST_GRAPHS:
             return self._run(inputs)
         loss = self._recorder.run(self._run, inputs)
         try:
-            self._record(inputs)
+            self._graphs[_shapes(inputs)] = inputs, self._recorder.record(self._run, inputs)
         except Exception as error:  # Most likely the pool could not grow. The step's gradient is untouched.
             logger.warning("CUDA graphs are off from here on, as one could not be recorded: %s", one_line(error)[:200])
             self._graphs, self._recording = {}, False
         return loss
 
-    def replay(self, pack: Pack) -> torch.Tensor:
+    def _replay(self, pack: Pack) -> torch.Tensor:
         """Copy the pack into the inputs of its shape's graph, replay that, and return the loss."""
-        graph = self._graphs[_shapes(pack)]
-        for source, target in zip(pack.tensors().values(), graph.inputs.tensors().values(), strict=True):
+        inputs, replay = self._graphs[_shapes(pack)]
+        for source, target in zip(pack.tensors().values(), inputs.tensors().values(), strict=True):
             target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
-        return graph.replay()
+        return replay()
 
-    def record_first(self, pack: Pack) -> None:
-        """Run a pack and capture its graph. Raise if the pass synchronizes with the GPU, or cannot be captured."""
-        inputs = pack.to(self._device)
-        with self._recorder.forbidding_syncs():
-            self._recorder.run(self._run, inputs)
-        self._record(inputs)
+    def check(self, infer: Pass, gradients: list[torch.Tensor], packs: tuple[Pack, Pack]) -> None:
+        """Raise unless padding keeps the loss, and a graph captured on one pack gives the eager result on the other.
 
-    def _record(self, inputs: Pack) -> None:
-        """Capture a CUDA graph on `inputs`, and keep it under their shapes."""
-        self._graphs[_shapes(inputs)] = _Graph(inputs, self._recorder.record(self._run, inputs))
+        `gradients` are the tensors that a pass adds to, and are left at zero.
+        """
+        device = self._device
+        first, second = padded(packs[0], 1.0), padded(packs[1], 0.5)
+
+        def outcome(compute: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+            """Run `compute` from zeroed gradients, and return its loss and a sample of the gradients."""
+            torch._foreach_zero_(gradients)
+            torch.manual_seed(0)  # For dropout.
+            loss = compute()
+            return loss, torch.cat([flat[:: len(flat) // _SAMPLE | 1] for flat in gradients])
+
+        try:
+            agree("loss of a padded pack", infer(second.to(device)), 0.5 * infer(packs[1].to(device)), _LOSS_ROUNDING)
+            eager = outcome(lambda: self._run(second.to(device)))
+            inputs = first.to(device)
+            with self._recorder.forbidding_syncs():
+                self._recorder.run(self._run, inputs)
+            self._graphs[_shapes(inputs)] = inputs, self._recorder.record(self._run, inputs)
+            replayed = outcome(lambda: self._replay(second))
+            agree("loss of a replay", replayed[0], eager[0], _LOSS_ROUNDING)
+            agree("gradients of a replay", replayed[1], eager[1], _GRADIENT_ROUNDING)
+        finally:
+            torch._foreach_zero_(gradients)
 
 
 def _shapes(pack: Pack) -> tuple[torch.Size, ...]:
@@ -126,35 +138,3 @@ def packs_of_one_shape(size: int, longest: int, vocabulary: int, share: bool) ->
         rows[1][:common] = rows[0][:common]
         packs.append(make_pack([Example(0, row, row) for row in rows], share))
     return packs[0], packs[1]
-
-
-def check_replay(
-    replayer: Replayer,
-    run: Pass,
-    infer: Pass,
-    gradients: list[torch.Tensor],
-    packs: tuple[Pack, Pack],
-) -> None:
-    """Raise unless padding keeps the loss, and a graph captured on one pack gives the eager result on another.
-
-    `run` and `infer` take a pack on the device. `gradients` are the tensors that `run` adds to, and are left at zero.
-    """
-    device = gradients[0].device
-    first, second = padded(packs[0], 1.0), padded(packs[1], 0.5)
-
-    def outcome(compute: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-        """Run `compute` from zeroed gradients, and return its loss and a sample of the gradients."""
-        torch._foreach_zero_(gradients)
-        torch.manual_seed(0)  # For dropout.
-        loss = compute()
-        return loss, torch.cat([flat[:: len(flat) // _SAMPLE | 1] for flat in gradients])
-
-    try:
-        agree("loss of a padded pack", infer(second.to(device)), 0.5 * infer(packs[1].to(device)), _LOSS_ROUNDING)
-        plain = outcome(lambda: run(second.to(device)))
-        replayer.record_first(first)
-        replayed = outcome(lambda: replayer.replay(second))
-        agree("loss of a replay", replayed[0], plain[0], _LOSS_ROUNDING)
-        agree("gradients of a replay", replayed[1], plain[1], _GRADIENT_ROUNDING)
-    finally:
-        torch._foreach_zero_(gradients)

@@ -19,7 +19,7 @@ from ..errors import one_line
 from ..model.checks.agreement import problem_on_any_rank
 from ..model.parameters import make_resident, trainable_parameters
 from ..state import zeros
-from .cuda_graphs import Replayer, check_replay, packs_of_one_shape
+from .cuda_graphs import Replayer, packs_of_one_shape
 from .interface import StepDropped, T, Update
 from .torch_engine import TorchEngine
 
@@ -41,7 +41,6 @@ class GradientBuckets:
         self._hooks = []
         self._missing: list[int] = []  # How many gradients each bucket waits for, during a step's last backward pass.
         self._sent: list[Any] = []
-        self._to_send = self.flat if ranks > 1 else []
         if ranks == 1:
             return
         for index, group in enumerate(self._groups):
@@ -59,21 +58,18 @@ class GradientBuckets:
         if not self._missing:
             return
         self._missing[index] -= 1
-        while len(self._sent) < len(self._to_send) and not self._missing[len(self._sent)]:
-            self._all_reduce_next()
+        self.send(complete_only=True)
 
-    def _all_reduce_next(self) -> None:
-        bucket = self._to_send[len(self._sent)]
-        self._sent.append(dist.all_reduce(bucket.div_(self._ranks), async_op=True))
-
-    def send_rest(self) -> None:
-        """Start the all-reduce of every bucket that has not been sent in this step."""
-        while len(self._sent) < len(self._to_send):
-            self._all_reduce_next()
+    def send(self, complete_only: bool = False) -> None:
+        """Start the all-reduce of the buckets not yet sent in this step: all, or up to the first incomplete one."""
+        while self._ranks > 1 and (index := len(self._sent)) < len(self.flat):
+            if complete_only and self._missing[index]:
+                break
+            self._sent.append(dist.all_reduce(self.flat[index].div_(self._ranks), async_op=True))
 
     def finish(self) -> None:
         """All-reduce the buckets that are left, and wait for all of them."""
-        self.send_rest()
+        self.send()
         for work in self._sent:
             work.wait()
         self._missing, self._sent = [], []
@@ -130,9 +126,6 @@ class ReplicatedEngine(TorchEngine):
         """Return offset 0 and the whole tensor, since nothing is sharded."""
         return 0, tensor
 
-    def keep_between_micro_batches(self, weights: bool, gradients: bool) -> None:
-        """Do nothing, since replicas have no weights to gather, and always reduce gradients once a step."""
-
     def start_replaying(self, tokens: int, longest: int) -> str | None:
         """Turn on CUDA graphs for packs of up to `tokens` if they pass their check on every rank, or return why not.
 
@@ -141,7 +134,7 @@ class ReplicatedEngine(TorchEngine):
         replayer = Replayer(self._pass, self._world.device)
         vocabulary = self._objective.inner.config.get_text_config().vocab_size
         packs = packs_of_one_shape(tokens, longest, vocabulary // 2, self._objective.mode.share)
-        check = partial(check_replay, replayer, self._pass, self.infer, self._buckets.flat, packs)
+        check = partial(replayer.check, self.infer, self._buckets.flat, packs)
         if problem := problem_on_any_rank(check, self._world):
             return problem
         self._replayer, self._replayed_tokens = replayer, tokens
@@ -175,7 +168,7 @@ class ReplicatedEngine(TorchEngine):
             if not recoverable(error):
                 raise
             failure = one_line(error)[:200]  # The error itself must go, since its traceback holds the activations.
-        self._buckets.send_rest()  # Until then, other ranks' GPUs may be held up.
+        self._buckets.send()  # Until then, other ranks' GPUs may be held up.
         if not self._world.all_reduce_max(int(failure is not None)):
             return result
         self._buckets.finish()
