@@ -53,13 +53,16 @@ class ZeroEngine(Engine):
         os.environ.setdefault("LOCAL_RANK", "0")
         self._objective, self._world, self._fp16 = objective, world, config.fp16
         self._layout, self._parameters = layout, trainable_parameters(objective.model)
-        self._gathered: internals.GatheredWeights | None = None
+        self._gathered = ExitStack()  # Open while weights are gathered once a step.
         self._keep_gradients = False
         self._unreduced: ExitStack | None = None  # Open during a step whose gradients are reduced at its end.
         dtype = DTYPES[config.precision]
         originals = interface.rounded_by(dtype, self._parameters)
         units = blocks(objective.inner)
-        settings = _settings(layout, config, objective.inner.config.get_text_config().hidden_size, units)
+        block = max((sum(each.numel() for each in unit.parameters()) for unit in units), default=0)
+        trained = max((sum(each.numel() for each in trainable_parameters(unit).values()) for unit in units), default=0)
+        hidden_size = objective.inner.config.get_text_config().hidden_size
+        settings = zero_config.resolve(with_block_buckets(layout.zero_settings, block, trained, hidden_size), config)
         deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
         internals.use_default_group()
 
@@ -76,14 +79,16 @@ class ZeroEngine(Engine):
         buffers = {buffer: buffer.data for buffer in objective.buffers()}
         # `zero.Init` replaces this for the whole process, by a version that does not keep a gathered weight alive.
         self._stock_linear = nn.functional.linear
-        partition = self._partitioner(deepspeed, settings, dtype) if layout.stage == 3 else None
+        seed: Any = nn.ParameterList([torch.zeros(1, dtype=dtype)])  # `zero.Init` gives it a partitioning method.
+        if layout.stage == 3:
+            deepspeed.zero.Init(module=seed, config_dict_or_path=settings, dtype=dtype)
         for parameter in objective.parameters():
             if parameter.is_floating_point():
                 # A copy, because DeepSpeed broadcasts into the tensor, which may be mapped from the model's file.
                 parameter.data = interface.move_and_cast(parameter.data, world.device, dtype, copy=True)
-            if partition:
-                partition([parameter])
-        for wrapper in _reading_inner_weights(objective, gathered) if partition else ():
+            if layout.stage == 3:  # Each is partitioned before the next is read.
+                seed[0].convert_to_zero_parameters([parameter])
+        for wrapper in _reading_inner_weights(objective, gathered) if layout.stage == 3 else ():
             for parameter in wrapper.parameters():
                 deepspeed.zero.register_external_parameter(wrapper, parameter)
         optimizer = adamw.torch_adamw(self._parameters.values(), plan)
@@ -94,18 +99,10 @@ class ZeroEngine(Engine):
         adamw.create_moments(self._adam, internals.masters(self._zero))
         interface.write_weights(self.slices("weight"), originals)
 
-    @staticmethod
-    def _partitioner(deepspeed: Any, settings: dict[str, Any], dtype: torch.dtype) -> Callable[[list[Any]], None]:
-        """Return a function that partitions parameters for ZeRO-3, so that each is cut before the next is read."""
-        seed: Any = nn.ParameterList([torch.zeros(1, dtype=dtype)])
-        deepspeed.zero.Init(module=seed, config_dict_or_path=settings, dtype=dtype)
-        return seed[0].convert_to_zero_parameters
-
     def keep_between_micro_batches(self, weights: bool, gradients: bool) -> None:
-        if self._gathered:
-            self._gathered.release()
-        stay_gathered = weights and self._layout.stage == 3
-        self._gathered = internals.GatheredWeights(self._zero, self._objective.parameters()) if stay_gathered else None
+        self._gathered.close()
+        if weights and self._layout.stage == 3:
+            self._gathered.enter_context(internals.keeping_weights_gathered(self._zero, self._objective.parameters()))
         self._keep_gradients = gradients
 
     def backward(self, pack: Pack, weight: float, last: bool) -> torch.Tensor:
@@ -158,15 +155,6 @@ class ZeroEngine(Engine):
     def close(self) -> None:
         self._engine.destroy()
         nn.functional.linear = self._stock_linear
-
-
-def _settings(layout: Layout, config: Config, hidden_size: int, units: list[nn.Module]) -> dict[str, Any]:
-    """Return the DeepSpeed config with its "auto" values filled in, and buckets sized to the model's blocks."""
-    block = max((sum(each.numel() for each in unit.parameters()) for unit in units), default=0)
-    block_trained = max(
-        (sum(each.numel() for each in trainable_parameters(unit).values()) for unit in units), default=0
-    )
-    return zero_config.resolve(with_block_buckets(layout.zero_settings, block, block_trained, hidden_size), config)
 
 
 def with_block_buckets(settings: Mapping[str, Any], block: int, block_trained: int, hidden_size: int) -> dict[str, Any]:

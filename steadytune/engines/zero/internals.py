@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from ...state import Kind, Slice
+
+_PREFETCH_LIMIT = "_PartitionedParameterCoordinator__max_n_available_params"
 
 
 def skip_shared_memory_extension() -> None:
@@ -70,26 +73,21 @@ def refresh_working_weights(zero: Any) -> None:
         zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
 
 
-class GatheredWeights:
-    """Has ZeRO-3 keep each weight, once gathered, until the optimizer's step partitions them all."""
-
-    _PREFETCH_LIMIT = "_PartitionedParameterCoordinator__max_n_available_params"
-
-    def __init__(self, zero: Any, parameters: Iterable[Any]) -> None:
-        self._zero, self._coordinator = zero, zero._get_param_coordinator()
-        # A module's hooks leave a parameter alone that is marked as another module's to release.
-        self._marked = [parameter for parameter in parameters if not parameter.is_external_param]
-        for parameter in self._marked:
-            parameter.is_external_param = True
-        self._limit = getattr(self._coordinator, self._PREFETCH_LIMIT)
-        setattr(self._coordinator, self._PREFETCH_LIMIT, sys.maxsize)
-
-    def release(self) -> None:
-        """Let ZeRO-3 free gathered weights after each use again, and partition them now."""
-        for parameter in self._marked:
-            parameter.is_external_param = False
-        setattr(self._coordinator, self._PREFETCH_LIMIT, self._limit)
-        self._zero._partition_all_parameters()
+@contextmanager
+def keeping_weights_gathered(zero: Any, parameters: Iterable[Any]) -> Iterator[None]:
+    """Have ZeRO-3 keep each weight, once gathered, until the optimizer's step or the block's end partitions them."""
+    # A module's hooks leave a parameter alone that is marked as another module's to release.
+    marked = [parameter for parameter in parameters if not parameter.is_external_param]
+    for parameter in marked:
+        parameter.is_external_param = True
+    coordinator = zero._get_param_coordinator()
+    limit = getattr(coordinator, _PREFETCH_LIMIT)
+    setattr(coordinator, _PREFETCH_LIMIT, sys.maxsize)
+    yield
+    for parameter in marked:
+        parameter.is_external_param = False
+    setattr(coordinator, _PREFETCH_LIMIT, limit)
+    zero._partition_all_parameters()
 
 
 def loss_scale(zero: Any) -> dict[str, float]:
