@@ -6,52 +6,34 @@ import socket
 import sys
 import threading
 import time
-from contextlib import ExitStack, suppress
-from types import FrameType
-from typing import Self
-
-from .world import World
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 # Launchers and schedulers pass one signal on along several paths, so those that come this close count as one.
 _SAME_REQUEST_SECONDS = 1.0
 
 
-class StopRequest:
-    """Catches SIGTERM, SIGINT, SIGUSR1 and SIGHUP inside a `with` block."""
-
-    def __init__(self, world: World) -> None:
-        self._world = world
-        self._received = 0
-        self._cleanup = ExitStack()
-
-    def __enter__(self) -> Self:
-        """Install the signal handlers, and start the thread that ends the process on a second signal."""
-        if threading.current_thread() is not threading.main_thread():  # Python allows handlers nowhere else.
-            return self
-        numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a closed terminal must change nothing.
-            numbers.append(signal.SIGHUP)
+@contextmanager
+def catching_stop_signals() -> Iterator[list[int]]:
+    """Catch SIGTERM, SIGINT, SIGUSR1 and SIGHUP inside the block, and yield a list that gets their numbers."""
+    received: list[int] = []
+    if threading.current_thread() is not threading.main_thread():  # Python allows handlers nowhere else.
+        yield received
+        return
+    numbers = [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, a closed terminal must change nothing.
+        numbers.append(signal.SIGHUP)
+    with ExitStack() as cleanup:
         for number in numbers:
-            previous = signal.signal(number, self._remember_first_signal)
-            self._cleanup.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
+            previous = signal.signal(number, lambda caught, _: received.append(caught))
+            cleanup.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
         # A handler runs only once the main thread is back in Python, and a stuck rank never is. Python also writes each
         # signal's number to this socket, at once.
         reader, writer = socket.socketpair()
-        self._cleanup.enter_context(writer).setblocking(False)
-        self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+        cleanup.enter_context(writer).setblocking(False)
+        cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
         threading.Thread(target=_end_on_second_signal, args=(reader, numbers), daemon=True).start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
-
-    def _remember_first_signal(self, number: int, _: FrameType | None) -> None:
-        self._received = self._received or number
-
-    def agreed(self) -> signal.Signals | None:
-        """Return the stop signal that any rank has received, or None. Every rank must ask at the same point."""
-        number = self._world.all_reduce_max(self._received)
-        return signal.Signals(number) if number else None
+        yield received
 
 
 def _end_on_second_signal(reader: socket.socket, numbers: list[signal.Signals]) -> None:

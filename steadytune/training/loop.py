@@ -1,6 +1,7 @@
 """For each step: update, log, evaluate, save. The loop decides when, and the engine how."""
 
 import logging
+import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -14,7 +15,6 @@ import torch
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..data.batching.batches import Batch, Batcher
-from ..distributed.signals import StopRequest
 from ..distributed.world import World
 from ..errors import Stopped
 from ..model.build import Inputs
@@ -69,7 +69,7 @@ class Loop:
     saver: Saver
     inputs: Inputs
     listeners: Listeners
-    stop: StopRequest
+    signals: list[int]  # The stop signals that this rank has received so far.
 
     def run(self) -> None:
         """Train from the state's step to the last, or to an early stop, and wait for the last checkpoint."""
@@ -188,9 +188,11 @@ class Loop:
 
     def _stop_if_signalled(self) -> None:
         """Save a checkpoint and raise `Stopped`, if any rank has received a signal to stop."""
-        received = self.stop.agreed()
-        if received is None:
+        number = self.world.all_reduce_max(self.signals[0] if self.signals else 0)
+        if not number:
             return
         self.saver.save(self.state, wait=True)
         when = f"after step {self.state.step}, which is saved" if self.state.step else "before the first step"
-        raise Stopped(f"Stopped by {received.name} {when}. Rerun the same command to go on.", 128 + received)
+        raise Stopped(
+            f"Stopped by {signal.Signals(number).name} {when}. Rerun the same command to go on.", 128 + number
+        )

@@ -17,7 +17,7 @@ from ..checkpoint.slices import load_state
 from ..config import Config
 from ..config.public import config_as_yaml
 from ..data.prepare import dump_labels
-from ..distributed.signals import StopRequest
+from ..distributed.signals import catching_stop_signals
 from ..distributed.world import World
 from ..engines.layout import Layout, choose_layout
 from ..errors import RefusedData, RunError, UserError
@@ -134,7 +134,7 @@ class _Run:
         state = self._first_state(model)
         out = Destination(Path(config.output_dir), state.run_id)
         with (
-            StopRequest(world) as stop,  # Not earlier, so that a download can still be interrupted.
+            catching_stop_signals() as signals,  # Not earlier, so that a download can still be interrupted.
             prepare_engine(model, self.inputs.data, state.plan, memory, world) as prepared,
         ):
             log_changes(start, prepared.record)
@@ -151,7 +151,7 @@ class _Run:
                     saver = Saver(
                         config, out, prepared, start.kept, world, group, thread, listeners.on_save, state.step
                     )
-                    Loop(config, state, world, prepared, saver, self.inputs, listeners, stop).run()
+                    Loop(config, state, world, prepared, saver, self.inputs, listeners, signals).run()
                     exported = finish.export(state, saver, self.inputs.data)
                 state.finished, state.merged, state.export_dtype = True, config.merge_lora, config.export_dtype
                 world.on_rank_zero(lambda: finish.write_state_and_plot(state, out))
