@@ -100,16 +100,12 @@ def _refuse_unusable_gpu() -> None:
     if gpus := nvidia_gpus():
         raise UserError(f"This node has a GPU ({gpus[0].name}), but {_cause_and_fix(gpus[0])} {_OR_THE_CPU}")
     answer = _ask_nvidia_smi()
-    if "version mismatch" in answer:
-        raise UserError(
-            "The NVIDIA driver that is loaded is not the one that is installed, so no GPU can be used. "
-            f"Restart the node. {_OR_THE_CPU}"
-        )
     # A job or a container that was given no GPU still sees the node's bus. There nvidia-smi finds none, or is absent.
-    if "failed" in answer.lower() and _pci_bus_has_nvidia_gpu():
+    if "version mismatch" in answer or ("failed" in answer.lower() and _pci_bus_has_nvidia_gpu()):
         raise UserError(
-            f"This node has an NVIDIA GPU, but its driver does not answer ({' '.join(answer.split())[:200]}). "
-            f"Reinstall the driver, as is needed after a kernel upgrade, or restart the container. {_OR_THE_CPU}"
+            f"This node has an NVIDIA GPU, but its driver does not answer ({' '.join(answer.split())[:200]}). Restart "
+            f"the node after a driver upgrade. Reinstall the driver after a kernel upgrade, or restart the container. "
+            f"{_OR_THE_CPU}"
         )
 
 

@@ -36,13 +36,6 @@ class World:
     def is_rank_zero(self) -> bool:
         return self.rank == 0
 
-    def backend(self) -> str | None:
-        """Return the backend that carries the device's tensors, such as "nccl", or None without a process group."""
-        if not dist.is_initialized():
-            return None
-        by_device = dict(pair.split(":") for pair in dist.get_backend_config().split(","))  # "cpu:gloo,cuda:nccl"
-        return by_device.get(self.device.type)
-
     @contextmanager
     def for_another_thread(self) -> Iterator["World"]:
         """Yield this world on a new gloo group, since the collectives of two threads come in no fixed order."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+import torch.distributed as dist
 
 from ..config import Config
 from ..distributed.watchdog import PEER_FAILED, is_lost_peer
@@ -36,7 +37,9 @@ def joined_process(config: Config, builds_engine: bool) -> Iterator[World]:
 
 def check_backend(layout: Layout, world: World) -> None:
     """Raise for ZeRO-3 on GPUs over gloo, which is known to compute wrong gradients."""
-    if layout.engine == "zero" and layout.stage == 3 and world.device.type == "cuda" and world.backend() == "gloo":
+    if not (layout.engine == "zero" and layout.stage == 3 and world.device.type == "cuda" and dist.is_initialized()):
+        return
+    if "cuda:gloo" in dist.get_backend_config().split(","):
         raise UserError(
             "ZeRO-3 computes wrong gradients on GPUs when the process group uses gloo. Make the group with the nccl "
             "backend, or leave it to steadytune."
@@ -65,7 +68,7 @@ def _plain_errors() -> Iterator[None]:
     """Turn errors of memory and of communication between ranks into a `RunError` with a plain message."""
     try:
         yield
-    except torch.distributed.DistBackendError as error:
+    except dist.DistBackendError as error:
         raise RunError(f"The ranks cannot communicate. Saved checkpoints are intact. ({one_line(error)})") from None
     except (MemoryError, OSError, RuntimeError) as error:
         if is_out_of_memory(error) or getattr(error, "errno", None) == errno.ENOMEM:
