@@ -68,10 +68,8 @@ class Fitter:
 
     def give_up_replay(self) -> None:
         """Choose again without CUDA graphs, within the memory that the choice with them would have taken."""
-        plan, costs = self._plan, replace(self._plan.costs, most_replayed=0)
-        choice = choose([costs], plan.workload.splits, costs.memory(self.choice), plan.config.checkpoints_activations)[
-            1
-        ]
+        costs, recompute = replace(self._plan.costs, most_replayed=0), self._plan.config.checkpoints_activations
+        _, choice = choose([costs], self._plan.workload.splits, costs.memory(self.choice), recompute)
         self._adopt(replace(self.record, choice=choice))
         logger.info("Auto fit    %s.", choice)
 
@@ -115,22 +113,22 @@ class Fitter:
         self._adopt(replace(self.record, choice=choice))
         logger.info("Auto fit    %s. About %.2f of %.2f GB at the peak.", choice, need / 1e9, capacity / 1e9)
 
-    def back_off(self, step: int, batch: Batch, cause: StepDropped) -> None:
-        """Adopt a smaller choice after every rank has dropped a step for lack of memory, or raise if none is left."""
-        divisible = max(self._world.all_gather(_divisible_tokens(batch) if cause.here else 0))
-        choice = smaller_choice(self.choice, self._plan.costs, divisible)
-        if choice is None:
-            raise _nothing_left(step, cause)
-        logger.warning("Out of memory at step %d, which is redone with less: %s.", step + 1, choice)
-        self._adopt(self._after_setback(choice))
-
     @contextmanager
     def guarding(self, step: int, batch: Batch) -> Iterator[None]:
-        """Guard a step against running out of memory where it cannot be redone: note a smaller choice, and raise."""
+        """Handle a step that runs out of memory inside the block.
+
+        If every rank has dropped the step, adopt a smaller choice and swallow the error, so that the caller redoes it.
+        Otherwise note a smaller choice for the rerun, and raise.
+        """
         if self.gauge:
             self.gauge.reset_peak()
         try:
             yield
+        except StepDropped as cause:
+            if not self._shrink(_divisible_tokens(batch) if cause.here else 0):
+                raise _nothing_left(step, cause) from None
+            logger.warning("Out of memory at step %d, which is redone with less: %s.", step + 1, self.choice)
+            return
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -142,18 +140,18 @@ class Fitter:
                 f"Out of memory at step {step + 1}. Saved checkpoints are intact. "
                 f"Rerun the same command, and it goes on with less: {choice}."
             ) from None
-        if self.gauge and self._world.device.type == "cpu":
-            self._shrink_if_over_limit(step, batch, self.gauge)
+        if self.gauge and self._world.device.type == "cpu":  # There, passing --memory_limit raises no error.
+            peak = self._world.all_reduce_max(self.gauge.peak())
+            if peak > self.gauge.capacity() and self._shrink(_divisible_tokens(batch)):
+                message = "Step %d took %.2f GB, so the run goes on with less: %s."
+                logger.warning(message, step + 1, peak / 1e9, self.choice)
 
-    def _shrink_if_over_limit(self, step: int, batch: Batch, gauge: Gauge) -> None:
-        """Adopt a smaller choice if the step's peak passed --memory_limit, at which a CPU raises no error."""
-        peak = self._world.all_reduce_max(gauge.peak())
-        if peak <= gauge.capacity():
-            return
-        divisible = max(self._world.all_gather(_divisible_tokens(batch)))
-        if choice := smaller_choice(self.choice, self._plan.costs, divisible):
-            logger.warning("Step %d took %.2f GB, so the run goes on with less: %s.", step + 1, peak / 1e9, choice)
+    def _shrink(self, divisible: int) -> bool:
+        """Adopt the same smaller choice on every rank, and return whether one was left."""
+        choice = smaller_choice(self.choice, self._plan.costs, max(self._world.all_gather(divisible)))
+        if choice:
             self._adopt(self._after_setback(choice))
+        return choice is not None
 
     def _after_setback(self, choice: Choice) -> FitRecord:
         """Return the record with the smaller `choice`, and one more setback counted."""

@@ -13,7 +13,7 @@ from ..config import Config
 from ..data.batching.batches import Batch, Batcher
 from ..data.batching.plan import RankBalancer
 from ..distributed.world import World
-from ..engines.interface import Engine, StepDropped, Update
+from ..engines.interface import Engine, Update
 from ..errors import RunError
 from ..memory.fitter import Fitter
 from ..memory.gauge import is_out_of_memory
@@ -57,13 +57,10 @@ class Stepper:
         if not self.fitter:
             return self._update(step, batch, self._backward(step, batch))
         while True:
-            try:
-                with self.fitter.guarding(step, batch):
-                    losses = self.engine.attempt(partial(self._backward, step, batch), is_out_of_memory)
-                    return self._update(step, batch, losses)
-            except StepDropped as cause:
-                self.fitter.back_off(step, batch, cause)
-                batch = self.batch(step)
+            with self.fitter.guarding(step, batch):
+                losses = self.engine.attempt(partial(self._backward, step, batch), is_out_of_memory)
+                return self._update(step, batch, losses)
+            batch = self.batch(step)  # The step was dropped, and the fitter has chosen less.
 
     def _backward(self, step: int, batch: Batch) -> list[torch.Tensor]:
         """Seed dropout, accumulate the gradients of the step's micro-batches, and return their shares of the loss."""
