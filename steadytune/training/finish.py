@@ -11,7 +11,6 @@ from ..checkpoint.slices import SavedState, load_state
 from ..config import Config
 from ..data.prepare import Prepared
 from ..distributed.world import World
-from ..engines.interface import Engine
 from ..errors import RunError, one_line
 from ..export.card import RunFacts
 from ..export.check_batch import CheckBatch
@@ -42,7 +41,12 @@ def record_start_loss(
 def export(state: RunState, saver: Saver, data: Prepared) -> dict[str, str]:
     """Export the final or the best weights, and return the run summary's lines on the export, by label."""
     config, out, world = saver.config, saver.out, saver.world
-    _raise_if_fp16_skipped_every_step(config, state, saver.prepared.engine)
+    if config.fp16 and state.figures.step and not saver.prepared.engine.counters().adam_step:
+        raise RunError(
+            f"The fp16 gradient overflowed in all {len(state.figures.step)} steps, so no update was made and there is "
+            "no model to export. Use --bf16, or train for more steps: the loss scale halves at each overflow.",
+            on_every_rank=True,
+        )
     state.best_checkpoint = saver.kept.path_of_best(state)
     state.exported_step = state.step
     try:
@@ -83,15 +87,6 @@ def _rescue_weights(state: RunState, saver: Saver, data: Prepared) -> None:
             logger.warning("No checkpoint could be saved. The trained weights are in %s, in %s.", folder.path, dtype)
             return
     logger.warning("The trained weights could not be saved in any form.")
-
-
-def _raise_if_fp16_skipped_every_step(config: Config, state: RunState, engine: Engine) -> None:
-    if config.fp16 and state.figures.step and not engine.counters().adam_step:
-        raise RunError(
-            f"The fp16 gradient overflowed in all {len(state.figures.step)} steps, so no update was made and there is "
-            "no model to export. Use --bf16, or train for more steps: the loss scale halves at each overflow.",
-            on_every_rank=True,
-        )
 
 
 def _load_best_weights(state: RunState, saver: Saver) -> None:

@@ -96,7 +96,7 @@ class Loop:
         if state.step < total:
             self._finish_early()
         self.saver.wait()
-        self.saver.staging.release_memory()
+        self.saver.free_staging_buffers()
 
     def _finish_early(self) -> None:
         """Run the final evaluation and save, after stopping early."""

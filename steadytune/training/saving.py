@@ -32,58 +32,6 @@ logger = logging.getLogger(__name__)
 _SHARE_OF_FREE_MEMORY = 0.7  # That the copy may take. The run's own use still moves, and the writes need cache.
 
 
-class StagingBuffer:
-    """The copy of the state in host memory that background saves write from. Every rank makes the same calls."""
-
-    def __init__(self, config: Config, world: World, thread: ThreadPoolExecutor) -> None:
-        self._config, self._world, self._thread = config, world, thread
-        self._usable: bool | None = None if config.background_save else False  # Decided when first asked.
-        self._copies: Future[dict[str, Slice]] | None = None  # Kept between saves.
-
-    def has_room_for(self, slices: dict[str, Slice]) -> bool:
-        """Return whether background saves are on and host memory can hold a copy of `slices`. It is decided once."""
-        if self._usable is None:
-            shortage = self._shortage(sum(tensor.nbytes for part in slices.values() for tensor in part.tensors))
-            if shortage:
-                logger.info("Training waits while checkpoints are saved: %s.", shortage)
-            self._usable = not shortage
-        return self._usable
-
-    def _shortage(self, needed: int) -> str | None:
-        """Return why there is no room in host memory for a copy of `needed` bytes on this rank, or None if there is."""
-        if self._config.memory_limit and self._world.device.type == "cpu":
-            return "a copy of the state would not stay under --memory_limit"
-        if self._config.lean_optimizer and self._world.device.type == "cpu":
-            return f"on a CPU, a copy of the state would take the memory that --optim {self._config.optim} saves"
-        ranks = self._world.all_gather((socket.gethostname(), needed, host_memory.available_bytes()))
-        for host in dict.fromkeys(host for host, _, _ in ranks):
-            total = sum(size for name, size, _ in ranks if name == host)
-            free = min(available for name, _, available in ranks if name == host)
-            if total > _SHARE_OF_FREE_MEMORY * free:
-                return f"a copy of the state takes {total / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} GB is free"
-        return None
-
-    def reserve(self, slices: dict[str, Slice]) -> Future[dict[str, Slice]]:
-        """Start allocating host buffers for `slices` in the thread, unless they exist, and return their future.
-
-        The first write to fresh memory can take ten times as long as a copy, so the thread makes it, with zeros.
-        """
-        if self._copies is None:
-            self._copies = self._thread.submit(lambda: {key: _zeros_on_host(part) for key, part in slices.items()})
-        return self._copies
-
-    def copy(self, slices: dict[str, Slice]) -> dict[str, Slice]:
-        """Copy `slices` into the host buffers and return those. This overwrites the last save's copy."""
-        copies = self.reserve(slices).result()
-        for key, part in slices.items():
-            for target, source in zip(copies[key].tensors, part.tensors, strict=True):
-                target.copy_(source)
-        return copies
-
-    def release_memory(self) -> None:
-        self._copies = None
-
-
 def _zeros_on_host(part: Slice) -> Slice:
     return replace(part, tensors=tuple(torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in part.tensors))
 
@@ -103,9 +51,8 @@ class Saver:
     saved_step: int  # Of the newest checkpoint, which may be on its way, or where the run started.
     saved_at: float = field(default_factory=time.monotonic)  # When training went on after that.
     _pending: Future[Path] | None = None  # The background save under way.
-
-    def __post_init__(self) -> None:
-        self.staging = StagingBuffer(self.config, self.world, self.thread)
+    _has_room: bool | None = None  # For the staging buffers. Decided when first asked.
+    _staging: Future[dict[str, Slice]] | None = None  # Kept between saves.
 
     def save(self, state: RunState, wait: bool, timed: bool = False) -> None:
         """Save a checkpoint of this step, unless it has one: in the background, or with `wait` before returning.
@@ -123,11 +70,11 @@ class Saver:
             self.kept.timed.add(state.step)
         state.best_checkpoint = self.kept.path_of_best(state)
         slices = owned_state(engine)
-        if wait or not self.staging.has_room_for(slices):
+        if wait or not self._can_stage(slices):
             snapshot = Snapshot(state, engine.counters(), slices, record)
             self.on_saved(state.step, self._write(snapshot, began, None, self.world))
         else:
-            snapshot = Snapshot(copy.deepcopy(state), engine.counters(), self.staging.copy(slices), record)
+            snapshot = Snapshot(copy.deepcopy(state), engine.counters(), self._stage(slices), record)
             self._pending = self.thread.submit(self._write, snapshot, began, time.monotonic() - began, self.writers)
         self.saved_at = time.monotonic()
 
@@ -157,8 +104,51 @@ class Saver:
         if not (scheduled or self._overdue(step_seconds * (plan.total_steps - state.step))):
             return
         slices = owned_state(self.prepared.engine)
-        if self.staging.has_room_for(slices):
-            self.staging.reserve(slices)
+        if self._can_stage(slices):
+            self._reserve_staging(slices)
+
+    def _can_stage(self, slices: dict[str, Slice]) -> bool:
+        """Return whether background saves are on and host memory can hold a copy of `slices`. It is decided once."""
+        if self.config.background_save and self._has_room is None:
+            shortage = self._shortage(sum(tensor.nbytes for part in slices.values() for tensor in part.tensors))
+            if shortage:
+                logger.info("Training waits while checkpoints are saved: %s.", shortage)
+            self._has_room = not shortage
+        return bool(self._has_room)
+
+    def _shortage(self, needed: int) -> str | None:
+        """Return why there is no room in host memory for a copy of `needed` bytes on this rank, or None if there is."""
+        if self.config.memory_limit and self.world.device.type == "cpu":
+            return "a copy of the state would not stay under --memory_limit"
+        if self.config.lean_optimizer and self.world.device.type == "cpu":
+            return f"on a CPU, a copy of the state would take the memory that --optim {self.config.optim} saves"
+        ranks = self.world.all_gather((socket.gethostname(), needed, host_memory.available_bytes()))
+        for host in dict.fromkeys(host for host, _, _ in ranks):
+            total = sum(size for name, size, _ in ranks if name == host)
+            free = min(available for name, _, available in ranks if name == host)
+            if total > _SHARE_OF_FREE_MEMORY * free:
+                return f"a copy of the state takes {total / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} GB is free"
+        return None
+
+    def _reserve_staging(self, slices: dict[str, Slice]) -> Future[dict[str, Slice]]:
+        """Start allocating host buffers for `slices` in the thread, unless they exist, and return their future.
+
+        The first write to fresh memory can take ten times as long as a copy, so the thread makes it, with zeros.
+        """
+        if self._staging is None:
+            self._staging = self.thread.submit(lambda: {key: _zeros_on_host(part) for key, part in slices.items()})
+        return self._staging
+
+    def _stage(self, slices: dict[str, Slice]) -> dict[str, Slice]:
+        """Copy `slices` into the host buffers and return those. This overwrites the last save's copy."""
+        copies = self._reserve_staging(slices).result()
+        for key, part in slices.items():
+            for target, source in zip(copies[key].tensors, part.tensors, strict=True):
+                target.copy_(source)
+        return copies
+
+    def free_staging_buffers(self) -> None:
+        self._staging = None
 
     def check(self) -> None:
         """Finish the background save if it has ended on every rank, so that all raise its error at the same step."""
