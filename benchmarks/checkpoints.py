@@ -63,7 +63,7 @@ def save(config: Config, folder: Path, results: dict[str, list[Any]]) -> None:
                 os.sync()
 
         def reserve() -> None:
-            saver.staging.reserve(owned_state(saver.prepared.engine)).result()
+            saver._reserve_staging(owned_state(saver.prepared.engine)).result()
 
         results["ours reserving the copy, background"] = [timed(reserve)]
         for repeat in range(REPEATS):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import steadytune
 from steadytune.checkpoint.manifest import read_manifest
-from steadytune.training.saving import StagingBuffer
+from steadytune.training.saving import Saver
 from tests.support import oracle
 from tests.support.checkpoints import SAVING, on, stopped_at, whole_state
 from tests.support.probes import stock_lora
@@ -64,15 +64,15 @@ def test_adapters_and_other_precisions(lean, flags):
 
 def test_a_background_save_copies_the_lean_state_and_writes_the_same(lean, tmp_path, monkeypatch):
     steadytune.train(lean)
-    copy, sizes = StagingBuffer.copy, []
+    copy, sizes = Saver._stage, []
 
     def measured(self, slices):
         copies = copy(self, slices)
         sizes.append(sum(tensor.nbytes for part in copies.values() for tensor in part.tensors))
         return copies
 
-    monkeypatch.setattr(StagingBuffer, "copy", measured)
-    monkeypatch.setattr(StagingBuffer, "_shortage", lambda *_: None)  # As on a GPU.
+    monkeypatch.setattr(Saver, "_stage", measured)
+    monkeypatch.setattr(Saver, "_shortage", lambda *_: None)  # As on a GPU.
     behind = replace(lean, output_dir=tmp_path / "behind")
     steadytune.train(behind)
     assert_same_checkpoint(lean, behind, 2)
