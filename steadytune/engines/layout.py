@@ -12,7 +12,6 @@ from ..optimizers.adamw import AdamW
 from ..optimizers.lean import LeanAdamW
 from ..optimizers.optimizer import Optimizer
 from .zero import config as zero_config
-from .zero import file as zero_file
 
 logger = logging.getLogger(__name__)
 
@@ -69,14 +68,14 @@ def _log_optimizer(config: Config, layout: Layout) -> None:
 
 
 def _zero_layout(config: Config, deepspeed_file: str, ranks: int) -> Layout:
-    settings = zero_file.read(deepspeed_file)
+    settings = zero_config.read(deepspeed_file)
     zero_config.check(settings, config)
-    stage = zero_file.stage(settings)
+    stage = zero_config.stage(settings)
     if not stage:
         logger.info("The DeepSpeed file shards nothing (stage 0), so torch does the same work.")
         return Layout("torch", ranks, zero_settings=settings)
-    offload_weights = stage == 3 and zero_file.offloads(settings, "param")
-    return Layout("zero", ranks, stage, zero_file.offloads(settings, "optimizer"), offload_weights, False, settings)
+    offload_weights = stage == 3 and zero_config.offloads(settings, "param")
+    return Layout("zero", ranks, stage, zero_config.offloads(settings, "optimizer"), offload_weights, False, settings)
 
 
 def _fsdp_layout(fsdp_flag: str, ranks: int) -> Layout:

@@ -197,6 +197,11 @@ class MemoryPlan:
         costs, choice = replace(self.costs, most_replayed=0), replace(self.choice, replayed=0)
         return replace(self, costs=costs, choice=choice, earlier=earlier)
 
+    def instead_of_replay(self, choice: Choice) -> Choice:
+        """Return the best choice without CUDA graphs, within the memory that `choice` would have taken with them."""
+        costs = replace(self.costs, most_replayed=0)
+        return choose([costs], self.workload.splits, costs.memory(choice), self.config.checkpoints_activations)[1]
+
     @property
     def heaviest(self) -> Choice:
         """Return the choice, with the size of the largest micro-batch that is likely to come."""

@@ -31,10 +31,9 @@ from ..model.prepare import prepare_model
 from ..resume.given_adapter import check_given_adapter, resolve_adapter
 from ..schedule import new_plan
 from .answering import Answerer
-from .hardware import build_engine, fit_to_device, make_batcher
+from .hardware import build_engine, fit_to_device, joined_process, make_batcher
 from .inputs import Rows, read_inputs
 from .loop import evaluation_batches
-from .process import joined_process
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,9 @@
-"""Sets a run up on the hardware at hand: its precision, its engine and the size of its micro-batches."""
+"""Sets a run up on the hardware at hand: its ranks, its precision, its engine and the size of its micro-batches."""
 
+import errno
+import gc
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
@@ -8,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ..config import Config
 from ..data.batching.batches import Batcher
@@ -15,18 +19,21 @@ from ..data.batching.plan import RankBalancer
 from ..data.examples import Examples
 from ..data.prepare import Prepared
 from ..distributed.device import warn_if_bf16_is_emulated
-from ..distributed.world import World
+from ..distributed.watchdog import PEER_FAILED, is_lost_peer
+from ..distributed.world import World, join_world
 from ..engines.fsdp import FsdpEngine
 from ..engines.interface import Engine
 from ..engines.layout import Layout
 from ..engines.replicated import ReplicatedEngine
 from ..engines.zero.engine import ZeroEngine, import_deepspeed
+from ..errors import RunError, UserError, one_line
 from ..memory.choice import note_in, remove_notes
 from ..memory.fitter import Fitter
-from ..memory.gauge import open_gauge
+from ..memory.gauge import is_out_of_memory, open_gauge
 from ..memory.plan import MemoryPlan
 from ..model.objective import Objective
 from ..model.prepare import PreparedModel
+from ..report.console import console, quiet_libraries
 from ..schedule import Plan
 from .answering import Answerer
 from .step import Stepper
@@ -34,6 +41,69 @@ from .step import Stepper
 logger = logging.getLogger(__name__)
 
 _ENGINES: dict[str, Callable[..., Engine]] = {"torch": ReplicatedEngine, "fsdp": FsdpEngine, "zero": ZeroEngine}
+# These allocate outside torch's allocator, and raise a plain RuntimeError.
+_GPU_LIBRARY = re.compile(r"CUDA|CUBLAS|CUDNN|Triton")
+
+
+@contextmanager
+def joined_process(config: Config, builds_engine: bool) -> Iterator[World]:
+    """Join the process group and set up the console and plain error messages, for the length of the block."""
+    sharded = bool(config.deepspeed or config.fsdp) and builds_engine
+    with (
+        _old_objects_frozen(),
+        quiet_libraries(),
+        _plain_errors(),
+        join_world(config.use_cpu, config.ddp_timeout, needs_group=sharded) as world,
+        console(is_rank_zero=world.is_rank_zero),
+    ):
+        yield world
+
+
+def check_backend(layout: Layout, world: World) -> None:
+    """Raise for ZeRO-3 on GPUs over gloo, which is known to compute wrong gradients."""
+    if not (layout.engine == "zero" and layout.stage == 3 and world.device.type == "cuda" and dist.is_initialized()):
+        return
+    if "cuda:gloo" in dist.get_backend_config().split(","):
+        raise UserError(
+            "ZeRO-3 computes wrong gradients on GPUs when the process group uses gloo. Make the group with the nccl "
+            "backend, or leave it to steadytune."
+        )
+
+
+@contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """Keep the garbage collector away from the objects that exist already, unless the caller has frozen its own.
+
+    The libraries bring about a million, and every full collection would stop the run to walk them again.
+    """
+    if gc.get_freeze_count():
+        yield
+        return
+    gc.collect()  # The model of an earlier run in this process may be garbage, and would stay in memory.
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Turn errors of memory and of communication between ranks into a `RunError` with a plain message."""
+    try:
+        yield
+    except dist.DistBackendError as error:
+        raise RunError(f"The ranks cannot communicate. Saved checkpoints are intact. ({one_line(error)})") from None
+    except (MemoryError, OSError, RuntimeError) as error:
+        if is_out_of_memory(error) or getattr(error, "errno", None) == errno.ENOMEM:
+            on_gpu = isinstance(error, torch.OutOfMemoryError) or _GPU_LIBRARY.search(str(error))
+            raise RunError(
+                f"Out of {'GPU' if on_gpu else 'host'} memory. Saved checkpoints are intact. --dry_run suggests flags "
+                f"that fit, and a resume may use them. ({one_line(error)[:200]})"
+            ) from None
+        if is_lost_peer(error):
+            raise RunError(PEER_FAILED) from None
+        raise
 
 
 @dataclass(frozen=True)

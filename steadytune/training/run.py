@@ -37,12 +37,11 @@ from ..resume.candidates import absolute, with_recorded_max_length
 from ..resume.finished import finished_despite_refusal, result_settings
 from ..resume.given_adapter import resolve_adapter
 from ..resume.start import Start, confirm_start, decide_start, log_changes, log_start
-from . import finish, preflight
+from . import preflight, saving
 from .callbacks import Callback
-from .hardware import fit_to_device, prepare_engine
+from .hardware import check_backend, fit_to_device, joined_process, prepare_engine
 from .inputs import Rows, label_flags, read_inputs
 from .loop import Listeners, Loop
-from .process import check_backend, joined_process
 from .saving import Saver
 
 logger = logging.getLogger(__name__)
@@ -142,7 +141,7 @@ class _Run:
                 with world.fail_together():
                     load_state(prepared.engine, start.reader, start.kinds)
                 prepared.engine.finish_restore(start.counters)
-            finish.record_start_loss(config, state, prepared, self.inputs.data, world, start.corrected)
+            saving.record_start_loss(config, state, prepared, self.inputs.data, world, start.corrected)
             world.on_rank_zero(lambda: self._take_over(out, state))
             with Trackers(config, state, world.is_rank_zero) as trackers, self._keeping_log_on_error(state, out):
                 listeners = Listeners(trackers, self.callbacks)
@@ -152,9 +151,9 @@ class _Run:
                         config, out, prepared, start.kept, world, group, thread, listeners.on_save, state.step
                     )
                     Loop(config, state, world, prepared, saver, self.inputs, listeners, signals).run()
-                    exported = finish.export(state, saver, self.inputs.data)
+                    exported = saving.export(state, saver, self.inputs.data)
                 state.finished, state.merged, state.export_dtype = True, config.merge_lora, config.export_dtype
-                world.on_rank_zero(lambda: finish.write_state_and_plot(state, out))
+                world.on_rank_zero(lambda: saving.write_state_and_plot(state, out))
                 world.on_rank_zero(lambda: out.note(exporting=False))
         logger.info(run_summary(state, out.path, start.kept.folder, exported))
         return state
@@ -233,5 +232,5 @@ class _Run:
         except Exception:
             if self.world.is_rank_zero and state.step > first_step:
                 with suppress(RunError):  # The run's own error must not give way to one from here.
-                    finish.write_state_and_plot(state, out)
+                    saving.write_state_and_plot(state, out)
             raise

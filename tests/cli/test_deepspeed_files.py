@@ -12,7 +12,6 @@ from steadytune import UserError
 from steadytune.cli import train_command
 from steadytune.engines.layout import choose_layout
 from steadytune.engines.zero import config as zero_config
-from steadytune.engines.zero import file as zero_file
 from tests.support.commands import parse
 from tests.support.runs import ROOT, arguments
 
@@ -139,6 +138,6 @@ def test_the_dry_run_refuses_a_file_that_deepspeed_would(config, capsys, setting
 def test_a_bundled_file_is_found_by_name_unless_the_user_has_one_of_that_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = list((ROOT / "ds_configs").glob("*.json"))
-    assert [zero_file.read(file.stem) for file in files] == [json.loads(file.read_text()) for file in files] != []
+    assert [zero_config.read(file.stem) for file in files] == [json.loads(file.read_text()) for file in files] != []
     (tmp_path / "zero3").write_text('{"zero_optimization": {"stage": 1}}')
-    assert zero_file.stage(zero_file.read("zero3")) == 1
+    assert zero_config.stage(zero_config.read("zero3")) == 1

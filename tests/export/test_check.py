@@ -25,7 +25,7 @@ from steadytune.export.rounding import find_mismatch
 from steadytune.model.assets import ModelAssets
 from steadytune.model.loading import fingerprint
 from steadytune.model.loading.fingerprint import whole_digest
-from steadytune.training import finish, run
+from steadytune.training import run, saving
 from tests.support.families import stock_model, write_family
 from tests.support.probes import PROBE
 from tests.support.runs import tiny_model, write_model
@@ -179,20 +179,20 @@ def test_experts_that_the_host_has_no_room_for_go_unchecked(config, tmp_path, mo
 
 
 def test_an_adapter_is_written_though_its_base_has_gone(config, tmp_path, monkeypatch, capsys):
-    base, export = write_model(tmp_path / "base"), finish.export_run
+    base, export = write_model(tmp_path / "base"), saving.export_run
 
     def without_the_base(*given):
         shutil.rmtree(base)
         return export(*given)
 
-    monkeypatch.setattr(finish, "export_run", without_the_base)
+    monkeypatch.setattr(saving, "export_run", without_the_base)
     steadytune.train(replace(config, model_name_or_path=base, use_lora=True, max_steps=1))
     assert Path(config.output_dir, "adapter_model.safetensors").exists()
     assert "is not checked" in capsys.readouterr().err
 
 
 def test_the_base_is_hashed_again_only_to_explain_a_failure(config, tmp_path, monkeypatch, capsys):
-    base, export, hashes = write_model(tmp_path / "base"), finish.export_run, []
+    base, export, hashes = write_model(tmp_path / "base"), saving.export_run, []
     config = replace(config, model_name_or_path=base, use_lora=True, max_steps=1)
     monkeypatch.setattr(fingerprint, "whole_digest", lambda *given: hashes.append(1) or whole_digest(*given))
     steadytune.train(config)
@@ -205,7 +205,7 @@ def test_the_base_is_hashed_again_only_to_explain_a_failure(config, tmp_path, mo
         model.save_pretrained(base)
         return export(*given)
 
-    monkeypatch.setattr(finish, "export_run", on_a_changed_base)
+    monkeypatch.setattr(saving, "export_run", on_a_changed_base)
     steadytune.train(replace(config, output_dir=tmp_path / "changed"))
     assert hashes and "no longer holds the model" in capsys.readouterr().err
 

@@ -8,9 +8,9 @@ import pytest
 
 from steadytune.engines.layout import Layout
 from steadytune.memory.choice import Choice, Costs, Split, choose, smaller_choice
+from steadytune.memory.fitter import Reading, _overhead
 from steadytune.memory.gauge import usable
 from steadytune.memory.plan import Workload, budgets
-from steadytune.memory.probes import Reading, _overhead
 
 GB = 1e9
 # Llama-2-7B in bf16 under ZeRO-3 on 8 ranks.

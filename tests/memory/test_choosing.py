@@ -13,7 +13,7 @@ import torch.distributed as dist
 import steadytune
 from steadytune import UserError
 from steadytune.checkpoint.manifest import read_manifest
-from steadytune.memory import probes
+from steadytune.memory import fitter
 from steadytune.memory.choice import Choice
 from steadytune.memory.gauge import HostGauge
 from steadytune.memory.plan import StepShape
@@ -205,8 +205,8 @@ def test_the_probes_find_what_a_block_saves(config, tmp_path):
 
 
 def test_a_long_micro_batch_is_probed_at_a_part_of_its_length_and_the_error_is_scaled(config, monkeypatch):
-    monkeypatch.setattr(probes, "_MOST_PROBED", 100)
-    step, corrected, seen = probes.Prober._step, probes.Prober._corrected, []
+    monkeypatch.setattr(fitter, "_MOST_PROBED", 100)
+    step, corrected, seen = fitter.Prober._step, fitter.Prober._corrected, []
 
     def refine(prober):
         costs, choice = prober.plan.costs, Choice(1000, 1)
@@ -215,10 +215,10 @@ def test_a_long_micro_batch_is_probed_at_a_part_of_its_length_and_the_error_is_s
             seen.extend(len(pack.input_ids) for pack in packs)
             return costs.memory(probed) + 1e6, step(prober, probed, packs, expected)[1]
 
-        monkeypatch.setattr(probes.Prober, "_step", missing_a_megabyte)
+        monkeypatch.setattr(fitter.Prober, "_step", missing_a_megabyte)
         assert corrected(prober, costs, choice, 1e12).memory(choice) == pytest.approx(costs.memory(choice) + 1e7)
         return prober.plan, 1e12
 
-    monkeypatch.setattr(probes.Prober, "refine", refine)
+    monkeypatch.setattr(fitter.Prober, "refine", refine)
     steadytune.train(replace(config, memory_limit=ROOMY, max_steps=1))
     assert 90 < max(seen) < 110

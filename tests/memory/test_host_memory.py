@@ -10,7 +10,7 @@ from transformers import Qwen3MoeConfig
 
 import steadytune
 from steadytune import RunError, UserError
-from steadytune.memory import probes
+from steadytune.memory import fitter
 from steadytune.memory.choice import Choice
 from steadytune.memory.plan import Machine
 from steadytune.memory.sizes import measure_model
@@ -89,8 +89,8 @@ def test_the_probes_offload_only_what_the_host_holds(fitting, tmp_path, capsys, 
         in_tiles = Choice(prober.shape.longest, costs.blocks, tiled=True)
         return costs.matching(in_tiles, ROOMY * 1e9 + 100), 0
 
-    monkeypatch.setattr(probes.Prober, "_counted_costs", only_offloading_fits)
-    monkeypatch.setattr(probes, "_CHECKS", 0)
+    monkeypatch.setattr(fitter.Prober, "_counted_costs", only_offloading_fits)
+    monkeypatch.setattr(fitter, "_CHECKS", 0)
     node(1e9)
     steadytune.train(fitting)
     assert re.search("Auto fit .*activations offloaded", capsys.readouterr().out)

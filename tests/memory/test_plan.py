@@ -12,10 +12,10 @@ import torch.distributed as dist
 
 import steadytune
 from steadytune.checkpoint.manifest import read_manifest
-from steadytune.memory import fitter, plan, probes
+from steadytune.memory import fitter, plan
 from steadytune.memory.choice import Choice
+from steadytune.memory.fitter import Prober, Reading, Saved
 from steadytune.memory.gauge import HostGauge
-from steadytune.memory.probes import Prober, Reading, Saved
 from steadytune.training import preflight
 from tests.support import oracle
 from tests.support.checkpoints import SAVING
@@ -46,7 +46,7 @@ def _leave_all_the_limit_to_the_model(patch):
     patch.setattr(preflight, "find_machine", lambda *arguments: replace(find_machine(*arguments), taken=0))
     patch.setattr(HostGauge, "peak", lambda _: 0)
     patch.setattr(Prober, "_step", _step_as_estimated)
-    for module in (plan, probes, fitter):
+    for module in (plan, fitter):
         patch.setattr(module, "usable", lambda _, capacity, settled=0: capacity)
 
 

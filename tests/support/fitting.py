@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from steadytune.memory import probes
+from steadytune.memory import fitter
 from steadytune.model.objective import Objective
 from steadytune.training.step import Stepper
 
@@ -23,7 +23,7 @@ def choosing(choice):
         return options[0], choice
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(probes, "choose", choose)
+        patch.setattr(fitter, "choose", choose)
         yield found
 
 

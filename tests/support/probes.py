@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import steadytune
-from steadytune.training import finish
+from steadytune.training import saving
 from tests.support.commands import shell
 
 PROBE = torch.tensor([[5, 604, 17, 610, 300, 618, 42]])
@@ -16,7 +16,7 @@ PROBE = torch.tensor([[5, 604, 17, 610, 300, 618, 42]])
 
 def train_and_watch(config, ids):
     """The log history, the logits of the model as it stands in the engine after the last step, and its assets."""
-    export, found = finish.export_run, []
+    export, found = saving.export_run, []
 
     def probed(out, prepared, engine, *others):
         def logits():
@@ -26,11 +26,11 @@ def train_and_watch(config, ids):
         found.extend([engine.infer(logits), prepared.assets])
         return export(out, prepared, engine, *others)
 
-    finish.export_run = probed
+    saving.export_run = probed
     try:
         return steadytune.train(config), *found
     finally:
-        finish.export_run = export
+        saving.export_run = export
 
 
 def train_and_probe(config, ids=PROBE):

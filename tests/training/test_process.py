@@ -12,7 +12,7 @@ import torch.distributed as dist
 import steadytune
 from steadytune import UserError
 from steadytune.distributed import world
-from steadytune.training import process, run
+from steadytune.training import hardware, run
 from tests.support.runs import ENGINES, ROOT, arguments
 
 
@@ -42,7 +42,7 @@ def test_old_objects_are_frozen_for_the_length_of_a_run(config, monkeypatch, fro
     monkeypatch.setattr(gc, "get_freeze_count", lambda: int(frozen_by_the_caller))
     for name in ("collect", "freeze", "unfreeze"):
         monkeypatch.setattr(gc, name, lambda name=name: calls.append(name))
-    with process.joined_process(config, builds_engine=False):
+    with hardware.joined_process(config, builds_engine=False):
         calls.append("run")
     assert calls == (["run"] if frozen_by_the_caller else ["collect", "freeze", "run", "unfreeze"])
 

@@ -1,19 +1,38 @@
-"""Checks a DeepSpeed file against the flags, and builds the settings that the engine starts with."""
+"""Reads a DeepSpeed file, checks it against the flags, and builds the settings that the engine starts with."""
 
 import json
 import logging
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from ...config import Config
+from ...config.declaration import json_object
 from ...errors import UserError, one_line
-from .file import FLAGS, asks_for_l2_penalty, offloads, read, stage, value_at
 
 logger = logging.getLogger(__name__)
 
+# Copies of the files in ds_configs/, which a test keeps equal. A link would dangle once this package is copied alone.
+_BUNDLED = Path(__file__).with_name("bundled")
+_BUNDLED_NAMES = ("zero2", "zero3", "zero3_offload")
+# Keys that say the same as a flag, each with that flag and its type.
+_FLAGS: dict[str, tuple[str, type]] = {
+    "bf16.enabled": ("bf16", bool),
+    "fp16.enabled": ("fp16", bool),
+    "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", int),
+    "gradient_accumulation_steps": ("gradient_accumulation_steps", int),
+    "gradient_clipping": ("max_grad_norm", float),
+    "optimizer.params.lr": ("learning_rate", float),
+    "optimizer.params.betas.0": ("adam_beta1", float),
+    "optimizer.params.betas.1": ("adam_beta2", float),
+    "optimizer.params.eps": ("adam_epsilon", float),
+    "optimizer.params.weight_decay": ("weight_decay", float),
+    "scheduler.params.warmup_max_lr": ("learning_rate", float),
+    "scheduler.params.warmup_num_steps": ("warmup_steps", int),
+}
 # Each of these lays the state out in its own way, or changes the arithmetic, so that a resume could not be exact.
 _UNSUPPORTED = (
     "zero_optimization.zero_quantized_weights",
@@ -60,13 +79,68 @@ _AS_OUR_SCHEDULE = (
     ("last_batch_iteration", -1),
 )
 # The top-level keys that steadytune reads.
-_SECTIONS = {"zero_optimization", "data_types", "train_batch_size", *(path.partition(".")[0] for path in FLAGS)}
+_SECTIONS = {"zero_optimization", "data_types", "train_batch_size", *(path.partition(".")[0] for path in _FLAGS)}
+
+
+def read(source: str) -> dict[str, Any]:
+    """Return the DeepSpeed settings in `source`: a file, the name of a bundled file, or JSON."""
+    path = Path(os.path.expanduser(source))
+    if source in _BUNDLED_NAMES and not path.is_file():
+        path = _BUNDLED / f"{source}.json"
+    try:
+        text = source if source.lstrip().startswith("{") else path.read_bytes()
+    except OSError as error:
+        raise UserError(
+            f"Cannot read the DeepSpeed file {error.filename or source}: {error.strerror}. "
+            f"The bundled ones are named {', '.join(_BUNDLED_NAMES)}."
+        ) from None
+    settings = json_object(f"The DeepSpeed file {source}", text)
+    if "bfloat16" in settings:
+        settings["bf16"] = settings.pop("bfloat16")
+    for section in ("zero_optimization", "bf16", "fp16", "optimizer", "scheduler", "data_types"):
+        if not isinstance(settings.get(section, {}), dict):
+            raise UserError(f'"{section}" in the DeepSpeed file {source} must be a JSON object.')
+    for section in ("optimizer", "scheduler"):
+        if not isinstance(settings.get(section, {}).get("params", {}), dict):
+            raise UserError(f'"{section}.params" in the DeepSpeed file {source} must be a JSON object.')
+    return settings
+
+
+def value_at(settings: Mapping[str, Any], path: str) -> Any:
+    """Return the value at a dotted path such as "fp16.enabled", or None where it is absent or "auto"."""
+    value: Any = settings
+    for key in path.split("."):
+        if isinstance(value, list):
+            value = {str(index): item for index, item in enumerate(value)}
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return None if value == "auto" else value
+
+
+def stage(settings: Mapping[str, Any]) -> int:
+    """Return the ZeRO stage, from 0 to 3."""
+    value = value_at(settings, "zero_optimization.stage") or 0
+    if value not in (0, 1, 2, 3):
+        raise UserError(f"zero_optimization.stage in the DeepSpeed file must be 0, 1, 2 or 3, not {value!r}.")
+    return int(value)
+
+
+def offloads(settings: Mapping[str, Any], what: str) -> bool:
+    """Return whether the settings offload `what`, "optimizer" or "param", to the CPU."""
+    legacy = {"optimizer": "cpu_offload", "param": "cpu_offload_param"}[what]
+    device = value_at(settings, f"zero_optimization.offload_{what}.device")
+    return device == "cpu" or bool(value_at(settings, f"zero_optimization.{legacy}"))
+
+
+def _asks_for_l2_penalty(settings: Mapping[str, Any]) -> bool:
+    """Return whether the file asks for Adam with an L2 penalty. Unless adam_w_mode is false, its Adam is AdamW."""
+    is_adamw = str(value_at(settings, "optimizer.type")).lower() == "adamw"
+    return not is_adamw and value_at(settings, "optimizer.params.adam_w_mode") in (False, 0)
 
 
 def _flag_values(settings: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
     """Return (path, flag, value) for each setting in the file that says the same as a flag."""
     values = []
-    for path, (flag, kind) in FLAGS.items():
+    for path, (flag, kind) in _FLAGS.items():
         if (value := value_at(settings, path)) is not None:
             if not isinstance(value, int | float) or not abs(value) < 1e30:  # NaN fails this too.
                 raise UserError(f'{path} in the DeepSpeed file must be "auto" or a {kind.__name__}, not {value!r}.')
@@ -97,7 +171,7 @@ def check(settings: Mapping[str, Any], config: Config) -> None:
             raise _contradiction_error(path, value, f"--{flag} is {ours}")
     if unsupported := _unsupported_settings(settings):
         raise UserError(f"The DeepSpeed file sets {', '.join(unsupported)}, which steadytune does not support.")
-    if asks_for_l2_penalty(settings) and config.weight_decay:
+    if _asks_for_l2_penalty(settings) and config.weight_decay:
         raise UserError(
             "The DeepSpeed file sets optimizer.params.adam_w_mode to false, which adds weight decay to the gradient, "
             "but steadytune's optimizer is AdamW. Remove that setting, or set the weight decay to 0."
@@ -219,7 +293,7 @@ def _check_scheduler(settings: Mapping[str, Any], config: Config) -> None:
     others = [
         f"{key} {value}"
         for key, value in values.items()
-        if not (f"scheduler.params.{key}" in FLAGS or key == "total_num_steps" or (key, value) in _AS_OUR_SCHEDULE)
+        if not (f"scheduler.params.{key}" in _FLAGS or key == "total_num_steps" or (key, value) in _AS_OUR_SCHEDULE)
     ]
     same_shape = _SCHEDULES.get(str(schedule))
     if not same_shape or (values and same_shape != config.lr_scheduler_type):
@@ -248,6 +322,6 @@ def _unused_settings(settings: Mapping[str, Any], other_keys: list[str]) -> list
         for section in ("zero_optimization", "fp16", "bf16"):
             paths += [f"{section}.{key}" for key in settings.get(section, {}) if key not in ("stage", "enabled")]
     unused = [path for path in dict.fromkeys(paths) if value_at(settings, path)]
-    if asks_for_l2_penalty(settings):
+    if _asks_for_l2_penalty(settings):
         unused.append("optimizer.params.adam_w_mode (there is no weight decay)")
     return unused

@@ -26,7 +26,7 @@ from ..interface import Engine, Update, smallest_loss_scale_error
 from ..layout import Layout
 from . import config as zero_config
 from . import internals
-from .file import value_at
+from .config import value_at
 
 _PERSISTENCE = "stage3_param_persistence_threshold"
 _LARGEST_BUCKET = 500_000_000  # Elements. This is DeepSpeed's default size.

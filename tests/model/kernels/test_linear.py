@@ -13,7 +13,7 @@ import steadytune
 from steadytune.data.batching.pack import make_pack
 from steadytune.distributed.world import World
 from steadytune.engines.replicated import ReplicatedEngine
-from steadytune.memory.probes import count_saved
+from steadytune.memory.fitter import count_saved
 from steadytune.model.build import adapt
 from steadytune.model.checks.fusion import verified_kernels
 from steadytune.model.kernels import fused, grouped_experts, linear, loss, matmul
