@@ -104,7 +104,7 @@ def _refuse_unusable_gpu() -> None:
     if "version mismatch" in answer or ("failed" in answer.lower() and _pci_bus_has_nvidia_gpu()):
         raise UserError(
             f"This node has an NVIDIA GPU, but its driver does not answer ({' '.join(answer.split())[:200]}). Restart "
-            f"the node after a driver upgrade. Reinstall the driver after a kernel upgrade, or restart the container. "
+            "the node after a driver upgrade. Reinstall the driver after a kernel upgrade, or restart the container. "
             f"{_OR_THE_CPU}"
         )
 

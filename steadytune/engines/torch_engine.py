@@ -129,7 +129,6 @@ class TorchEngine(Engine):
         return (self._optimizer.slice(kind, name) for name in self._parameters)
 
     def counters(self) -> Counters:
-        """Return the optimizer's step count and the fp16 loss scale."""
         return Counters(self._optimizer.steps, asdict(self._scaler) if self._scaler else None)
 
     def finish_restore(self, counters: Counters) -> None:

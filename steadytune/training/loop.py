@@ -45,15 +45,12 @@ class Listeners:
     callbacks: Sequence[Callback]
     want_stop: bool = False  # On this rank.
 
-    def on_log(self, entry: Mapping[str, Any]) -> None:
+    def log(self, entry: Mapping[str, Any]) -> None:
+        """Pass a training or an evaluation entry of the log history to the trackers and the callbacks."""
         self.trackers.log_entry(entry)
         for callback in self.callbacks:
-            self.want_stop |= bool(callback.on_log(dict(entry)))
-
-    def on_evaluate(self, entry: Mapping[str, Any]) -> None:
-        self.trackers.log_entry(entry)
-        for callback in self.callbacks:
-            self.want_stop |= bool(callback.on_evaluate(dict(entry)))
+            handle = callback.on_evaluate if "eval_loss" in entry else callback.on_log
+            self.want_stop |= bool(handle(dict(entry)))
 
     def on_save(self, step: int, folder: Path) -> None:
         for callback in self.callbacks:
@@ -114,7 +111,7 @@ class Loop:
         seconds = time.monotonic() - began
         progress.advance(state.step, state.mean_loss(), result.learning_rate, result.tokens, seconds, logged)
         if logged:
-            self.listeners.on_log(state.log_step())
+            self.listeners.log(state.log_step())
 
     def _after_update(self) -> None:
         """Do what is due after an optimizer step: stop on a signal, evaluate, sample and save."""
@@ -161,10 +158,10 @@ class Loop:
             return
         state.first_eval_loss = self._evaluate()
         if config.eval_on_start:
-            self.listeners.on_evaluate(state.log_evaluation(state.first_eval_loss))
+            self.listeners.log(state.log_evaluation(state.first_eval_loss))
 
     def _evaluate_and_log(self) -> None:
-        self.listeners.on_evaluate(self.state.log_evaluation(self._evaluate()))
+        self.listeners.log(self.state.log_evaluation(self._evaluate()))
 
     def _evaluate(self) -> float:
         """Return the mean loss over the evaluation data's supervised tokens, and print it."""
@@ -193,6 +190,5 @@ class Loop:
             return
         self.saver.save(self.state, wait=True)
         when = f"after step {self.state.step}, which is saved" if self.state.step else "before the first step"
-        raise Stopped(
-            f"Stopped by {signal.Signals(number).name} {when}. Rerun the same command to go on.", 128 + number
-        )
+        name = signal.Signals(number).name
+        raise Stopped(f"Stopped by {name} {when}. Rerun the same command to go on.", 128 + number)

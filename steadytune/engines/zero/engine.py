@@ -143,7 +143,6 @@ class ZeroEngine(Engine):
         return internals.slices(self._zero, self._parameters, kind, self._world.rank)
 
     def counters(self) -> Counters:
-        """Return the optimizer's step count and the fp16 loss scale."""
         return Counters(adamw.step_count(self._adam), internals.loss_scale(self._zero) if self._fp16 else None)
 
     def finish_restore(self, counters: Counters) -> None:
