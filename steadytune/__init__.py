@@ -26,7 +26,7 @@ def train(
         raise UserError("callbacks takes a list of objects whose classes derive from steadytune.Callback.")
     config = replace(config, **with_deepspeed_values(config.given, config.deepspeed))
     # Deferred, so that --help and a mistyped flag do not wait for torch.
-    from .training.inputs import Rows
+    from .training.preflight import Rows
     from .training.run import run
 
     return run(config, Rows(train_rows, eval_rows), callbacks)

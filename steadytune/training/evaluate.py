@@ -32,8 +32,8 @@ from ..resume.given_adapter import check_given_adapter, resolve_adapter
 from ..schedule import new_plan
 from .answering import Answerer
 from .hardware import build_engine, fit_to_device, joined_process, make_batcher
-from .inputs import Rows, read_inputs
 from .loop import evaluation_batches
+from .preflight import Rows, read_inputs
 
 logger = logging.getLogger(__name__)
 

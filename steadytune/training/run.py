@@ -37,11 +37,11 @@ from ..resume.candidates import absolute, with_recorded_max_length
 from ..resume.finished import finished_despite_refusal, result_settings
 from ..resume.given_adapter import resolve_adapter
 from ..resume.start import Start, confirm_start, decide_start, log_changes, log_start
-from . import preflight, saving
+from . import saving
 from .callbacks import Callback
 from .hardware import check_backend, fit_to_device, joined_process, prepare_engine
-from .inputs import Rows, label_flags, read_inputs
 from .loop import Listeners, Loop
+from .preflight import Rows, has_only_a_config, label_flags, plan_from_config, plan_run, read_inputs
 from .saving import Saver
 
 logger = logging.getLogger(__name__)
@@ -59,8 +59,8 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             layout = choose_layout(config, config.plan_gpus or world.size)
             check_backend(layout, world)
         own_uploads = world.on_rank_zero(lambda: check_upload(config))
-        if config.dry_run and preflight.has_only_a_config(config):
-            preflight.plan_from_config(config, layout, world)
+        if config.dry_run and has_only_a_config(config):
+            plan_from_config(config, layout, world)
             return []
         if not config.dry_run:
             stack.enter_context(claim(Path(config.output_dir), world))
@@ -86,7 +86,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             if path := config.dump_labels:
                 world.on_rank_zero(lambda: dump_labels(inputs.data.train, path))
             if not start.finished:
-                preflight.plan_run(config, layout, inputs, start, world)
+                plan_run(config, layout, inputs, start, world)
             logger.info("Dry run: no weights were loaded and nothing was trained.")
             return []
         job = _Run(config, as_given, layout, inputs, base, start, world, callbacks, stack)
@@ -127,7 +127,7 @@ class _Run:
     def train(self) -> RunState:
         """Load the model and any checkpoint, run the training loop, export the result, and return the final state."""
         config, start, world = self.config, self.start, self.world
-        memory = preflight.plan_run(config, self.layout, self.inputs, start, world)
+        memory = plan_run(config, self.layout, self.inputs, start, world)
         model = self._load_model()
         log_start(start, config)
         state = self._first_state(model)
