@@ -118,6 +118,5 @@ def optimizer_threads(offloaded: bool) -> Iterator[None]:
 
 
 def smallest_loss_scale_error() -> RunError:
-    """Return the error for an fp16 gradient that overflows even at the smallest loss scale."""
     advice = "Use --bf16, or a lower learning rate."
     return RunError(f"The fp16 gradient overflows even at the smallest loss scale. {advice}", on_every_rank=True)

@@ -80,12 +80,12 @@ class Predictions:
         """Generate an answer for each row, write the predictions file, and return the counts. Every rank calls this."""
         questions, world = _questions(data), answerer.world
         texts = world.on_rank_zero(lambda: _texts(questions, data, answerer.generator))
-        limit = self.max_new_tokens or max(2 * max(len(each.answer) for each in questions), _LEAST_NEW_TOKENS)
-        predicted = _predict(answerer, questions, limit)
+        limit = self.max_new_tokens or max(2 * max(len(each.answer) for each in questions.values()), _LEAST_NEW_TOKENS)
+        predicted = _predict(answerer, [each.prompt for each in questions.values()], limit)
         lines, exact = [], 0
-        for index, question in enumerate(questions):
-            own, prediction = texts[question.row], predicted[index]
-            lines.append((question.row, own.prompt, own.answer, prediction.text, prediction.stopped))
+        for index, row in enumerate(questions):
+            own, prediction = texts[row], predicted[index]
+            lines.append((row, own.prompt, own.answer, prediction.text, prediction.stopped))
             exact += own.intact and prediction.text == own.answer
         world.on_rank_zero(lambda: self.file.write(lines))
         return Tally(len(lines), exact, sum(answer.stopped for answer in predicted.values()), limit)
@@ -155,7 +155,6 @@ def _with_stored_precision(config: Config, world: World) -> Config:
 
 
 class _Question(NamedTuple):
-    row: int
     prompt: np.ndarray  # Token ids.
     answer: np.ndarray  # With its stop token.
 
@@ -166,28 +165,27 @@ class _Texts(NamedTuple):
     intact: bool = True  # False where the answer was given as token ids that decode to broken characters.
 
 
-def _questions(data: Prepared) -> list[_Question]:
+def _questions(data: Prepared) -> dict[int, _Question]:
     """Split each row's tokens into a prompt and its last answer. Of a row's examples, the last holds that answer."""
-    examples, questions = data.train, []
+    examples, questions = data.train, {}
     last_of_row = {row: index for index, row in enumerate(examples.rows.tolist())}
     for index in last_of_row.values():
         row, ids, labels = examples[index]
         start, end = examples.answer_starts[index], np.flatnonzero(labels != IGNORE_INDEX)[-1] + 1
-        questions.append(_Question(row, ids[:start], ids[start:end]))
+        questions[row] = _Question(ids[:start], ids[start:end])
     return questions
 
 
-def _texts(questions: Sequence[_Question], data: Prepared, generator: Generator) -> dict[int, _Texts]:
+def _texts(questions: dict[int, _Question], data: Prepared, generator: Generator) -> dict[int, _Texts]:
     """Return each row's prompt and answer as the data spells them, by row number.
 
     Decoding would not do: where a tokenizer loses characters, it loses the same ones from a prediction.
     """
-    by_row = {question.row: question for question in questions}
     texts, changed = {}, []
     for row, source in data.source_texts():
-        if row not in by_row:
+        if row not in questions:
             continue
-        start, ids = len(by_row[row].prompt), by_row[row].answer.tolist()
+        start, ids = len(questions[row].prompt), questions[row].answer.tolist()
         answer = source.text_of_tokens(start, start + len(generator.before_stop(ids))).strip()
         texts[row] = _Texts(source.text_of_tokens(0, start), answer)
         if generator.decode_answer(ids).text != answer:
@@ -199,19 +197,19 @@ def _texts(questions: Sequence[_Question], data: Prepared, generator: Generator)
             pluralize(len(changed), "answer"),
             changed[0],
         )
-    for row in by_row.keys() - texts.keys():  # Rows of token ids.
-        prompt = generator.tokenizer.decode(by_row[row].prompt.tolist(), clean_up_tokenization_spaces=False)
-        answer = generator.decode_answer(by_row[row].answer.tolist()).text
+    for row in questions.keys() - texts.keys():  # Rows of token ids.
+        prompt = generator.tokenizer.decode(questions[row].prompt.tolist(), clean_up_tokenization_spaces=False)
+        answer = generator.decode_answer(questions[row].answer.tolist()).text
         texts[row] = _Texts(prompt, answer, intact="\N{REPLACEMENT CHARACTER}" not in answer)
     return texts
 
 
-def _predict(answerer: Answerer, questions: Sequence[_Question], limit: int) -> dict[int, Answer]:
-    """Generate an answer of up to `limit` tokens to each question, logging progress. Return them by index."""
+def _predict(answerer: Answerer, prompts: Sequence[np.ndarray], limit: int) -> dict[int, Answer]:
+    """Generate an answer of up to `limit` tokens to each prompt, logging progress. Return them by index."""
     predicted, reported = {}, time.monotonic()
-    for index, answer in answerer.answers([each.prompt for each in questions], limit):
+    for index, answer in answerer.answers(prompts, limit):
         predicted[index] = answer
         if time.monotonic() - reported > _PROGRESS_SECONDS:
             reported = time.monotonic()
-            logger.info("Answered %s of %s rows.", f"{len(predicted):,}", f"{len(questions):,}")
+            logger.info("Answered %s of %s rows.", f"{len(predicted):,}", f"{len(prompts):,}")
     return predicted
