@@ -1,8 +1,11 @@
 """One object for the ranks of a node."""
 
+import gc
 import os
 import resource
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +21,21 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sharing needs L
 def test_a_single_process_keeps_the_very_object_that_it_loaded():
     tensor = torch.ones(3)
     assert load_once_per_node(lambda: tensor, "base", World()) is tensor
+
+
+def test_a_shared_tensor_is_unmapped_with_its_last_reference():
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("memfd:steadytune")
+
+    with ExitStack() as stack:
+        handle = shared_memory._share([torch.ones(4096)], stack)
+        gc.disable()
+        stack.callback(gc.enable)
+        before = mappings()
+        tensor = shared_memory._attach(handle)
+        assert mappings() == before + 1
+        del tensor
+        assert mappings() == before
 
 
 def _share(path):

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from steadytune.engines.layout import Layout
-from steadytune.memory.choice import Choice, Costs, Split, choose, smaller_choice
+from steadytune.memory.choice import Choice, Costs, Split, choose, setting_of, smaller_choice
 from steadytune.memory.fitter import Reading, _overhead
 from steadytune.memory.gauge import usable
 from steadytune.memory.plan import Workload, budgets
@@ -156,3 +156,10 @@ def test_a_gpus_probes_read_the_hosts_time_from_the_small_micro_batch(tokens, se
 
 def test_state_that_stays_in_place_needs_no_margin_of_its_own():
     assert usable("cuda", 80 * GB) < usable("cuda", 80 * GB, 20 * GB) < usable("cuda", 80 * GB, 73 * GB) == 78 * GB
+
+
+def test_a_choice_without_auto_fit_is_stored_under_the_name_that_checkpoints_have(config):
+    fitted, by_flags = (
+        setting_of(replace(config, auto_fit=on), Layout("torch", 1), "cpu", 1, 1) for on in (True, False)
+    )
+    assert "fits" not in fitted and by_flags == fitted | {"fits": False}
