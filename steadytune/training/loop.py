@@ -1,6 +1,7 @@
 """For each step: update, log, evaluate, save. The loop decides when, and the engine how."""
 
 import logging
+import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -14,7 +15,6 @@ import torch
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..data.batching.batches import Batch, Batcher
-from ..distributed.signals import StopRequest
 from ..distributed.world import World
 from ..errors import Stopped
 from ..model.build import Inputs
@@ -45,15 +45,12 @@ class Listeners:
     callbacks: Sequence[Callback]
     want_stop: bool = False  # On this rank.
 
-    def on_log(self, entry: Mapping[str, Any]) -> None:
+    def log(self, entry: Mapping[str, Any]) -> None:
+        """Pass a training or an evaluation entry of the log history to the trackers and the callbacks."""
         self.trackers.log_entry(entry)
         for callback in self.callbacks:
-            self.want_stop |= bool(callback.on_log(dict(entry)))
-
-    def on_evaluate(self, entry: Mapping[str, Any]) -> None:
-        self.trackers.log_entry(entry)
-        for callback in self.callbacks:
-            self.want_stop |= bool(callback.on_evaluate(dict(entry)))
+            handle = callback.on_evaluate if "eval_loss" in entry else callback.on_log
+            self.want_stop |= bool(handle(dict(entry)))
 
     def on_save(self, step: int, folder: Path) -> None:
         for callback in self.callbacks:
@@ -69,7 +66,7 @@ class Loop:
     saver: Saver
     inputs: Inputs
     listeners: Listeners
-    stop: StopRequest
+    signals: list[int]  # The stop signals that this rank has received so far.
 
     def run(self) -> None:
         """Train from the state's step to the last, or to an early stop, and wait for the last checkpoint."""
@@ -96,7 +93,7 @@ class Loop:
         if state.step < total:
             self._finish_early()
         self.saver.wait()
-        self.saver.staging.release_memory()
+        self.saver.free_staging_buffers()
 
     def _finish_early(self) -> None:
         """Run the final evaluation and save, after stopping early."""
@@ -114,7 +111,7 @@ class Loop:
         seconds = time.monotonic() - began
         progress.advance(state.step, state.mean_loss(), result.learning_rate, result.tokens, seconds, logged)
         if logged:
-            self.listeners.on_log(state.log_step())
+            self.listeners.log(state.log_step())
 
     def _after_update(self) -> None:
         """Do what is due after an optimizer step: stop on a signal, evaluate, sample and save."""
@@ -161,10 +158,10 @@ class Loop:
             return
         state.first_eval_loss = self._evaluate()
         if config.eval_on_start:
-            self.listeners.on_evaluate(state.log_evaluation(state.first_eval_loss))
+            self.listeners.log(state.log_evaluation(state.first_eval_loss))
 
     def _evaluate_and_log(self) -> None:
-        self.listeners.on_evaluate(self.state.log_evaluation(self._evaluate()))
+        self.listeners.log(self.state.log_evaluation(self._evaluate()))
 
     def _evaluate(self) -> float:
         """Return the mean loss over the evaluation data's supervised tokens, and print it."""
@@ -188,9 +185,10 @@ class Loop:
 
     def _stop_if_signalled(self) -> None:
         """Save a checkpoint and raise `Stopped`, if any rank has received a signal to stop."""
-        received = self.stop.agreed()
-        if received is None:
+        number = self.world.all_reduce_max(self.signals[0] if self.signals else 0)
+        if not number:
             return
         self.saver.save(self.state, wait=True)
         when = f"after step {self.state.step}, which is saved" if self.state.step else "before the first step"
-        raise Stopped(f"Stopped by {received.name} {when}. Rerun the same command to go on.", 128 + received)
+        name = signal.Signals(number).name
+        raise Stopped(f"Stopped by {name} {when}. Rerun the same command to go on.", 128 + number)

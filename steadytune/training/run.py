@@ -17,7 +17,7 @@ from ..checkpoint.slices import load_state
 from ..config import Config
 from ..config.public import config_as_yaml
 from ..data.prepare import dump_labels
-from ..distributed.signals import StopRequest
+from ..distributed.signals import catching_stop_signals
 from ..distributed.world import World
 from ..engines.layout import Layout, choose_layout
 from ..errors import RefusedData, RunError, UserError
@@ -37,12 +37,11 @@ from ..resume.candidates import absolute, with_recorded_max_length
 from ..resume.finished import finished_despite_refusal, result_settings
 from ..resume.given_adapter import resolve_adapter
 from ..resume.start import Start, confirm_start, decide_start, log_changes, log_start
-from . import finish, preflight
+from . import saving
 from .callbacks import Callback
-from .hardware import fit_to_device, prepare_engine
-from .inputs import Rows, label_flags, read_inputs
+from .hardware import check_backend, fit_to_device, joined_process, prepare_engine
 from .loop import Listeners, Loop
-from .process import check_backend, joined_process
+from .preflight import Rows, has_only_a_config, label_flags, plan_from_config, plan_run, read_inputs
 from .saving import Saver
 
 logger = logging.getLogger(__name__)
@@ -60,8 +59,8 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             layout = choose_layout(config, config.plan_gpus or world.size)
             check_backend(layout, world)
         own_uploads = world.on_rank_zero(lambda: check_upload(config))
-        if config.dry_run and preflight.has_only_a_config(config):
-            preflight.plan_from_config(config, layout, world)
+        if config.dry_run and has_only_a_config(config):
+            plan_from_config(config, layout, world)
             return []
         if not config.dry_run:
             stack.enter_context(claim(Path(config.output_dir), world))
@@ -87,7 +86,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             if path := config.dump_labels:
                 world.on_rank_zero(lambda: dump_labels(inputs.data.train, path))
             if not start.finished:
-                preflight.plan_run(config, layout, inputs, start, world)
+                plan_run(config, layout, inputs, start, world)
             logger.info("Dry run: no weights were loaded and nothing was trained.")
             return []
         job = _Run(config, as_given, layout, inputs, base, start, world, callbacks, stack)
@@ -128,13 +127,13 @@ class _Run:
     def train(self) -> RunState:
         """Load the model and any checkpoint, run the training loop, export the result, and return the final state."""
         config, start, world = self.config, self.start, self.world
-        memory = preflight.plan_run(config, self.layout, self.inputs, start, world)
+        memory = plan_run(config, self.layout, self.inputs, start, world)
         model = self._load_model()
         log_start(start, config)
         state = self._first_state(model)
         out = Destination(Path(config.output_dir), state.run_id)
         with (
-            StopRequest(world) as stop,  # Not earlier, so that a download can still be interrupted.
+            catching_stop_signals() as signals,  # Not earlier, so that a download can still be interrupted.
             prepare_engine(model, self.inputs.data, state.plan, memory, world) as prepared,
         ):
             log_changes(start, prepared.record)
@@ -142,7 +141,7 @@ class _Run:
                 with world.fail_together():
                     load_state(prepared.engine, start.reader, start.kinds)
                 prepared.engine.finish_restore(start.counters)
-            finish.record_start_loss(config, state, prepared, self.inputs.data, world, start.corrected)
+            saving.record_start_loss(config, state, prepared, self.inputs.data, world, start.corrected)
             world.on_rank_zero(lambda: self._take_over(out, state))
             with Trackers(config, state, world.is_rank_zero) as trackers, self._keeping_log_on_error(state, out):
                 listeners = Listeners(trackers, self.callbacks)
@@ -151,10 +150,10 @@ class _Run:
                     saver = Saver(
                         config, out, prepared, start.kept, world, group, thread, listeners.on_save, state.step
                     )
-                    Loop(config, state, world, prepared, saver, self.inputs, listeners, stop).run()
-                    exported = finish.export(state, saver, self.inputs.data)
+                    Loop(config, state, world, prepared, saver, self.inputs, listeners, signals).run()
+                    exported = saving.export(state, saver, self.inputs.data)
                 state.finished, state.merged, state.export_dtype = True, config.merge_lora, config.export_dtype
-                world.on_rank_zero(lambda: finish.write_state_and_plot(state, out))
+                world.on_rank_zero(lambda: saving.write_state_and_plot(state, out))
                 world.on_rank_zero(lambda: out.note(exporting=False))
         logger.info(run_summary(state, out.path, start.kept.folder, exported))
         return state
@@ -233,5 +232,5 @@ class _Run:
         except Exception:
             if self.world.is_rank_zero and state.step > first_step:
                 with suppress(RunError):  # The run's own error must not give way to one from here.
-                    finish.write_state_and_plot(state, out)
+                    saving.write_state_and_plot(state, out)
             raise
