@@ -1,9 +1,13 @@
 """The matmul that all kernels use. It covers the dtypes that torch is slow at on a CPU, or lacks there."""
 
+import threading
 from functools import cache
 from typing import Any
 
 import torch
+
+_UPCAST_BLOCK = 1 << 22  # Elements of a 16-bit weight that a CPU upcasts at a time.
+_scratch = threading.local()
 
 
 @cache
@@ -31,19 +35,37 @@ def matmul(
     `out` may be fp32 for 16-bit matrices. `add` is a bias, or `out` itself.
     """
     out = left.new_empty(len(left), right.shape[1]) if out is None else out
-    if left.device.type == "cpu":
-        upcast = out.dtype != left.dtype or not cpu_has_native_matmul(left.dtype)
-    else:
-        upcast = out.dtype != left.dtype and not _gpu_has_fp32_output(left.device, left.dtype)
-    if upcast:
-        left, right, add = left.float(), right.float(), None if add is None else add.float()
-        if out.dtype != torch.float32:
-            return out.copy_(matmul(left, right, None, add, scale))
+    if left.device.type == "cpu" and (out.dtype != left.dtype or not cpu_has_native_matmul(left.dtype)):
+        return _emulated_matmul(left, right, out, add, scale)
+    if out.dtype != left.dtype and not _gpu_has_fp32_output(left.device, left.dtype):
+        left, right = left.float(), right.float()
     out_dtype: dict[str, Any] = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
     if add is None and scale == 1:
         return torch.mm(left, right, **out_dtype, out=out)
     start, beta = (out, 0) if add is None else (add, 1)
     return torch.addmm(start, left, right, **out_dtype, beta=beta, alpha=scale, out=out)
+
+
+def _emulated_matmul(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor, add: Any, scale: float) -> Any:
+    """Run a 16-bit `matmul` in fp32, by blocks of columns. The memory estimate has no room for a whole fp32 head."""
+    left, columns = left.float(), max(_UPCAST_BLOCK // max(len(right), len(left), 1), 256)
+    for first in range(0, right.shape[1], columns):
+        block = slice(first, first + columns)
+        target, addend = out[:, block], None if add is None else add[..., block].float()
+        if out.dtype == torch.float32:
+            matmul(left, _upcast_into_scratch(right[:, block]), target, addend, scale)
+        else:
+            target.copy_(matmul(left, _upcast_into_scratch(right[:, block]), None, addend, scale))
+    return out
+
+
+def _upcast_into_scratch(block: torch.Tensor) -> torch.Tensor:
+    """Return an fp32 copy, valid until the next call. New tensors would fragment glibc's heap by 9 GB in a 7B step."""
+    if block.stride(0) < block.stride(1):
+        return _upcast_into_scratch(block.t()).t()  # Copy in the order of memory.
+    if len(getattr(_scratch, "values", ())) < block.numel():
+        _scratch.values = torch.empty(block.numel())
+    return _scratch.values[: block.numel()].view(block.shape).copy_(block)
 
 
 def compute_dtype(weight: torch.Tensor) -> torch.dtype:

@@ -227,9 +227,19 @@ def test_the_loss_pads_its_matmuls_and_makes_one_tensor_of_the_heads_size(monkey
     assert (mine - theirs).norm() < 4 * torch.finfo(dtype).eps * theirs.norm()
 
 
+def test_an_emulated_matmul_makes_no_fp32_copy_of_a_whole_weight(monkeypatch):
+    monkeypatch.setattr(matmul, "cpu_has_native_matmul", lambda dtype: dtype == torch.float32)
+    monkeypatch.setattr(matmul, "_UPCAST_BLOCK", 1)
+    rows, weight = torch.ones(2, 64, dtype=torch.bfloat16), torch.ones(2048, 64, dtype=torch.bfloat16)
+    with Operations() as made:
+        assert (matmul.matmul(rows, weight.t()) == 64).all()
+    assert sum(each.numel() for each in made.allocated) < weight.numel() / 4
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_emulated_16_bit_matmuls_are_those_of_torch(monkeypatch, dtype):
     monkeypatch.setattr(matmul, "cpu_has_native_matmul", lambda dtype: dtype == torch.float32)
+    monkeypatch.setattr(matmul, "_UPCAST_BLOCK", 1)  # Several blocks, of the fewest columns.
     torch.manual_seed(0)
     layer, inputs = torch.nn.Linear(300, 600), torch.randn(2, 5, 300, requires_grad=True)
 
