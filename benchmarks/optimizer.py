@@ -47,11 +47,11 @@ class Bf16AdamW(AdamW):
     def weight_dtype(precision: Any) -> torch.dtype:
         return torch.bfloat16
 
-    def step(self, rate: float) -> None:
+    def step(self, learning_rate: float, gradient_scale: float = 1.0) -> None:
         for parameter in self._parameters.values():
             parameter.grad_dtype = None
             parameter.grad = parameter.grad.bfloat16()
-        super().step(rate)
+        super().step(learning_rate, gradient_scale)
 
 
 def _write_rows(path: Path, rows: list[Any]) -> Path:
