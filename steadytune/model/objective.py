@@ -31,6 +31,10 @@ class Neftune:
     alpha: float
     seed: int
 
+    def hook(self, model: Any, pack: Pack) -> AbstractContextManager[Any]:
+        """Return a context in which the model's embedding adds the noise of `pack` to its output."""
+        return model.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: self.add(embeddings, pack))
+
     def add(self, embeddings: torch.Tensor, pack: Pack) -> torch.Tensor:
         """Return `embeddings` of (1, positions, width) with each example's noise added. The pack shares no prefixes."""
         if not pack.rows:  # A filler, which weighs nothing.
@@ -129,7 +133,7 @@ class Objective(nn.Module):
             _reset_dynamic_rope(self.inner)
             return work()
         chunked = partial(chunked_loss, expected=expected, triton=fused.LOSS in self.mode.fused)
-        with self._noise(work):
+        with self.mode.noise.hook(self.inner, work) if self.mode.noise and self.training else nullcontext():
             loss, outputs = self._run(work, chunked, plain_loss)
         if self.training and wants_router_loss(self.inner.config):
             loss = loss + self._balancing_loss(work, outputs)
@@ -141,17 +145,6 @@ class Objective(nn.Module):
         Call it as `engine.infer(partial(objective.score, pack))`, with the pack on the device.
         """
         return self._run(pack, chunked_scores, plain_scores)[0]
-
-    def _noise(self, pack: Pack) -> AbstractContextManager[Any]:
-        """Return a context in which the pack's embeddings get NEFTune's noise, if that is on and the model trains."""
-        noise = self.mode.noise
-        if noise is None or not self.training:
-            return nullcontext()
-
-        def add(_module: nn.Module, _inputs: Any, embeddings: torch.Tensor) -> torch.Tensor:
-            return noise.add(embeddings, pack)
-
-        return self.inner.get_input_embeddings().register_forward_hook(add)
 
     def _run(self, pack: Pack, chunked: _Metric, plain: _Metric) -> tuple[torch.Tensor, Any]:
         """Run the model on a pack. Return its loss or score, by `chunked` if possible or `plain`, and its outputs."""

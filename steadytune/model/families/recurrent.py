@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..kernels.attention import Packed
+from ..kernels.matmul import compute_dtype
 from ..kernels.spans import convolve, recur
 
 DECAY = "A_log"  # The parameter that says how fast a recurrence forgets.
@@ -37,12 +38,6 @@ def _convolution(
     return convolve(lambda rows: function(rows, weight, *positional, **named), inputs, reach, packed)
 
 
-def _to_autocast_dtype(tensor: torch.Tensor) -> torch.Tensor:
-    """Cast a tensor to autocast's dtype, where that is on. A 4-bit layer returns its input's dtype even then."""
-    device = tensor.device.type
-    return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
-
-
 def _gated_delta_rule(
     function: Any, packed: Packed, /, *heads: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, **named: Any
 ) -> tuple[torch.Tensor, None]:
@@ -50,7 +45,8 @@ def _gated_delta_rule(
     on_kernel = DELTA_RULE.name in packed.fused
     if on_kernel:
         # Each combination of dtypes takes minutes to compile, so there is one, whatever the projections return.
-        heads, g, beta = tuple(map(_to_autocast_dtype, heads)), g.float(), _to_autocast_dtype(beta)
+        heads = tuple(each.to(compute_dtype(each)) for each in heads)  # A 4-bit layer ignores autocast.
+        g, beta = g.float(), beta.to(compute_dtype(beta))
 
     def run(inputs: list[torch.Tensor], state: torch.Tensor | None, cu_seqlens: torch.Tensor | None) -> Any:
         options: dict[str, Any] = {"initial_state": state, "output_final_state": True, "cu_seqlens": cu_seqlens}
@@ -74,15 +70,12 @@ def _mamba2(function: Any, packed: Packed, /, *positional: torch.Tensor, **named
     return recur(run, [hidden, time_steps, b, c], packed, takes_offsets=False)  # mamba-ssm's allow no initial states.
 
 
-class Function(NamedTuple):
-    for_packs: Callable[..., Any]  # Takes transformers' function, the pack, and then the layer's own arguments.
-    library: Library
-
-
-FUNCTIONS = {
-    "causal_conv1d_fn": Function(_convolution, CONVOLUTION),
-    "torch_chunk_gated_delta_rule": Function(_gated_delta_rule, DELTA_RULE),
-    "mamba2_chunk_scan": Function(_mamba2, MAMBA),
+# For each function, its version for packs and its library. That version takes transformers' function, the pack, and
+# then the layer's own arguments.
+FUNCTIONS: dict[str, tuple[Callable[..., Any], Library]] = {
+    "causal_conv1d_fn": (_convolution, CONVOLUTION),
+    "torch_chunk_gated_delta_rule": (_gated_delta_rule, DELTA_RULE),
+    "mamba2_chunk_scan": (_mamba2, MAMBA),
 }
 
 # mamba-ssm's kernels for a whole layer are never taken, packed or not. They read the projections' weights without

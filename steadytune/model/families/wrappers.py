@@ -24,10 +24,8 @@ def auto_class(config: Any) -> Any:
 
 def is_supported(config: Any) -> bool:
     """Return whether the configuration is of a causal language model, or of an image-text model that wraps one."""
-    is_causal_lm = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
-        config, "auto_map", {}
-    )
-    return is_causal_lm or auto_class(config) is AutoModelForImageTextToText
+    own_code = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    return own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or auto_class(config) is AutoModelForImageTextToText
 
 
 def as_causal_lm(config: Any) -> Any:

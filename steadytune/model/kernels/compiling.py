@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-_MAX_RECOMPILES = (
-    64  # Of one function. torch's own limit of 8 is reached by a model's widths, and it then runs eagerly.
-)
+_MAX_RECOMPILES = 64  # Of one function. A model's widths reach torch's own limit of 8, and it then runs eagerly.
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

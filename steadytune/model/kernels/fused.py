@@ -158,18 +158,15 @@ def matched_patterns(model: nn.Module) -> Iterator[tuple[nn.Module, Pattern]]:
 
 def _match_pattern(module: nn.Module) -> Pattern | None:
     """Return the pattern that computes what the module does, or None. Both run on random weights and inputs."""
-    if forward_uses_global(module, _ROTARY_FUNCTION):
-        match: Callable[[Any], Pattern | None] = _match_rotary
-    elif next(module.children(), None) is None and _epsilon(module) is not None:
-        match = _match_norm
-    elif len(linear_children(module)) in (2, 3):
-        match = _match_mlp
-    else:
-        return None
     # A module that is something else can fail in any way on these inputs.
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"), suppress(Exception):
         torch.default_generator.manual_seed(0)
-        return match(module)
+        if forward_uses_global(module, _ROTARY_FUNCTION):
+            return _match_rotary(module)
+        if next(module.children(), None) is None and _epsilon(module) is not None:
+            return _match_norm(module)
+        if len(linear_children(module)) in (2, 3):
+            return _match_mlp(module)
     return None
 
 
@@ -192,7 +189,9 @@ def _test_rows(width: int) -> torch.Tensor:
     return torch.randn(1, 8, width) * torch.logspace(-4, 2, 8)[:, None]
 
 
-def _is_close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+def _is_close(ours: Any, theirs: Any) -> bool:
+    """Return whether two tensors, or two tuples of them, are equal in each row to fp32's rounding."""
+    ours, theirs = (torch.stack(each) if isinstance(each, tuple) else each for each in (ours, theirs))
     return ours.shape == theirs.shape and bool(((ours - theirs).norm(dim=-1) <= 1e-5 * theirs.norm(dim=-1)).all())
 
 
@@ -269,14 +268,9 @@ def _match_rotary(module: Any) -> Rotary | None:
     for width in (_WIDTH, _WIDTH // 2, _WIDTH // 4):
         inputs = (*heads, *torch.randn(2, 1, 3, width), 1)
         with suppress(RuntimeError):  # A function that does not support partial RoPE.
-            results.append((inputs, _stack_outputs(function(*inputs))))
+            results.append((inputs, function(*inputs)))
     for pattern in (Rotary(function, signature, half_angles) for half_angles in (False, True)):
         run = partial(pattern.forward, plain_kernels)
-        if results and all(_is_close(_stack_outputs(run(*inputs)), expected) for inputs, expected in results):
+        if results and all(_is_close(run(*inputs), expected) for inputs, expected in results):
             return pattern
     return None
-
-
-def _stack_outputs(outputs: Any) -> torch.Tensor:
-    """Return a RoPE function's result as one tensor, stacking it if it is a pair."""
-    return torch.stack(outputs) if isinstance(outputs, tuple) else outputs

@@ -1,7 +1,7 @@
 """Frozen experts and their LoRA adapters as grouped matmuls. No stack of weights is copied or merged."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,15 +13,6 @@ from .matmul import compute_dtype
 _ALIGNMENT = 8  # A grouped matmul needs rows of a multiple of 16 bytes, which a small rank is padded to.
 
 Factors = tuple[torch.Tensor, torch.Tensor]  # A as (experts, inputs, rank), and B, scaled, as (experts, rank, outputs).
-
-
-class _Routing(NamedTuple):
-    """Each token has a row for each of its experts, and the rows are sorted by expert."""
-
-    experts: torch.Tensor  # (rows,): each row's expert.
-    tokens: torch.Tensor  # (rows,): each row's token.
-    token_rows: torch.Tensor  # (tokens, top k): each token's rows.
-    ends: torch.Tensor  # (experts,): where each expert's rows end.
 
 
 def can_group(experts: Any) -> bool:
@@ -44,9 +35,10 @@ def grouped_experts(
     `chosen` and `weights` are the router's, as (tokens, top k).
     """
     dtype, (first, second) = compute_dtype(hidden), stack_names(experts)
+    # Each token has a row for each of its experts. The rows are sorted by expert, and `ends` has where each one's end.
     row_experts, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(row_experts, torch.arange(experts.num_experts, device=hidden.device), right=True).int()
-    routing = _Routing(row_experts, order // chosen.shape[1], order.argsort().view_as(chosen), ends)
+    row_tokens, token_rows = order // chosen.shape[1], order.argsort().view_as(chosen)  # (rows,), (tokens, top k)
 
     def grouped_matmuls(name: str, for_base: torch.Tensor, for_adapter: torch.Tensor) -> list[torch.Tensor]:
         """Return the rows' projection by the named stack and, if it has one, that by its adapter."""
@@ -62,9 +54,9 @@ def grouped_experts(
     with torch.autocast(hidden.device.type, enabled=False):
         bias = getattr(experts, f"{first}_bias") if experts.has_bias else None
         activation = experts._apply_gate if experts.has_gate else experts.act_fn
-        inner = grouped_matmuls(first, *_Dispatch.apply(hidden.to(dtype), routing))
+        inner = grouped_matmuls(first, *_Dispatch.apply(hidden.to(dtype), row_tokens, token_rows))
         inner = _activate(weights.flatten()[order].float(), inner, row_experts, bias, activation)
-        outputs = _Combine.apply(routing, *grouped_matmuls(second, inner, inner))
+        outputs = _Combine.apply(row_tokens, token_rows, *grouped_matmuls(second, inner, inner))
         if experts.has_bias:
             by_expert = outputs.new_zeros(len(hidden), experts.num_experts).scatter(1, chosen, weights.to(dtype))
             outputs = outputs.addmm(by_expert, experts.down_proj_bias.to(dtype))
@@ -121,25 +113,25 @@ class _Dispatch(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: torch.Tensor, routing: _Routing) -> tuple[torch.Tensor, torch.Tensor]:
-        ctx.token_rows = routing.token_rows
+    def forward(ctx: Any, hidden: torch.Tensor, row_tokens: torch.Tensor, token_rows: torch.Tensor) -> Any:
+        ctx.token_rows = token_rows
         ctx.set_materialize_grads(False)
-        rows = hidden.index_select(0, routing.tokens)
+        rows = hidden.index_select(0, row_tokens)
         return rows, rows.view_as(rows)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor, None]:
-        return _sum_by_token(ctx.token_rows, [each.detach() for each in upstream if each is not None]), None
+    def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor, None, None]:
+        return _sum_by_token(ctx.token_rows, [each.detach() for each in upstream if each is not None]), None, None
 
 
 class _Combine(torch.autograd.Function):
     """Sums the experts' rows back into one for each token, over all the parts."""
 
     @staticmethod
-    def forward(ctx: Any, routing: _Routing, *parts: torch.Tensor) -> torch.Tensor:
-        ctx.tokens, ctx.count = routing.tokens, len(parts)
-        return _sum_by_token(routing.token_rows, [part.detach() for part in parts])
+    def forward(ctx: Any, row_tokens: torch.Tensor, token_rows: torch.Tensor, *parts: torch.Tensor) -> torch.Tensor:
+        ctx.row_tokens, ctx.count = row_tokens, len(parts)
+        return _sum_by_token(token_rows, [part.detach() for part in parts])
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *[upstream[0].index_select(0, ctx.tokens)] * ctx.count
+        return None, None, *[upstream[0].index_select(0, ctx.row_tokens)] * ctx.count

@@ -4,6 +4,7 @@ Only matmuls pass over the output. Where an engine keeps fp32 gradient accumulat
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -138,18 +139,13 @@ def _fp8_matmul(
         matmul(adapter.left, adapter.right, out, add=out, scale=adapter.scale)
 
 
-class _Recipe(NamedTuple):
-    function: Callable[..., torch.Tensor]
-    sources: tuple[torch.Tensor, ...]
-
-
 def recomputable(function: Callable[..., torch.Tensor], *sources: torch.Tensor) -> torch.Tensor:
     """Return `function(*sources)`, marked so that `linear` recomputes it in the backward pass and does not save it.
 
     This saves memory where the sources are kept anyway, as an activation's inputs are.
     """
     result: Any = function(*sources)
-    result.recipe = _Recipe(function, sources)
+    result.recipe = partial(function, *sources)
     return result
 
 
@@ -186,13 +182,13 @@ class _Linear(torch.autograd.Function):
         base: Dense,
         scale: float,
         adapter_tensors: tuple[torch.Tensor, ...],
-        recipe: _Recipe | None,
+        recipe: partial[torch.Tensor] | None,
     ) -> torch.Tensor:
         """Save what the backward pass needs, and return an uninitialized output for `linear` to fill."""
         needs_rows = ctx.needs_input_grad[1] or ctx.needs_input_grad[3]
-        sources = (recipe.sources if recipe else (rows,)) if needs_rows else ()
+        sources = (recipe.args if recipe else (rows,)) if needs_rows else ()
         ctx.save_for_backward(*adapter_tensors, *sources)
-        ctx.recompute, ctx.width = recipe and recipe.function, rows.shape[1]
+        ctx.recompute, ctx.width = recipe and recipe.func, rows.shape[1]
         ctx.parameters, ctx.base, ctx.scale = (weight, a, b), base, scale
         layer = base.layer
         return rows.new_empty(len(rows), layer.out_features if isinstance(layer, nn.Linear) else layer.nf)

@@ -39,7 +39,7 @@ def _packable_functions(layer: nn.Module) -> dict[str, Any]:
 
 def libraries_of(layer: nn.Module) -> list[Library]:
     """Return the libraries that have GPU kernels for the layer, installed or not."""
-    return list(dict.fromkeys(FUNCTIONS[name].library for name in _packable_functions(layer)))
+    return list(dict.fromkeys(library for name, (_, library) in FUNCTIONS.items() if name in module_globals(layer)))
 
 
 def is_installed(library: Library) -> bool:
@@ -61,9 +61,8 @@ def forward(layer: nn.Module, *positional: Any, **named: Any) -> Any:
     if packed is not None:
         for name, function in _packable_functions(layer).items():
             for_packs, library = FUNCTIONS[name]
-            functions[name] = partial(
-                for_packs, function if library.name in packed.fused else _without_autocast(function), packed
-            )
+            chosen = function if library.name in packed.fused else _without_autocast(function)
+            functions[name] = partial(for_packs, chosen, packed)
     with globals_replaced(layer, functions):
         return type(layer).forward(layer, *positional, **named)
 
