@@ -97,14 +97,14 @@ class Trial:
             agree(f"{part} of {what}", mine, theirs, self.tolerance)
 
 
-def with_random_weights(module: nn.Module, generator: torch.Generator, dtype: torch.dtype) -> Any:
-    """Return a copy of the module on the generator's device, with well-scaled random weights. 4-bit weights stay."""
+def with_random_weights(module: nn.Module, trial: Trial) -> Any:
+    """Return a copy of the module on the trial's device, with well-scaled random weights. 4-bit weights stay."""
     replacements: dict[int, Any] = {}
     for name, parameter in module.named_parameters():
         if hasattr(parameter, "quant_state"):
             replacements |= {id(each): each for each in (parameter, parameter.quant_state)}
             continue
-        noise = torch.randn(parameter.shape, generator=generator, device=generator.device)
+        noise = torch.randn(parameter.shape, generator=trial.generator, device=trial.device)
         if parameter.dim() > 1:
             values = noise.mul_(parameter.shape[-1] ** -0.5)
         elif name.endswith("bias"):
@@ -113,11 +113,9 @@ def with_random_weights(module: nn.Module, generator: torch.Generator, dtype: to
             values = 0.2 * noise - 5
         else:  # A norm's weight.
             values = 1 + 0.2 * noise
-        replacements[id(parameter)] = nn.Parameter(values.to(dtype))
+        replacements[id(parameter)] = nn.Parameter(values.to(trial.stored))
     # deepcopy takes what its memo holds for an object as that object's copy, so the weights are never read.
     clone = copy.deepcopy(module, replacements).eval()
     for part in clone.modules():
-        part._buffers = {
-            name: each if each is None else each.to(generator.device) for name, each in part._buffers.items()
-        }
+        part._buffers = {name: each if each is None else each.to(trial.device) for name, each in part._buffers.items()}
     return clone

@@ -34,46 +34,36 @@ def choose_kernel(prefer_flash: bool, calls: list[Call], world: World, dtype: to
 
 def first_passing(candidates: dict[str, Kernel], calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
     """Return the first candidate that passes its check on every rank, or else `per_segment`. Log what will run."""
+    chosen: Kernel = per_segment
+    in_blocks, on_sdpa = "plain matmuls, in blocks", "torch's SDPA, an example at a time"  # `per_segment`'s two ways.
+    names = {call: in_blocks if call.options.softcap else on_sdpa for call in calls}
     for name, kernel in candidates.items():
-        taken = [call for call in calls if supports(kernel, call)]
-        if taken and passes(name, partial(_check_calls, kernel, taken, world.device, dtype), world):
-            _log_kernel_names([name if call in taken else _fallback_name(call) for call in calls])
-            return kernel
-    _log_kernel_names([_fallback_name(call) for call in calls])
-    return per_segment
-
-
-def _check_calls(kernel: Kernel, calls: list[Call], device: torch.device, dtype: torch.dtype) -> None:
-    """Raise `Disagreement` unless the attention kernel matches the reference for each of these calls."""
-    for call in calls:
-        check_kernel(kernel, call, device, dtype)
-
-
-def _fallback_name(call: Call) -> str:
-    """Return the log's words for how `per_segment` computes this layer."""
-    return "plain matmuls, in blocks" if call.options.softcap else "torch's SDPA, an example at a time"
-
-
-def _log_kernel_names(names: list[str]) -> None:
-    logger.info("Attention runs on %s.", ", and in other layers on ".join(dict.fromkeys(names)))
-
-
-def attention_reads_only_tensors(kernel: Kernel, calls: list[Call]) -> bool:
-    """Return whether every layer's attention reads the pack's tensors and not its lists, as CUDA graphs need."""
-    return kernel is not per_segment and all(supports(kernel, call) for call in calls)
+        served = [call for call in calls if supports(kernel, call)]
+        if _serves(name, kernel, served, world, dtype):
+            chosen, names = kernel, names | dict.fromkeys(served, name)
+            break
+    logger.info("Attention runs on %s.", ", and in other layers on ".join(dict.fromkeys(names.values())))
+    return chosen
 
 
 def verified_cudnn(kernel: Kernel, calls: list[Call], world: World, dtype: torch.dtype) -> frozenset[str]:
     """Return {CUDNN} if cuDNN can serve some layers beside `kernel` and passes on every rank, else an empty set."""
     served = [call for call in calls if kernel is not per_segment and supports(kernel, call) and cudnn_supports(call)]
+    rows = [np.zeros(length, np.int64) for length in (20, CUDNN_MIN_LENGTH, 30)]
+    pack = make_pack([Example(0, row, row) for row in rows], share=False)
+    return frozenset([CUDNN] if _serves(CUDNN, partial(attend_with_cudnn, kernel), served, world, dtype, pack) else [])
+
+
+def _serves(
+    name: str, kernel: Kernel, calls: list[Call], world: World, dtype: torch.dtype, pack: Pack | None = None
+) -> bool:
+    """Return whether there are `calls`, and the attention kernel passes `check_kernel` for each on every rank."""
 
     def check() -> None:
-        rows = [np.zeros(length, np.int64) for length in (20, CUDNN_MIN_LENGTH, 30)]
-        pack = make_pack([Example(0, row, row) for row in rows], share=False)
-        for call in served:
-            check_kernel(partial(attend_with_cudnn, kernel), call, world.device, dtype, pack)
+        for call in calls:
+            check_kernel(kernel, call, world.device, dtype, pack)
 
-    return frozenset([CUDNN] if served and passes(CUDNN, check, world) else [])
+    return bool(calls) and passes(name, check, world)
 
 
 def check_kernel(

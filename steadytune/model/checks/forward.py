@@ -12,7 +12,7 @@ from ...distributed.world import World
 from ...errors import UserError, one_line
 from ..families.recurrent import DECAY
 from ..families.wrappers import language_model
-from ..kernels.attention import Call, per_segment
+from ..kernels.attention import Call, per_segment, supports
 from ..kernels.cuda_attention import CUDNN_MIN_LENGTH, cudnn_is_faster_on
 from ..kernels.fused import forward_arguments
 from ..kernels.recurrent import libraries_of, recurrent_layers
@@ -20,9 +20,9 @@ from ..kernels.replacing import forward_uses_global
 from ..objective import ForwardMode, Neftune, backbone, can_chunk, wants_router_loss, without_peft_wrapper
 from ..parameters import DTYPES
 from .agreement import Disagreement, problem_on_any_rank
-from .attention import attention_reads_only_tensors, choose_kernel, verified_cudnn
+from .attention import choose_kernel, verified_cudnn
 from .fusion import applicable_kernels, check_fp8, verified_kernels
-from .whole_model import check_causal, check_head, check_model, check_settings
+from .whole_model import check_model, check_settings, has_plain_logits, require_causal
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def check_packing(model: Any, config: Config, longest: int, world: World) -> Pac
         try:
             return check_model(model, share, longest, world.device)
         except Exception as error:  # A model that does not expect packs can fail in any way.
-            _require_causal(model, world.device)
+            require_causal(model, world.device)  # One that can be packed is causal.
             logger.warning(
                 "%s trains unpacked through its own forward, which is slower: %s.",
                 type(model).__name__,
@@ -55,16 +55,10 @@ def check_packing(model: Any, config: Config, longest: int, world: World) -> Pac
             )
             return None
 
-    def has_plain_logits() -> bool:
-        try:
-            check_head(model, world.device)
-        except Exception:  # Its logits are not simply its head's output.
-            return False
-        return True
-
     calls = world.on_rank_zero(attention_calls_if_packable)
     packed = calls is not None
-    return Packing(calls, packed and share, packed or world.on_rank_zero(has_plain_logits), longest)
+    chunked = packed or world.on_rank_zero(partial(has_plain_logits, model, world.device))
+    return Packing(calls, packed and share, chunked, longest)
 
 
 def choose_forward_mode(model: Any, config: Config, packing: Packing, world: World) -> ForwardMode:
@@ -79,6 +73,8 @@ def choose_forward_mode(model: Any, config: Config, packing: Packing, world: Wor
     # FP8 changes the result, so a run that asks for it does not go on without.
     if config.fp8_base and (problem := problem_on_any_rank(partial(check_fp8, world.device, dtype), world)):
         raise UserError(f"--fp8_base cannot run on this device: {problem}. Leave the flag out.", on_every_rank=True)
+    # CUDA graphs need attention that reads the pack's tensors, and `per_segment` reads its lists.
+    all_varlen = kernel is not per_segment and all(supports(kernel, call) for call in calls)
     return ForwardMode(
         packed=packed,
         share=packing.share,
@@ -87,28 +83,13 @@ def choose_forward_mode(model: Any, config: Config, packing: Packing, world: Wor
         noise=Neftune(config.neftune_noise_alpha, config.seed) if config.neftune_noise_alpha else None,
         chunked=chunked,
         fp8=config.fp8_base,
-        replayable=packed
-        and attention_reads_only_tensors(kernel, calls)
-        and _reads_only_tensors_outside_attention(model, config),
+        replayable=packed and all_varlen and _reads_only_tensors_outside_attention(model, config),
     )
 
 
 def _reads_only_tensors_outside_attention(model: Any, config: Config) -> bool:
     """Return whether the run has no NEFTune, router loss or recurrent layer, which each loop over a pack's examples."""
     return not (config.neftune_noise_alpha or wants_router_loss(model.config) or recurrent_layers(model))
-
-
-def _require_causal(model: Any, device: torch.device) -> None:
-    """Raise a `UserError` if the model attends to later tokens. One that can be packed never does."""
-    try:
-        check_causal(model, device)
-    except Disagreement:
-        raise UserError(
-            f"{type(model).__name__} attends to later tokens, so it would see the tokens that it must predict. Name a "
-            "causal model. An encoder such as BERT is one only with is_decoder in its config.json."
-        ) from None
-    except Exception as error:  # Not every model can run with its blocks brought to the device one at a time.
-        logger.debug("Cannot check that the model is causal: %s", error)
 
 
 def expected_forward_mode(
@@ -121,9 +102,9 @@ def expected_forward_mode(
     model = base if adapted is None else without_peft_wrapper(adapted)
     head = base.get_output_embeddings()
     others = [child for child in base.children() if child not in (head, backbone(base))]
-    has_plain_logits = isinstance(head, nn.Linear) and not any(child.state_dict() for child in others)
-    packed = has_plain_logits and _looks_packable(base, longest)
-    chunked = has_plain_logits and can_chunk(model.get_output_embeddings())
+    plain_logits = isinstance(head, nn.Linear) and not any(child.state_dict() for child in others)
+    packed = plain_logits and _looks_packable(base, longest)
+    chunked = plain_logits and can_chunk(model.get_output_embeddings())
     kernels = applicable_kernels(model, device, chunked, packed) if config.fused_kernels else []
     return ForwardMode(
         packed=packed,

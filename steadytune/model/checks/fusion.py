@@ -38,7 +38,7 @@ _HEAD_SIZE = 64  # Also the width of a norm that has no weight to tell its own.
 def applicable_kernels(model: Any, device: torch.device, chunked: bool = True, packed: bool = True) -> list[str]:
     """Return the names of the fused kernels and installed libraries that the model could use on this device."""
     used = {fused.LINEAR, *(fused.kernel_name(pattern) for _, pattern in fused.matched_patterns(model))}
-    if _groupable_experts(model):
+    if any(map(can_group, frozen_experts(model).values())):
         used.add(fused.EXPERTS)
     takes_loss = fused.uses_triton(device) and chunked  # Elsewhere the chunked loss runs on torch's own operations.
     logits = LogitTransform.from_config(model.config.get_text_config())
@@ -108,7 +108,7 @@ def _check_module(original: Any, pattern: fused.Pattern, trial: Trial) -> None:
         original = fused.resized_mlp(original, pattern, width, inner)
     else:
         width = next((len(weight) for weight in original.parameters()), _HEAD_SIZE)
-    module = with_random_weights(original, trial.generator, trial.stored)
+    module = with_random_weights(original, trial)
     inputs = [trial.noise(1, _TOKENS, width) for _ in fused.forward_arguments(module)]
     trial.compare(
         type(module).__name__,
@@ -135,15 +135,15 @@ def _check_linear(model: nn.Module, trial: Trial) -> None:
     adapted = linear_layers.adapted_layers(model)
     adapted.sort(key=lambda layer: -layer.in_features * layer.out_features)
     for original in {(type(each.base_layer), each.base_layer.bias is None): each for each in adapted}.values():
-        layer = with_random_weights(original, trial.generator, trial.stored)
+        layer = with_random_weights(original, trial)
         rows = trial.noise(1, _TOKENS, layer.in_features)
         ours = partial(linear_layers.adapted_forward, layer, Dense(layer.base_layer), rows)
         factors = [*layer.lora_A.parameters(), *layer.lora_B.parameters()]
         trial.compare("an adapted layer", ours, partial(layer, rows), [rows, *factors])
 
     rows, ids = trial.noise(_TOKENS, _WIDTH), torch.arange(_TOKENS, device=trial.device) % 7
-    layer = with_random_weights(nn.Linear(_WIDTH, _WIDTH, device="meta"), trial.generator, trial.stored)
-    table = with_random_weights(nn.Embedding(7, _WIDTH, device="meta"), trial.generator, trial.stored)
+    layer = with_random_weights(nn.Linear(_WIDTH, _WIDTH, device="meta"), trial)
+    table = with_random_weights(nn.Embedding(7, _WIDTH, device="meta"), trial)
     _check_accumulation("a linear layer", partial(linear, Dense(layer)), layer, rows, trial)
     _check_accumulation("an embedding", partial(embedding_forward, table), table, ids, trial)
 
@@ -165,21 +165,16 @@ def _check_accumulation(what: str, ours: Any, layer: Any, inputs: torch.Tensor, 
 def check_fp8(device: torch.device, dtype: torch.dtype) -> None:
     """Raise unless a LoRA layer in FP8 comes as close to the 16-bit one as FP8's rounding allows."""
     trial = Trial(device, dtype, dtype, tolerance=_FP8_ROUNDING + tolerance_for(dtype))
-    layer = with_random_weights(nn.Linear(_WIDTH, 2 * _WIDTH, device="meta"), trial.generator, dtype)
+    layer = with_random_weights(nn.Linear(_WIDTH, 2 * _WIDTH, device="meta"), trial)
     rows, a, b = trial.noise(_TOKENS, _WIDTH), trial.noise(_RANK, _WIDTH), trial.noise(2 * _WIDTH, _RANK)
     layer.train().requires_grad_(False)
     ours, plain = (partial(linear, base(layer), rows, a, b, 0.01) for base in (Fp8, Dense))
     trial.compare("an FP8 layer", ours, plain, [rows, a, b])
 
 
-def _groupable_experts(model: nn.Module) -> list[nn.Module]:
-    """Return the modules of frozen experts that the grouped kernel would serve."""
-    return [experts for experts in frozen_experts(model).values() if can_group(experts)]
-
-
 def _check_experts(model: nn.Module, trial: Trial) -> None:
     """Check the grouped matmuls with adapters against the module's own forward, on a few experts of each class."""
-    for original in {type(each): each for each in _groupable_experts(model)}.values():
+    for original in {type(each): each for each in frozen_experts(model).values() if can_group(each)}.values():
         experts, adapters = _few_experts(original, trial), {}
         for name in stack_names(experts):
             inputs, outputs = getattr(experts, name).shape[1:][:: 1 if experts.is_transposed else -1]
@@ -265,7 +260,7 @@ def _delta_rule_refuses_triton() -> bool:
 
 def _check_recurrent(original: nn.Module, library: str, width: int, trial: Trial) -> None:
     """Check one recurrent layer with the library against itself without, on a pack with a shared prefix."""
-    layer = with_random_weights(_with_plain_children(original), trial.generator, trial.stored)
+    layer = with_random_weights(_with_plain_children(original), trial)
     pack = pack_with_shared_prefix().to(trial.device)
     hidden = trial.noise(1, len(pack.input_ids), width)
     ours, plain = (
@@ -278,14 +273,12 @@ def _check_recurrent(original: nn.Module, library: str, width: int, trial: Trial
 def _with_plain_children(layer: nn.Module) -> nn.Module:
     """Return a shallow copy of a layer without peft's wrappers, whose projections are `nn.Linear`s without weights."""
     plain = copy.copy(layer)
-    plain._modules = {name: _plain_child(child) for name, child in layer.named_children()}
+    plain._modules = {}
+    child: Any
+    for name, child in layer.named_children():
+        child = getattr(child, "original_module", child)
+        child = getattr(child, "base_layer", child)
+        if hasattr(child, "in_features"):
+            child = nn.Linear(child.in_features, child.out_features, child.bias is not None, device="meta")
+        plain._modules[name] = child
     return plain
-
-
-def _plain_child(child: Any) -> nn.Module:
-    """Return a child module without peft's wrapper, and for a linear one an `nn.Linear` on the meta device."""
-    child = getattr(child, "original_module", child)
-    child = getattr(child, "base_layer", child)
-    if hasattr(child, "in_features"):
-        return nn.Linear(child.in_features, child.out_features, child.bias is not None, device="meta")
-    return child

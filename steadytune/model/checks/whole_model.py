@@ -1,7 +1,8 @@
 """Checks the objective against the model's own forward, in fp32, on its real weights and a few short examples."""
 
+import logging
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 from ...data.batching.pack import Pack, make_pack
 from ...data.examples import Example
 from ...data.read.tokens import IGNORE_INDEX
+from ...errors import UserError
 from ..architecture import blocks
 from ..kernels import recurrent
 from ..kernels.attention import Call
@@ -21,6 +23,8 @@ from ..kernels.replacing import forwards_replaced
 from ..kernels.spans import FORK_STEP
 from ..objective import ForwardMode, Objective, backbone, router_loss, wants_router_loss
 from .agreement import Disagreement, agree
+
+logger = logging.getLogger(__name__)
 
 _PREFIX, _OWN = 3, 5  # The tokens that two examples have in common, and those that follow.
 _ATTENTION = {"full_attention", "sliding_attention"}
@@ -58,22 +62,32 @@ def check_model(model: Any, share: bool, longest: int, device: torch.device) -> 
     return list(dict.fromkeys(calls))
 
 
-def check_head(model: Any, device: torch.device) -> None:
-    """Raise unless the chunked loss gives the model's own loss on one unpacked example."""
-    rows = _random_rows(model, 2, _PREFIX + _OWN)
-    _compare_with_stock_forward(
-        model, rows, make_pack([Example(0, rows[1], rows[1])], share=False).to(device), packed=False
-    )
+def has_plain_logits(model: Any, device: torch.device) -> bool:
+    """Return whether the chunked loss gives the model's own loss on one unpacked example."""
+    with suppress(Exception):  # Its logits are not simply its head's output.
+        rows = _random_rows(model, 2, _PREFIX + _OWN)
+        pack = make_pack([Example(0, rows[1], rows[1])], share=False)
+        _compare_with_stock_forward(model, rows, pack.to(device), packed=False)
+        return True
+    return False
 
 
 @torch.no_grad()
-def check_causal(model: Any, device: torch.device) -> None:
-    """Raise `Disagreement` if a change to later tokens moves the logits of earlier ones."""
-    rows = _random_rows(model, 2, _PREFIX + _OWN)
-    rows[1, :_PREFIX] = rows[0, :_PREFIX]
-    with _exact_arithmetic(model, device):
-        first, second = model(input_ids=torch.from_numpy(rows).to(device), use_cache=False).logits[:, :_PREFIX]
-    agree("logits of earlier tokens", first, second, 1e-3)
+def require_causal(model: Any, device: torch.device) -> None:
+    """Raise a `UserError` if a change to later tokens moves the logits of earlier ones."""
+    try:
+        rows = _random_rows(model, 2, _PREFIX + _OWN)
+        rows[1, :_PREFIX] = rows[0, :_PREFIX]
+        with _exact_arithmetic(model, device):
+            first, second = model(input_ids=torch.from_numpy(rows).to(device), use_cache=False).logits[:, :_PREFIX]
+        agree("logits of earlier tokens", first, second, 1e-3)
+    except Disagreement:
+        raise UserError(
+            f"{type(model).__name__} attends to later tokens, so it would see the tokens that it must predict. Name a "
+            "causal model. An encoder such as BERT is one only with is_decoder in its config.json."
+        ) from None
+    except Exception as error:  # Not every model can run with its blocks brought to the device one at a time.
+        logger.debug("Cannot check that the model is causal: %s", error)
 
 
 def _random_rows(model: Any, count: int, length: int) -> np.ndarray:
