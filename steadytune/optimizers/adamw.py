@@ -19,7 +19,6 @@ class AdamW(Optimizer):
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], plan: Plan, local: Local) -> None:
         super().__init__(parameters, plan, local)
-        self.steps = 0
         weights = {name: local(each)[1] for name, each in parameters.items()}
         self._moments = {
             kind: {name: zeros(each.shape, each.dtype, each.device) for name, each in weights.items()}
@@ -29,10 +28,6 @@ class AdamW(Optimizer):
             decay: [name for name, each in parameters.items() if takes_weight_decay(each) == decay]
             for decay in (True, False)
         }
-
-    @staticmethod
-    def weight_dtype(precision: Precision) -> torch.dtype:
-        return torch.float32
 
     @staticmethod
     def cost(precision: Precision) -> Cost:

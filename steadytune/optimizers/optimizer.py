@@ -28,16 +28,16 @@ class Optimizer(ABC):
     """The class says what it needs before a model is loaded. An instance keeps the state of one rank's parameters."""
 
     name: ClassVar[str]
-    steps: int  # Updates so far, for the bias correction.
+    steps = 0  # Updates so far, for the bias correction.
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], plan: Plan, local: Local) -> None:
         """Create zeroed state for parameters that are on their device already, in `weight_dtype`."""
         self._parameters, self._plan, self._local = parameters, plan, local
 
     @staticmethod
-    @abstractmethod
     def weight_dtype(precision: Precision) -> torch.dtype:
         """Return the dtype that the model's trained parameters must have. Their gradients are always fp32."""
+        return torch.float32
 
     @staticmethod
     @abstractmethod
