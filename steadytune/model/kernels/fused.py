@@ -81,10 +81,9 @@ class Rotary(NamedTuple):
         call = self.signature.bind(*positional, **named)
         call.apply_defaults()
         *tensors, cosines, sines, heads_dim = call.args
-        if any(each is None for each in tensors):  # Some layers apply RoPE to their queries alone, and give no keys.
-            return self.function(*positional, **named)
-        batch_of_one = cosines.dim() == 3 and all(each.dim() == 4 and len(each) == 1 for each in tensors)
-        if not batch_of_one or heads_dim not in (1, 2) or cosines.requires_grad:
+        # Some layers apply RoPE to their queries alone, and give None for the keys.
+        batch_of_one = all(each is not None and each.dim() == 4 and len(each) == 1 for each in tensors)
+        if not batch_of_one or cosines.dim() != 3 or heads_dim not in (1, 2) or cosines.requires_grad:
             return self.function(*positional, **named)
         angles = [each[0].repeat(1, 2) if self.half_angles else each[0] for each in (cosines, sines)]
         rotated = [

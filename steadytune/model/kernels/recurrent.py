@@ -31,12 +31,6 @@ def _has_convolution(module: nn.Module) -> bool:
     return any(isinstance(getattr(child, "original_module", child), nn.Conv1d) for child in module.children())
 
 
-def _packable_functions(layer: nn.Module) -> dict[str, Any]:
-    """Return the functions of the layer's file that have a version for packs in `FUNCTIONS`, by name."""
-    own = module_globals(layer)
-    return {name: own[name] for name in FUNCTIONS if name in own}
-
-
 def libraries_of(layer: nn.Module) -> list[Library]:
     """Return the libraries that have GPU kernels for the layer, installed or not."""
     return list(dict.fromkeys(library for name, (_, library) in FUNCTIONS.items() if name in module_globals(layer)))
@@ -59,10 +53,12 @@ def forward(layer: nn.Module, *positional: Any, **named: Any) -> Any:
     functions = _torch_functions(layer)
     packed: Packed | None = named.get("packed")
     if packed is not None:
-        for name, function in _packable_functions(layer).items():
+        own = module_globals(layer)
+        no_autocast = torch.autocast(packed.pack.input_ids.device.type, enabled=False)  # Autocast would undo upcasts.
+        for name in FUNCTIONS.keys() & own.keys():
             for_packs, library = FUNCTIONS[name]
-            chosen = function if library.name in packed.fused else _without_autocast(function)
-            functions[name] = partial(for_packs, chosen, packed)
+            function = own[name] if library.name in packed.fused else no_autocast(functions[name])
+            functions[name] = partial(for_packs, function, packed)
     with globals_replaced(layer, functions):
         return type(layer).forward(layer, *positional, **named)
 
@@ -79,7 +75,7 @@ def without_libraries(model: nn.Module) -> Iterator[None]:
 def _torch_functions(layer: nn.Module) -> dict[str, Callable[..., Any]]:
     """Return, by name, a plain torch replacement for each function in the layer's file that could call a library."""
     own = module_globals(layer)
-    names = [*_functions_bound_to_kernels(type(layer).__module__), *_packable_functions(layer)]
+    names = [*_functions_bound_to_kernels(type(layer).__module__), *(FUNCTIONS.keys() & own.keys())]
     declined = {name: _decline for name in WHOLE_LAYER_FUNCTIONS if name in own}
     return {name: undecorated(own[name]) for name in names} | declined
 
@@ -106,14 +102,3 @@ def _is_bound_to_kernel(value: Any) -> bool:
 
 def _decline(*_: Any, **__: Any) -> None:
     """Stand in for a whole-layer kernel. On None, transformers runs the unfused layer."""
-
-
-def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return transformers' undecorated function, run with autocast off, which would undo its upcasts."""
-    function = undecorated(function)
-
-    def run(first: torch.Tensor, *positional: Any, **named: Any) -> Any:
-        with torch.autocast(first.device.type, enabled=False):
-            return function(first, *positional, **named)
-
-    return run
