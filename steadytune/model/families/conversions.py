@@ -1,6 +1,6 @@
-"""Families that train and export as another architecture, because transformers has no code for them.
+"""Published files that transformers cannot load as they are, and that are converted as they are read.
 
-Each is a module with the public names of internlm2.py.
+A family that trains and exports as another architecture is a module with the public names of internlm2.py.
 """
 
 from collections.abc import Collection, Mapping
@@ -10,6 +10,9 @@ from . import internlm2
 from .internlm2 import FindFile
 
 _FAMILIES: tuple[Any, ...] = (internlm2,)
+# For `AutoTokenizer.from_pretrained`. Given a tekken.json, it would wrap mistral_common where that is installed, and
+# that wrapper has no token offsets, no Jinja template and no way to add tokens.
+STOCK_BACKEND = {"mistral_format": False}
 
 
 def for_settings(published: Mapping[str, Any]) -> Any:
@@ -24,9 +27,19 @@ def for_weights(stored: Collection[str], config: Any) -> Any:
     return next((family for family in _FAMILIES if family.MARKER in stored), None)
 
 
-def for_tokenizer(find: FindFile) -> Any:
-    """Return the conversion module that must load this model's tokenizer, or None."""
-    return next((family for family in _FAMILIES if family.has_tokenizer(find)), None)
+def converted_tokenizer(find: FindFile) -> Any:
+    """Build the model's tokenizer if AutoTokenizer would get it wrong, or else return None."""
+    for family in _FAMILIES:
+        if family.has_tokenizer(find):
+            return family.load_tokenizer(find)
+    if find("tokenizer_config.json") or not find("tekken.json"):
+        return None
+    # From Mistral's tekken.json alone, AutoTokenizer gets no BOS, EOS or template.
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    tokenizer = convert_tekken_tokenizer(str(find("tekken.json")))
+    tokenizer.add_bos_token = True  # mistral_common begins every text with it, and the conversion does not.
+    return tokenizer
 
 
 def converted_layer_names(name: str, present: Collection[str]) -> tuple[str, ...]:
