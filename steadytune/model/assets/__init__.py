@@ -18,8 +18,8 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ...data.prepare import Prepared
 from ..architecture import context_length
+from ..families.conversions import STOCK_BACKEND
 from ..families.other_tools import add_old_rope_names, set_eot_token_for_llama_cpp
-from ..families.tekken import STOCK_BACKEND
 from ..generation import stop_ids
 from .base_files import CONFIG, GENERATION, TOKENIZER_CONFIG, BaseFiles, Sources, read_base_files, with_json
 from .tokenizer_files import has_template, tokenizer_files

@@ -12,7 +12,7 @@ from ...config import Config
 from ...data.labels.chat_format import ChatFormat
 from ...data.labels.templates import choose_templates, marker_tokens
 from ...errors import UserError
-from ..families import conversions, tekken
+from ..families import conversions
 from .fetch import explain_load_error, find_file
 
 logger = logging.getLogger(__name__)
@@ -166,12 +166,9 @@ def read_tokenizer(
 
     find = cache(partial(find_file, name, cache_dir=cache_dir, revision=revision))
     try:
-        if conversion := conversions.for_tokenizer(find):
-            tokenizer = conversion.load_tokenizer(find)
-        elif tekken.is_only_tokenizer(find):
-            tokenizer = tekken.load_tokenizer(find)
-        else:
-            options = {"cache_dir": cache_dir, "revision": revision, **tekken.STOCK_BACKEND}
+        tokenizer = conversions.converted_tokenizer(find)
+        if tokenizer is None:
+            options = {"cache_dir": cache_dir, "revision": revision, **conversions.STOCK_BACKEND}
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **options)
     except Exception as error:  # tokenizers and sentencepiece raise plain Exception for a damaged file.
         raise UserError(f"Cannot load a tokenizer from {name}: {explain_load_error(name, error)}") from None
