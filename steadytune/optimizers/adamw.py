@@ -86,19 +86,3 @@ def create_moments(optimizer: torch.optim.Optimizer, weights: Iterable[torch.Ten
     for weight in weights:
         moments = {kind: torch.zeros_like(weight, requires_grad=False) for kind in MOMENTS}
         optimizer.state[weight] = {"step": torch.zeros((), dtype=torch.float32, device=weight.device), **moments}
-
-
-def step_count(optimizer: torch.optim.Optimizer) -> int:
-    """Return the number of updates that a torch optimizer has made."""
-    return max(int(state["step"]) for state in optimizer.state.values())
-
-
-def set_steps(optimizer: torch.optim.Optimizer, count: int) -> None:
-    """Set a torch optimizer's count of updates, for every parameter."""
-    for state in optimizer.state.values():
-        state["step"].fill_(count)
-
-
-def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = learning_rate
