@@ -129,7 +129,8 @@ class ZeroEngine(Engine):
         total = self._world.all_reduce_sum(loss).item()
         if not math.isfinite(total):
             return Update(total, math.nan)
-        adamw.set_learning_rate(self._adam, learning_rate)
+        for group in self._adam.param_groups:
+            group["lr"] = learning_rate
         try:
             with interface.optimizer_threads(self._layout.offload_optimizer):
                 self._engine.step()
@@ -147,10 +148,12 @@ class ZeroEngine(Engine):
 
     def counters(self) -> Counters:
         """Return the optimizer's step count and the fp16 loss scale."""
-        return Counters(adamw.step_count(self._adam), internals.loss_scale(self._zero) if self._fp16 else None)
+        steps = max(int(state["step"]) for state in self._adam.state.values())
+        return Counters(steps, internals.loss_scale(self._zero) if self._fp16 else None)
 
     def finish_restore(self, counters: Counters) -> None:
-        adamw.set_steps(self._adam, counters.adam_step)
+        for state in self._adam.state.values():
+            state["step"].fill_(counters.adam_step)
         if self._fp16 and counters.loss_scale:
             internals.set_loss_scale(self._zero, counters.loss_scale)
         internals.refresh_working_weights(self._zero)
