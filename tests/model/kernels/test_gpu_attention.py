@@ -9,7 +9,7 @@ import torch
 from steadytune.data.batching.pack import make_pack, padded
 from steadytune.data.examples import Example
 from steadytune.distributed.world import World
-from steadytune.model.checks import attention as checks
+from steadytune.model.checks import forward as checks
 from steadytune.model.kernels import attention, cuda_attention
 from steadytune.model.kernels.attention import Call, Options
 from steadytune.model.kernels.cuda_attention import CUDNN
@@ -104,12 +104,13 @@ def test_long_examples_go_alone_at_few_lengths_and_the_others_stay_packed(monkey
 def test_cudnn_serves_only_plain_layers_and_only_if_it_is_right(monkeypatch, caplog):
     for module in (cuda_attention, checks):
         monkeypatch.setattr(module, "CUDNN_MIN_LENGTH", 50)
-    plain, sound = Call(4, 2, 16, 16, Options(0.25)), partial(checks.verified_cudnn, world=World(), dtype=torch.float32)
-    assert sound(dense_attention, [plain]) == {CUDNN}
+    plain = Call(4, 2, 16, 16, Options(0.25))
+    verified = partial(checks.verified_cudnn, world=World(), dtype=torch.float32)
+    assert verified(dense_attention, [plain]) == {CUDNN}
     others = [plain._replace(options=Options(0.25, window=9)), Call(2, 2, 256, 256, Options(0.25))]
-    assert not sound(dense_attention, others) and not sound(attention.per_segment, [plain]) and not caplog.text
+    assert not verified(dense_attention, others) and not verified(attention.per_segment, [plain]) and not caplog.text
     monkeypatch.setattr(cuda_attention, "_cudnn_attention", lambda query, *_: query)
-    assert not sound(dense_attention, [plain]) and "Not using cuDNN attention" in caplog.text
+    assert not verified(dense_attention, [plain]) and "Not using cuDNN attention" in caplog.text
 
 
 def test_neither_an_odd_head_size_nor_a_missing_flash_attn_is_a_warning(monkeypatch, caplog):

@@ -13,7 +13,7 @@ from steadytune.data.batching.pack import make_pack
 from steadytune.data.examples import Example
 from steadytune.distributed.world import World
 from steadytune.model.checks.agreement import Disagreement
-from steadytune.model.checks.attention import check_kernel, first_passing
+from steadytune.model.checks.forward import check_kernel, first_passing
 from steadytune.model.kernels import attention, linear, loss, matmul
 from steadytune.model.kernels.attention import Call, Options, attend
 from tests.support.examples import random_examples
