@@ -12,7 +12,7 @@ from ..data.batching.pack import make_pack
 from ..data.examples import Example
 from ..distributed.world import World
 from ..model.checks.agreement import Disagreement
-from ..model.checks.attention import check_kernel, choose_kernel
+from ..model.checks.forward import check_kernel, choose_kernel
 from ..model.checks.fusion import applicable_kernels, check_fused_kernel, verified_kernels
 from ..model.families import PLAIN_MODEL_TYPE
 from ..model.kernels import attention, fused
