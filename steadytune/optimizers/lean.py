@@ -85,6 +85,11 @@ class _ScaledBlocks(Encoding):
             codes.copysign_(values)
         return codes.to(self.dtype), largest.masked_fill_(largest < _NEGLIGIBLE, 0)  # The cast cuts toward zero.
 
+    def zeros(self, count: int, block: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+        """Return the codes and the block scales that encode `count` zeros."""
+        blocks = count // block
+        return zeros((blocks, block), self.dtype, device), zeros((blocks, 1), torch.float32, device)
+
 
 _MOMENTS: dict[Kind, _ScaledBlocks] = {
     "exp_avg": _ScaledBlocks(torch.int8, square_roots=2),
@@ -132,8 +137,7 @@ class LeanAdamW(Optimizer):
                 if block < _SHORTEST_ROW:
                     moment = Slice(name, start, (rows.new_zeros(rows.numel(), dtype=torch.float32),))
                 else:
-                    codes = zeros((rows.numel() // block, block), encoding.dtype, rows.device)
-                    moment = Slice(name, start, (codes, zeros((len(codes), 1), torch.float32, rows.device)), encoding)
+                    moment = Slice(name, start, encoding.zeros(rows.numel(), block, rows.device), encoding)
                 self._moments[kind, name] = moment
 
     @staticmethod

@@ -79,13 +79,25 @@ def _trials_for(device: torch.device, dtype: torch.dtype) -> list[Trial]:
 
 
 def _check_modules(kernel: str, model: Any, trial: Trial) -> None:
-    """Check one module of each pattern and shape among the norms or MLPs that `kernel` serves."""
-    distinct = {}
+    """Check the fused `kernel` on one norm or MLP of each pattern and shape, against the module's own forward."""
+    distinct = {}  # Single modules, since a whole block's residual would hide an error.
     for module, pattern in fused.matched_patterns(model):
         if fused.kernel_name(pattern) == kernel:
             distinct[pattern, *(each.shape for each in module.parameters())] = module, pattern
-    for module, pattern in distinct.values():
-        _check_module(module, pattern, trial)
+    for original, pattern in distinct.values():
+        if isinstance(pattern, fused.Mlp):  # The kernel sees only the inner width, so the other can be narrow.
+            inner, width = fused.linear_children(original)[pattern.down].in_features, _HEAD_SIZE
+            original = fused.resized_mlp(original, pattern, width, inner)
+        else:
+            width = next((len(weight) for weight in original.parameters()), _HEAD_SIZE)
+        module = with_random_weights(original, trial)
+        inputs = [trial.noise(1, _TOKENS, width) for _ in fused.forward_arguments(module)]
+        trial.compare(
+            type(module).__name__,
+            partial(pattern.forward, fused.kernels_for(trial.device), module, *inputs),
+            partial(module, *inputs),
+            [*inputs, *module.parameters()],
+        )
 
 
 def _check_loss(vocabulary: int, trial: Trial) -> None:
@@ -98,23 +110,6 @@ def _check_loss(vocabulary: int, trial: Trial) -> None:
         lambda: chunked_loss(hidden, weight, None, targets, counts, LogitTransform(), 1.0, triton, rows=2),
         lambda: plain_loss(hidden @ weight.t(), targets, counts),
         [hidden, weight],
-    )
-
-
-def _check_module(original: Any, pattern: fused.Pattern, trial: Trial) -> None:
-    """Check a fused norm or MLP against the module's own forward. A whole block's residual would hide an error."""
-    if isinstance(pattern, fused.Mlp):  # The kernel sees only the inner width, so the layers around it can be narrow.
-        inner, width = fused.linear_children(original)[pattern.down].in_features, _HEAD_SIZE
-        original = fused.resized_mlp(original, pattern, width, inner)
-    else:
-        width = next((len(weight) for weight in original.parameters()), _HEAD_SIZE)
-    module = with_random_weights(original, trial)
-    inputs = [trial.noise(1, _TOKENS, width) for _ in fused.forward_arguments(module)]
-    trial.compare(
-        type(module).__name__,
-        partial(pattern.forward, fused.kernels_for(trial.device), module, *inputs),
-        partial(module, *inputs),
-        [*inputs, *module.parameters()],
     )
 
 
