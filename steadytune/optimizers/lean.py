@@ -125,7 +125,6 @@ class LeanAdamW(Optimizer):
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], plan: Plan, local: Local) -> None:
         super().__init__(parameters, plan, local)
-        self.steps = 0
         self._compiled: Callable[..., None] | None = None
         self._remainders: dict[str, torch.Tensor] = {}
         self._moments: dict[tuple[Kind, str], Slice] = {}

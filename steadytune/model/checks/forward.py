@@ -1,28 +1,35 @@
-"""Chooses how a model runs: a fast path is used only once it has matched the plain one on this model and device."""
+"""Chooses how a model runs: a fast path is used only once it has matched the plain one on this model and device.
+
+The attention kernels are checked here, the fused ones in fusion.py, and packing in whole_model.py.
+"""
 
 import logging
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
 from ...config import Config
+from ...data.batching.pack import Pack, make_pack
+from ...data.examples import Example
 from ...distributed.world import World
 from ...errors import UserError, one_line
 from ..families.recurrent import DECAY
 from ..families.wrappers import language_model
-from ..kernels.attention import Call, per_segment
-from ..kernels.cuda_attention import CUDNN_MIN_LENGTH, cudnn_is_faster_on
+from ..kernels import attention
+from ..kernels.attention import Call, Kernel, attend, cudnn_supports, per_segment, reference, supports
+from ..kernels.cuda_attention import CUDNN, CUDNN_MIN_LENGTH, attend_with_cudnn, cudnn_is_faster_on
 from ..kernels.fused import forward_arguments
 from ..kernels.recurrent import libraries_of, recurrent_layers
 from ..kernels.replacing import forward_uses_global
 from ..objective import ForwardMode, Neftune, backbone, can_chunk, wants_router_loss, without_peft_wrapper
 from ..parameters import DTYPES
-from .agreement import Disagreement, problem_on_any_rank
-from .attention import attention_reads_only_tensors, choose_kernel, verified_cudnn
+from .agreement import Disagreement, agree, pack_with_shared_prefix, passes, problem_on_any_rank, tolerance_for
 from .fusion import applicable_kernels, check_fp8, verified_kernels
-from .whole_model import check_causal, check_head, check_model, check_settings
+from .whole_model import check_model, check_settings, has_plain_logits, require_causal
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +54,7 @@ def check_packing(model: Any, config: Config, longest: int, world: World) -> Pac
         try:
             return check_model(model, share, longest, world.device)
         except Exception as error:  # A model that does not expect packs can fail in any way.
-            _require_causal(model, world.device)
+            require_causal(model, world.device)  # One that can be packed is causal.
             logger.warning(
                 "%s trains unpacked through its own forward, which is slower: %s.",
                 type(model).__name__,
@@ -55,16 +62,10 @@ def check_packing(model: Any, config: Config, longest: int, world: World) -> Pac
             )
             return None
 
-    def has_plain_logits() -> bool:
-        try:
-            check_head(model, world.device)
-        except Exception:  # Its logits are not simply its head's output.
-            return False
-        return True
-
     calls = world.on_rank_zero(attention_calls_if_packable)
     packed = calls is not None
-    return Packing(calls, packed and share, packed or world.on_rank_zero(has_plain_logits), longest)
+    chunked = packed or world.on_rank_zero(partial(has_plain_logits, model, world.device))
+    return Packing(calls, packed and share, chunked, longest)
 
 
 def choose_forward_mode(model: Any, config: Config, packing: Packing, world: World) -> ForwardMode:
@@ -79,6 +80,8 @@ def choose_forward_mode(model: Any, config: Config, packing: Packing, world: Wor
     # FP8 changes the result, so a run that asks for it does not go on without.
     if config.fp8_base and (problem := problem_on_any_rank(partial(check_fp8, world.device, dtype), world)):
         raise UserError(f"--fp8_base cannot run on this device: {problem}. Leave the flag out.", on_every_rank=True)
+    # CUDA graphs need attention that reads the pack's tensors, and `per_segment` reads its lists.
+    all_varlen = kernel is not per_segment and all(supports(kernel, call) for call in calls)
     return ForwardMode(
         packed=packed,
         share=packing.share,
@@ -87,28 +90,13 @@ def choose_forward_mode(model: Any, config: Config, packing: Packing, world: Wor
         noise=Neftune(config.neftune_noise_alpha, config.seed) if config.neftune_noise_alpha else None,
         chunked=chunked,
         fp8=config.fp8_base,
-        replayable=packed
-        and attention_reads_only_tensors(kernel, calls)
-        and _reads_only_tensors_outside_attention(model, config),
+        replayable=packed and all_varlen and _reads_only_tensors_outside_attention(model, config),
     )
 
 
 def _reads_only_tensors_outside_attention(model: Any, config: Config) -> bool:
     """Return whether the run has no NEFTune, router loss or recurrent layer, which each loop over a pack's examples."""
     return not (config.neftune_noise_alpha or wants_router_loss(model.config) or recurrent_layers(model))
-
-
-def _require_causal(model: Any, device: torch.device) -> None:
-    """Raise a `UserError` if the model attends to later tokens. One that can be packed never does."""
-    try:
-        check_causal(model, device)
-    except Disagreement:
-        raise UserError(
-            f"{type(model).__name__} attends to later tokens, so it would see the tokens that it must predict. Name a "
-            "causal model. An encoder such as BERT is one only with is_decoder in its config.json."
-        ) from None
-    except Exception as error:  # Not every model can run with its blocks brought to the device one at a time.
-        logger.debug("Cannot check that the model is causal: %s", error)
 
 
 def expected_forward_mode(
@@ -121,9 +109,9 @@ def expected_forward_mode(
     model = base if adapted is None else without_peft_wrapper(adapted)
     head = base.get_output_embeddings()
     others = [child for child in base.children() if child not in (head, backbone(base))]
-    has_plain_logits = isinstance(head, nn.Linear) and not any(child.state_dict() for child in others)
-    packed = has_plain_logits and _looks_packable(base, longest)
-    chunked = has_plain_logits and can_chunk(model.get_output_embeddings())
+    plain_logits = isinstance(head, nn.Linear) and not any(child.state_dict() for child in others)
+    packed = plain_logits and _looks_packable(base, longest)
+    chunked = plain_logits and can_chunk(model.get_output_embeddings())
     kernels = applicable_kernels(model, device, chunked, packed) if config.fused_kernels else []
     return ForwardMode(
         packed=packed,
@@ -168,3 +156,78 @@ def _why_not_share_prefixes(model: Any, config: Config) -> str | None:
         if isinstance(value, float) and ("drop" in name or "jitter" in name)
     ]
     return "dropout draws for each example" if any(rates) or (config.lora and config.lora_dropout) else None
+
+
+def choose_kernel(prefer_flash: bool, calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
+    """Return the attention kernel to train with: the best one for the device and dtype that passes its check."""
+    candidates: dict[str, Kernel] = {}
+    if world.device.type == "cuda" and dtype != torch.float32:
+        # torch ships the same kernel, so a missing flash-attn costs nothing.
+        if prefer_flash and find_spec("flash_attn"):
+            candidates["flash-attn"] = attention.flash
+        candidates["torch's variable-length kernel"] = attention.torch_varlen
+    elif prefer_flash:
+        reason = "a GPU" if world.device.type != "cuda" else "--bf16 or --fp16"
+        logger.info("FlashAttention needs %s, so torch's own attention is used.", reason)
+    return first_passing(candidates, calls, world, dtype)
+
+
+def first_passing(candidates: dict[str, Kernel], calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
+    """Return the first candidate that passes its check on every rank, or else `per_segment`. Log what will run."""
+    chosen: Kernel = per_segment
+    in_blocks, on_sdpa = "plain matmuls, in blocks", "torch's SDPA, an example at a time"  # `per_segment`'s two ways.
+    names = {call: in_blocks if call.options.softcap else on_sdpa for call in calls}
+    for name, kernel in candidates.items():
+        served = [call for call in calls if supports(kernel, call)]
+        if _passes_for_calls(name, kernel, served, world, dtype):
+            chosen, names = kernel, names | dict.fromkeys(served, name)
+            break
+    logger.info("Attention runs on %s.", ", and in other layers on ".join(dict.fromkeys(names.values())))
+    return chosen
+
+
+def verified_cudnn(kernel: Kernel, calls: list[Call], world: World, dtype: torch.dtype) -> frozenset[str]:
+    """Return {CUDNN} if cuDNN can serve some layers beside `kernel` and passes on every rank, else an empty set."""
+    served = [call for call in calls if kernel is not per_segment and supports(kernel, call) and cudnn_supports(call)]
+    rows = [np.zeros(length, np.int64) for length in (20, CUDNN_MIN_LENGTH, 30)]
+    pack = make_pack([Example(0, row, row) for row in rows], share=False)
+    passed = _passes_for_calls(CUDNN, partial(attend_with_cudnn, kernel), served, world, dtype, pack)
+    return frozenset([CUDNN] if passed else [])
+
+
+def _passes_for_calls(
+    name: str, kernel: Kernel, calls: list[Call], world: World, dtype: torch.dtype, pack: Pack | None = None
+) -> bool:
+    """Return whether there are `calls`, and the attention kernel passes `check_kernel` for each on every rank."""
+
+    def check() -> None:
+        for call in calls:
+            check_kernel(kernel, call, world.device, dtype, pack)
+
+    return bool(calls) and passes(name, check, world)
+
+
+def check_kernel(
+    kernel: Kernel, call: Call, device: torch.device, dtype: torch.dtype, pack: Pack | None = None
+) -> None:
+    """Raise `Disagreement` unless an attention kernel's output and gradients match the reference on random inputs."""
+    pack = (pack or pack_with_shared_prefix()).to(device)
+    # A window that the examples outgrow shows whether its edge is in the right place.
+    options = call.options._replace(dropout=0.0, window=call.options.window and min(call.options.window, 9))
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(call.heads, call.head_size), (call.key_heads, call.head_size), (call.key_heads, call.value_size)]
+    shapes.append((call.heads, call.value_size))  # Of a target for the output.
+    positions = len(pack.input_ids)
+    *inputs, target = (torch.randn(positions, *shape, generator=generator).to(device, dtype) for shape in shapes)
+    if call.has_sinks:
+        inputs.append(3 * torch.randn(call.heads, generator=generator).to(device))
+
+    def run(candidate: Kernel) -> list[torch.Tensor]:
+        query, key, value, *sinks = (each.clone().requires_grad_() for each in inputs)
+        output = attend(candidate, query, key, value, pack, options._replace(sinks=sinks[0] if sinks else None))
+        loss = (output.float() - target).square().sum()
+        return [output.detach(), loss.detach(), *torch.autograd.grad(loss, (query, key, value, *sinks))]
+
+    names = ("output", "loss", "queries' gradient", "keys' gradient", "values' gradient", "sinks' gradient")
+    for name, ours, plain in zip(names, run(kernel), run(reference), strict=False):
+        agree(name, ours, plain, tolerance_for(dtype))
