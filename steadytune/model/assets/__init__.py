@@ -168,8 +168,7 @@ def config_settings(published: dict[str, Any], config: Any) -> dict[str, Any]:
     current = _as_json_dict(config)
     if published:
         settings = copy.deepcopy(published)
-        # transformers writes infinity as {"__float__": "Infinity"}, and `from_dict` does not read that back.
-        base_config = type(config).from_dict(config._decode_special_floats(published))
+        base_config = type(config).from_dict(json.loads(json.dumps(published), object_hook=_decode_float))
         _apply_changes(settings, _as_json_dict(base_config), current)
     else:
         settings = json.loads(config.to_json_string())
@@ -181,6 +180,11 @@ def config_settings(published: dict[str, Any], config: Any) -> dict[str, Any]:
         settings["text_config"].pop("quantization_config", None)
         add_old_rope_names(settings["text_config"], config.get_text_config().model_type)
     return settings
+
+
+def _decode_float(value: dict[str, Any]) -> Any:
+    """Decode {"__float__": "Infinity"}, which transformers writes for infinity and `from_dict` does not read back."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _adds_rope_scaling(published: dict[str, Any], config: Any) -> bool:
