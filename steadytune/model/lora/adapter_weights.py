@@ -183,6 +183,6 @@ def _read_constants(folder: Path) -> dict[str, torch.Tensor]:
 
 def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
     try:
-        return dict(load_state_dict(str(path)))
+        return load_state_dict(str(path), disable_mmap=False)  # By default it reads whole files on an hf-mount.
     except (OSError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
         raise UserError(f"Cannot read {path}: {one_line(error)[:200]}") from None
