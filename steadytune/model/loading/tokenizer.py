@@ -126,9 +126,8 @@ def _add_missing_tokens(tokenizer: Any, tokens: Iterable[str], special: bool) ->
 
 
 def _set_eos(tokenizer: Any, token: str) -> None:
-    _add_missing_tokens(
-        tokenizer, [token], special=True
-    )  # An ordinary piece keeps its id, and is now found wherever it stands.
+    # An ordinary piece keeps its id, and is now found wherever it stands.
+    _add_missing_tokens(tokenizer, [token], special=True)
     tokenizer.eos_token = token
 
 
