@@ -1,6 +1,6 @@
 """What makes two runs the same run (their data, model and adapter, but not the hardware), and how two differ.
 
-Checkpoints store these fields by name, so a new field needs a default. model/model_identity.py fills them in.
+Checkpoints store these fields by name, so a new field needs a default. model/build.py fills them in.
 """
 
 from collections.abc import Mapping

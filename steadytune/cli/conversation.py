@@ -17,13 +17,13 @@ from ..data.read.thoughts import split_thought
 from ..errors import UserError, one_line
 from ..file_names import ADAPTER_CONFIG
 from ..model.architecture import is_for_wrapper, load_config
+from ..model.build import model_identity
 from ..model.families.wrappers import as_causal_lm, auto_class
 from ..model.generation import Generator, Prompter, stop_ids
 from ..model.loading.fingerprint import sample_fingerprint, whole_digest
 from ..model.loading.load import load_model
 from ..model.loading.tokenizer import read_tokenizer
 from ..model.lora.four_bit import quantize, quantize_experts, require_bitsandbytes
-from ..model.model_identity import model_identity
 from ..model.objective import ForwardMode
 from ..model.transform import replace_forwards
 from ..report.console import printable, quiet_libraries

@@ -21,8 +21,8 @@ from ..model.loading.fingerprint import BaseModelRef
 from ..model.lora.experts import stacked_experts
 from ..standalone.resize import token_tables
 from .adapter import AdaptedModel, qlora_overrides
+from .card import Loader
 from .check_batch import CPU, SENTENCE, CheckBatch, ModelRunner, Reference
-from .loader import Loader
 from .rounding import MAX_SHARE_LOST, Gain, find_mismatch, loses_precision
 from .weights import Shapes, Tensors, Weights
 

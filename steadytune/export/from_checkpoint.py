@@ -26,9 +26,9 @@ from ..file_names import CONSTANTS
 from ..model.assets import ModelAssets, lacks_base_files
 from ..model.assets.base_files import Sources
 from ..model.families.wrappers import auto_class
-from ..model.loading.fetch import find_weights
+from ..model.loading.fetch import stored_tensors
 from ..model.loading.fingerprint import BaseModelRef
-from ..model.loading.stored import StoredLayout, stored_layout, stored_tensors
+from ..model.loading.load import StoredLayout, stored_layout
 from ..model.parameters import DTYPES
 from ..schedule import Plan
 from .adapter import AdaptedModel
@@ -122,7 +122,7 @@ def _layout_of_base(model: Any, base: BaseModelRef) -> StoredLayout:
     with suppress(OSError, ValueError, SafetensorError):
         place = {"cache_dir": base.cache_dir, "revision": base.revision, "local_files_only": True}
         if PretrainedConfig.get_config_dict(base.name, **place)[0].get("model_type") == model.config.model_type:
-            stored = stored_tensors(find_weights(base.name, base.cache_dir, base.revision, download=False))
+            stored = stored_tensors(base.name, base.cache_dir, base.revision, download=False)
             return replace(stored_layout(model, stored), vocabulary=base.vocabulary)
     return StoredLayout()
 

@@ -17,9 +17,8 @@ from ..model.families.wrappers import tower_modules
 from ..model.kernels.fused import gated_width
 from ..model.kernels.linear_layers import fp8_layers, is_plain_lora
 from ..model.loading.fetch import stored_names
-from ..model.loading.load import stored_dtype
+from ..model.loading.load import has_converters, map_stored_names, stored_dtype
 from ..model.loading.quantized import quantization_in
-from ..model.loading.stored import has_converters, map_stored_names
 from ..model.lora.experts import stacked_experts
 from ..model.objective import ForwardMode
 from ..model.parameters import trainable_parameters

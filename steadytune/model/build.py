@@ -1,6 +1,10 @@
-"""The steps from a base to the model that trains, shared by the real model and its copy on the meta device."""
+"""The steps from a base to the model that trains, and the identities that a checkpoint records of them.
 
-from collections.abc import Sequence
+The same steps build the real model, and its copy on the meta device, which has names and shapes and no weights.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,16 +14,25 @@ from unittest.mock import patch
 import torch
 
 from ..config import Config
+from ..config.model import NO_PARAMETERS
 from ..data.prepare import Prepared
-from ..identity import ContinuedRun, DataIdentity, RunIdentity, is_language_part_of
-from ..standalone.resize import resize_embeddings
+from ..hashing import hash_file, hash_of_package
+from ..identity import (
+    AdapterIdentity,
+    ContinuedRun,
+    DataIdentity,
+    ModelIdentity,
+    RunIdentity,
+    is_compared_setting,
+    is_language_part_of,
+)
 from .architecture import Architecture, meta_device_model
-from .families.wrappers import as_causal_lm, freeze_towers, tower_modules
-from .loading.vocabulary import trained_token_rows, vocabulary_rows
+from .families.wrappers import as_causal_lm, tower_modules
 from .lora import attach, four_bit
-from .lora.experts import router_modules
-from .model_identity import adapter_identity, leaf_names, model_identity
-from .parameters import DTYPES
+from .lora.adapter_weights import weights_file
+from .lora.experts import router_modules, stacked_experts
+from .new_tokens import continued_untrained_tokens, resize_and_freeze, trained_token_rows
+from .parameters import DTYPES, trains_in_full
 
 
 @dataclass(frozen=True)
@@ -48,12 +61,6 @@ def continued_architecture(architecture: Architecture, continued: ContinuedRun |
     return architecture
 
 
-def continued_untrained_tokens(continued: ContinuedRun | None) -> list[int]:
-    """Return the tokens whose rows the continued run trains beside its adapter because they looked untrained."""
-    adapter = continued.adapter if continued else None
-    return list(adapter.untrained_tokens or ()) if adapter else []
-
-
 def _adapts_routers_or_towers(model: Any, continued: ContinuedRun | None) -> bool:
     """Return whether the continued run has adapters on routers or towers, where stock peft would put them."""
     if continued is None or continued.adapter is None:
@@ -62,13 +69,6 @@ def _adapts_routers_or_towers(model: Any, continued: ContinuedRun | None) -> boo
     other_names = leaf_names(name for name, _ in model.named_modules() if name not in spared)
     adapted_names = continued.adapter.flags["lora_target_modules"]
     return any(name in adapted_names and name not in other_names for name in leaf_names(spared))
-
-
-def resize_and_freeze(model: Any, config: Config, tokenizer: Any) -> None:
-    """Resize the embeddings for the tokenizer, if there is one, and freeze vision and audio towers, in place."""
-    if tokenizer is not None:
-        resize_embeddings(model, vocabulary_rows(config, tokenizer), config.seed)
-    freeze_towers(model)
 
 
 def adapt(
@@ -134,3 +134,69 @@ def _with_adapter(
     """Return the meta-device `model` with the run's LoRA adapter and trainable token rows."""
     tokens = trained_token_rows(config, architecture, tokenizer, continued_untrained_tokens(continued))
     return adapt(model, config, tokens, continued)
+
+
+def data_identity(data: Prepared) -> DataIdentity:
+    """Return what a checkpoint records of the training data: its size, fingerprint, flags and sources."""
+    return DataIdentity(
+        examples=len(data.train),
+        tokens=int(data.train.lengths.sum()),
+        fingerprint=data.train.fingerprint,
+        day=data.day,
+        max_length=data.max_length if data.truncates else None,
+        flags=data.flags,
+        sources=data.source_digests,
+        labelled_by=hash_of_package(),
+        thinking=[list(setting) for setting in data.thinking],
+    )
+
+
+def model_identity(
+    name: str, config: Any, weights: str | None = None, digest: dict[str, Any] | None = None
+) -> ModelIdentity:
+    """Return what a checkpoint records of the base: its name, the settings of its `config`, and its weights' hashes."""
+    settings = json.loads(config.to_json_string(use_diff=False))
+    return ModelIdentity(
+        name=name,
+        weights=weights,
+        digest=digest,
+        vocabulary=config.get_text_config().vocab_size,
+        settings={key: value for key, value in settings.items() if is_compared_setting(key)},
+    )
+
+
+def adapter_identity(model: Any, config: Config, untrained: list[int] | None) -> AdapterIdentity:
+    """Return what a checkpoint records of a peft model's adapter: its flags, layers, tokens and first weights."""
+    settings = model.active_peft_config
+    tokens = attach.token_rows(settings)
+    head = model.get_output_embeddings()
+    copied = {name: module for name, module in model.named_modules() if trains_in_full(module)}
+    if tokens and trains_in_full(head) and head.original_module.bias is not None:  # It does for the tokens' sake.
+        copied = {name: module for name, module in copied.items() if module is not head}
+    from_file = config.lora_weight_path and not config.init_from_checkpoint
+    first_weights = weights_file(Path(config.lora_weight_path or "")) if from_file else None
+    flags = {
+        "lora_r": settings.r,
+        "lora_alpha": settings.lora_alpha,
+        "lora_bias": settings.bias,
+        "lora_target_modules": leaf_names(name for name, module in model.named_modules() if hasattr(module, "lora_A")),
+        "lora_target_parameters": leaf_names(model.targeted_parameter_names),
+        "lora_modules_to_save": leaf_names(copied),
+        "use_rslora": settings.use_rslora,
+        "use_dora": settings.use_dora,
+        "q_lora": bool(config.q_lora),
+        "quantize_moe_experts": config.quantizes_experts and bool(stacked_experts(model)),
+    }
+    return AdapterIdentity(
+        flags=flags,
+        experts_left_out=config.lora_target_parameters == NO_PARAMETERS,
+        other_ranks=settings.rank_pattern,
+        tokens=tokens,
+        untrained_tokens=untrained,
+        first_weights=hash_file(first_weights) if first_weights else None,
+    )
+
+
+def leaf_names(names: Iterable[str]) -> list[str]:
+    """Return the distinct last parts of dotted names, sorted: "layers.0.q_proj" gives "q_proj"."""
+    return sorted({name.rpartition(".")[2] for name in names})

@@ -20,14 +20,13 @@ from . import build
 from .architecture import Architecture, meta_device_model
 from .assets import ModelAssets
 from .assets.base_files import Sources
+from .build import adapter_identity, data_identity, model_identity
 from .families.wrappers import hide_towers
-from .loading import vocabulary
 from .loading.fetch import fetch_weights
 from .loading.fingerprint import BaseModelRef, PendingDigest, sample_fingerprint
 from .loading.load import compute_buffers_in_fp32, constants, load_model
 from .lora import attach
-from .model_identity import adapter_identity, data_identity, model_identity
-from .new_tokens import keeping_new_rows, prepare_tokens
+from .new_tokens import keeping_new_rows, prepare_tokens, trained_token_rows
 from .objective import ForwardMode
 from .parameters import trainable_parameters
 from .recompute import Recomputation
@@ -80,7 +79,7 @@ def prepare_model(
             assets = ModelAssets.of(model, tokenizer, data, Sources.of(config))
 
         longest = max(int(examples.lengths.max()) for examples in (data.train, data.eval) if examples is not None)
-        tokens = vocabulary.trained_token_rows(config, architecture, tokenizer, untrained) if config.lora else []
+        tokens = trained_token_rows(config, architecture, tokenizer, untrained) if config.lora else []
         add_adapter = partial(build.adapt, config=config, tokens=tokens, continued=continued, device=world.device)
         model, mode, recomputation = transform(model, config, longest, world, add_adapter if config.lora else None)
         base = replace(base, digest=wait_for_digest())  # A given adapter and the engine write to the weights in place.

@@ -20,9 +20,8 @@ from ..errors import RefusedData, UserError
 from ..export.rounding import export_dtype
 from ..identity import ContinuedRun, RunIdentity, describe_size_change, identity_differences, sources_changed
 from ..model.architecture import read_architecture
-from ..model.build import Inputs, identity_before_loading
+from ..model.build import Inputs, data_identity, identity_before_loading
 from ..model.loading.tokenizer import load_tokenizer
-from ..model.model_identity import data_identity
 from ..schedule import Plan, new_plan
 from .candidates import check_initial_weights, names_earlier_start
 from .corrected import changed_data_flags, is_from_another_version, may_be_corrected

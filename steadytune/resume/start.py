@@ -19,9 +19,8 @@ from ..engines.layout import Layout
 from ..engines.zero import config as zero_config
 from ..errors import UserError
 from ..identity import ContinuedRun, RunIdentity, adapter_differences, identity_differences, weights_differ
-from ..model.build import Inputs, identity_before_loading, trainable_meta_model
-from ..model.loading.vocabulary import untrained_in_checkpoint, without_spare_rows
-from ..model.model_identity import data_identity
+from ..model.build import Inputs, data_identity, identity_before_loading, trainable_meta_model
+from ..model.new_tokens import untrained_in_checkpoint, without_spare_rows
 from ..schedule import Plan, new_plan, refuse_ignored_arguments
 from ..state import KINDS, Counters, Kind, StateReader
 from . import candidates, output_folder

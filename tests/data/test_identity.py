@@ -6,7 +6,7 @@ from pathlib import Path
 
 from steadytune.checkpoint.manifest import read_manifest
 from steadytune.identity import DataIdentity, data_differences
-from steadytune.model.model_identity import data_identity
+from steadytune.model.build import data_identity
 from tests.support.rows import chat, load, prepare_files
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"

@@ -11,8 +11,7 @@ from transformers import GenerationConfig, LlamaConfig
 
 import steadytune
 from steadytune.cli import main
-from steadytune.export.card import RunFacts, card_text
-from steadytune.export.loader import Loader
+from steadytune.export.card import Loader, RunFacts, card_text
 from steadytune.identity import DataIdentity
 from tests.support.cards import card_code
 from tests.support.families import write_family

@@ -19,7 +19,7 @@ from steadytune.checkpoint.run_state import RunState
 from steadytune.cli import main
 from steadytune.cli.flags import parse_flags
 from steadytune.data.batching.plan import step_examples
-from steadytune.model.model_identity import data_identity
+from steadytune.model.build import data_identity
 from steadytune.training.step import Stepper
 from tests.support import oracle
 from tests.support.checkpoints import SAVING, on, stopped_at

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import parse_safetensors_file_metadata
 from huggingface_hub.errors import HFValidationError
@@ -18,6 +19,7 @@ from huggingface_hub.utils import (
     validate_repo_id,
 )
 from safetensors import safe_open
+from transformers.modeling_utils import load_state_dict
 from transformers.utils.hub import cached_file, cached_files
 
 from ...errors import one_line
@@ -62,6 +64,12 @@ def find_weights(model: str, cache_dir: str | None, revision: str | None, downlo
             shards = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
             return [Path(path) for path in cached_files(model, shards, **where)]
     return []
+
+
+def stored_tensors(model: str, cache_dir: str | None, revision: str | None, download: bool = True) -> dict[str, Any]:
+    """Return the tensors in a model's weight files by name, memory-mapped and not read."""
+    paths = find_weights(model, cache_dir, revision, download)
+    return {name: tensor for path in paths for name, tensor in load_state_dict(str(path)).items()}
 
 
 def stored_names(model: str, cache_dir: str | None, revision: str | None) -> list[str]:

@@ -1,4 +1,4 @@
-"""Loads weights, and copies only those that must be converted.
+"""Loads a base's weights, and notes how its files hold them so that an export can do the same.
 
 In their stored dtype, on the CPU, transformers leaves tensors mapped from the files, unless it stacks or dequantizes
 them. Each engine then copies only what its rank owns.
@@ -6,23 +6,51 @@ them. Each engine then copies only what its rank owns.
 
 import copy
 import pickle
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, PretrainedConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from ...errors import UserError, one_line
+from ...standalone.resize import with_more_rows
 from ..families import conversions
 from ..families.wrappers import auto_class
+from ..parameters import tied_names
 from . import quantized
-from .fetch import find_weights
-from .stored import StoredLayout, stored_layout, stored_tensors
+from .fetch import stored_tensors
 
 _UNREADABLE = (OSError, ValueError, KeyError, RuntimeError, SafetensorError, pickle.UnpicklingError)
+
+
+@dataclass(frozen=True)
+class StoredLayout:
+    # The model's name for each stored tensor that it takes as it is. Those that transformers joins or splits, such as
+    # a layer's experts, are not listed.
+    used: dict[str, str] = field(default_factory=dict)
+    # A head for multi-token prediction, for one: training leaves it out, and a server may load it.
+    unused: dict[str, torch.Tensor] = field(default_factory=dict)
+    vocabulary: int = 0
+    four_bit: dict[str, quantized.FourBitWeight] = field(default_factory=dict)  # By layer, for a 4-bit base.
+
+    @property
+    def names(self) -> dict[str, str]:
+        """Return the model's name for each stored tensor, where an unused tensor keeps its own."""
+        return self.used | {name: name for name in self.unused}
+
+    def unused_for(self, vocabulary: int) -> dict[str, torch.Tensor]:
+        """Return the unused tensors, with those that have a row for each token grown to `vocabulary` rows."""
+        tensors = dict(self.unused)
+        for name, tensor in self.unused.items():
+            if vocabulary > self.vocabulary and tensor.shape[:1] == (self.vocabulary,):
+                tensors[name] = with_more_rows(tensor, vocabulary)
+        return tensors
 
 
 def load_model(
@@ -36,7 +64,7 @@ def load_model(
     options["use_kernels"] = False
     hub_options = {"cache_dir": cache_dir, "revision": revision}
     try:
-        stored = stored_tensors(find_weights(name, cache_dir, revision))
+        stored = stored_tensors(name, cache_dir, revision)
         if quantization:
             options |= quantized.loading_options(quantization, model_config, stored)
         model_config.dtype = None  # With it, dtype="auto" would believe the configuration and not the files.
@@ -67,13 +95,47 @@ def load_model(
     return model
 
 
+def stored_layout(model: Any, stored: Mapping[str, torch.Tensor]) -> StoredLayout:
+    """Sort the stored tensors into used and unused. `from_pretrained`'s report omits those that it expects to drop."""
+    state_dict, tied = model.state_dict(), tied_names(model)
+    layout = StoredLayout(vocabulary=len(model.get_input_embeddings().weight))
+    for name, target, converted in map_stored_names(model, stored, state_dict):
+        if target not in state_dict:
+            layout.unused[name] = stored[name]
+        elif not converted:
+            layout.used[name] = tied.get(target, target)
+    return layout
+
+
+def map_stored_names(
+    model: Any, names: Iterable[str], state_dict: Mapping[str, Any]
+) -> Iterator[tuple[str, str, bool]]:
+    """Map stored tensor names to the keys of `state_dict`, as `from_pretrained` does.
+
+    Yields each name, the one that it leads to, and whether the tensor is joined with others or split on the way.
+    """
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, WeightConverter)]
+    for name in names:
+        target, converted = rename_source_key(name, renamings, converters, model.base_model_prefix, state_dict)
+        if target not in state_dict and name in state_dict:
+            target, converted = name, None
+        yield name, target, bool(converted)
+
+
+def has_converters(model: Any) -> bool:
+    """Return whether transformers may join or split any of the model's tensors as it loads them."""
+    return any(isinstance(each, WeightConverter) for each in get_model_conversion_mapping(model))
+
+
 def stored_dtype(name: str, cache_dir: str | None, revision: str | None) -> torch.dtype | None:
     """Return the dtype of the model's weights, or None if it cannot be told. No weights are read or downloaded.
 
     The files decide where they are at hand, as they do in `load_model`, and otherwise the configuration does.
     """
     with suppress(*_UNREADABLE):  # Loading the model explains what is wrong with its files.
-        stored = stored_tensors(find_weights(name, cache_dir, revision, download=False)).values()
+        stored = stored_tensors(name, cache_dir, revision, download=False).values()
         if unquantized := [each for each in stored if each.is_floating_point() and each.element_size() > 1]:
             return max(unquantized, key=torch.Tensor.numel).dtype
     with suppress(*_UNREADABLE):

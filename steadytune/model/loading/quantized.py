@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -15,8 +15,7 @@ from transformers import PretrainedConfig
 
 from ...config import Config
 from ...errors import UserError
-from .fetch import find_weights, stored_names
-from .stored import FourBitWeight, stored_tensors
+from .fetch import stored_names, stored_tensors
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +26,11 @@ _DEFAULT_FP8_BLOCK = (128, 128)  # As in transformers' FineGrainedFP8Config.
 _FOUR_BIT_EXPERT = re.compile(r"\.experts\..*\.quant_state\.")
 # What a quantized weight is stored with, or as. None of it is a tensor of its own once the weight is dequantized.
 _QUANTIZATION_PART = re.compile(r".*(_scale_inv|activation_scale|\.qscale_weight|\.scale|_blocks|_scales|\.weight\..+)")
+
+
+class FourBitWeight(NamedTuple):
+    packed: torch.Tensor
+    state: Any  # bitsandbytes' QuantState.
 
 
 def published_quantization(name: str, cache_dir: str | None, revision: str | None) -> dict[str, Any]:
@@ -133,7 +137,7 @@ def stock_libraries_can_load(name: str, cache_dir: str | None, revision: str | N
     block = settings.get("weight_block_size", _DEFAULT_FP8_BLOCK)
     stored: Tensors = {}
     with suppress(OSError, ValueError, SafetensorError):  # Loading the model explains what is wrong with its files.
-        stored = stored_tensors(find_weights(name, cache_dir, revision, download=False)) if block else {}
+        stored = stored_tensors(name, cache_dir, revision, download=False) if block else {}
     sides = [side for weight in _fp8_weights(stored).values() for side in zip(weight.shape[-2:], block, strict=False)]
     return not any(size > length and size % length for size, length in sides)
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from ...errors import UserError
 from ..architecture import linear_layers
-from ..loading.stored import FourBitWeight
+from ..loading.quantized import FourBitWeight
 from .experts import stacked_experts
 from .targets import is_read_directly
 

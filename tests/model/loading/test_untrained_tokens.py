@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import steadytune
 from steadytune import UserError
 from steadytune.cli import main
-from steadytune.model.loading.vocabulary import untrained_tokens
+from steadytune.model.new_tokens import untrained_tokens
 from tests.support import oracle
 from tests.support.checkpoints import stopped_at
 from tests.support.runs import ENGINES, column, spread, tiny_model, train_each
