@@ -81,8 +81,7 @@ class Loader:
     auto_class: str
     arguments: dict[str, str] = field(default_factory=dict)  # For `from_pretrained`, as source code.
     is_adapter: bool = False
-    vocab_size: int | None = None  # That the base must grow to.
-    rounded_experts: tuple[str, ...] = ()  # The endings of their names.
+    base_steps: tuple[str, ...] = ()  # Statements that change `base` before the adapter loads.
     four_bit: bool = False
 
     @classmethod
@@ -101,13 +100,14 @@ class Loader:
         elif base.quantized:
             skipped = _skip_module_patterns(meta_device_model(config, base.trust_remote_code))
             loader = loader.with_arguments(quantization_config=_FOUR_BITS.format(dtype=config.dtype, skipped=skipped))
+        steps = []
         if base.quantized and base.quantized_experts:
             stacks = stacked_experts(meta_device_model(config, base.trust_remote_code))
             endings = {".".join(name.split(".")[-2:]) for name in stacks}
-            loader = replace(loader, rounded_experts=tuple(sorted(endings)))
+            steps.append(_ROUNDING_EXPERTS.format(endings=tuple(sorted(endings))))
         if (rows := config.get_text_config().vocab_size) > base.vocabulary and not base.altered:
-            loader = replace(loader, vocab_size=rows)
-        return loader
+            steps.append(f"base.resize_token_embeddings({rows}, mean_resizing=False)")
+        return replace(loader, base_steps=tuple(steps))
 
     def with_arguments(self, **source: str) -> "Loader":
         return replace(self, arguments=self.arguments | source)
@@ -115,13 +115,12 @@ class Loader:
     @property
     def _loads_base_first(self) -> bool:
         """Return whether the code must load the base apart: peft's one call takes only causal models, as they are."""
-        prepared = self.vocab_size or self.four_bit or "quantization_config" in self.arguments
+        prepared = self.base_steps or self.four_bit or "quantization_config" in self.arguments
         return self.is_adapter and bool(prepared or self.auto_class != "AutoModelForCausalLM")
 
     def imports(self) -> str:
-        """Return the code's import lines."""
         lines = ["import torch"] if any("torch." in source for source in self.arguments.values()) else []
-        if self.rounded_experts:
+        if "quantize_4bit" in self.statements():
             lines.append("from bitsandbytes.functional import dequantize_4bit, quantize_4bit")
         from_transformers = [self.auto_class, "AutoTokenizer"]
         if self._loads_base_first:
@@ -142,11 +141,7 @@ class Loader:
         arguments = ["adapter.base_model_name_or_path", "revision=adapter.revision", *arguments]
         lines = ["adapter = PeftConfig.from_pretrained(path)", f"base = {self.auto_class}.from_pretrained("]
         lines += [*(f"    {argument}," for argument in arguments), ")"]
-        if self.rounded_experts:
-            lines.append(_ROUNDING_EXPERTS.format(endings=self.rounded_experts))
-        if self.vocab_size:
-            lines.append(f"base.resize_token_embeddings({self.vocab_size}, mean_resizing=False)")
-        return "\n".join([*lines, "model = PeftModel.from_pretrained(base, path)"])
+        return "\n".join([*lines, *self.base_steps, "model = PeftModel.from_pretrained(base, path)"])
 
     def load(self, path: Path, cache_dir: str | None, device: torch.device) -> Any:
         """Run the code with no download, and return its model. Raises where the libraries would only warn."""
