@@ -62,13 +62,14 @@ def base_flags(folder: Path) -> dict[str, Any]:
 
 def stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     """Return the shape of each tensor of the adapter or the LoRA checkpoint in `folder`, by name."""
-    if path := weights_file(folder):
-        return {name: tuple(tensor.shape) for name, tensor in _read_tensors(path).items()}
-    try:
-        shapes = {name: tuple(shape) for name, shape in json.loads((folder / MANIFEST).read_bytes())["shapes"].items()}
-    except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"Cannot read the adapter's weights in {folder}: {one_line(error)}") from None
-    return shapes | {name: tuple(tensor.shape) for name, tensor in _read_constants(folder).items()}
+    shapes = {}
+    if not weights_file(folder):
+        try:
+            shapes = json.loads((folder / MANIFEST).read_bytes())["shapes"]
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(f"Cannot read the adapter's weights in {folder}: {one_line(error)}") from None
+    shapes |= {name: tensor.shape for name, tensor in _read_tensors(folder).items()}
+    return {name: tuple(shape) for name, shape in shapes.items()}
 
 
 def stored_vocabulary(folder: Path) -> int:
@@ -83,8 +84,7 @@ def brings_frozen_embedding(folder: Path) -> bool:
     if not (folder / ADAPTER_CONFIG).is_file():
         return False
     try:
-        path = weights_file(folder)
-        stored = _read_tensors(path) if path else _read_constants(folder)
+        stored = _read_tensors(folder)
         trained = {name.rpartition(".")[2] for name in read_lora_config(folder).modules_to_save or ()}
     except UserError:  # Opening the checkpoint explains a damaged file, or finds another copy of the weights.
         return False
@@ -99,12 +99,11 @@ def load_adapter_weights(model: Any, folder: Path, adds_tokens: bool) -> list[to
     """
     versions = {parameter: parameter._version for parameter in model.parameters()}  # Counts writes in place.
     misfit = f"The adapter in {folder} does not fit this model"
-    path = weights_file(folder)
+    path, stored = weights_file(folder), _read_tensors(folder)
     try:
         if path:
-            unexpected = _load_peft_file(model, path, adds_tokens)
+            unexpected = _load_peft_file(model, path, stored, adds_tokens)
         else:  # A checkpoint, of which only the frozen tensors load here.
-            stored = _read_constants(folder)
             _load_whole_embedding(model, stored, leave=())
             unexpected = model.load_state_dict(stored, strict=False).unexpected_keys
     except KeyError as error:  # peft's answer when a saved module or a set of token rows is not in the file.
@@ -121,11 +120,10 @@ def load_adapter_weights(model: Any, folder: Path, adds_tokens: bool) -> list[to
     return written
 
 
-def _load_peft_file(model: Any, path: Path, adds_tokens: bool) -> list[str]:
-    """Load an adapter's weight file into a peft model. Returns the names for which the model has no place."""
+def _load_peft_file(model: Any, path: Path, stored: dict[str, torch.Tensor], adds_tokens: bool) -> list[str]:
+    """Load `stored`, the tensors of the file `path`, into a peft model. Returns the names for which the model has no place."""
     from peft import get_peft_model_state_dict, set_peft_model_state_dict
 
-    stored = _read_tensors(path)
     for name, tensor in stored.items():
         if not is_finite(tensor):
             raise UserError(f"The adapter {path} is damaged: {name} holds NaN or infinity.")
@@ -177,12 +175,11 @@ def _base_layer(module: Any) -> Any:
     return getattr(module, "base_layer", module)
 
 
-def _read_constants(folder: Path) -> dict[str, torch.Tensor]:
-    return _read_tensors(folder / CONSTANTS) if (folder / CONSTANTS).is_file() else {}
-
-
-def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
+def _read_tensors(folder: Path) -> dict[str, torch.Tensor]:
+    """Map the tensors of the adapter in `folder` or, if that is a checkpoint, those of them that do not train."""
+    path = weights_file(folder) or folder / CONSTANTS
     try:
-        return load_state_dict(str(path), disable_mmap=False)  # By default it reads whole files on an hf-mount.
+        # By default transformers reads whole files on an hf-mount.
+        return load_state_dict(str(path), disable_mmap=False) if path.is_file() else {}
     except (OSError, RuntimeError, EOFError, SafetensorError, pickle.UnpicklingError) as error:
         raise UserError(f"Cannot read {path}: {one_line(error)[:200]}") from None
