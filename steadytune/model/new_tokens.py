@@ -13,13 +13,13 @@ import torch
 from ..config import Config
 from ..data.prepare import Prepared
 from ..distributed.world import World
+from ..errors import shortened
 from ..identity import ContinuedRun
 from ..standalone.resize import initialize_rows, resize_embeddings, token_tables
 from ..state import StateReader
 from .architecture import Architecture
 from .families.wrappers import freeze_towers
 from .generation import stop_ids
-from .loading.fingerprint import BaseModelRef
 from .loading.tokenizer import added_token_ids, published_length, saved_length
 from .lora.adapter_weights import stored_vocabulary
 from .lora.attach import tokens_without_given_rows, unlearnable_tokens
@@ -29,13 +29,10 @@ logger = logging.getLogger(__name__)
 
 _FIRST_COLUMNS = 128
 
-_TOKENS_IN_LOG = 8
-
 
 def prepare_tokens(
     model: Any,
     config: Config,
-    base: BaseModelRef,
     tokenizer: Any,
     data: Prepared,
     world: World,
@@ -48,24 +45,26 @@ def prepare_tokens(
     Only rows that will train are initialized. A checkpoint then holds them all, so a resume and an export need not know
     how they began. Returns the tokens whose rows must train beside an adapter, though the run did not add them.
     """
+    stored_rows = len(model.get_input_embeddings().weight)
     with world.fail_together():
         resize_and_freeze(model, config, tokenizer)
-    if (rows := len(model.get_input_embeddings().weight)) > base.vocabulary:
+    if (rows := len(model.get_input_embeddings().weight)) > stored_rows:
         message = "The tokenizer has %d tokens, so the embedding and the head grow from %d rows to %d."
-        logger.info(message, len(tokenizer), base.vocabulary, rows)
+        logger.info(message, len(tokenizer), stored_rows, rows)
     untrained_before = continued_untrained_tokens(continued)
     if not (starts_training or (continued and continued.corrected)):
         return untrained_before
 
-    first_new = first_new_token(config, tokenizer, base.vocabulary)
+    first_new = first_new_token(config, tokenizer, stored_rows)
     new = tokens_without_given_rows(config, model, range(first_new, len(tokenizer)))
     untrained = []
     if starts_training and (continued is None or config.lora):  # A whole model's checkpoint brings its own rows.
-        untrained = world.on_rank_zero(lambda: _untrained_tokens(model, config, tokenizer, data, base, first_new))
+        untrained = world.on_rank_zero(
+            lambda: _untrained_in_use(model, config, tokenizer, data, stored_rows, first_new)
+        )
     if untrained:
-        names = ", ".join(tokenizer.convert_ids_to_tokens(untrained[:_TOKENS_IN_LOG]))
-        more = f" and {len(untrained) - _TOKENS_IN_LOG:,} more" if len(untrained) > _TOKENS_IN_LOG else ""
-        logger.info("The embeddings of %s%s look untrained, so their rows train from new values.", names, more)
+        names = shortened(", ".join(tokenizer.convert_ids_to_tokens(untrained)), 200)
+        logger.info("The embeddings of %s look untrained, so their rows train from new values.", names)
 
     if fresh := [*untrained, *new]:
         eos = world.on_rank_zero(lambda: first_trained_eos(model, tokenizer, first_new))
@@ -120,14 +119,14 @@ def _trainable_token_tables(model: Any, config: Config) -> list[torch.Tensor]:
     return [table for table in token_tables(model).values() if table is not frozen_bias]
 
 
-def _untrained_tokens(
-    model: Any, config: Config, tokenizer: Any, data: Prepared, base: BaseModelRef, first_new: int
+def _untrained_in_use(
+    model: Any, config: Config, tokenizer: Any, data: Prepared, stored_rows: int, first_new: int
 ) -> list[int]:
     """Return the tokens below `first_new` that the run uses or names, and that the base seems never to have learned."""
     in_data = data.train.tokens_among(list(tokenizer.added_tokens_decoder))
     candidates = {*data.template_token_ids, *in_data, *added_token_ids(config, tokenizer)}
     candidates = {token for token in candidates if token < first_new}
-    tokens = untrained_tokens(sorted(candidates), model.get_input_embeddings().weight[: base.vocabulary])
+    tokens = untrained_tokens(sorted(candidates), model.get_input_embeddings().weight[:stored_rows])
     return unlearnable_tokens(config, model, tokens) if config.lora else tokens
 
 

@@ -74,7 +74,7 @@ def prepare_model(
     with _hashing_in_background(model, config.model_name_or_path, hashed_rows, world, first_on_node) as wait_for_digest:
         # Another model altogether could take its rank out of step in the collectives that come before the digest.
         _require_same_weights(base.fingerprint, config.model_name_or_path, world)
-        untrained = prepare_tokens(model, config, base, tokenizer, data, world, continued, starts_training)
+        untrained = prepare_tokens(model, config, tokenizer, data, world, continued, starts_training)
         with world.fail_together():
             assets = ModelAssets.of(model, tokenizer, data, Sources.of(config))
 
@@ -114,7 +114,6 @@ def _load_base(
             meta_device_model(architecture.config, config.trust_remote_code)
 
     def load() -> Any:
-        """Load the base model on the CPU."""
         model = load_model(name, architecture.config, config.cache_dir, config.trust_remote_code, config.model_revision)
         if config.precision == "fp32":
             compute_buffers_in_fp32(model, config.trust_remote_code)
@@ -152,7 +151,6 @@ def _hashing_in_background(model: Any, name: str, rows: int, world: World, hashe
         pending = PendingDigest(model, name, rows) if hashes else None
 
     def wait_for_digest() -> Any:
-        """Wait for the hash of all weights, and return it once the ranks agree on it."""
         with world.fail_together():
             digest = pending.result() if pending else None
         return _require_same_weights(digest, name, world)
