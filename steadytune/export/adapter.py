@@ -83,13 +83,12 @@ def qlora_overrides(model: Any, base: BaseModelRef, device: torch.device) -> Ove
 
 
 class AdaptedModel:
-    """A base with a trained adapter. `model` is wrapped in place, which renames its parts; its weights do not change.
+    """A base with an adapter of these `weights`. `model` is wrapped in place, which renames its parts and changes no value.
 
     `overrides` replace base weights by their values in training, since those are what the adapter has corrected.
     """
 
     def __init__(self, model: Any, lora_config: Any, weights: Tensors, overrides: Overrides) -> None:
-        """Wrap `model` with peft, and set the adapter's parameters to `weights`."""
         from peft import get_peft_model
         from peft.tuners.tuners_utils import BaseTunerLayer
 

@@ -157,7 +157,6 @@ class _OneWeightAtATime(TorchFunctionMode):
         self._overrides, self._dtype, self._device = overrides, dtype, device
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Call `function` with the model's tensors among its arguments moved to the device, and weights cast."""
         args, kwargs = tree_map_only(torch.Tensor, self._move_and_cast, (args, kwargs or {}))
         return function(*args, **kwargs)
 

@@ -59,7 +59,8 @@ class ModelAssets:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         files = read_base_files(Sources(str(folder)), config.model_type)
         if lacks_base_files(folder):
-            files = _recovered(base, config, tokenizer, trust_remote_code) or files.without(GENERATION)
+            files.model.pop(GENERATION, None)
+            files = _recovered(base, config, tokenizer, trust_remote_code) or files
         generation = GenerationConfig.from_pretrained(folder)
         if plain_text:
             _stop_first_at(generation, [tokenizer.eos_token_id])
@@ -165,11 +166,11 @@ def _stop_first_at(generation: Any, tokens: list[int]) -> None:
 
 def config_settings(published: dict[str, Any], config: Any) -> dict[str, Any]:
     """Return the base's config.json, `published`, updated to `config`, as transformers 4 and 5 both read it."""
-    current = _as_json_dict(config)
+    current = json.loads(config.to_json_string(use_diff=False))
     if published:
         settings = copy.deepcopy(published)
         base_config = type(config).from_dict(json.loads(json.dumps(published), object_hook=_decode_float))
-        _apply_changes(settings, _as_json_dict(base_config), current)
+        _apply_changes(settings, json.loads(base_config.to_json_string(use_diff=False)), current)
     else:
         settings = json.loads(config.to_json_string())
     # transformers renamed this in 4.56. Older releases and servers read the old name, and newer ones read both.
@@ -202,10 +203,6 @@ def _add_eos_token(settings: dict[str, Any], token: int) -> None:
             part["eos_token_id"] = before if token in before else [token, *before]
         else:
             part["eos_token_id"] = token
-
-
-def _as_json_dict(config: Any) -> dict[str, Any]:
-    return json.loads(config.to_json_string(use_diff=False))
 
 
 def _apply_changes(settings: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> None:

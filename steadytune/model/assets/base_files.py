@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -72,9 +72,6 @@ class BaseFiles:
     def json(self, name: str) -> dict[str, Any]:
         """Return a fresh copy of a JSON file's settings, or an empty dict if there is no such file."""
         return _parse_json((self.model | self.tokenizer).get(name))
-
-    def without(self, name: str) -> "BaseFiles":
-        return replace(self, model={other: content for other, content in self.model.items() if other != name})
 
 
 def read_base_files(sources: Sources, model_type: str) -> BaseFiles:

@@ -105,7 +105,11 @@ class BaseModelRef:
         set_vocabulary_size(stored, self.vocabulary)
         fetch_weights(self.name, self.cache_dir, self.revision)
         model = load_model(self.name, stored, self.cache_dir, self.trust_remote_code, self.revision)
-        if not self._matches(model):
+        if self.digest is None:
+            matches = sample_fingerprint(model) == self.fingerprint
+        else:
+            matches = whole_digest(model, self.name, self.digest["rows"]) == self.digest
+        if not matches:
             raise UserError(f"{self.name} is not the model that the adapter was trained on. Name that with --base.")
         resize_embeddings(model, config.get_text_config().vocab_size)  # An adapter brings its own new rows.
         return model
@@ -117,9 +121,3 @@ class BaseModelRef:
         except UserError:
             return False
         return True
-
-    def _matches(self, model: Any) -> bool:
-        """Return whether `model` has this base's weights: by the digest, or by the fingerprint if there is none."""
-        if self.digest is None:
-            return sample_fingerprint(model) == self.fingerprint
-        return whole_digest(model, self.name, self.digest["rows"]) == self.digest
