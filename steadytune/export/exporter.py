@@ -20,10 +20,9 @@ from ..model.loading.quantized import stock_libraries_can_load
 from ..model.parameters import tied_names
 from .adapter import AdaptedModel, qlora_overrides, write_adapter_config, write_adapter_weights
 from .card import CARD, SERVING_A_MODEL, SERVING_IN_FLOAT32, Loader, RunFacts, adapter_serving_advice, card_text
-from .check import Checker, StagedExport
+from .check import MAX_SHARE_LOST, Checker, Gain, StagedExport
 from .check_batch import Reference
-from .rounding import MAX_SHARE_LOST, Gain, adapter_dtype, loses_precision
-from .weights import Shapes, Tensors, Weights, write_weights
+from .weights import Shapes, Tensors, Weights, adapter_dtype, loses_precision, write_weights
 
 logger = logging.getLogger(__name__)
 

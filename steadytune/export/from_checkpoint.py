@@ -36,8 +36,7 @@ from .card import RunFacts
 from .check import Checker
 from .check_batch import CheckBatch, ModelRunner
 from .exporter import Exporter, Notes
-from .rounding import export_dtype
-from .weights import Tensors
+from .weights import Tensors, export_dtype
 
 logger = logging.getLogger(__name__)
 

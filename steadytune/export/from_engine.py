@@ -24,8 +24,7 @@ from .card import RunFacts
 from .check import Checker
 from .check_batch import CheckBatch, Reference
 from .exporter import Exporter, Notes
-from .rounding import export_dtype
-from .weights import Weights
+from .weights import Weights, export_dtype
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from ..model.loading.quantized import stock_libraries_can_load
 from ..model.loading.tokenizer import check_added_tokens
 from ..model.parameters import DTYPES
 from .check import tokenizes_as_trained
-from .rounding import adapter_dtype, export_dtype, loses_precision
+from .weights import adapter_dtype, export_dtype, loses_precision
 
 
 def precheck_export(config: Config, architecture: Architecture, tokenizer: Any, data: Prepared) -> None:

@@ -1,4 +1,4 @@
-"""Writes a whole model's safetensors shards for stock transformers, holding one tensor at a time."""
+"""The dtypes of an export, and a whole model's safetensors shards, which are written one tensor at a time."""
 
 import re
 from collections import defaultdict
@@ -16,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from ..checkpoint import files
 from ..errors import RunError
 from ..file_names import SHARD_PATTERN, WEIGHTS, index_name
+from ..model.parameters import DTYPES
 from ..state import is_finite
 
 Weights = Callable[[str], torch.Tensor]  # Gives a parameter's value from its name.
@@ -24,6 +25,21 @@ Shapes = Mapping[str, tuple[int, ...]]
 Group = tuple[str, ...]  # The names of tensors that are converted to their stored form together.
 
 _SHARD_BYTES = 5 * 10**9
+
+
+def export_dtype(name: str) -> torch.dtype | None:
+    """Return the dtype that a value of --export_dtype names, or None for auto."""
+    return None if name == "auto" else DTYPES.get(name) or getattr(torch, name)
+
+
+def adapter_dtype(asked: torch.dtype | None, merged: bool) -> torch.dtype:
+    """Return the dtype of an exported adapter. Beside a merged model it stays in fp32, as the exact copy."""
+    return torch.float32 if merged or asked is None else asked
+
+
+def loses_precision(stored: torch.dtype, computed: torch.dtype) -> bool:
+    """Return whether weights that were computed with in one dtype lose digits when stored in another."""
+    return torch.finfo(stored).eps > torch.finfo(computed).eps
 
 
 def write_weights(

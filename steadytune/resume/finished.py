@@ -17,7 +17,7 @@ from ..config.model import LoraFlags, ModelFlags
 from ..config.public import public_settings
 from ..config.run import ExportFlags, RunFlags
 from ..errors import RefusedData, UserError
-from ..export.rounding import export_dtype
+from ..export.weights import export_dtype
 from ..identity import ContinuedRun, RunIdentity, describe_size_change, identity_differences, sources_changed
 from ..model.architecture import read_architecture
 from ..model.build import Inputs, data_identity, identity_before_loading

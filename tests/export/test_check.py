@@ -19,9 +19,8 @@ from steadytune import RunError, UserError
 from steadytune.cli import main
 from steadytune.export import check, check_batch, exporter
 from steadytune.export.adapter import AdaptedModel
-from steadytune.export.check import Checker, StagedExport
+from steadytune.export.check import Checker, StagedExport, find_mismatch
 from steadytune.export.check_batch import CPU, CheckBatch, ModelRunner, Reference
-from steadytune.export.rounding import find_mismatch
 from steadytune.model.assets import ModelAssets
 from steadytune.model.loading import fingerprint
 from steadytune.model.loading.fingerprint import whole_digest
