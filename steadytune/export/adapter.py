@@ -83,7 +83,7 @@ def qlora_overrides(model: Any, base: BaseModelRef, device: torch.device) -> Ove
 
 
 class AdaptedModel:
-    """A base with an adapter of these `weights`. `model` is wrapped in place, which renames its parts and changes no value.
+    """A base with a trained adapter. `model` is wrapped in place, which renames its parts; its weights do not change.
 
     `overrides` replace base weights by their values in training, since those are what the adapter has corrected.
     """

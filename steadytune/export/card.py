@@ -120,7 +120,7 @@ class Loader:
 
     def imports(self) -> str:
         lines = ["import torch"] if any("torch." in source for source in self.arguments.values()) else []
-        if "quantize_4bit" in self.statements():
+        if any("quantize_4bit" in step for step in self.base_steps):
             lines.append("from bitsandbytes.functional import dequantize_4bit, quantize_4bit")
         from_transformers = [self.auto_class, "AutoTokenizer"]
         if self._loads_base_first:

@@ -45,23 +45,21 @@ def prepare_tokens(
     Only rows that will train are initialized. A checkpoint then holds them all, so a resume and an export need not know
     how they began. Returns the tokens whose rows must train beside an adapter, though the run did not add them.
     """
-    stored_rows = len(model.get_input_embeddings().weight)
+    old_rows = len(model.get_input_embeddings().weight)
     with world.fail_together():
         resize_and_freeze(model, config, tokenizer)
-    if (rows := len(model.get_input_embeddings().weight)) > stored_rows:
+    if (rows := len(model.get_input_embeddings().weight)) > old_rows:
         message = "The tokenizer has %d tokens, so the embedding and the head grow from %d rows to %d."
-        logger.info(message, len(tokenizer), stored_rows, rows)
+        logger.info(message, len(tokenizer), old_rows, rows)
     untrained_before = continued_untrained_tokens(continued)
     if not (starts_training or (continued and continued.corrected)):
         return untrained_before
 
-    first_new = first_new_token(config, tokenizer, stored_rows)
+    first_new = first_new_token(config, tokenizer, old_rows)
     new = tokens_without_given_rows(config, model, range(first_new, len(tokenizer)))
     untrained = []
     if starts_training and (continued is None or config.lora):  # A whole model's checkpoint brings its own rows.
-        untrained = world.on_rank_zero(
-            lambda: _untrained_in_use(model, config, tokenizer, data, stored_rows, first_new)
-        )
+        untrained = world.on_rank_zero(lambda: _untrained_in_use(model, config, tokenizer, data, old_rows, first_new))
     if untrained:
         names = shortened(", ".join(tokenizer.convert_ids_to_tokens(untrained)), 200)
         logger.info("The embeddings of %s look untrained, so their rows train from new values.", names)
@@ -120,13 +118,13 @@ def _trainable_token_tables(model: Any, config: Config) -> list[torch.Tensor]:
 
 
 def _untrained_in_use(
-    model: Any, config: Config, tokenizer: Any, data: Prepared, stored_rows: int, first_new: int
+    model: Any, config: Config, tokenizer: Any, data: Prepared, old_rows: int, first_new: int
 ) -> list[int]:
     """Return the tokens below `first_new` that the run uses or names, and that the base seems never to have learned."""
     in_data = data.train.tokens_among(list(tokenizer.added_tokens_decoder))
     candidates = {*data.template_token_ids, *in_data, *added_token_ids(config, tokenizer)}
     candidates = {token for token in candidates if token < first_new}
-    tokens = untrained_tokens(sorted(candidates), model.get_input_embeddings().weight[:stored_rows])
+    tokens = untrained_tokens(sorted(candidates), model.get_input_embeddings().weight[:old_rows])
     return unlearnable_tokens(config, model, tokens) if config.lora else tokens
 
 

@@ -121,7 +121,7 @@ def load_adapter_weights(model: Any, folder: Path, adds_tokens: bool) -> list[to
 
 
 def _load_peft_file(model: Any, path: Path, stored: dict[str, torch.Tensor], adds_tokens: bool) -> list[str]:
-    """Load `stored`, the tensors of the file `path`, into a peft model. Returns the names for which the model has no place."""
+    """Load `stored`, the tensors of the file `path`, into a peft model. Returns the names that it has no place for."""
     from peft import get_peft_model_state_dict, set_peft_model_state_dict
 
     for name, tensor in stored.items():
