@@ -28,7 +28,7 @@ from ..standalone.resize import token_tables
 from .adapter import AdaptedModel, qlora_overrides
 from .card import Loader
 from .check_batch import CPU, SENTENCE, CheckBatch, ModelRunner, Outputs, Reference
-from .weights import Shapes, Tensors, Weights, loses_precision
+from .weights import ModelTensors, Tensors, loses_precision
 
 logger = logging.getLogger(__name__)
 
@@ -111,13 +111,13 @@ class Checker:
             self._adapter_reference = reference, gain
         return self._adapter_reference or (None, None)
 
-    def measure_gain(self, reference: Reference, shapes: Shapes, weights: Weights) -> Gain:
+    def measure_gain(self, reference: Reference, trained: ModelTensors) -> Gain:
         """Return a whole model's gain, by running the base that it was trained from if that is still there."""
         untrained = None
         with suppress(Exception):  # It has changed or gone, or is a model that runs only in its engine.
             base = self._load_base()
-            tables = {table: name for name, table in token_tables(base.model).items() if name in shapes}
-            base.overrides = {table: cache(partial(weights, name)) for table, name in tables.items()}
+            tables = {table: name for name, table in token_tables(base.model).items() if name in trained.shapes}
+            base.overrides = {table: cache(partial(trained.weights, name)) for table, name in tables.items()}
             untrained = base.run()
         return Gain(untrained, reference.outputs, self.gain_limit)
 

@@ -22,12 +22,13 @@ from .adapter import AdaptedModel, qlora_overrides, write_adapter_config, write_
 from .card import CARD, SERVING_A_MODEL, SERVING_IN_FLOAT32, Loader, RunFacts, adapter_serving_advice, card_text
 from .check import MAX_SHARE_LOST, Checker, Gain, StagedExport
 from .check_batch import Reference
-from .weights import Shapes, Tensors, Weights, adapter_dtype, loses_precision, write_weights
+from .weights import ModelTensors, Tensors, adapter_dtype, loses_precision, write_weights
 
 logger = logging.getLogger(__name__)
 
 _ADVICE = "--export_dtype auto would keep it."
 Notes = dict[str, str]  # What the card and a run's last lines say of an export, by label.
+_Write = Callable[[Path, torch.dtype], None]  # Writes a whole model's files to a folder, in a dtype.
 
 
 @dataclass(frozen=True)
@@ -39,23 +40,16 @@ class Exporter:
     dtype: torch.dtype | None = None  # --export_dtype, or None for the base's unless rounding to that costs too much.
 
     def write_model(
-        self,
-        folder: Destination,
-        model: Any,
-        shapes: Shapes,
-        weights: Weights,
-        constants: Tensors,
-        reference: Reference | None,
-        trained_in: torch.dtype,
+        self, folder: Destination, tensors: ModelTensors, reference: Reference | None, trained_in: torch.dtype
     ) -> Notes:
-        """Export a whole model, with the trained parameters from `weights`. `model` need hold no weights."""
+        """Export a whole model that computed with its weights in `trained_in`."""
 
         def write_files(staging: Path, dtype: torch.dtype) -> None:
             self.assets.with_dtype(dtype).write(staging)
-            write_weights(staging, model, dtype, shapes, weights, constants, self.base.tensor_names or {})
+            write_weights(staging, tensors, dtype)
 
         is_rounded = loses_precision(self.dtype or self.assets.config.dtype, trained_in)
-        gain = self.checker.measure_gain(reference, shapes, weights) if reference and is_rounded else None
+        gain = self.checker.measure_gain(reference, tensors) if reference and is_rounded else None
         return self._publish_model(folder, write_files, reference, gain)
 
     def write_merged(self, folder: Destination, lora_config: Any, weights: Tensors) -> Notes:
@@ -104,35 +98,29 @@ class Exporter:
 
     def _write_base(self, folder: Destination) -> None:
         """Write the base as training loaded it, for an adapter whose base stock transformers would build otherwise."""
-        model = self.base.load(self.assets.config)
+        tensors = _tensors_of_base(self.base.load(self.assets.config))
         with folder.publishing() as staging:
             self.assets.write(staging)
-            dtype, names = self.assets.config.dtype, model.stored_layout.names
-            write_weights(staging, model, dtype, _shapes(model), model.get_parameter, _constants(model), names)
+            write_weights(staging, tensors, self.assets.config.dtype)
 
     def _write_merged_files(self, staging: Path, dtype: torch.dtype, lora_config: Any, weights: Tensors) -> None:
         """Load the base, and write its files to `staging` with the adapter merged in, untying the head if need be."""
         gc.collect()  # peft's wrappers hold a base in cycles, so one that was loaded for a check may still be there.
         assets, model = self.assets.with_dtype(dtype), self.base.load(self.assets.config)
-        # Taken first, since the adapter renames the model's parts.
-        shapes, constants, tied = _shapes(model), _constants(model), tied_names(model)
-        names = model.stored_layout.names
+        tensors, tied = _tensors_of_base(model), tied_names(model)  # Before the adapter renames the model's parts.
         overrides = qlora_overrides(model, self.base, self.checker.device)
         merged = AdaptedModel(model, lora_config, weights, overrides).merged
         if not all(torch.equal(merged(name).float(), merged(owner).float()) for name, owner in tied.items()):
             logger.info("The adapter makes the head differ from the embedding, so the merged model has them untied.")
             assets = assets.untied()
-            shapes |= {name: shapes[owner] for name, owner in tied.items()}
-            names = {stored: name for stored, name in names.items() if name not in tied.values()}
+            shapes = {**tensors.shapes, **{name: tensors.shapes[owner] for name, owner in tied.items()}}
+            names = {stored: name for stored, name in tensors.stored_names.items() if name not in tied.values()}
+            tensors = tensors._replace(shapes=shapes, stored_names=names)
         assets.write(staging)
-        write_weights(staging, model, dtype, shapes, merged, constants, names)
+        write_weights(staging, tensors._replace(weights=merged), dtype)
 
     def _publish_model(
-        self,
-        folder: Destination,
-        write: Callable[[Path, torch.dtype], None],
-        reference: Reference | None,
-        gain: Gain | None,
+        self, folder: Destination, write: _Write, reference: Reference | None, gain: Gain | None
     ) -> Notes:
         """Write, check and publish a whole model: in --export_dtype, or the base's dtype, or fp32 if that is lossy.
 
@@ -170,11 +158,9 @@ def _loss_note(dtype: torch.dtype, lost: float) -> str:
     return f"Rounding to {str(dtype).removeprefix('torch.')} loses about {lost:.0%} of what the run gained."
 
 
-def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-
-
-def _constants(model: Any) -> dict[str, torch.Tensor]:
-    """Return the tensors of a freshly loaded base that are no parameters: saved buffers and unused tensors."""
+def _tensors_of_base(model: Any) -> ModelTensors:
+    """Return all tensors of a freshly loaded base. Its constants are the saved buffers and the unused tensors."""
+    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    return {name: value for name, value in load.constants(model).items() if name not in parameters}
+    constants = {name: value for name, value in load.constants(model).items() if name not in parameters}
+    return ModelTensors(model, shapes, model.get_parameter, constants, model.stored_layout.names)

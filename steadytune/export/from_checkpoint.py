@@ -36,7 +36,7 @@ from .card import RunFacts
 from .check import Checker
 from .check_batch import CheckBatch, ModelRunner
 from .exporter import Exporter, Notes
-from .weights import Tensors, export_dtype
+from .weights import ModelTensors, Tensors, export_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -109,11 +109,13 @@ def _export_whole(
         reference = exporter.checker.compute_reference(ModelRunner(model, batch, overrides=overrides))
         if reference and trained_in != torch.float32:  # The export is of the optimizer's own weights, which are finer.
             reference = replace(reference, exact=False)
-    if exporter.base.tensor_names is None:
+    names = exporter.base.tensor_names
+    if names is None:
         layout = _layout_of_base(model, exporter.base)
-        exporter = replace(exporter, base=replace(exporter.base, tensor_names=layout.names))
+        names = layout.names
         constants = {**layout.unused_for(config.get_text_config().vocab_size), **constants}
-    return exporter.write_model(target, model, state.shapes, state.weight, constants, reference, trained_in)
+    tensors = ModelTensors(model, state.shapes, state.weight, constants, names)
+    return exporter.write_model(target, tensors, reference, trained_in)
 
 
 def _layout_of_base(model: Any, base: BaseModelRef) -> StoredLayout:

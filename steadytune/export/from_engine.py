@@ -24,7 +24,7 @@ from .card import RunFacts
 from .check import Checker
 from .check_batch import CheckBatch, Reference
 from .exporter import Exporter, Notes
-from .weights import Weights, export_dtype
+from .weights import ModelTensors, Weights, export_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,8 @@ def export_run(
     def write_export(weights: Weights) -> Notes:
         model, shapes, constants = prepared.model, prepared.shapes, prepared.constants
         if prepared.adapter is None:
-            return exporter.write_model(out, model, shapes, weights, constants, reference, DTYPES[config.precision])
+            whole = ModelTensors(model, shapes, weights, constants, prepared.base.tensor_names or {})
+            return exporter.write_model(out, whole, reference, DTYPES[config.precision])
         tensors = {name: weights(name) for name in shapes} | constants
         notes = exporter.write_adapter(out, model, tensors, reference, config.merge_lora)
         if config.merge_lora:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
@@ -21,7 +21,6 @@ from ..state import is_finite
 
 Weights = Callable[[str], torch.Tensor]  # Gives a parameter's value from its name.
 Tensors = Mapping[str, torch.Tensor]
-Shapes = Mapping[str, tuple[int, ...]]
 Group = tuple[str, ...]  # The names of tensors that are converted to their stored form together.
 
 _SHARD_BYTES = 5 * 10**9
@@ -42,19 +41,19 @@ def loses_precision(stored: torch.dtype, computed: torch.dtype) -> bool:
     return torch.finfo(stored).eps > torch.finfo(computed).eps
 
 
-def write_weights(
-    folder: Path,
-    model: Any,
-    dtype: torch.dtype,
-    shapes: Shapes,
-    weights: Weights,
-    constants: Tensors,
-    stored_names: Mapping[str, str],
-) -> None:
-    """Write a model's weight files to `folder`: `weights` rounded to `dtype`, and `constants` as they are.
+class ModelTensors(NamedTuple):
+    """The tensors of a whole model, whose parameters are read one at a time."""
 
-    `stored_names` are as in `StoredLayout`. For the other tensors, `model` is asked how transformers stores them.
-    """
+    model: Any  # Tells how transformers stores the tensors that `stored_names` lacks. It need hold no weights.
+    shapes: Mapping[str, tuple[int, ...]]  # Of the parameters that `weights` gives.
+    weights: Weights
+    constants: Tensors
+    stored_names: Mapping[str, str]  # As `StoredLayout.names`.
+
+
+def write_weights(folder: Path, source: ModelTensors, dtype: torch.dtype) -> None:
+    """Write a model's weight files to `folder`: its weights rounded to `dtype`, and its constants as they are."""
+    model, shapes, weights, constants, stored_names = source
     meta_tensors = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in shapes.items()}
     meta_tensors |= {name: value.to("meta") for name, value in constants.items()}
     stored_as = defaultdict(list)  # A tied weight may be stored under each of its names.

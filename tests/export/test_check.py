@@ -134,9 +134,10 @@ def test_a_setting_that_acts_only_on_longer_inputs_is_found_by_the_loss(config, 
 def test_a_missing_weight_is_found_though_text_never_reaches_it(config, tmp_path, monkeypatch):
     write = exporter.write_weights
 
-    def without_a_tower_weight(folder, model, dtype, shapes, weights, constants, names):
-        lost = next(name for name in constants if "vision_tower" in name)
-        write(folder, model, dtype, shapes, weights, {k: v for k, v in constants.items() if k != lost}, names)
+    def without_a_tower_weight(folder, tensors, dtype):
+        constants = dict(tensors.constants)
+        del constants[next(name for name in constants if "vision_tower" in name)]
+        write(folder, tensors._replace(constants=constants), dtype)
 
     monkeypatch.setattr(exporter, "write_weights", without_a_tower_weight)
     with pytest.raises(RunError, match=r"it lacks .*vision_tower"):
