@@ -12,7 +12,7 @@ from torch import nn
 
 from ..checkpoint import files
 from ..file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from ..model.architecture import meta_device_model
+from ..model.architecture import meta_model
 from ..model.families.wrappers import is_renamed_by_causal_loader
 from ..model.loading.fingerprint import BaseModelRef
 from ..model.lora.adapter_weights import BASE_FLAGS
@@ -31,7 +31,7 @@ _BASIC_ADAPTER_SETTINGS = """peft_type task_type base_model_name_or_path inferen
 def write_adapter_config(folder: Path, lora_config: Any, model_config: Any) -> None:
     """Write adapter_config.json without the settings at their defaults, as peft before 0.14 refuses unknown names."""
     if is_renamed_by_causal_loader(model_config):
-        lora_config = _with_full_target_names(lora_config, meta_device_model(model_config, trust_remote_code=False))
+        lora_config = _with_full_target_names(lora_config, meta_model(model_config, trust_remote_code=False))
     lora_config.save_pretrained(str(folder))
     path, defaults = folder / ADAPTER_CONFIG, type(lora_config)().to_dict()
     kept = {

@@ -20,7 +20,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..data.prepare import Prepared, Thinking, describe_thinking
-from ..model.architecture import is_linear, meta_device_model
+from ..model.architecture import is_linear, meta_model
 from ..model.assets import ModelAssets
 from ..model.families.wrappers import auto_class
 from ..model.loading.fingerprint import BaseModelRef
@@ -98,11 +98,11 @@ class Loader:
         elif is_four_bit(published):
             loader = replace(loader, four_bit=True)
         elif base.quantized:
-            skipped = _skip_module_patterns(meta_device_model(config, base.trust_remote_code))
+            skipped = _skip_module_patterns(meta_model(config, base.trust_remote_code))
             loader = loader.with_arguments(quantization_config=_FOUR_BITS.format(dtype=config.dtype, skipped=skipped))
         steps = []
         if base.quantized and base.quantized_experts:
-            stacks = stacked_experts(meta_device_model(config, base.trust_remote_code))
+            stacks = stacked_experts(meta_model(config, base.trust_remote_code))
             endings = {".".join(name.split(".")[-2:]) for name in stacks}
             steps.append(_ROUNDING_EXPERTS.format(endings=tuple(sorted(endings))))
         if (rows := config.get_text_config().vocab_size) > base.vocabulary and not base.altered:

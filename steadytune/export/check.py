@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 
 from ..distributed.host_memory import available_bytes
 from ..errors import RunError, type_and_message
-from ..model.architecture import meta_device_model
+from ..model.architecture import meta_model
 from ..model.assets import ModelAssets
 from ..model.loading.fingerprint import BaseModelRef
 from ..model.lora.experts import stacked_experts
@@ -193,7 +193,7 @@ class Checker:
     def _stacked_expert_bytes(self, staged: StagedExport) -> int:
         """Return the host memory that loading takes: the experts, which transformers stacks. The rest is mapped."""
         dtype = self.assets.config.dtype if staged.loader.is_adapter else staged.dtype
-        stacks = stacked_experts(meta_device_model(self.assets.config, self.base.trust_remote_code)).values()
+        stacks = stacked_experts(meta_model(self.assets.config, self.base.trust_remote_code)).values()
         return sum(stack.numel() for stack in stacks) * dtype.itemsize
 
     def _compare(self, export: ModelRunner, reference: Reference, staged: StagedExport) -> None:

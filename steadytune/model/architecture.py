@@ -107,7 +107,7 @@ def _enable_rope_scaling(config: Any, context: int, max_length: int) -> bool:
     return True
 
 
-def meta_device_model(model_config: Any, trust_remote_code: bool) -> Any:
+def meta_model(model_config: Any, trust_remote_code: bool) -> Any:
     """Build the model on the meta device: names and shapes, and no memory."""
     loader = auto_class(model_config)
     try:

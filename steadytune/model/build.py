@@ -26,7 +26,7 @@ from ..identity import (
     is_compared_setting,
     is_language_part_of,
 )
-from .architecture import Architecture, meta_device_model
+from .architecture import Architecture, meta_model
 from .families.wrappers import as_causal_lm, tower_modules
 from .lora import attach, four_bit
 from .lora.adapter_weights import weights_file
@@ -99,7 +99,7 @@ def _without_bitsandbytes() -> AbstractContextManager[Any]:
 
 def resized_meta_model(config: Config, architecture: Architecture, tokenizer: Any) -> Any:
     """Return the model on the meta device, with an embedding row for each token and no adapter."""
-    model = meta_device_model(architecture.config, config.trust_remote_code)
+    model = meta_model(architecture.config, config.trust_remote_code)
     resize_and_freeze(model, config, tokenizer)
     return model
 

@@ -17,7 +17,7 @@ from ..distributed.world import World
 from ..errors import UserError
 from ..identity import ContinuedRun, RunIdentity
 from . import build
-from .architecture import Architecture, meta_device_model
+from .architecture import Architecture, meta_model
 from .assets import ModelAssets
 from .assets.base_files import Sources
 from .build import adapter_identity, data_identity, model_identity
@@ -111,7 +111,7 @@ def _load_base(
         if first_on_node and not world.is_rank_zero:
             fetch()
         if not first_on_node:  # Unpickling a model neither imports its remote code nor registers it with transformers.
-            meta_device_model(architecture.config, config.trust_remote_code)
+            meta_model(architecture.config, config.trust_remote_code)
 
     def load() -> Any:
         model = load_model(name, architecture.config, config.cache_dir, config.trust_remote_code, config.model_revision)
