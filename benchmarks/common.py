@@ -90,10 +90,10 @@ def random_tensors(config: Any) -> dict[str, torch.Tensor]:
 
     Every matrix is another window on one pool, since drawing billions of numbers would take minutes.
     """
-    from steadytune.model.architecture import meta_device_model
+    from steadytune.model.architecture import meta_model
 
     torch.manual_seed(0)
-    model = meta_device_model(config, False)
+    model = meta_model(config, False)
     for module in model.modules():
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if tensor.ndim < 2:

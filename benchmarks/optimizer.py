@@ -25,7 +25,7 @@ import steadytune
 from benchmarks.common import ROOT, memory, print_table, read_rows, write_random_weights
 from steadytune import Config
 from steadytune.engines.layout import Layout
-from steadytune.model.architecture import meta_device_model
+from steadytune.model.architecture import meta_model
 from steadytune.optimizers.adamw import AdamW
 from steadytune.optimizers.lean import LeanAdamW
 from steadytune.training.step import Stepper
@@ -139,7 +139,7 @@ def _random_run(folder: Path, optim: str, **shape: Any) -> tuple[int, Config]:
     flags = {"bf16": True, "optim": optim, "gradient_accumulation_steps": 3, "max_steps": 2, "learning_rate": 1e-5}
     data = write_chats(folder / "chats.jsonl", 6)
     run = small_run(folder / "model", data, folder / "out", use_cpu=False, gradient_checkpointing=True, **flags)
-    return meta_device_model(model, False).num_parameters(), run
+    return meta_model(model, False).num_parameters(), run
 
 
 def slope(given: argparse.Namespace, folder: Path) -> None:

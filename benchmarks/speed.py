@@ -28,7 +28,7 @@ from benchmarks.common import ZERO3, print_table
 from benchmarks.contenders import Job, Setting
 from benchmarks.runner import Runner, check_losses, take_turns
 from benchmarks.workloads import NAMES, add_workload_options, make_job, model_folder
-from steadytune.model.architecture import meta_device_model
+from steadytune.model.architecture import meta_model
 
 ON_GPU = torch.cuda.is_available()
 # For every contender: glibc keeps freed memory, where it would otherwise fault it in again at each step.
@@ -149,7 +149,7 @@ def run(given: argparse.Namespace, folder: Path) -> None:
     os.environ.update(ALLOCATOR)
     given.steps = given.steps or (60 if ON_GPU else 3)
     given.model = model_folder(given, folder / "model")
-    parameters = meta_device_model(AutoConfig.from_pretrained(given.model), False).num_parameters()
+    parameters = meta_model(AutoConfig.from_pretrained(given.model), False).num_parameters()
     operations = (4 if given.lora else 6) * parameters  # For each token. A frozen weight takes no gradient.
     rate = matrix_rate(given.precision)
     print(f"Matrix rate: {rate / 1e9:,.0f} GFLOP/s in {given.precision}")

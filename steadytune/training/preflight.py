@@ -22,7 +22,7 @@ from ..memory.choice import earlier_record, setting_of
 from ..memory.estimate import GB, checkpoint_bytes
 from ..memory.plan import MemoryPlan, Workload, find_machine, plan_memory
 from ..memory.sizes import ModelSizes, measure_model, sizes_of
-from ..model.architecture import Architecture, meta_device_model, read_architecture
+from ..model.architecture import Architecture, meta_model, read_architecture
 from ..model.build import Inputs, trainable_meta_model
 from ..model.checks.forward import expected_forward_mode
 from ..model.lora.targets import describe_targets
@@ -97,7 +97,7 @@ def _expected_mode(config: Config, architecture: Architecture, model: Any, longe
     """Predict from the meta-device model which fast paths (packing, chunked loss, kernels) the run will take."""
     if not config.dry_run:  # Matching kernels takes time, and only a dry run shows them.
         config = replace(config, fused_kernels=False)
-    base = meta_device_model(architecture.config, config.trust_remote_code) if config.lora else model
+    base = meta_model(architecture.config, config.trust_remote_code) if config.lora else model
     return expected_forward_mode(base, config, longest, torch.device(device), model)
 
 

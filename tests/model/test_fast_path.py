@@ -11,7 +11,7 @@ import steadytune
 from steadytune.data.batching.pack import make_pack
 from steadytune.data.examples import Example
 from steadytune.distributed.world import World
-from steadytune.model.architecture import meta_device_model
+from steadytune.model.architecture import meta_model
 from steadytune.model.checks.forward import expected_forward_mode
 from steadytune.model.kernels import spans
 from steadytune.model.kernels.fused import EXPERTS, GEGLU, LINEAR, NORM, ROTARY, SWIGLU
@@ -94,7 +94,7 @@ def summed_loss(objective, examples, share, factor):
 def test_losses_and_gradients_are_the_stock_models(tmp_path, monkeypatch, family, lora):
     monkeypatch.setattr(spans, "_LONGEST_SPAN", 96)
     stock = model_of(tmp_path, family, **CHANGES.get(family, {}))
-    base, flags = meta_device_model(stock.config, False), replace(FLAGS, use_lora=lora)
+    base, flags = meta_model(stock.config, False), replace(FLAGS, use_lora=lora)
     model, mode, recomputation = transform(
         copy.deepcopy(stock), flags, LONGEST, World(), with_adapter if lora else None
     )
