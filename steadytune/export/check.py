@@ -25,10 +25,9 @@ from ..model.assets import ModelAssets
 from ..model.loading.fingerprint import BaseModelRef
 from ..model.lora.experts import stacked_experts
 from ..standalone.resize import token_tables
-from .adapter import AdaptedModel, qlora_overrides
 from .card import Loader
 from .check_batch import CPU, SENTENCE, CheckBatch, ModelRunner, Outputs, Reference
-from .weights import ModelTensors, Tensors, loses_precision
+from .weights import AdaptedModel, ModelTensors, Tensors, loses_precision, qlora_overrides
 
 logger = logging.getLogger(__name__)
 

@@ -18,11 +18,20 @@ from ..model.loading import load
 from ..model.loading.fingerprint import BaseModelRef
 from ..model.loading.quantized import stock_libraries_can_load
 from ..model.parameters import tied_names
-from .adapter import AdaptedModel, qlora_overrides, write_adapter_config, write_adapter_weights
 from .card import CARD, SERVING_A_MODEL, SERVING_IN_FLOAT32, Loader, RunFacts, adapter_serving_advice, card_text
 from .check import MAX_SHARE_LOST, Checker, Gain, StagedExport
 from .check_batch import Reference
-from .weights import ModelTensors, Tensors, adapter_dtype, loses_precision, write_weights
+from .weights import (
+    AdaptedModel,
+    ModelTensors,
+    Tensors,
+    adapter_dtype,
+    loses_precision,
+    qlora_overrides,
+    write_adapter_config,
+    write_adapter_weights,
+    write_weights,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -31,12 +31,11 @@ from ..model.loading.fingerprint import BaseModelRef
 from ..model.loading.load import StoredLayout, stored_layout
 from ..model.parameters import DTYPES
 from ..schedule import Plan
-from .adapter import AdaptedModel
 from .card import RunFacts
 from .check import Checker
 from .check_batch import CheckBatch, ModelRunner
 from .exporter import Exporter, Notes
-from .weights import ModelTensors, Tensors, export_dtype
+from .weights import AdaptedModel, ModelTensors, Tensors, export_dtype
 
 logger = logging.getLogger(__name__)
 

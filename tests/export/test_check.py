@@ -18,9 +18,9 @@ import steadytune
 from steadytune import RunError, UserError
 from steadytune.cli import main
 from steadytune.export import check, check_batch, exporter
-from steadytune.export.adapter import AdaptedModel
 from steadytune.export.check import Checker, StagedExport, find_mismatch
 from steadytune.export.check_batch import CPU, CheckBatch, ModelRunner, Reference
+from steadytune.export.weights import AdaptedModel
 from steadytune.model.assets import ModelAssets
 from steadytune.model.loading import fingerprint
 from steadytune.model.loading.fingerprint import whole_digest
