@@ -79,7 +79,6 @@ class Generator:
         return outputs[:, width:]
 
     def before_stop(self, ids: Sequence[int]) -> list[int]:
-        """Return the ids before the first stop token."""
         return list(takewhile(lambda token: token not in self.stops, ids))
 
     def decode_answer(self, ids: Sequence[int]) -> Answer:

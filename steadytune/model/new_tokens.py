@@ -39,7 +39,7 @@ def prepare_tokens(
     continued: ContinuedRun | None,
     starts_training: bool,
 ) -> list[int]:
-    """Resize the tables of tokens. If the run `starts_training`, initialize the rows of new and untrained tokens.
+    """Resize the embedding and the head. If the run `starts_training`, initialize new and untrained tokens' rows.
 
     A run whose labels were corrected initializes the new tokens too. Its checkpoint then replaces those that it has.
     Only rows that will train are initialized. A checkpoint then holds them all, so a resume and an export need not know
@@ -111,6 +111,7 @@ def _given_adapter_vocab_size(config: Config) -> int:
 
 
 def _trainable_token_tables(model: Any, config: Config) -> list[torch.Tensor]:
+    """Return the parameters with a row for each token, such as the embedding, whose new rows will train."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     # Of a tied head, peft's token rows hold the weight and not the bias.
     frozen_bias = head.bias if config.lora and head.weight is embedding.weight else None

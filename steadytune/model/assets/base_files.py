@@ -56,7 +56,6 @@ class Sources:
 
     @classmethod
     def of(cls, config: Config) -> "Sources":
-        """Collect the model's, the configuration's and the tokenizer's locations from the flags."""
         names = (config.model_name_or_path, config.config_name, config.tokenizer_name)
         return cls(*names, config.model_revision, config.cache_dir)
 

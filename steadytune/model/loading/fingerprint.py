@@ -1,4 +1,4 @@
-"""Tells the model that a run started from by the values of its weights, whatever files and dtype hold them."""
+"""The base that a run started from: how to load it again, and the hashes that identify it in any files and dtype."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -30,10 +30,10 @@ def sample_fingerprint(model: Any) -> str:
 class PendingDigest:
     """A hash of every value, taken in background threads. The same pass refuses weights that are not finite.
 
-    Of a table of tokens it takes the first `rows` rows, so that a base stays the same when it gains tokens.
+    Of the embeddings and the head it takes the first `rows` rows, so that a base stays the same when it gains tokens.
 
-    It reads the memory that the tensors have now, so the model may move, cast or replace them meanwhile. The tables of
-    tokens are hashed before the constructor returns. No other tensor may be written in place until `result` returns.
+    It reads the memory that the tensors have now, so the model may move, cast or replace them meanwhile. The embeddings
+    and the head are hashed at once. No other tensor may be written in place until `result` returns.
     """
 
     def __init__(self, model: Any, model_name: str, rows: int) -> None:

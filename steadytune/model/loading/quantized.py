@@ -57,7 +57,7 @@ def _read_config_json(name: str, cache_dir: str | None, revision: str | None) ->
 
 
 def check_quantization(config: Config) -> dict[str, Any]:
-    """Refuse a base whose quantization cannot load, without downloading its weights. Returns the settings, or none."""
+    """Refuse a base whose quantization cannot load, without downloading its weights. Returns the settings, or {}."""
     name, cache_dir, revision = config.model_name_or_path, config.cache_dir, config.model_revision
     settings = published_quantization(name, cache_dir, revision)
     if not is_four_bit(settings):

@@ -33,7 +33,7 @@ _EXPERTS_AT_FULL_RANK = 16
 def add_adapter(model: Any, config: Config, tokens: Sequence[int], stock_targets: bool = False) -> Any:
     """Freeze `model` and give it a fresh adapter in fp32.
 
-    The rows of `tokens` train too, in each table of tokens. `stock_targets` is as in `new_lora_config`.
+    The rows of `tokens` train too, in each embedding and the head. `stock_targets` is as in `new_lora_config`.
     """
     from peft import get_peft_model
     from peft.tuners.lora import LoraLayer, ParamWrapper
@@ -225,7 +225,7 @@ def refuse_other_targets(adapted: Any, wanted: Targets, config: Config) -> None:
 
 
 def _train_token_rows(settings: Any, model: Any, tokens: Sequence[int]) -> None:
-    """Change `settings` so that the rows of `tokens` train in each table of tokens, after any that already do."""
+    """Change `settings` so that the rows of `tokens` train in the embeddings and the head, after any others."""
     if not tokens:
         return
     embedding, head = _embedding_and_head_names(model)
