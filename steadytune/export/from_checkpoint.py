@@ -26,18 +26,16 @@ from ..file_names import CONSTANTS
 from ..model.assets import ModelAssets, lacks_base_files
 from ..model.assets.base_files import Sources
 from ..model.families.wrappers import auto_class
-from ..model.loading.fetch import find_weights
+from ..model.loading.fetch import stored_tensors
 from ..model.loading.fingerprint import BaseModelRef
-from ..model.loading.stored import StoredLayout, stored_layout, stored_tensors
+from ..model.loading.load import StoredLayout, stored_layout
 from ..model.parameters import DTYPES
 from ..schedule import Plan
-from .adapter import AdaptedModel
 from .card import RunFacts
 from .check import Checker
 from .check_batch import CheckBatch, ModelRunner
 from .exporter import Exporter, Notes
-from .rounding import export_dtype
-from .weights import Tensors
+from .weights import AdaptedModel, ModelTensors, Tensors, export_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -110,11 +108,13 @@ def _export_whole(
         reference = exporter.checker.compute_reference(ModelRunner(model, batch, overrides=overrides))
         if reference and trained_in != torch.float32:  # The export is of the optimizer's own weights, which are finer.
             reference = replace(reference, exact=False)
-    if exporter.base.tensor_names is None:
+    names = exporter.base.tensor_names
+    if names is None:
         layout = _layout_of_base(model, exporter.base)
-        exporter = replace(exporter, base=replace(exporter.base, tensor_names=layout.names))
+        names = layout.names
         constants = {**layout.unused_for(config.get_text_config().vocab_size), **constants}
-    return exporter.write_model(target, model, state.shapes, state.weight, constants, reference, trained_in)
+    tensors = ModelTensors(model, state.shapes, state.weight, constants, names)
+    return exporter.write_model(target, tensors, reference, trained_in)
 
 
 def _layout_of_base(model: Any, base: BaseModelRef) -> StoredLayout:
@@ -122,7 +122,7 @@ def _layout_of_base(model: Any, base: BaseModelRef) -> StoredLayout:
     with suppress(OSError, ValueError, SafetensorError):
         place = {"cache_dir": base.cache_dir, "revision": base.revision, "local_files_only": True}
         if PretrainedConfig.get_config_dict(base.name, **place)[0].get("model_type") == model.config.model_type:
-            stored = stored_tensors(find_weights(base.name, base.cache_dir, base.revision, download=False))
+            stored = stored_tensors(base.name, base.cache_dir, base.revision, download=False)
             return replace(stored_layout(model, stored), vocabulary=base.vocabulary)
     return StoredLayout()
 

@@ -17,17 +17,16 @@ from ..distributed.world import World
 from ..errors import UserError
 from ..identity import ContinuedRun, RunIdentity
 from . import build
-from .architecture import Architecture, meta_device_model
+from .architecture import Architecture, meta_model
 from .assets import ModelAssets
 from .assets.base_files import Sources
+from .build import adapter_identity, data_identity, model_identity
 from .families.wrappers import hide_towers
-from .loading import vocabulary
 from .loading.fetch import fetch_weights
 from .loading.fingerprint import BaseModelRef, PendingDigest, sample_fingerprint
 from .loading.load import compute_buffers_in_fp32, constants, load_model
 from .lora import attach
-from .model_identity import adapter_identity, data_identity, model_identity
-from .new_tokens import keeping_new_rows, prepare_tokens
+from .new_tokens import keeping_new_rows, prepare_tokens, trained_token_rows
 from .objective import ForwardMode
 from .parameters import trainable_parameters
 from .recompute import Recomputation
@@ -75,12 +74,12 @@ def prepare_model(
     with _hashing_in_background(model, config.model_name_or_path, hashed_rows, world, first_on_node) as wait_for_digest:
         # Another model altogether could take its rank out of step in the collectives that come before the digest.
         _require_same_weights(base.fingerprint, config.model_name_or_path, world)
-        untrained = prepare_tokens(model, config, base, tokenizer, data, world, continued, starts_training)
+        untrained = prepare_tokens(model, config, tokenizer, data, world, continued, starts_training)
         with world.fail_together():
             assets = ModelAssets.of(model, tokenizer, data, Sources.of(config))
 
         longest = max(int(examples.lengths.max()) for examples in (data.train, data.eval) if examples is not None)
-        tokens = vocabulary.trained_token_rows(config, architecture, tokenizer, untrained) if config.lora else []
+        tokens = trained_token_rows(config, architecture, tokenizer, untrained) if config.lora else []
         add_adapter = partial(build.adapt, config=config, tokens=tokens, continued=continued, device=world.device)
         model, mode, recomputation = transform(model, config, longest, world, add_adapter if config.lora else None)
         base = replace(base, digest=wait_for_digest())  # A given adapter and the engine write to the weights in place.
@@ -112,10 +111,9 @@ def _load_base(
         if first_on_node and not world.is_rank_zero:
             fetch()
         if not first_on_node:  # Unpickling a model neither imports its remote code nor registers it with transformers.
-            meta_device_model(architecture.config, config.trust_remote_code)
+            meta_model(architecture.config, config.trust_remote_code)
 
     def load() -> Any:
-        """Load the base model on the CPU."""
         model = load_model(name, architecture.config, config.cache_dir, config.trust_remote_code, config.model_revision)
         if config.precision == "fp32":
             compute_buffers_in_fp32(model, config.trust_remote_code)
@@ -153,7 +151,6 @@ def _hashing_in_background(model: Any, name: str, rows: int, world: World, hashe
         pending = PendingDigest(model, name, rows) if hashes else None
 
     def wait_for_digest() -> Any:
-        """Wait for the hash of all weights, and return it once the ranks agree on it."""
         with world.fail_together():
             digest = pending.result() if pending else None
         return _require_same_weights(digest, name, world)

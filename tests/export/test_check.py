@@ -18,10 +18,9 @@ import steadytune
 from steadytune import RunError, UserError
 from steadytune.cli import main
 from steadytune.export import check, check_batch, exporter
-from steadytune.export.adapter import AdaptedModel
-from steadytune.export.check import Checker, StagedExport
+from steadytune.export.check import Checker, StagedExport, find_mismatch
 from steadytune.export.check_batch import CPU, CheckBatch, ModelRunner, Reference
-from steadytune.export.rounding import find_mismatch
+from steadytune.export.weights import AdaptedModel
 from steadytune.model.assets import ModelAssets
 from steadytune.model.loading import fingerprint
 from steadytune.model.loading.fingerprint import whole_digest
@@ -135,9 +134,10 @@ def test_a_setting_that_acts_only_on_longer_inputs_is_found_by_the_loss(config, 
 def test_a_missing_weight_is_found_though_text_never_reaches_it(config, tmp_path, monkeypatch):
     write = exporter.write_weights
 
-    def without_a_tower_weight(folder, model, dtype, shapes, weights, constants, names):
-        lost = next(name for name in constants if "vision_tower" in name)
-        write(folder, model, dtype, shapes, weights, {k: v for k, v in constants.items() if k != lost}, names)
+    def without_a_tower_weight(folder, tensors, dtype):
+        constants = dict(tensors.constants)
+        del constants[next(name for name in constants if "vision_tower" in name)]
+        write(folder, tensors._replace(constants=constants), dtype)
 
     monkeypatch.setattr(exporter, "write_weights", without_a_tower_weight)
     with pytest.raises(RunError, match=r"it lacks .*vision_tower"):

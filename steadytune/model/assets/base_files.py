@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,6 @@ class Sources:
 
     @classmethod
     def of(cls, config: Config) -> "Sources":
-        """Collect the model's, the configuration's and the tokenizer's locations from the flags."""
         names = (config.model_name_or_path, config.config_name, config.tokenizer_name)
         return cls(*names, config.model_revision, config.cache_dir)
 
@@ -72,9 +71,6 @@ class BaseFiles:
     def json(self, name: str) -> dict[str, Any]:
         """Return a fresh copy of a JSON file's settings, or an empty dict if there is no such file."""
         return _parse_json((self.model | self.tokenizer).get(name))
-
-    def without(self, name: str) -> "BaseFiles":
-        return replace(self, model={other: content for other, content in self.model.items() if other != name})
 
 
 def read_base_files(sources: Sources, model_type: str) -> BaseFiles:
