@@ -79,6 +79,8 @@ def _try_lock(path: Path, stack: ExitStack) -> bool:
         stack.enter_context(soft.write_lock(timeout=2 * _VISIBLE_WITHIN))
     except TimeoutError:
         return False
+    # filelock would leave this folder, which only its owner may open, so that no other user could lock `path` again.
+    stack.callback(shutil.rmtree, f"{path}.rw", ignore_errors=True)
     return True
 
 

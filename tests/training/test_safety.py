@@ -200,6 +200,7 @@ def test_a_second_run_is_kept_out_where_the_file_system_has_no_locks(tmp_path, m
         shutil.copytree(tmp_path / ".lock.rw", tmp_path / "killed" / ".lock.rw")  # Held, with no live holder.
     with lock.claim(tmp_path / "killed", World()):
         pass
+    assert not list(tmp_path.rglob(".lock.rw"))
 
 
 def _not_finite(configs, token):
