@@ -499,6 +499,17 @@ def _check_convertible(source: ZeroFiles, config: Mapping[str, Any]) -> None:
             raise Unreadable(f"its optimizer is not a plain Adam: it keeps {', '.join(sorted(map(str, state)))}")
 
 
+def _warn_of_adapter_dtype(source: ZeroFiles, layout: Layout) -> None:
+    """Warn if peft's fp32 adapter shares a group with 16-bit weights, which ZeRO-3 would put in separate buffers."""
+    if source.layout.stage == 3 or layout.stage != 3 or _training_dtype(source.engine["ds_config"]) == torch.float32:
+        return
+    if any(0 < sum(".lora_" in name for name in shapes) < len(shapes) for shapes in source.engine["param_shapes"]):
+        logger.warning(
+            "This run trains other weights beside its LoRA adapter. Under ZeRO-3, give `get_peft_model` the "
+            "argument `autocast_adapter_dtype=False`, or DeepSpeed will find that the parameter groups differ."
+        )
+
+
 class _ZeroWriter:
     """Makes the files of `layout`, one at a time, from those of `source`."""
 
@@ -886,6 +897,7 @@ def reshard(
             raise Unreadable(f"the target {target} is within it")
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise Unreadable(f"the target {target} already exists")
+        _warn_of_adapter_dtype(zero, layout)
         with _atomic_folder(target.resolve()) as partial:
             _copy_trainer_files(zero, partial, ranks, inexact)
             _write_zero(zero.folder, partial / zero.folder.name, config, layout)

@@ -261,6 +261,18 @@ def test_a_write_that_fails_leaves_nothing_and_says_why(unbroken, tmp_path):
     assert list(tmp_path.iterdir()) == [folder]
 
 
+def test_an_adapter_beside_other_weights_is_warned_of_on_the_way_to_zero3(unbroken, tmp_path, caplog):
+    folder = unbroken("trainer-zero2-bf16").copy_to(tmp_path)
+    with rewritten(folder / "global_step3/mp_rank_00_model_states.pt") as file:
+        for by_name in (file["module"], file["param_shapes"][0]):
+            for name in list(by_name):
+                by_name[name.replace("q_proj", "q_proj.lora_A")] = by_name.pop(name)
+    reshard(folder, tmp_path / "zero2", 3)
+    assert not caplog.text
+    reshard(folder, tmp_path / "zero3", 3, 3)
+    assert "autocast_adapter_dtype=False" in caplog.text
+
+
 def test_the_scales_of_a_4_bit_base_are_not_taken_for_its_frozen_weights(unbroken, tmp_path):
     """Under QLoRA Trainer leaves the base model out, but not its scales. DeepSpeed wants all frozen weights or none."""
     reshard(unbroken("trl-zero3-lora").folder, tmp_path / "zero2", 2, 2)
