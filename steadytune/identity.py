@@ -55,7 +55,6 @@ class AdapterIdentity:
     first_weights: str | None = ""  # A hash of the adapter that the run began from. "" if unknown.
     experts_left_out: bool = False
     other_ranks: dict[str, int] | None = None  # peft's rank_pattern. None if unknown.
-    undecided_layers: list[str] = field(default_factory=list)  # Always empty. Format 1 has the field.
 
 
 @dataclass(frozen=True)
