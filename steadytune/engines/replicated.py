@@ -18,7 +18,6 @@ from ..data.batching.pack import Pack, padded, padded_length
 from ..errors import one_line
 from ..model.checks.agreement import problem_on_any_rank
 from ..model.parameters import make_resident, trainable_parameters
-from ..state import zeros
 from .cuda_graphs import Replayer, check_replay, packs_of_one_shape
 from .interface import StepDropped, T, Update
 from .torch_engine import TorchEngine
@@ -90,7 +89,7 @@ class GradientBuckets:
 def _new_bucket(group: list[nn.Parameter]) -> torch.Tensor:
     """Allocate a flat fp32 tensor, and make the gradient of each parameter in `group` a view of it."""
     sizes = [parameter.numel() + -parameter.numel() % _ALIGNMENT for parameter in group]
-    bucket = zeros([sum(sizes)], torch.float32, group[0].device)
+    bucket = torch.zeros(sum(sizes), dtype=torch.float32, device=group[0].device)
     for parameter, part in zip(group, bucket.split(sizes), strict=True):
         parameter.grad_dtype = torch.float32  # Micro-batches add up in fp32, whatever the weight's dtype.
         parameter.grad = part[: parameter.numel()].view_as(parameter)

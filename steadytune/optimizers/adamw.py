@@ -8,7 +8,7 @@ from torch import nn
 
 from ..config.hardware import Precision
 from ..schedule import Plan
-from ..state import MOMENTS, Kind, Slice, zeros
+from ..state import MOMENTS, Kind, Slice
 from .optimizer import Cost, Local, Optimizer, takes_weight_decay
 
 
@@ -21,10 +21,7 @@ class AdamW(Optimizer):
         super().__init__(parameters, plan, local)
         self.steps = 0
         weights = {name: local(each)[1] for name, each in parameters.items()}
-        self._moments = {
-            kind: {name: zeros(each.shape, each.dtype, each.device) for name, each in weights.items()}
-            for kind in MOMENTS
-        }
+        self._moments = {kind: {name: each.new_zeros(each.shape) for name, each in weights.items()} for kind in MOMENTS}
         self._groups = {
             decay: [name for name, each in parameters.items() if takes_weight_decay(each) == decay]
             for decay in (True, False)

@@ -19,7 +19,7 @@ from ..distributed.world import World
 from ..model.checks.agreement import agree, passes
 from ..model.kernels.compiling import compiled
 from ..schedule import Plan
-from ..state import KINDS, Encoding, Kind, Slice, zeros
+from ..state import KINDS, Encoding, Kind, Slice
 from .optimizer import Cost, Local, Optimizer, takes_weight_decay
 
 PIECE = {"cpu": 1 << 18, "cuda": 1 << 24}  # Elements. A CPU gains from its cache, and a GPU from fewer launches.
@@ -88,7 +88,8 @@ class _ScaledBlocks(Encoding):
     def zeros(self, count: int, block: int, device: torch.device) -> tuple[torch.Tensor, ...]:
         """Return the codes and the block scales that encode `count` zeros."""
         blocks = count // block
-        return zeros((blocks, block), self.dtype, device), zeros((blocks, 1), torch.float32, device)
+        codes = torch.zeros(blocks, block, dtype=self.dtype, device=device)
+        return codes, torch.zeros(blocks, 1, dtype=torch.float32, device=device)
 
 
 _MOMENTS: dict[Kind, _ScaledBlocks] = {
@@ -132,7 +133,7 @@ class LeanAdamW(Optimizer):
         for name, parameter in parameters.items():
             start, rows = local(parameter)
             if parameter.dtype == torch.bfloat16:
-                self._remainders[name] = zeros([rows.numel()], torch.int8, rows.device)
+                self._remainders[name] = torch.zeros(rows.numel(), dtype=torch.int8, device=rows.device)
             block = _block_size(parameter.shape)
             for kind, encoding in _MOMENTS.items():
                 if block < _SHORTEST_ROW:
