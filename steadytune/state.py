@@ -1,11 +1,10 @@
 """The one view of training state that engines, checkpoints and importers share: flat slices, by parameter name."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
-import numpy as np
 import torch
 
 # The tensors that checkpoint format 1 holds for each parameter, all in fp32.
@@ -89,13 +88,6 @@ class Slice:
 class Counters(NamedTuple):
     adam_step: int
     loss_scale: dict[str, float] | None = None
-
-
-def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Return `torch.zeros`, but on a CPU from NumPy, which takes zeroed pages where torch would write each one."""
-    if device.type != "cpu" or not math.prod(shape):
-        return torch.zeros(tuple(shape), dtype=dtype, device=device)
-    return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(tuple(shape))
 
 
 def is_finite(values: torch.Tensor) -> bool:
