@@ -35,18 +35,6 @@ class FileVersion:
     xxh3_128: str
     modified_ns: int
 
-    @classmethod
-    def of(cls, path: Path) -> "FileVersion":
-        """Return the size, checksum and modification time of the file."""
-        return cls(**files.describe(path), modified_ns=path.stat().st_mtime_ns)
-
-    def matches(self, path: Path) -> bool:
-        """Return whether the file still has this content."""
-        status = path.stat()
-        if status.st_size != self.bytes:
-            return False
-        return status.st_mtime_ns == self.modified_ns or hash_file(path) == self.xxh3_128
-
 
 @dataclass
 class OutputRecord:
@@ -66,10 +54,14 @@ class OutputRecord:
         path = folder / name
         if path.is_symlink() or not path.is_file():
             return False
-        return any(version.matches(path) for version in self.files.get(name, []))
+        status = path.stat()
+        same_size = [version for version in self.files.get(name, []) if version.bytes == status.st_size]
+        return any(each.modified_ns == status.st_mtime_ns or each.xxh3_128 == hash_file(path) for each in same_size)
 
     def write(self, folder: Path) -> None:
-        files.write_json(folder / OUTPUT_RECORD, asdict(self))
+        """Write steadytune_files.json into `folder`, unless the record is of no run."""
+        if self.run_id:
+            files.write_json(folder / OUTPUT_RECORD, asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> "OutputRecord | None":
@@ -125,7 +117,7 @@ class Destination:
     def note(self, **changes: Any) -> None:
         """Change fields of the folder's steadytune_files.json."""
         with files.writing(self.path):
-            self._write_record(replace(self._record(), **changes))
+            replace(self._record(), **changes).write(self.path)
 
     def _record(self) -> OutputRecord:
         """Return the folder's record if it is this run's, and else an empty one."""
@@ -154,25 +146,20 @@ class Destination:
 
         for name in names:
             files.sync(draft / name)
-        versions = {name: FileVersion.of(draft / name) for name in names} if self.run_id else {}
-        for name, version in versions.items():
-            record.files.setdefault(name, []).append(version)
-        self._write_record(record)
+            if self.run_id:
+                version = FileVersion(**files.describe(draft / name), modified_ns=(draft / name).stat().st_mtime_ns)
+                record.files.setdefault(name, []).append(version)
+        record.write(self.path)
         for name in names:
             _move(draft / name, self.path / name)
         for stale in set(in_the_way) - set(names):
             (self.path / stale).unlink(missing_ok=True)
             record.files.pop(stale, None)
-        record.files |= {name: [version] for name, version in versions.items()}
+        record.files |= {name: versions[-1:] for name, versions in record.files.items() if name in names}
         if is_model:
             record.model_step, record.superseded = self.step, False
-        self._write_record(record)
+        record.write(self.path)
         files.sync(self.path)
-
-    def _write_record(self, record: OutputRecord) -> None:
-        """Write steadytune_files.json, unless there is no run id to write it for."""
-        if self.run_id:
-            record.write(self.path)
 
     def move_aside(self, names: list[str]) -> None:
         """Move the named files into moved-aside/, or a numbered folder like it where none is in the way, and warn."""
