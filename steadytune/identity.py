@@ -129,10 +129,7 @@ def _model_differences(saved: ModelIdentity, current: ModelIdentity) -> list[str
     if current.vocabulary < saved.vocabulary:
         details.append(f"its vocabulary had {saved.vocabulary:,} tokens, and has only {current.vocabulary:,}")
     if not details and weights_differ(saved, current):
-        if saved.name == current.name:
-            details.append(f"{current.name} has other weights than when the run began")
-        else:
-            details.append(f"the run began from {saved.name}, and {current.name} has other weights")
+        details.append(f"{current.name} has other weights than when the run began from {saved.name}")
     return [f"the model differs ({'; '.join(details)})"] if details else []
 
 

@@ -18,7 +18,7 @@ from ..config.public import public_settings
 from ..config.run import ExportFlags, RunFlags
 from ..errors import RefusedData, UserError
 from ..export.rounding import export_dtype
-from ..identity import ContinuedRun, RunIdentity, describe_size_change, identity_differences, sources_changed
+from ..identity import ContinuedRun, RunIdentity, identity_differences, sources_changed
 from ..model.architecture import read_architecture
 from ..model.build import Inputs, identity_before_loading
 from ..model.loading.tokenizer import load_tokenizer
@@ -43,25 +43,14 @@ _IN_IDENTITY = _field_names(DataFlags, ModelFlags, LoraFlags) - {"neftune_noise_
 # These decide how fast a run is, and what it writes where.
 _INCIDENTAL = _field_names(HardwareFlags, RunFlags, ExportFlags) - {"bf16", "fp16", "early_stopping_patience"}
 
-# The fields of the plan that have no flag of their name: the flags that each follows from, and what to call it.
+# The fields of the plan that have no flag of their name, and the flags that each follows from.
 _FLAGS_OF = {
     "total_steps": ["num_train_epochs", "max_steps"],
     "warmup_steps": ["warmup_steps", "warmup_ratio"],
     "order_seed": ["data_seed", "seed"],
     "global_batch": ["per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_size"],
 }
-_MEANING_OF = {
-    "total_steps": "the number of updates",
-    "warmup_steps": "the number of warm-up updates",
-    "order_seed": "the seed of the data order",
-    "global_batch": "the global batch",
-}
 _IN_PLAN = _field_names(Plan).union(*_FLAGS_OF.values())
-
-_DATA_DIFFERS = (
-    "Today the %s of the run in %s %s. Either the labels were corrected since an earlier version of steadytune "
-    "made the run, or the data has changed. The model there has seen only the earlier labels."
-)
 
 
 def result_settings(config: Config) -> dict[str, Any]:
@@ -100,10 +89,12 @@ def finished_state(config: Config, settings: Settings, ranks: int, inputs: Input
     has_more_tokens = identity.model.vocabulary != saved.model.vocabulary
     if (has_more_tokens and not rules_may_differ) or _needs_another_export(config, state):
         return None
-    if corrected:
-        logger.warning(_DATA_DIFFERS, "data", out, f"differs ({describe_size_change(saved.data, data)})")
-    elif other_eval_data:
-        logger.warning(_DATA_DIFFERS, "evaluation data", out, "differs")
+    if corrected or other_eval_data:
+        logger.warning(
+            f"Today the {'data' if corrected else 'evaluation data'} of the run in {out} differs. Either the labels "
+            "were corrected since an earlier version of steadytune made the run, or the data has changed. The model "
+            "there has seen only the earlier labels."
+        )
     return state
 
 
@@ -228,6 +219,6 @@ def plan_differences(old: Plan, new: Plan) -> list[str]:
     phrases = []
     for name, value in asdict(old).items():
         if value != getattr(new, name):
-            label = f"{_MEANING_OF[name]} (--{', --'.join(_FLAGS_OF[name])})" if name in _FLAGS_OF else f"--{name}"
+            label = f"{name.replace('_', ' ')} (--{', --'.join(_FLAGS_OF[name])})" if name in _FLAGS_OF else f"--{name}"
             phrases.append(f"{label} was {value}, and is {getattr(new, name)}")
     return phrases
