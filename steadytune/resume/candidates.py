@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from os.path import relpath
 from pathlib import Path
-from typing import NamedTuple
 
 from ..checkpoint import store
 from ..checkpoint.model_files import holds_model
@@ -107,17 +106,10 @@ def continued_state(config: Config) -> RunState | None:
     return state if state and state.finished and holds_model(Path(config.output_dir)) else None
 
 
-class DataSettings(NamedTuple):
-    """What a run fixes about its data when it begins, and keeps when it resumes."""
-
-    seed: int  # Draws the held-out rows.
-    day: str | None = None  # An ISO date to stand for today, which some templates write.
-
-
-def data_settings(config: Config) -> DataSettings:
-    """Return the data seed and date of the run that the command continues, or else those of a new run."""
+def data_settings(config: Config) -> tuple[int, str | None]:
+    """Return the seed that draws held-out rows, and the ISO date for templates if a continued run has fixed one."""
     state = continued_state(config)
-    return DataSettings(state.plan.order_seed, state.identity.data.day) if state else DataSettings(config.order_seed)
+    return (state.plan.order_seed, state.identity.data.day) if state else (config.order_seed, None)
 
 
 def with_recorded_max_length(config: Config) -> Config:

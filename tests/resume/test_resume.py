@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 import steadytune
 from steadytune import UserError
 from steadytune.checkpoint.manifest import read_manifest
-from steadytune.resume.candidates import DataSettings
 from steadytune.training import inputs
 from steadytune.training.step import Stepper
 from tests.support import oracle
@@ -175,7 +174,7 @@ def test_a_template_that_writes_the_date_resumes_on_another_day(config, tmp_path
     (tmp_path / "dated.jinja").write_text("{{ strftime_now('%Y') }}" + turns + prompt)
     config = replace(config, template=str(tmp_path / "dated.jinja"), **SAVING)
     with monkeypatch.context() as patch:
-        patch.setattr(inputs, "data_settings", lambda _: DataSettings(config.seed, "1999-12-31"))
+        patch.setattr(inputs, "data_settings", lambda _: (config.seed, "1999-12-31"))
         expected = steadytune.train(config)
     assert steadytune.train(stopped_at(config, 2, tmp_path / "later", overwrite_cache=True)) == expected
     assert steadytune.train(replace(config, output_dir=tmp_path / "today")) != expected
