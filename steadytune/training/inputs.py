@@ -35,9 +35,9 @@ def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, pur
     """Read and check the model's config, the tokenizer, the data and the sample prompts. Every rank calls this."""
     if path := config.dump_labels:
         world.on_rank_zero(lambda: label_dump_file(path).check(config))
-    settings = world.on_rank_zero(lambda: data_settings(config))
-    day = world.broadcast(settings.day or date.today().isoformat())  # Ranks may start on either side of midnight.
-    config = replace(config, data_seed=settings.seed)
+    seed, day = world.on_rank_zero(lambda: data_settings(config))
+    day = world.broadcast(day or date.today().isoformat())  # Ranks may start on either side of midnight.
+    config = replace(config, data_seed=seed)
     with world.fail_together():
         _check_flags(config)
         prompts = read_prompts(config)
