@@ -1,10 +1,10 @@
 """Translate the tensor names in a file to those of `model.named_parameters()`."""
 
 import copy
-import functools
 import math
 import re
 from collections.abc import Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ class NameTranslator:
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         # Slices of one tensor are read one after another, so keeping the last fused tensor is enough.
-        self._fuse_cached = functools.lru_cache(maxsize=1)(_Fusion.run)
+        self._fuse_cached = lru_cache(maxsize=1)(_Fusion.run)
 
     def translate(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """Return `tensors` under the model's parameter names, fused as it holds them. Unknown names are kept."""
@@ -67,7 +67,7 @@ class NameTranslator:
                 raise Unreadable(f"it has its own {name}, which this model ties to {self._aliases[name]}")
         for fusion in fusions.values():
             for name, fused in fusion.run(shapes_only=True).items():
-                translated[name] = LazyTensor(tuple(fused.shape), functools.partial(self._read_fused, fusion, name))
+                translated[name] = LazyTensor(tuple(fused.shape), partial(self._read_fused, fusion, name))
         return translated
 
     def _read_fused(self, fusion: "_Fusion", name: str, start: int, stop: int) -> torch.Tensor:

@@ -13,7 +13,7 @@ from torch import nn
 
 from ...errors import UserError
 from ...file_names import ADAPTER_CONFIG, TRAINER_STATE
-from ...model.parameters import tied_names
+from ...model.parameters import tied_names, trainable_parameters
 from ...standalone.reshard import Unreadable, ZeroFiles, find_zero, load_dict, saved_global_batch
 from ...state import MOMENTS, Kind
 from ..files import read_json
@@ -195,12 +195,12 @@ def _frozen_token_rows(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[st
 
 def _trained_weights(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Return those of `tensors` that `model` trains. Raise if names or shapes differ, but for a smaller vocabulary."""
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    trained = trainable_parameters(model)
     lora_there, lora_here = (any(".lora_" in name for name in names) for names in (tensors, trained))
     if lora_there != lora_here:
-        if lora_there:
-            raise Unreadable("it holds a LoRA adapter, and this run trains a whole model")
-        raise Unreadable("it holds a whole model, and this run trains a LoRA adapter")
+        raise Unreadable(
+            f"it holds {'a LoRA adapter' if lora_there else 'a whole model'}, and this run does not train one"
+        )
     if missing := [name for name in trained if name not in tensors]:
         raise Unreadable(f"it lacks {_first_and_count(missing)}")
     model_names = {name for name, _ in (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,23 +39,18 @@ class AdamState:
 
 
 def as_lazy(tensor: torch.Tensor) -> LazyTensor:
-    return _from_pieces(tensor.shape, [tensor])
+    return LazyTensor(tuple(tensor.shape), partial(_read_pieces, [tensor]))
 
 
-def _from_pieces(shape: Sequence[int], pieces: Sequence[torch.Tensor]) -> LazyTensor:
-    """Return a lazy tensor whose elements are those of `pieces`, laid end to end."""
-
-    def read(start: int, stop: int) -> torch.Tensor:
-        """Return elements `start` to `stop`, joined from the pieces that hold them."""
-        parts = cut(pieces, start, stop)
-        return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
-
-    return LazyTensor(tuple(shape), read)
+def _read_pieces(pieces: Sequence[torch.Tensor], start: int, stop: int) -> torch.Tensor:
+    """Return elements `start` to `stop` of `pieces` laid end to end."""
+    parts = cut(pieces, start, stop)
+    return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
 
 
 def from_shards(tensors: Mapping[str, Sharded]) -> dict[str, LazyTensor]:
     """Return a lazy tensor for each of DeepSpeed's sharded tensors."""
-    return {name: _from_pieces(tensor.shape, tensor.pieces) for name, tensor in tensors.items()}
+    return {name: LazyTensor(tuple(shape), partial(_read_pieces, pieces)) for name, (shape, pieces) in tensors.items()}
 
 
 def zeros(shape: Sequence[int]) -> LazyTensor:
@@ -67,10 +63,8 @@ def read_weights(folder: Path) -> Weights:
     problems = []
     for name in _FILES:
         try:
-            if files := _shard_paths(folder, name):
-                pickled = name.endswith(".bin")
-                parts = [_from_state_dict(load_dict(file) if pickled else _load_safetensors(file)) for file in files]
-                return Weights({key: saved for part in parts for key, saved in part.items()}, pickled)
+            if state_dict := _load_state_dict(folder, name):
+                return Weights(_from_state_dict(state_dict), in_model_order=name.endswith(".bin"))
         except Unreadable as problem:
             problems.append(str(problem))
     if (folder / "pytorch_model_fsdp_0").is_dir():
@@ -93,22 +87,16 @@ def _from_state_dict(state_dict: Mapping[str, Any]) -> dict[str, LazyTensor]:
     return {name: as_lazy(value) for name, value in state_dict.items() if isinstance(value, torch.Tensor)}
 
 
-def _shard_paths(folder: Path, name: str) -> list[Path]:
-    """Return the weights file `name`, or else the shards that its index lists. Empty if there is neither."""
-    if (folder / name).is_file():
-        return [folder / name]
+def _load_state_dict(folder: Path, name: str) -> dict[str, Any]:
+    """Memory-map the weights file `name`, or else the shards that its index lists. Return {} if there is neither."""
     index = folder / index_name(name)
-    if not index.is_file():
-        return []
-    shards = listed_shards(index)
-    if not shards:
+    shards = {name} if (folder / name).is_file() else listed_shards(index)
+    if not shards and index.is_file():
         raise Unreadable(f"{index.name} is damaged")
-    return [folder / file for file in sorted(shards)]
-
-
-def _load_safetensors(path: Path) -> dict[str, torch.Tensor]:
-    """Return the file's tensors, memory-mapped. Raise if it is missing or damaged."""
-    try:
-        return load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise Unreadable(f"{path.name} is missing or damaged ({error})") from error
+    state_dict: dict[str, Any] = {}
+    for shard in sorted(shards):
+        try:
+            state_dict |= load_dict(folder / shard) if name.endswith(".bin") else load_file(folder / shard)
+        except (SafetensorError, OSError) as error:
+            raise Unreadable(f"{shard} is missing or damaged ({error})") from error
+    return state_dict
