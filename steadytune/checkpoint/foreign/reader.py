@@ -18,9 +18,19 @@ from ...standalone.reshard import Unreadable, ZeroFiles, find_zero, load_dict, s
 from ...state import MOMENTS, Kind
 from ..files import read_json
 from ..store import recorded_step
-from .adam import read_adam, read_zero_adam
-from .names import NameTranslator
-from .tensors import AdamState, LazyTensor, Weights, as_lazy, from_shards, read_weights, working_weights, zeros
+from .tensors import (
+    AdamState,
+    LazyTensor,
+    NameTranslator,
+    Weights,
+    as_lazy,
+    from_shards,
+    read_adam,
+    read_weights,
+    read_zero_adam,
+    working_weights,
+    zeros,
+)
 
 # Constants that transformers 4 saved beside the weights and today's models compute, and the scales that bitsandbytes
 # saves beside a 4-bit weight.
