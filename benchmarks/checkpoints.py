@@ -21,7 +21,7 @@ import steadytune
 from benchmarks import resharding
 from benchmarks.common import ROOT, ZERO3, Peak, print_table, rank_environments, write_random_llama
 from steadytune import Config
-from steadytune.checkpoint.slices import owned_state
+from steadytune.checkpoint.format import owned_state
 from steadytune.resume import candidates
 from steadytune.training import run
 from steadytune.training.saving import Saver

@@ -35,7 +35,7 @@ def index_name(name: str) -> str:
 def is_weight_file(name: str, formats: tuple[str, ...] = MODEL_FORMATS + ADAPTER_FORMATS) -> bool:
     """Return whether `name` is one of `formats`, the index of its shards, or a shard as transformers names them.
 
-    An index may give its shards any names, which `weight_names` of `checkpoint/model_files.py` follows.
+    An index may give its shards any names, which `weight_names` of `checkpoint/files.py` follows.
     """
     return _SHARD_OR_INDEX.sub("", name) in formats
 

@@ -19,7 +19,7 @@ from pydantic import TypeAdapter, ValidationError
 from ..file_names import OUTPUT_RECORD, is_config_or_tokenizer
 from ..hashing import hash_file
 from . import files, store
-from .model_files import holds_whole_model, weight_files
+from .files import holds_whole_model, weight_files
 
 logger = logging.getLogger(__name__)
 

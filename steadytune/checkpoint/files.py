@@ -1,19 +1,21 @@
-"""Reading and durable writing of files. safetensors writes only tensors that are all in memory, so this streams."""
+"""Reads and durably writes the files of checkpoints and models, and finds a model's weight files in a folder."""
 
 import errno
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
 from transformers.modeling_utils import str_to_torch_dtype
 
 from ..errors import RunError, one_line
+from ..file_names import ADAPTER_FORMATS, MODEL_FORMATS, is_weight_file
 from ..hashing import hash_file, new_hash
 
 _PIECE = 1 << 24  # Bytes.
@@ -59,6 +61,7 @@ def write_pieces(
     path: Path, entries: list[Entry], pieces: Iterable[torch.Tensor], metadata: Mapping[str, str]
 ) -> dict[str, Any]:
     """Stream a safetensors file from flat `pieces`, in the entries' order and dtypes. Return its size and checksum."""
+    # safetensors' own writer needs all tensors in memory at once.
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     offset = 0
     for entry in entries:
@@ -136,3 +139,57 @@ def writing(what: object, advice: str = "") -> Iterator[None]:
             raise
         cause = getattr(error, "strerror", None) or one_line(error)
         raise RunError(f"Cannot write {what}: {cause}. {advice}".strip()) from None
+
+
+def listed_shards(index: Path) -> set[str]:
+    """Return the names of the shard files that an index lists. A damaged index lists none."""
+    weight_map = read_json(index).get("weight_map")
+    return set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
+
+
+def weight_names(
+    names: Collection[str], locate: Callable[[str], Path], formats: tuple[str, ...] = MODEL_FORMATS + ADAPTER_FORMATS
+) -> list[str]:
+    """Return those of a folder's `names` that hold weights in one of `formats`, and their indexes.
+
+    The shards are whatever an index lists: Qwen3.5's are like model.safetensors-00001-of-00002.safetensors.
+    `locate` gives the path at which an index can be read.
+    """
+    by_name = {name for name in names if is_weight_file(name, formats)}
+    listed = {shard for name in by_name if name.endswith(".json") for shard in listed_shards(locate(name))}
+    return sorted(by_name | listed.intersection(names))
+
+
+def weight_files(folder: Path, formats: tuple[str, ...] = MODEL_FORMATS + ADAPTER_FORMATS) -> list[Path]:
+    """Return the paths of the model's or adapter's weight files in `folder`, with their indexes."""
+    if not folder.is_dir():
+        return []
+    names = [path.name for path in folder.iterdir()]
+    return [folder / name for name in weight_names(names, folder.joinpath, formats)]
+
+
+def holds_model(folder: Path) -> bool:
+    """Return whether `folder` has any weight file of a model or an adapter, even a damaged one."""
+    return bool(weight_files(folder))
+
+
+def _is_damaged(path: Path) -> bool:
+    """Return whether a weight file or an index is unusable, as after a full disk or a broken copy."""
+    if path.suffix == ".json":
+        return not listed_shards(path)
+    if path.suffix != ".safetensors":
+        return False
+    try:
+        with safe_open(path, "pt"):  # This checks the header against the size, and reads no tensor.
+            return False
+    except (SafetensorError, OSError):
+        return True
+
+
+def holds_whole_model(folder: Path) -> bool:
+    """Return whether the weights open, every shard that an index lists is there, and no shard has lost its index."""
+    paths = set(weight_files(folder))
+    listed = {folder / name for path in paths if path.suffix == ".json" for name in listed_shards(path)}
+    if not paths or any(not path.is_file() or _is_damaged(path) for path in paths | listed):
+        return False
+    return not any("-of-" in path.name for path in paths - listed)

@@ -17,9 +17,8 @@ from ..file_names import CONSTANTS, MANIFEST, STATE_FILES, TRAINER_STATE
 from ..model.prepare import PreparedModel
 from ..state import Counters, Slice
 from . import files
-from .manifest import Damaged, Manifest, read_manifest
+from .format import Damaged, Manifest, read_manifest, write_state
 from .run_state import RunState
-from .slices import write_state
 from .upgrade import unchecked_non_finite_tensor
 
 logger = logging.getLogger(__name__)

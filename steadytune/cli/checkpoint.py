@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int | None:
 
 def _inspect(folder: Path) -> None:
     """Print a summary of a checkpoint: its step, losses, model, data, schedule, hardware and size."""
-    from ..checkpoint.manifest import VERSION
+    from ..checkpoint.format import VERSION
     from ..checkpoint.run_state import RunState
     from ..checkpoint.store import open_checkpoint
 

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, GenerationConfig
 
-from ..checkpoint.model_files import holds_model
+from ..checkpoint.files import holds_model
 from ..checkpoint.run_state import RunState
 from ..data.labels.chat_format import REASONING_TAGS, any_of
 from ..data.read.thoughts import split_thought

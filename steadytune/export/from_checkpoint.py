@@ -16,9 +16,9 @@ from transformers import PretrainedConfig
 
 from ..checkpoint import store
 from ..checkpoint.destination import Destination
-from ..checkpoint.model_files import holds_model
+from ..checkpoint.files import holds_model
+from ..checkpoint.format import SavedState
 from ..checkpoint.run_state import RunState
-from ..checkpoint.slices import SavedState
 from ..checkpoint.store import open_checkpoint
 from ..checkpoint.upgrade import upgrade_model_config
 from ..errors import UserError

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..checkpoint.destination import Destination
-from ..checkpoint.slices import owned
+from ..checkpoint.format import owned
 from ..config import Config
 from ..data.examples import Examples
 from ..distributed.world import World

@@ -18,7 +18,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from ..checkpoint import files, store
 from ..checkpoint.destination import OutputRecord
-from ..checkpoint.model_files import holds_model, weight_files, weight_names
+from ..checkpoint.files import holds_model, weight_files, weight_names
 from ..config import Config
 from ..errors import RunError, UserError, one_line
 from ..file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS, is_config_or_tokenizer

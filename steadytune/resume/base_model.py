@@ -14,8 +14,8 @@ from pathlib import Path
 from huggingface_hub import file_exists
 
 from ..checkpoint import store
-from ..checkpoint.manifest import read_manifest
-from ..checkpoint.model_files import holds_whole_model
+from ..checkpoint.files import holds_whole_model
+from ..checkpoint.format import read_manifest
 from ..checkpoint.run_state import BaseRecord, RunState
 from ..config import Config
 from ..distributed.world import World

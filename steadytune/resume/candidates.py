@@ -7,9 +7,8 @@ from os.path import relpath
 from pathlib import Path
 
 from ..checkpoint import store
-from ..checkpoint.model_files import holds_model
+from ..checkpoint.files import holds_model
 from ..checkpoint.run_state import RunState
-from ..checkpoint.store import find_damage, verified_state
 from ..config import Config
 from ..distributed.world import World
 from ..errors import UserError
@@ -60,7 +59,7 @@ def choose_checkpoint(config: Config, world: World) -> tuple[Path | None, dict[P
     """Return the newest good checkpoint to resume from, if any, and the faults of newer ones. Raise if all are bad."""
     damaged: dict[Path, str] = {}
     for folder in world.on_rank_zero(lambda: _candidate_checkpoints(config)):
-        problem = find_damage(folder, world) if store.is_ours(folder) else None
+        problem = store.find_damage(folder, world) if store.is_ours(folder) else None
         if problem is None:
             named = absolute(config.resume_from_checkpoint)
             if named and not folder.resolve().is_relative_to(named):
@@ -100,7 +99,7 @@ def continued_state(config: Config) -> RunState | None:
     with suppress(UserError):  # A finished run no longer needs the checkpoint that its command names.
         folders = _candidate_checkpoints(config)
     for folder in folders:
-        if state := verified_state(folder):
+        if state := store.verified_state(folder):
             return state
     state = RunState.read(Path(config.output_dir)) if config.output_dir else None
     return state if state and state.finished and holds_model(Path(config.output_dir)) else None

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..checkpoint import store
 from ..checkpoint.destination import OutputRecord, is_whole_export
-from ..checkpoint.model_files import holds_model
+from ..checkpoint.files import holds_model
 from ..checkpoint.run_state import RunState
 from ..config import Config
 from ..config.data import DataFlags
@@ -26,7 +26,7 @@ from ..model.model_identity import data_identity
 from ..schedule import Plan, new_plan
 from .candidates import check_initial_weights, names_earlier_start
 from .corrected import changed_data_flags, is_from_another_version, may_be_corrected
-from .kept import KeptCheckpoints
+from .output_folder import KeptCheckpoints
 
 logger = logging.getLogger(__name__)
 

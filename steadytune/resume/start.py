@@ -10,9 +10,8 @@ from typing import Any
 from ..checkpoint import files, store
 from ..checkpoint.destination import OutputRecord
 from ..checkpoint.foreign.reader import ForeignCheckpoint, open_foreign
-from ..checkpoint.manifest import read_manifest
+from ..checkpoint.format import SavedState, read_manifest, shape_mismatches
 from ..checkpoint.run_state import RunState
-from ..checkpoint.slices import SavedState, shape_mismatches
 from ..config import Config
 from ..distributed.world import World
 from ..engines.layout import Layout
@@ -29,7 +28,7 @@ from .candidates import absolute
 from .corrected import is_from_another_version, may_be_corrected, with_corrected_labels
 from .finished import Settings, finished_state, plan_differences
 from .given_adapter import check_given_adapter
-from .kept import KeptCheckpoints, best_checkpoint
+from .output_folder import KeptCheckpoints, best_checkpoint
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ..checkpoint.destination import Destination
-from ..checkpoint.manifest import read_manifest
+from ..checkpoint.format import SavedState, load_state, read_manifest
 from ..checkpoint.run_state import RunState
-from ..checkpoint.slices import SavedState, load_state
 from ..config import Config
 from ..data.prepare import Prepared
 from ..distributed.world import World
@@ -17,7 +16,7 @@ from ..export.card import RunFacts
 from ..export.check_batch import CheckBatch
 from ..export.from_engine import export_run, run_in_engine
 from ..resume import output_folder
-from ..resume.kept import best_checkpoint
+from ..resume.output_folder import best_checkpoint
 from .hardware import PreparedEngine
 from .saving import Saver
 

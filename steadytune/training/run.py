@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint.destination import Destination
+from ..checkpoint.format import load_state, read_manifest
 from ..checkpoint.lock import claim
-from ..checkpoint.manifest import read_manifest
 from ..checkpoint.run_state import RunState
-from ..checkpoint.slices import load_state
 from ..config import Config
 from ..config.public import config_as_yaml
 from ..data.prepare import dump_labels

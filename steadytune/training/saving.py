@@ -17,13 +17,13 @@ import torch
 
 from ..checkpoint import files
 from ..checkpoint.destination import Destination
+from ..checkpoint.format import owned_state
 from ..checkpoint.run_state import RunState
-from ..checkpoint.slices import owned_state
 from ..checkpoint.store import Snapshot, write_checkpoint
 from ..config import Config
 from ..distributed import host_memory
 from ..distributed.world import World
-from ..resume.kept import KeptCheckpoints
+from ..resume.output_folder import KeptCheckpoints
 from ..state import Slice
 from .hardware import PreparedEngine
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from steadytune.identity import DataIdentity, data_differences
 from steadytune.model.model_identity import data_identity
 from tests.support.rows import chat, load, prepare_files

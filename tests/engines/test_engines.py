@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import steadytune
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from steadytune.engines.interface import optimizer_threads
 from steadytune.engines.replicated import ReplicatedEngine
 from steadytune.engines.torch_engine import LossScale

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import steadytune
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from steadytune.cli import main
 from tests.support.families import write_family
 from tests.support.runs import write_model

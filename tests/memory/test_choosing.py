@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 import steadytune
 from steadytune import UserError
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from steadytune.memory import probes
 from steadytune.memory.choice import Choice
 from steadytune.memory.gauge import HostGauge

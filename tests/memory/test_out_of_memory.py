@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import steadytune
 from steadytune import RunError
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from steadytune.cli import train_command
 from steadytune.engines import replicated
 from steadytune.engines.replicated import ReplicatedEngine

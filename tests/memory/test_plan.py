@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import steadytune
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from steadytune.memory import fitter, plan, probes
 from steadytune.memory.choice import Choice
 from steadytune.memory.gauge import HostGauge

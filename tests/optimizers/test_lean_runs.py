@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import steadytune
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from steadytune.training.saving import StagingBuffer
 from tests.support import oracle
 from tests.support.checkpoints import SAVING, on, stopped_at, whole_state

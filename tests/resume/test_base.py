@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import steadytune
 from steadytune import UserError
-from steadytune.checkpoint.model_files import holds_whole_model, weight_files
+from steadytune.checkpoint.files import holds_whole_model, weight_files
 from tests.support.checkpoints import SAVING, stopped_at
 from tests.support.families import write_family
 from tests.support.runs import ENGINES, column, spread, train_each, write_chats, write_model

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import steadytune
 from steadytune import UserError
 from steadytune.checkpoint.files import describe
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from steadytune.checkpoint.run_state import RunState
 from steadytune.cli import main
 from steadytune.cli.flags import parse_flags

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import steadytune
 from steadytune import UserError
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from steadytune.training import inputs
 from steadytune.training.step import Stepper
 from tests.support import oracle

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import torch
 
-from steadytune.checkpoint.manifest import read_manifest
-from steadytune.checkpoint.slices import SavedState
+from steadytune.checkpoint.format import SavedState, read_manifest
 from steadytune.state import KINDS
 from tests.support.runs import ENGINES
 

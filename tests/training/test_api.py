@@ -10,7 +10,7 @@ import pytest
 
 import steadytune
 from steadytune import UserError
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from tests.support import oracle
 from tests.support.checkpoints import SAVING
 from tests.support.ranks import on_ranks

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 import steadytune
 from steadytune import RunError, Stopped
 from steadytune.checkpoint import files, store
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from steadytune.cli import main
 from steadytune.distributed import host_memory
 from steadytune.engines.torch_engine import LossScale

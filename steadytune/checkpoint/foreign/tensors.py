@@ -1,9 +1,4 @@
-"""Another trainer's weights (safetensors, `.bin` or DeepSpeed's files), as tensors that stay on disk until read.
-
-Translate the tensor names in a file to those of `model.named_parameters()`.
-
-Adam's state from ZeRO's shards, or from one file: Trainer's `optimizer.pt`, or accelerate's and FSDP's `.bin`.
-"""
+"""Reads another trainer's weights and Adam state under the model's names, as tensors that stay on disk until used."""
 
 import copy
 import math
@@ -25,7 +20,7 @@ from ...file_names import ADAPTER_FORMATS, MODEL_FORMATS, index_name
 from ...model.parameters import tied_names
 from ...standalone.reshard import Sharded, Unreadable, ZeroFiles, cut, load_dict
 from ...state import MOMENTS, Kind
-from ..model_files import listed_shards
+from ..files import listed_shards
 
 # FSDP's own file is first because it has the fp32 weights under the names that its optimizer file uses.
 _FILES = ("pytorch_model_fsdp.bin", *MODEL_FORMATS, *ADAPTER_FORMATS)

@@ -11,8 +11,7 @@ import torch
 import transformers
 
 import steadytune
-from steadytune.checkpoint.manifest import read_manifest
-from steadytune.checkpoint.slices import SavedState
+from steadytune.checkpoint.format import SavedState, read_manifest
 from tests.support.foreign.cases import LORA
 from tests.support.foreign.stock_models import snapshot, with_lora
 from tests.support.foreign.text_runs import FSDP, ZERO2, ZERO3, stock_loss, train_each, write_texts

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steadytune
 from steadytune import UserError
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from steadytune.cli import main
 from steadytune.training import hardware
 from tests.support import oracle

@@ -1,24 +1,81 @@
-"""The state files: flat slices of weights and optimizer state, as they go between an engine and the disk."""
+"""Checkpoint format 1, as docs/outputs.md describes it: manifest.json, and the state files that hold flat slices."""
 
 import fnmatch
 import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from safetensors import safe_open
 
 from ..distributed.world import World
 from ..engines.interface import Engine
-from ..errors import RunError
-from ..file_names import STATE_FILES
+from ..errors import RunError, UserError
+from ..file_names import MANIFEST, STATE_FILES
+from ..hashing import hash_json
+from ..identity import RunIdentity
+from ..model.loading.fingerprint import BaseModelRef
 from ..model.parameters import trainable_parameters
 from ..state import KINDS, Kind, Slice, StateReader, is_finite
-from .files import Entry, write_pieces
-from .manifest import Manifest
+from . import files
+from .upgrade import upgrade_manifest
+
+VERSION = 1
+
+
+class Damaged(Exception):
+    """Says what is wrong with a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    position: dict[str, int]
+    adam_step: int
+    loss_scale: dict[str, Any] | None  # Not floats, which would turn its counts into floats too.
+    plan: dict[str, Any]
+    identity: RunIdentity
+    hardware: dict[str, Any]
+    base: BaseModelRef
+    shapes: dict[str, list[int]]
+    files: dict[str, dict[str, Any]]
+
+    def write(self, folder: Path) -> None:
+        """Write manifest.json into `folder`, with the format's version and a checksum."""
+        content = {"format": "steadytune", "version": VERSION, **asdict(self)}
+        files.write_json(folder / MANIFEST, content | {"checksum": hash_json(content)})
+
+
+_SCHEMA = TypeAdapter(Manifest)  # It ignores the fields that only earlier releases recorded.
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Read a checkpoint's manifest.json in today's form. Raise `Damaged` if it is missing or fails its checksum."""
+    try:
+        content = json.loads((folder / MANIFEST).read_bytes())
+    except FileNotFoundError:
+        raise Damaged(f"{MANIFEST} is missing") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {folder / MANIFEST}: {error.strerror}.") from None
+    except ValueError:
+        raise Damaged(f"{MANIFEST} is not valid JSON") from None
+    if not isinstance(content, dict) or content.get("format") != "steadytune":
+        raise Damaged(f"{MANIFEST} is not a steadytune manifest")
+    checksum, version = content.pop("checksum", None), content.get("version")
+    # Before the checksum, which a newer format may compute differently.
+    if isinstance(version, int) and version > VERSION:
+        raise UserError(
+            f"{folder} has checkpoint format {version}, and this steadytune reads up to {VERSION}. Upgrade steadytune."
+        )
+    if checksum != hash_json(content):
+        raise Damaged(f"{MANIFEST} does not match its checksum")
+    upgrade_manifest(content)
+    return _SCHEMA.validate_python(content)
 
 
 def owned(engine: Engine, kind: Kind) -> Iterator[Slice]:
@@ -52,10 +109,10 @@ def write_state(folder: Path, slices: Mapping[str, Slice], world: World) -> dict
                     )
                 yield values
 
-    entries = [Entry(key, torch.float32, (len(part),)) for key, part in slices.items()]
+    entries = [files.Entry(key, torch.float32, (len(part),)) for key, part in slices.items()]
     starts = json.dumps({part.name: part.start for part in slices.values()})
     name = STATE_FILES.replace("*", f"{world.rank:05d}-of-{world.size:05d}")
-    return {name: write_pieces(folder / name, entries, checked(), {"starts": starts})}
+    return {name: files.write_pieces(folder / name, entries, checked(), {"starts": starts})}
 
 
 class SavedState:
