@@ -31,12 +31,10 @@ class Entry(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Return the tensor's size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
 def header_entries(tensors: Mapping[str, torch.Tensor]) -> list[Entry]:
-    """Return the name, dtype and shape of each tensor, for a safetensors header."""
     return [Entry(name, value.dtype, tuple(value.shape)) for name, value in tensors.items()]
 
 

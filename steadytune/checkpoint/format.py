@@ -46,7 +46,6 @@ class Manifest:
     files: dict[str, dict[str, Any]]
 
     def write(self, folder: Path) -> None:
-        """Write manifest.json into `folder`, with the format's version and a checksum."""
         content = {"format": "steadytune", "version": VERSION, **asdict(self)}
         files.write_json(folder / MANIFEST, content | {"checksum": hash_json(content)})
 
@@ -128,7 +127,6 @@ class SavedState:
                     self._parts[name].append((start, start + file.get_slice(f"weight/{name}").get_shape()[0], path))
 
     def read(self, kind: Kind, name: str, start: int, stop: int) -> torch.Tensor:
-        """Return elements `start` to `stop` of the flattened tensor, joined from the files that hold them."""
         pieces = []
         for first, last, path in sorted(self._parts[name]):
             if first < stop and start < last:

@@ -81,7 +81,6 @@ class RunState:
         return self.plan.position(self.step) / self.plan.steps_per_epoch
 
     def add_step(self, loss: float, learning_rate: float, grad_norm: float | None, tokens: int) -> None:
-        """Count one more update, and record its figures."""
         self.step += 1
         self.figures.step.append(self.step)
         self.figures.loss.append(loss)
@@ -101,7 +100,6 @@ class RunState:
         return fmean(self.figures.loss[-max(self.step - logged, 1) :])
 
     def log_step(self) -> dict[str, Any]:
-        """Append the last update's loss, learning rate and gradient norm to the log, and return the entry."""
         figures = self.figures
         return self._log(
             loss=figures.loss[-1],
@@ -111,11 +109,9 @@ class RunState:
         )
 
     def log_evaluation(self, loss: float) -> dict[str, Any]:
-        """Append an evaluation loss to the log, and return the entry."""
         return self._log(eval_loss=loss)
 
     def _log(self, **values: float | None) -> dict[str, Any]:
-        """Append `values` to the log with the step and the epoch, and return the entry."""
         entry = {"step": self.step, "epoch": self.epoch, **values}
         self.log_history.append(entry)
         return entry

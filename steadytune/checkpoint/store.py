@@ -32,7 +32,6 @@ _AMBIGUOUS_FILES = (TRAINER_STATE, "model*.safetensors", "pytorch_model*", "adap
 
 
 def names_in(folder: Path) -> list[str]:
-    """Return the names of the entries in `folder`, or none if it is not a folder."""
     return [path.name for path in folder.iterdir()] if folder.is_dir() else []
 
 

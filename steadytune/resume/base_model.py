@@ -120,7 +120,6 @@ def _snapshot(config: Config, revision: str | None) -> Path | None:
 
 
 def _is_on_hub_or_cached(config: Config, commit: str | None) -> bool:
-    """Return whether the base at `commit` is whole in the cache, or can still be downloaded."""
     snapshot = _snapshot(config, commit)
     if snapshot is None:
         return False

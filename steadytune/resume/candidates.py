@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 
 
 def absolute(path: str | None) -> str | None:
-    """Return the resolved path as text, or None for no path."""
     return str(Path(path).resolve()) if path else None
 
 

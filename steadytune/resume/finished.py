@@ -169,7 +169,6 @@ def _has_other_eval_data(finished: RunState, inputs: Inputs) -> bool:
 
 
 def _other_run_error(out: Path, changes: list[str]) -> UserError:
-    """Return the error that says `out` holds a finished run, from which this command differs by `changes`."""
     return UserError(
         f"{out} holds a finished run, and this command asks for another: {'; '.join(changes)}. Give another "
         "--output_dir, or the settings that the run had."

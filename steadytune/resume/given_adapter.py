@@ -113,7 +113,6 @@ def _with_recorded_expert_targets(continued: RunState | None, config: Config) ->
 
 
 def _adapter_flags(state: RunState | None) -> dict[str, Any]:
-    """Return the LoRA flags that a run recorded, or none for a full fine-tune or no run."""
     adapter = state.identity.adapter if state else None
     return adapter.flags if adapter else {}
 
@@ -155,7 +154,6 @@ def _adapter_as_path(config: Config) -> Path | None:
 
 
 def _download(name: str, revision: str | None, cache_dir: str | None) -> Path:
-    """Download an adapter and its tokenizer from the Hub, and return their folder."""
     try:
         return Path(snapshot_download(name, revision=revision, cache_dir=cache_dir, allow_patterns=_DOWNLOADED))
     except (OSError, ValueError) as error:
@@ -289,5 +287,4 @@ def check_adapter_base(folder: Path, base: ModelIdentity, revision: str | None, 
 
 
 def _absolute_if_local(name: str) -> str:
-    """Return a folder as an absolute path, and a name on the Hub as it is."""
     return str(Path(name).resolve()) if Path(name).exists() else name

@@ -241,7 +241,6 @@ class KeptCheckpoints:
         return cls(own, elsewhere, timed)
 
     def folder(self, step: int) -> Path | None:
-        """Return the checkpoint of `step`, if the run still has one."""
         return self.own.get(step) or self.elsewhere.get(step)
 
     def best_first(self, state: RunState) -> list[Evaluation]:
@@ -249,7 +248,6 @@ class KeptCheckpoints:
         return sorted(each for each in state.evaluations() if self.folder(each.step))
 
     def path_of_best(self, state: RunState) -> str | None:
-        """Return the absolute path of the best evaluation's checkpoint, if it has one."""
         best = state.best()
         folder = self.folder(best.step) if best else None
         return str(folder.resolve()) if folder else None

@@ -10,17 +10,7 @@ Or in a Trainer, TRL or accelerate script, on every rank, before the accumulatio
     args = TrainingArguments("out", gradient_accumulation_steps=resume.accumulation, deepspeed="zero3.json", ...)
     Trainer(model, args, ...).train(resume_from_checkpoint=resume.folder)
 
-It needs torch, and neither DeepSpeed nor a GPU. Each section uses only those above it:
-
-    1. Errors
-    2. Pickles, read and written without running code
-    3. Where ZeRO puts each value
-    4. Reading ZeRO's files
-    5. Writing ZeRO's files
-    6. The files of Trainer and accelerate
-    7. `reshard`, which converts a checkpoint
-    8. `prepare_resume`, the call for a script
-    9. The command line
+It needs torch, and neither DeepSpeed nor a GPU. Each of its numbered sections uses only those above it.
 """
 
 import argparse
@@ -141,7 +131,6 @@ class _StandIn:
 
 @cache
 def _stand_in_class(real_name: str) -> type[_StandIn]:
-    """Return the one subclass of `_StandIn` that stands for the class `real_name`."""
     return type(real_name.rpartition(".")[2], (_StandIn,), {"real_name": real_name})
 
 
@@ -179,7 +168,6 @@ def load_pickle(path: Path) -> Any:
 
 
 def load_dict(path: Path) -> dict[Any, Any]:
-    """Load a `torch.save` file as `load_pickle` does, and raise `Unreadable` unless it holds a dict."""
     content = load_pickle(path)
     if not isinstance(content, dict):
         raise Unreadable(f"{path.name} does not hold a state dict")
@@ -582,7 +570,6 @@ class _ZeroWriter:
         return {"optimizer_state_dict": zero, "ds_config": self.config, "ds_version": version}
 
     def _adam_state_dict(self, rank: int) -> dict[str, Any]:
-        """Return the state dict of the Adam optimizer that ZeRO wraps on `rank`, in the new layout."""
         saved_states, saved_groups = self.source.adam(0)
         groups: list[dict[str, Any]] = [group | {"params": []} for group in saved_groups]
         for index, buffer in enumerate(self.buffers):
@@ -725,12 +712,10 @@ def _glob(folder: Path, patterns: Sequence[str]) -> list[Path]:
 
 
 def _random_state_files(rank: int, ranks: int) -> tuple[str, str]:
-    """Return the names that Trainer and accelerate give to the file of one rank's random state."""
     return "rng_state.pth" if ranks == 1 else f"rng_state_{rank}.pth", f"random_states_{rank}.pkl"
 
 
 def _trainer_state(folder: Path) -> dict[str, Any]:
-    """Return the folder's trainer_state.json, or an empty dict if it is missing or cut short."""
     try:
         state = json.loads((folder / "trainer_state.json").read_bytes())
     except (FileNotFoundError, ValueError):
@@ -766,7 +751,6 @@ def _require_complete(folder: Path) -> None:
 
 
 def saved_ranks(folder: Path, zero: ZeroFiles | None) -> int | None:
-    """Return the number of ranks that saved the checkpoint, or None if it does not show."""
     if zero is not None:
         return zero.layout.ranks
     return len(_glob(folder, _RANDOM_STATES)) or None
@@ -794,7 +778,6 @@ def saved_global_batch(folder: Path, zero: ZeroFiles | None) -> int | None:
 
 
 def _saved_step(folder: Path) -> int:
-    """Return the number of updates made before a complete checkpoint was saved."""
     if state := _trainer_state(folder):
         return state["global_step"]
     if zero := find_zero(folder):
@@ -920,7 +903,6 @@ def _resumed_config(zero: ZeroFiles, stage: int | None, deepspeed: DeepSpeedConf
 
 
 def _read_config(deepspeed: DeepSpeedConfig) -> Mapping[str, Any]:
-    """Return a DeepSpeed config that is given as a dict, as JSON text or as a file."""
     if isinstance(deepspeed, Mapping):
         return deepspeed
     try:
@@ -934,7 +916,6 @@ def _read_config(deepspeed: DeepSpeedConfig) -> Mapping[str, Any]:
 
 
 def _checked_layout(config: Mapping[str, Any], ranks: int) -> Layout:
-    """Return the layout of `config` on `ranks`, or raise `ReshardError` for an invalid rank count or stage."""
     if ranks < 1:
         raise ReshardError(f"The number of ranks must be at least 1, not {ranks}.")
     layout = Layout.from_config(config, ranks)

@@ -60,7 +60,6 @@ class ForeignCheckpoint:
         return {name: saved.shape for name, saved in self._tensors["weight"].items()}
 
     def read(self, kind: Kind, name: str, start: int, stop: int) -> torch.Tensor:
-        """Return elements `start` to `stop` of the flattened tensor, in fp32."""
         return self._tensors[kind][name].read(start, stop).float()
 
 
@@ -164,7 +163,6 @@ def _read_step(folder: Path, zero: ZeroFiles | None, adam: AdamState) -> int:
 
 
 def _read_loss_scale(folder: Path, zero: ZeroFiles | None) -> float | None:
-    """Return the fp16 loss scale that was saved, if any."""
     scale = None
     with suppress(Unreadable):
         if zero is None:

@@ -56,12 +56,10 @@ def _read_pieces(pieces: Sequence[torch.Tensor], start: int, stop: int) -> torch
 
 
 def from_shards(tensors: Mapping[str, Sharded]) -> dict[str, LazyTensor]:
-    """Return a lazy tensor for each of DeepSpeed's sharded tensors."""
     return {name: LazyTensor(tuple(shape), partial(_read_pieces, pieces)) for name, (shape, pieces) in tensors.items()}
 
 
 def zeros(shape: Sequence[int]) -> LazyTensor:
-    """Return a lazy tensor that reads as zeros."""
     return LazyTensor(tuple(shape), lambda start, stop: torch.zeros(stop - start))
 
 
@@ -90,7 +88,6 @@ def working_weights(zero: ZeroFiles) -> Weights:
 
 
 def _from_state_dict(state_dict: Mapping[str, Any]) -> dict[str, LazyTensor]:
-    """Return a lazy tensor for each tensor in `state_dict`."""
     return {name: as_lazy(value) for name, value in state_dict.items() if isinstance(value, torch.Tensor)}
 
 
@@ -128,7 +125,6 @@ class NameTranslator:
     """
 
     def __init__(self, model: Any) -> None:
-        """Collect the names that the model's parameters may have in a file, and transformers' conversions for them."""
         self._aliases = {name: name for name, _ in model.named_parameters()} | tied_names(model)
         self._model = model
         transforms = []
@@ -165,7 +161,6 @@ class NameTranslator:
         return translated
 
     def _read_fused(self, fusion: "_Fusion", name: str, start: int, stop: int) -> torch.Tensor:
-        """Return elements `start` to `stop` of the flattened parameter `name`, which `fusion` makes."""
         return self._fuse_cached(fusion)[name].reshape(-1)[start:stop]
 
 
@@ -238,7 +233,6 @@ def read_adam(folder: Path, model: nn.Module, names: NameTranslator, weights: Ma
 
     # A parameter that never had a gradient has no state yet, and Adam would start it from zeros.
     def moment(kind: str, key: int | str, label: str) -> LazyTensor:
-        """Return a parameter's saved moment, or zeros if it has none."""
         return as_lazy(states[key][kind]) if key in states else zeros(weights[label].shape)
 
     pairs = [(key, label) for key, label in zip(keys, labels, strict=True) if key in states or label in trained]
@@ -248,7 +242,6 @@ def read_adam(folder: Path, model: nn.Module, names: NameTranslator, weights: Ma
 
 
 def read_zero_adam(zero: ZeroFiles, names: NameTranslator) -> AdamState:
-    """Read Adam's moments and step from ZeRO's shards."""
     states = [state for rank in range(zero.layout.ranks) for state in zero.adam(rank).states]
     step = _adam_step(states, zero.adam(0).groups)
     return AdamState({kind: names.translate(from_shards(zero.moments(kind))) for kind in MOMENTS}, step)
