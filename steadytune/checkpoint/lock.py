@@ -8,13 +8,14 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from filelock import SoftReadWriteLock
 
 from ..distributed.world import World
 from ..errors import UserError
 from . import files
-from .store import draft_folder, names_in
+from .store import commit, names_in
 
 _VISIBLE_WITHIN = 10.0  # Seconds for a network file system to show a change.
 
@@ -56,7 +57,10 @@ def _lock_and_mark(out: Path, stack: ExitStack) -> str:
         marker = out / f".steadytune-{secrets.token_hex(8)}"
         marker.touch()
     except OSError as error:
-        raise UserError(f"Cannot write to --output_dir {out}: {error.strerror or error}.") from None
+        raise UserError(
+            f"Cannot write to --output_dir {out}: {error.strerror or error}. Checkpoints need a local or network file "
+            "system with free space, where they can be flushed and renamed."
+        ) from None
     return marker.name
 
 
@@ -85,20 +89,10 @@ def _try_lock(path: Path, stack: ExitStack) -> bool:
 
 
 def _check_saving_works(out: Path) -> None:
-    """Raise unless a folder in `out` can be written, flushed and renamed. Mounted object stores may refuse that."""
-    draft, final = draft_folder(out, "trial"), draft_folder(out, "trial-renamed")
-    try:
+    """Raise unless a folder in `out` can be written, flushed and renamed. Mounted object stores may refuse."""
+    with TemporaryDirectory(prefix=".steadytune-", dir=out, ignore_cleanup_errors=True) as trial:
+        draft = Path(trial, "draft")
         draft.mkdir()
         for _ in range(2):  # The second replaces the first.
             files.write_json(draft / "trial.json", {})
-        files.sync(draft)
-        draft.rename(final)
-        files.sync(out)
-    except OSError as error:
-        raise UserError(
-            f"Checkpoints cannot be saved in {out}: a trial that writes, flushes and renames a folder failed "
-            f"({error.strerror}). Give an --output_dir on a local or network file system with free space."
-        ) from None
-    finally:
-        for folder in (draft, final):
-            shutil.rmtree(folder, ignore_errors=True)
+        commit(draft, Path(trial, "final"))
