@@ -226,7 +226,7 @@ def test_a_file_system_that_cannot_save_shows_before_training(config, monkeypatc
 
     steadytune.train(replace(config, dry_run=True))  # Fills the data cache.
     monkeypatch.setattr(os, call, unsupported)
-    with pytest.raises(UserError, match="Cannot write to --output_dir .* flushed and renamed"):
+    with pytest.raises(UserError, match=r"Cannot write to --output_dir .* flushed and renamed"):
         steadytune.train(replace(config, **SAVING))
     assert "step 1/" not in capsys.readouterr().out
 
