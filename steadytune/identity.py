@@ -55,7 +55,6 @@ class AdapterIdentity:
     first_weights: str | None = ""  # A hash of the adapter that the run began from. "" if unknown.
     experts_left_out: bool = False
     other_ranks: dict[str, int] | None = None  # peft's rank_pattern. None if unknown.
-    undecided_layers: list[str] = field(default_factory=list)  # Always empty. Format 1 has the field.
 
 
 @dataclass(frozen=True)
@@ -130,10 +129,7 @@ def _model_differences(saved: ModelIdentity, current: ModelIdentity) -> list[str
     if current.vocabulary < saved.vocabulary:
         details.append(f"its vocabulary had {saved.vocabulary:,} tokens, and has only {current.vocabulary:,}")
     if not details and weights_differ(saved, current):
-        if saved.name == current.name:
-            details.append(f"{current.name} has other weights than when the run began")
-        else:
-            details.append(f"the run began from {saved.name}, and {current.name} has other weights")
+        details.append(f"{current.name} has other weights than when the run began from {saved.name}")
     return [f"the model differs ({'; '.join(details)})"] if details else []
 
 

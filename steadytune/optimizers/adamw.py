@@ -8,7 +8,7 @@ from torch import nn
 
 from ..config.hardware import Precision
 from ..schedule import Plan
-from ..state import MOMENTS, Kind, Slice, zeros
+from ..state import MOMENTS, Kind, Slice
 from .optimizer import Cost, Local, Optimizer, takes_weight_decay
 
 
@@ -20,10 +20,7 @@ class AdamW(Optimizer):
     def __init__(self, parameters: Mapping[str, nn.Parameter], plan: Plan, local: Local) -> None:
         super().__init__(parameters, plan, local)
         weights = {name: local(each)[1] for name, each in parameters.items()}
-        self._moments = {
-            kind: {name: zeros(each.shape, each.dtype, each.device) for name, each in weights.items()}
-            for kind in MOMENTS
-        }
+        self._moments = {kind: {name: each.new_zeros(each.shape) for name, each in weights.items()} for kind in MOMENTS}
         self._groups = {
             decay: [name for name, each in parameters.items() if takes_weight_decay(each) == decay]
             for decay in (True, False)

@@ -14,8 +14,8 @@ from pathlib import Path
 from huggingface_hub import file_exists
 
 from ..checkpoint import store
-from ..checkpoint.manifest import read_manifest
-from ..checkpoint.model_files import holds_whole_model
+from ..checkpoint.files import holds_whole_model
+from ..checkpoint.format import read_manifest
 from ..checkpoint.run_state import BaseRecord, RunState
 from ..config import Config
 from ..distributed.world import World
@@ -120,7 +120,6 @@ def _snapshot(config: Config, revision: str | None) -> Path | None:
 
 
 def _is_on_hub_or_cached(config: Config, commit: str | None) -> bool:
-    """Return whether the base at `commit` is whole in the cache, or can still be downloaded."""
     snapshot = _snapshot(config, commit)
     if snapshot is None:
         return False

@@ -5,12 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from os.path import relpath
 from pathlib import Path
-from typing import NamedTuple
 
 from ..checkpoint import store
-from ..checkpoint.model_files import holds_model
+from ..checkpoint.files import holds_model
 from ..checkpoint.run_state import RunState
-from ..checkpoint.store import find_damage, verified_state
 from ..config import Config
 from ..distributed.world import World
 from ..errors import UserError
@@ -19,7 +17,6 @@ logger = logging.getLogger(__name__)
 
 
 def absolute(path: str | None) -> str | None:
-    """Return the resolved path as text, or None for no path."""
     return str(Path(path).resolve()) if path else None
 
 
@@ -61,7 +58,7 @@ def choose_checkpoint(config: Config, world: World) -> tuple[Path | None, dict[P
     """Return the newest good checkpoint to resume from, if any, and the faults of newer ones. Raise if all are bad."""
     damaged: dict[Path, str] = {}
     for folder in world.on_rank_zero(lambda: _candidate_checkpoints(config)):
-        problem = find_damage(folder, world) if store.is_ours(folder) else None
+        problem = store.find_damage(folder, world) if store.is_ours(folder) else None
         if problem is None:
             named = absolute(config.resume_from_checkpoint)
             if named and not folder.resolve().is_relative_to(named):
@@ -101,23 +98,16 @@ def continued_state(config: Config) -> RunState | None:
     with suppress(UserError):  # A finished run no longer needs the checkpoint that its command names.
         folders = _candidate_checkpoints(config)
     for folder in folders:
-        if state := verified_state(folder):
+        if state := store.verified_state(folder):
             return state
     state = RunState.read(Path(config.output_dir)) if config.output_dir else None
     return state if state and state.finished and holds_model(Path(config.output_dir)) else None
 
 
-class DataSettings(NamedTuple):
-    """What a run fixes about its data when it begins, and keeps when it resumes."""
-
-    seed: int  # Draws the held-out rows.
-    day: str | None = None  # An ISO date to stand for today, which some templates write.
-
-
-def data_settings(config: Config) -> DataSettings:
-    """Return the data seed and date of the run that the command continues, or else those of a new run."""
+def data_settings(config: Config) -> tuple[int, str | None]:
+    """Return the seed that draws held-out rows, and the ISO date for templates if a continued run has fixed one."""
     state = continued_state(config)
-    return DataSettings(state.plan.order_seed, state.identity.data.day) if state else DataSettings(config.order_seed)
+    return (state.plan.order_seed, state.identity.data.day) if state else (config.order_seed, None)
 
 
 def with_recorded_max_length(config: Config) -> Config:

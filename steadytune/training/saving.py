@@ -18,9 +18,9 @@ import torch
 
 from ..checkpoint import files
 from ..checkpoint.destination import Destination
-from ..checkpoint.manifest import read_manifest
+from ..checkpoint.format import read_manifest
 from ..checkpoint.run_state import RunState
-from ..checkpoint.slices import SavedState, load_state, owned_state
+from ..checkpoint.format import SavedState, load_state, owned_state
 from ..checkpoint.store import Snapshot, write_checkpoint
 from ..config import Config
 from ..data.prepare import Prepared
@@ -31,7 +31,7 @@ from ..export.card import RunFacts
 from ..export.check_batch import CheckBatch
 from ..export.from_engine import export_run, run_in_engine
 from ..resume import output_folder
-from ..resume.kept import KeptCheckpoints, best_checkpoint
+from ..resume.output_folder import KeptCheckpoints, best_checkpoint
 from ..state import Slice
 from .hardware import PreparedEngine
 

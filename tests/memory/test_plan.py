@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 import steadytune
-from steadytune.checkpoint.manifest import read_manifest
+from steadytune.checkpoint.format import read_manifest
 from steadytune.memory import fitter, plan
 from steadytune.memory.choice import Choice
 from steadytune.memory.fitter import Prober, Reading, Saved

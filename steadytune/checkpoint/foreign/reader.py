@@ -13,14 +13,24 @@ from torch import nn
 
 from ...errors import UserError
 from ...file_names import ADAPTER_CONFIG, TRAINER_STATE
-from ...model.parameters import tied_names
+from ...model.parameters import tied_names, trainable_parameters
 from ...standalone.reshard import Unreadable, ZeroFiles, find_zero, load_dict, saved_global_batch
 from ...state import MOMENTS, Kind
 from ..files import read_json
 from ..store import recorded_step
-from .adam import read_adam, read_zero_adam
-from .names import NameTranslator
-from .tensors import AdamState, LazyTensor, Weights, as_lazy, from_shards, read_weights, working_weights, zeros
+from .tensors import (
+    AdamState,
+    LazyTensor,
+    NameTranslator,
+    Weights,
+    as_lazy,
+    from_shards,
+    read_adam,
+    read_weights,
+    read_zero_adam,
+    working_weights,
+    zeros,
+)
 
 # Constants that transformers 4 saved beside the weights and today's models compute, and the scales that bitsandbytes
 # saves beside a 4-bit weight.
@@ -50,7 +60,6 @@ class ForeignCheckpoint:
         return {name: saved.shape for name, saved in self._tensors["weight"].items()}
 
     def read(self, kind: Kind, name: str, start: int, stop: int) -> torch.Tensor:
-        """Return elements `start` to `stop` of the flattened tensor, in fp32."""
         return self._tensors[kind][name].read(start, stop).float()
 
 
@@ -154,7 +163,6 @@ def _read_step(folder: Path, zero: ZeroFiles | None, adam: AdamState) -> int:
 
 
 def _read_loss_scale(folder: Path, zero: ZeroFiles | None) -> float | None:
-    """Return the fp16 loss scale that was saved, if any."""
     scale = None
     with suppress(Unreadable):
         if zero is None:
@@ -195,12 +203,12 @@ def _frozen_token_rows(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[st
 
 def _trained_weights(model: Any, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """Return those of `tensors` that `model` trains. Raise if names or shapes differ, but for a smaller vocabulary."""
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    trained = trainable_parameters(model)
     lora_there, lora_here = (any(".lora_" in name for name in names) for names in (tensors, trained))
     if lora_there != lora_here:
-        if lora_there:
-            raise Unreadable("it holds a LoRA adapter, and this run trains a whole model")
-        raise Unreadable("it holds a whole model, and this run trains a LoRA adapter")
+        raise Unreadable(
+            f"it holds {'a LoRA adapter' if lora_there else 'a whole model'}, and this run does not train one"
+        )
     if missing := [name for name in trained if name not in tensors]:
         raise Unreadable(f"it lacks {_first_and_count(missing)}")
     model_names = {name for name, _ in (*model.named_parameters(), *model.named_buffers(remove_duplicate=False))}
