@@ -21,6 +21,10 @@ NAMES = ("checkpointing_steps", "attn_implementation", *_DTYPE_FLAGS, "packing",
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": None, "auto": None}
 # A command with one of these was written for TRL.
 _TRL_ONLY = ("use_peft", "packing", "dataset_text_field", *_LOSS_SWITCHES)
+# Keys of --fsdp_config that tune FSDP1, or how Trainer loads and saves. None of them can change a result.
+_HARMLESS_FSDP_KEYS = """version auto_wrap_policy min_num_params backward_prefetch backward_prefetch_policy
+    forward_prefetch limit_all_gathers use_orig_params sync_module_states cpu_ram_efficient_loading state_dict_type
+    xla_fsdp_settings"""
 
 
 def translate(name: str, words: Words, values: Values, notes: Notes) -> None:
@@ -70,7 +74,7 @@ def apply_use_peft(words: Words, values: Values, notes: Notes) -> None:
 
 
 def apply_fsdp_config(words: Words, values: Values, notes: Notes) -> None:
-    """Set the fields that transformers' --fsdp_config stands for, and note that its other keys have no effect."""
+    """Set the fields that --fsdp_config stands for, note its keys that have no effect, and refuse others."""
     if "fsdp_config" not in words:
         return
     source = one_word("fsdp_config", words["fsdp_config"])
@@ -78,29 +82,35 @@ def apply_fsdp_config(words: Words, values: Values, notes: Notes) -> None:
     if not options or source.lower() in ("", "none", "false"):
         notes["fsdp_config"] = f"--fsdp_config has no effect{': it is empty' if options else ' without --fsdp'}."
         return
-    strategy, reshards, unused = "full_shard", True, []
+    strategy = next((option for option in options if option in FSDP_STRATEGIES), None)
+    reshards, unused = True, []
     for key, value in _read_fsdp_config(source).items():
         name, is_on = key.removeprefix("fsdp_"), bool_or_none(str(value))
-        if name == "transformer_layer_cls_to_wrap" and value:
-            classes = value if isinstance(value, list) else str(value).split(",")
-            values.setdefault("fsdp_transformer_layer_cls_to_wrap", classes)
+        followed = True  # Where a flag says otherwise, the flag wins.
+        if value is None or name in _HARMLESS_FSDP_KEYS.split() or (name.startswith("xla") and is_on is False):
+            followed = False
+        elif name == "transformer_layer_cls_to_wrap":
+            classes = tuple(value if isinstance(value, list) else str(value).split(","))
+            followed = values.setdefault("fsdp_transformer_layer_cls_to_wrap", classes) == classes
         elif name == "activation_checkpointing" and is_on is not None:
             if is_on:  # Trainer advises --gradient_checkpointing False beside this setting, which does the same work.
                 values["gradient_checkpointing"] = True
         elif name in ("cpu_offload", "offload_params") and is_on is not None:
             options += ["offload"] if is_on else []
+            followed = is_on == ("offload" in options)
         elif name == "reshard_after_forward" and isinstance(value, bool | str) and is_on is not None:
             reshards = is_on
+            followed = not reshards or strategy in (None, "full_shard", "hybrid_shard")
         elif name in ("sharding_strategy", "reshard_after_forward") and fsdp_strategy(str(value)) in FSDP_STRATEGIES:
-            strategy = fsdp_strategy(str(value))
-        elif name.startswith("xla") and is_on:
-            raise UserError(f"--fsdp_config sets {key} {value}, which steadytune does not support.")
-        elif value is not None:
-            unused.append(f"{key} {value}")
-    if set(options).isdisjoint(FSDP_STRATEGIES):
-        options.insert(0, strategy)
+            strategy = strategy or fsdp_strategy(str(value))
+            followed = strategy == fsdp_strategy(str(value))
+        else:
+            raise UserError(shortened(f"--fsdp_config sets {key} {value}, which steadytune does not support."))
+        if not followed:
+            unused.append(key)
+    options = [option for option in dict.fromkeys([strategy or "full_shard", *options]) if option != "true"]
     renamed = {} if reshards else {"full_shard": "shard_grad_op", "hybrid_shard": "hybrid_shard_zero2"}
-    values["fsdp"] = " ".join(renamed.get(option, option) for option in dict.fromkeys(options) if option != "true")
+    values["fsdp"] = " ".join(renamed.get(option, option) for option in options)
     if unused:
         notes["fsdp_config"] = f"In --fsdp_config, these have no effect: {', '.join(unused)}."
 

@@ -119,6 +119,10 @@ def test_harmless_flags_are_said_once_each():
         ("--dtype int8", "--dtype int8 is not supported"),
         ("--assistant_only_loss --train_on all", "contradicts --train_on all"),
         ("--fsdp --fsdp_config '{\"xla\": true}'", "--fsdp_config sets xla True"),
+        ("""--fsdp --fsdp_config '{"mixed_precision_policy": "bf16"}'""", "sets mixed_precision_policy bf16"),
+        ("""--fsdp --fsdp_config '{"cpu_ofload": true}'""", "sets cpu_ofload True"),
+        ("""--fsdp --fsdp_config '{"cpu_offload": "maybe"}'""", "sets cpu_offload maybe"),
+        ("""--fsdp --fsdp_config '{"sharding_strategy": "half"}'""", "sets sharding_strategy half"),
         ("--fsdp --fsdp_config nowhere.json", "Cannot read --fsdp_config"),
         ("--lora_alpha 8", "Give --use_lora or --lora_r with --lora_alpha"),
         ("--q_lora --lora_bias all", "--lora_bias cannot train under --q_lora"),
@@ -172,8 +176,13 @@ def test_no_hint_is_far_fetched(flag):
         ("--use_peft --max_length 9 --bf16 --learning_rate 1", "add: --train_on all (for chats), --lora_dropout 0.05,"),
         ("--fsdp_config '{\"cpu_offload\": true}'", "no effect without --fsdp"),
         ("--fsdp --fsdp_config '{\"fsdp_use_orig_params\": true}'", "no effect: fsdp_use_orig_params"),
-        ("""--fsdp --fsdp_config '{"cpu_ofload": true}'""", "no effect: cpu_ofload True"),
-        ("""--fsdp --fsdp_config '{"sharding_strategy": "half"}'""", "no effect: sharding_strategy half"),
+        ("""--fsdp no_shard --fsdp_config '{"sharding_strategy": 1}'""", "no effect: sharding_strategy."),
+        ("""--fsdp shard_grad_op --fsdp_config '{"reshard_after_forward": true}'""", "no effect: reshard_after"),
+        ("""--fsdp offload --fsdp_config '{"cpu_offload": false}'""", "no effect: cpu_offload."),
+        (
+            """--fsdp --fsdp_transformer_layer_cls_to_wrap A --fsdp_config '{"transformer_layer_cls_to_wrap": "B"}'""",
+            "no effect: transformer_layer_cls_to_wrap.",
+        ),
     ],
 )
 def test_a_flag_that_means_something_else_here_says_so_once(text, said):

@@ -30,8 +30,9 @@ _TRANSLATED = {
     "packing": "Nothing: examples are always packed. The batch counts examples, not packs.",
     "assistant_only_loss": "--train_on answers; with False, --train_on all.",
     "completion_only_loss": "As --assistant_only_loss. If either is True, answers are trained.",
-    "fsdp_config": "Its strategy, offload, layer classes and activation checkpointing become the matching flags. XLA "
-    "is refused, and the log names every other key as having no effect.",
+    "fsdp_config": "Its strategy, offload, layer classes and activation checkpointing become the matching flags. The "
+    "log names the keys that a flag overrules, and those that only tune FSDP1, loading or saving. Any other key is "
+    "refused, as is XLA.",
 }
 
 
