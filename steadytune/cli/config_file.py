@@ -93,6 +93,8 @@ def _yaml_as_text(node: yaml.Node | None, visited: set[yaml.Node]) -> Any:
     visited.add(node)
     if isinstance(node, yaml.SequenceNode):
         return [_yaml_as_text(item, visited) for item in node.value]
+    if any(key.tag == "tag:yaml.org,2002:merge" for key, _ in node.value):
+        raise ValueError("merge keys (<<) are not supported. Write each setting out")
     pairs = [(str(_yaml_as_text(key, visited)), _yaml_as_text(value, visited)) for key, value in node.value]
     return dict_without_duplicates(pairs)
 

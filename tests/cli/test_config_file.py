@@ -94,6 +94,8 @@ def test_the_env_section_sets_variables(from_file):
         (b"run_name: caf\xe9", "not valid YAML"),
         ("a: !!python/object/apply:print [1]", "not valid YAML"),
         ("a: &a [1, 1]\nb: [*a, *a]", "a single value only"),
+        ("a: &a {seed: 1}\n<<: *a", "merge keys"),
+        ("chat_template_kwargs:\n  <<: {enable_thinking: false}", "merge keys"),
         ("a: " + "[" * 5000, "not valid YAML"),
         ("- messages: []", "Name training data with --data_path"),
         ("", "must hold flags' names"),
@@ -107,7 +109,7 @@ def test_the_env_section_sets_variables(from_file):
         ("sample_prompts:\n- Question: why", "item of sample_prompts in .* is empty or not text"),
         ("add_tokens:\n-\n- a", "item of add_tokens in .* is empty or not text"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_bad_file_is_refused_with_its_cause(from_file, content, message):
     with pytest.raises(UserError, match=message):
