@@ -21,7 +21,7 @@ _INTENDED_FLAGS = {
     "max_samples": "max_train_samples",
     "max_tokens": "model_max_length",
     "max_new_tokens": "sample_max_new_tokens",
-    "batch_size": "per_device_train_batch_size",
+    "batch_size": "global_batch_size",
 }
 
 

@@ -112,6 +112,7 @@ def test_harmless_flags_are_said_once_each():
         ("--epochs 1", "Did you mean --num_train_epochs?"),
         ("--special_tokens x", "Did you mean --add_tokens?"),
         ("--max_samples 1", "Did you mean --max_train_samples?"),
+        ("--batch_size 128", "Did you mean --global_batch_size?"),
         ("--optim adafactor", "not 'adafactor'"),
         ("--load_in_8bit", "--load_in_8bit is not supported"),
         ("--max_steps 1.5", "--max_steps should be a valid integer, not '1.5'"),
