@@ -14,7 +14,8 @@ from ..config.run import ExportFlags, RunFlags
 from ..engines.zero.config import with_deepspeed_values
 from ..errors import UserError
 from . import same_on_every_rank
-from .flags import parse_flags
+from .flags import parse_flags, raise_problems
+from .parser import split_command_line
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Evaluate the model on the data, and print its loss, perplexity, accuracy and any predictions' counts."""
+    with same_on_every_rank():
+        raise_problems(split_command_line(args.training_flags, {}))  # A mistyped flag does not wait for torch.
+        config = _evaluation_config(args)
     from ..training.evaluate import Predictions, evaluate
 
-    with same_on_every_rank():
-        config = _evaluation_config(args)
     predictions = Predictions(Path(args.predictions), args.max_new_tokens) if args.predictions else None
     scores = evaluate(config, predictions)
     lines = {

@@ -44,7 +44,7 @@ def parse_flags(
 
     notes: dict[str, str] = {}
     in_file, typed = _field_values(file, notes), _field_values(command_line, notes)
-    _raise_problems(command_line, file)
+    raise_problems(command_line, file)
     given = _overlay(in_file, typed)
     translations.apply_fsdp_config(words, given, notes)
     translations.apply_use_peft(words, given, notes)
@@ -75,7 +75,7 @@ def parse_recipe_defaults(argv: Sequence[str]) -> tuple[dict[str, Any], list[str
         raw.problems.append(f'A recipe passes a file of flags as: launch "$@" --config {raw.config_file}')
     notes: dict[str, str] = {}
     defaults = _field_values(raw, notes)
-    _raise_problems(raw)
+    raise_problems(raw)
     for apply in (translations.apply_fsdp_config, translations.apply_use_peft, translations.apply_dtype):
         apply(dict(raw.flags), defaults, notes)
     return defaults, list(notes.values())
@@ -101,7 +101,7 @@ def _field_values(raw: RawFlags, notes: dict[str, str]) -> dict[str, Any]:
     return values
 
 
-def _raise_problems(*sources: RawFlags) -> None:
+def raise_problems(*sources: RawFlags) -> None:
     """Raise one error that lists the unknown flags and the other mistakes of all `sources`, if there are any."""
     names = {flag_name(name) for raw in sources for name in (*raw.unknown, *dict(raw.flags))}
     from_other_trainer = not names.isdisjoint(other_flags.TABLE_KEYS)  # Then a similar name is no typo.

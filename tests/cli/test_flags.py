@@ -223,6 +223,15 @@ def test_no_commands_help_needs_torch(command):
     assert done.returncode == 0 and done.stdout.startswith(f"usage: steadytune {command}"), done.stderr
 
 
+@pytest.mark.parametrize("command", ["train", "eval m", "chat m", "checkpoint verify m", "doctor"])
+def test_a_mistyped_flag_needs_no_torch(command):
+    code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('steadytune', run_name='__main__')"
+    done = subprocess.run(
+        [sys.executable, "-c", code, *command.split(), "--use_cpuu"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 2 and "--use_cpuu" in done.stderr, done.stderr
+
+
 def test_help_is_grouped_and_needs_no_torch():
     code = "import runpy, sys; sys.modules['torch'] = None; runpy.run_path('train.py', run_name='__main__')"
     text = subprocess.run(
