@@ -10,8 +10,7 @@ import yaml
 
 from ..config.declaration import checked_path, dict_without_duplicates
 from ..errors import UserError, one_line
-from .parser import KNOWN_FLAGS, RawFlags, flag_name
-from .values import FIELDS, LIST_FLAGS
+from .parser import FIELDS, KNOWN_FLAGS, LIST_FLAGS, RawFlags, flag_name
 
 _MAX_BYTES = 2**20  # Anything larger is the training data, given in the wrong place.
 

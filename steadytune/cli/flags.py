@@ -5,13 +5,13 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
 
 from ..config import EXCLUSIVE, Config
-from ..config.declaration import checked_value
+from ..config.declaration import checked_value, json_object
 from ..engines.zero.config import with_deepspeed_values
 from ..errors import UserError, shortened
-from . import other_flags, translations
+from . import other_flags
 from .config_file import read_config_file
-from .parser import RawFlags, did_you_mean, flag_name, split_command_line
-from .values import FIELDS, bool_or_none, field_value
+from .other_flags import bool_or_none
+from .parser import FIELDS, LIST_FLAGS, RawFlags, did_you_mean, field_type, flag_name, split_command_line
 
 # To give the left flag is to withdraw the right one from a file or a recipe beneath it.
 _OVERRIDES = (
@@ -25,6 +25,8 @@ _OVERRIDES = (
     ("num_train_epochs", "max_steps"),
     ("gradient_accumulation_steps", "global_batch_size"),
 )
+# Lists of names, which scripts also write with commas. Paths, tokens and prompts may hold a comma, and are not split.
+_COMMA_SEPARATED = ("report_to", "lora_", "fsdp_")  # How their flags begin.
 
 
 def parse_flags(
@@ -38,27 +40,26 @@ def parse_flags(
     command_line = split_command_line(argv, defaults)
     path = command_line.config_file
     file = RawFlags() if path is None else read_config_file(path, environment)
-    on_command_line = dict(command_line.flags)
-    file.flags = [(name, words) for name, words in file.flags if name not in on_command_line]
-    words = dict(file.flags) | on_command_line
+    file.flags = [(name, words) for name, words in file.flags if name not in command_line.texts]
+    words = file.texts | command_line.texts
 
     notes: dict[str, str] = {}
     in_file, typed = _field_values(file, notes), _field_values(command_line, notes)
     raise_problems(command_line, file)
     given = _overlay(in_file, typed)
-    translations.apply_fsdp_config(words, given, notes)
-    translations.apply_use_peft(words, given, notes)
+    other_flags.apply_fsdp_config(words, given, notes)
+    other_flags.apply_use_peft(words, given, notes)
     given = _accelerate_settings(environment, given) | given
     given = with_deepspeed_values(given, _overlay(defaults, given).get("deepspeed"))
-    translations.apply_dtype(words, given, notes)
+    other_flags.apply_dtype(words, given, notes)
     settings = _overlay(defaults, given)
     if file.lists_defaults:  # In such a file, a setting at its default was not given.
         for name in in_file.keys() - typed.keys():
             if name in settings and settings[name] == FIELDS[name].default:
                 del settings[name]
     config = Config(**settings)
-    translations.note_differences_from_trl(words, config, notes)
-    if config.global_batch_size and "gradient_accumulation_steps" in on_command_line:
+    other_flags.note_differences_from_trl(words, config, notes)
+    if config.global_batch_size and "gradient_accumulation_steps" in command_line.texts:
         notes["batch"] = "--gradient_accumulation_steps has no effect beside --global_batch_size."
     for interval, strategy in (("save_steps", "save_strategy"), ("eval_steps", "eval_strategy")):
         if interval in config.given and getattr(config, strategy) in ("no", "epoch"):
@@ -76,8 +77,8 @@ def parse_recipe_defaults(argv: Sequence[str]) -> tuple[dict[str, Any], list[str
     notes: dict[str, str] = {}
     defaults = _field_values(raw, notes)
     raise_problems(raw)
-    for apply in (translations.apply_fsdp_config, translations.apply_use_peft, translations.apply_dtype):
-        apply(dict(raw.flags), defaults, notes)
+    for apply in (other_flags.apply_fsdp_config, other_flags.apply_use_peft, other_flags.apply_dtype):
+        apply(raw.texts, defaults, notes)
     return defaults, list(notes.values())
 
 
@@ -88,12 +89,12 @@ def _field_values(raw: RawFlags, notes: dict[str, str]) -> dict[str, Any]:
     for name, words in sorted(raw.flags, key=lambda flag: flag[0] not in FIELDS):
         try:
             if name in FIELDS:
-                spec, value = FIELDS[name], field_value(name, words)
-                if isinstance(value, list):  # A flag that takes several values may be repeated.
+                spec, value = FIELDS[name], _unchecked_value(name, words)
+                if name in LIST_FLAGS:  # A flag that takes several values may be repeated.
                     value = [*values.get(spec.name, ()), *value]
                 values[spec.name] = checked_value(spec, value, name)
-            elif name in translations.NAMES:
-                translations.translate(name, dict(raw.flags), values, notes)
+            elif name in other_flags.TRANSLATED:
+                other_flags.translate(name, raw.texts, values, notes)
             elif name != "local_rank":  # It is the launcher's, and repeats LOCAL_RANK.
                 notes[name] = other_flags.note_or_refuse(name, dict(raw.flags)[name])
         except UserError as error:
@@ -101,9 +102,21 @@ def _field_values(raw: RawFlags, notes: dict[str, str]) -> dict[str, Any]:
     return values
 
 
+def _unchecked_value(name: str, words: list[str]) -> Any:
+    """Return the words after the flag `name` as a list, a dict or one text, for `checked_value` to convert."""
+    text = " ".join(words)
+    if name in LIST_FLAGS:
+        return text.replace(",", " ").split() if name.startswith(_COMMA_SEPARATED) else words
+    if name == "fsdp":  # A file may hold its options as a list.
+        return "" if bool_or_none(text) is False else text
+    if len(words) != 1:
+        raise UserError(f"--{name} takes one value, not {len(words)}.")
+    return json_object(f"--{name}", text) if field_type(FIELDS[name]) is Mapping else text
+
+
 def raise_problems(*sources: RawFlags) -> None:
     """Raise one error that lists the unknown flags and the other mistakes of all `sources`, if there are any."""
-    names = {flag_name(name) for raw in sources for name in (*raw.unknown, *dict(raw.flags))}
+    names = {flag_name(name) for raw in sources for name in (*raw.unknown, *raw.texts)}
     from_other_trainer = not names.isdisjoint(other_flags.TABLE_KEYS)  # Then a similar name is no typo.
     problems = []
     for raw in sources:
@@ -162,7 +175,7 @@ def _accelerate_settings(environment: Mapping[str, str], given: Mapping[str, Any
         }
         settings["deepspeed"] = variable("ACCELERATE_DEEPSPEED_CONFIG_FILE") or json.dumps({"zero_optimization": zero})
     if bool_or_none(variable("ACCELERATE_USE_FSDP")):
-        strategy = translations.fsdp_strategy(variable("FSDP_SHARDING_STRATEGY")) or "full_shard"
+        strategy = other_flags.fsdp_strategy(variable("FSDP_SHARDING_STRATEGY")) or "full_shard"
         if variable("FSDP_VERSION") == "2" and bool_or_none(variable("FSDP_RESHARD_AFTER_FORWARD")) is False:
             strategy = "shard_grad_op"
         settings["fsdp"] = f"{strategy} offload" if bool_or_none(variable("FSDP_OFFLOAD_PARAMS")) else strategy

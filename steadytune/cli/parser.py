@@ -5,14 +5,17 @@ import difflib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
-from typing import Any, NoReturn
+from types import UnionType
+from typing import Any, NoReturn, get_args, get_origin
 
 from ..config import Config
 from ..errors import UserError, shortened
-from . import other_flags, translations
-from .values import FIELDS, field_type
+from . import other_flags
 
-KNOWN_FLAGS = (*FIELDS, *translations.NAMES, *other_flags.NAMES)
+# Each field under its own name, and under each of its aliases.
+FIELDS = {name: spec for spec in fields(Config) for name in (spec.name, *spec.metadata["aliases"])}
+LIST_FLAGS = {name for name, spec in FIELDS.items() if isinstance(spec.default, tuple)}
+KNOWN_FLAGS = (*FIELDS, *other_flags.NAMES)
 _MIN_SIMILARITY = 0.85  # difflib's own 0.6 takes --packing for --with_tracking, and 0.8 --use_ray for --use_lora.
 # Other trainers' names whose nearest spelling here does something else.
 _INTENDED_FLAGS = {
@@ -41,6 +44,17 @@ class RawFlags:
     config_file: str | None = None  # The file that a command line names.
     read_from: str | None = None  # The file that holds these flags.
     lists_defaults: bool = False  # Whether the flags include those that nobody gave.
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """Return the words after each flag as one text. Of a repeated flag the last counts."""
+        return {name: " ".join(words) for name, words in self.flags}
+
+
+def field_type(spec: Field[Any]) -> Any:
+    """Return the field's type without `| None` and its parameters: bool, int, float, str, tuple or Mapping."""
+    kind = get_args(spec.type)[0] if isinstance(spec.type, UnionType) else spec.type
+    return get_origin(kind) or kind
 
 
 def flag_name(written: str) -> str:
@@ -74,7 +88,7 @@ def split_command_line(argv: Sequence[str], defaults: Mapping[str, Any]) -> RawF
 class _AppendFlag(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         """Append the flag, by the name that was used, and its words to `namespace.flags`."""
-        words = values if isinstance(values, list) else [values]
+        words = values if isinstance(values, list) else ["True" if values is None else values]  # A bare switch is on.
         namespace.flags.append((option_string.removeprefix("--"), words))
 
 
@@ -86,7 +100,6 @@ def _training_parser(defaults: Mapping[str, Any]) -> Parser:
         epilog="Switches stand alone or take True or False. The other flags of transformers and TRL are accepted "
         "where they change nothing or have a meaning here, and refused by name where they do not.",
         allow_abbrev=False,
-        argument_default=argparse.SUPPRESS,
         formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=44),
     )
     parser.add_argument(
@@ -99,19 +112,19 @@ def _training_parser(defaults: Mapping[str, Any]) -> Parser:
         text = help_text(spec)
         if default := shown_default(defaults.get(spec.name, spec.default)):
             text += f" Default: {default}."
-        group.add_argument(*names, action=_AppendFlag, help=text.replace("%", "%%"), **_nargs_and_metavar(spec))
-    for name in (*translations.NAMES, *other_flags.NAMES):
-        parser.add_argument(f"--{name}", action=_AppendFlag, nargs="*", help=argparse.SUPPRESS)
+        metavar = {bool: "BOOL", int: "N", float: "N", Mapping: "JSON"}.get(field_type(spec), "X")
+        text = text.replace("%", "%%")
+        group.add_argument(*names, action=_AppendFlag, nargs=_nargs(spec), metavar=metavar, help=text)
+    for name in other_flags.NAMES:
+        nargs = "?" if name in other_flags.TRANSLATED else "*"
+        parser.add_argument(f"--{name}", action=_AppendFlag, nargs=nargs, help=argparse.SUPPRESS)
     return parser
 
 
-def _nargs_and_metavar(spec: Field[Any]) -> dict[str, Any]:
-    """Return the `add_argument` options that say how many words the field's flag takes."""
-    kind = field_type(spec)
-    metavar = {bool: "BOOL", int: "N", float: "N", Mapping: "JSON"}.get(kind, "X")
-    if kind is bool or spec.name == "fsdp":  # transformers 5 made --fsdp a switch, and still takes the older options.
-        return {"nargs": "?", "const": "True", "metavar": metavar}
-    return {"nargs": "+" if kind is tuple else None, "metavar": metavar}
+def _nargs(spec: Field[Any]) -> str | None:
+    """Return how many words the field's flag takes, as argparse spells it."""
+    # transformers 5 made --fsdp a switch, and still takes the older options.
+    return "?" if spec.name == "fsdp" else {bool: "?", tuple: "+"}.get(field_type(spec))
 
 
 def help_text(spec: Field[Any]) -> str:
@@ -142,7 +155,7 @@ def _normalize_flag(word: str) -> str:
 def did_you_mean(unknown: str, prefix: str) -> str:
     """Return a sentence that suggests the flag nearest to `unknown`, or an empty text if none is close."""
     name = flag_name(unknown).lower()
-    nearest = difflib.get_close_matches(name, [*FIELDS, "config", *translations.NAMES], 1, _MIN_SIMILARITY)
+    nearest = difflib.get_close_matches(name, [*FIELDS, "config", *other_flags.TRANSLATED], 1, _MIN_SIMILARITY)
     if name in _INTENDED_FLAGS:
         nearest = [_INTENDED_FLAGS[name]]
     elif not nearest:  # A shortened name, such as --epochs, is a hint only if it is the end of one flag.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import fields
 
-from steadytune.cli import other_flags, translations
+from steadytune.cli import other_flags
 from steadytune.cli.parser import help_text, shown_default
 from steadytune.config import Config
 
@@ -45,7 +45,7 @@ def flag_reference() -> str:
         lines.append(_row(_flags([spec.name, *spec.metadata["aliases"]]), default and f"`{default}`", help_text(spec)))
 
     lines += _heading("Other scripts' flags that are translated", "Flag", "Meaning here")
-    lines += [_row(_flags([name]), _TRANSLATED[name]) for name in translations.NAMES]
+    lines += [_row(_flags([name]), _TRANSLATED[name]) for name in other_flags.TRANSLATED]
     lines += _heading("Other scripts' flags that have no effect", "Flags", "Why")
     lines += [_row(_flags(names.split()), reason) for reason, names in other_flags.HARMLESS.items()]
     lines += _heading("Other scripts' flags that are refused", "Flag", "Accepted value", "Why")
