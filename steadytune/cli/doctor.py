@@ -19,11 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Run the doctor's checks of this machine, and write their report."""
+    """Check the arguments, then this machine, and write the report."""
     if args.timeout < 1:
         raise UserError("--timeout must be at least 1.")
     folder = Path(path_to_write("--output_dir", args.output_dir))
     report = Path(path_to_write("--json", args.json))
-    from ..doctor.examine import examine
+    from ..doctor import examine
 
     examine(args.only, folder, report, args.use_cpu, args.timeout)

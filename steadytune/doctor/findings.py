@@ -10,8 +10,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import asdict, dataclass, replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -37,38 +37,6 @@ _LONGEST_DETAIL, _LONGEST_LOG = 600, 8000  # Characters.
 _SLOWER = "Runs here are right, but slower than they could be. A kernel's own row says what it needs."
 
 
-class Anonymizer:
-    """Takes host names, addresses and paths out of the report."""
-
-    def __init__(self, folders: Iterable[Path]) -> None:
-        """Hide this host and the user's `folders`, which may be relative or have spaces in their names."""
-        names = {str(each) for folder in (*folders, Path.home(), Path.cwd()) for each in (folder, folder.resolve())}
-        self._folders = sorted(names - {".", "/"}, key=len, reverse=True)
-        self._hosts: list[str] = []
-        self.add_hosts([platform.node(), os.environ.get("MASTER_ADDR", "")])
-
-    def add_hosts(self, hosts: Iterable[str]) -> None:
-        self._hosts += [host for host in dict.fromkeys(hosts) if host and host not in self._hosts]
-
-    def __call__(self, content: Any) -> Any:
-        """Return a copy of the JSON value `content`, with every string anonymized."""
-        if isinstance(content, dict):
-            return {key: self(value) for key, value in content.items()}
-        if isinstance(content, list):
-            return [self(value) for value in content]
-        return self._text(content) if isinstance(content, str) else content
-
-    def _text(self, text: str) -> str:
-        """Replace the paths, IP addresses and host names in `text` with placeholders."""
-        text = _LIBRARY_FOLDER.sub("", text)
-        for folder in self._folders:
-            text = re.sub(rf"""(?<![\w/]){re.escape(folder)}(?!\w)[^\s"',:;]*""", "<path>", text)
-        text = _ADDRESS.sub("<address>", _PATH.sub("<path>", text))
-        for number, host in enumerate(self._hosts):
-            text = re.sub(rf"(?<![\w-]){re.escape(host)}(\.[\w-]+)*(?![\w-])", f"<host {number}>", text)
-        return text
-
-
 @dataclass(frozen=True)
 class Finding:
     status: Status
@@ -81,9 +49,12 @@ class Finding:
 class Report:
     """The findings so far. The file is written at each check, so that it names the one that crashed or hung."""
 
-    def __init__(self, path: Path, world: World, about: dict[str, Any], timeout: float, anonymize: Anonymizer) -> None:
-        self.world, self._timeout = world, timeout
-        self._path, self._anonymize = path, anonymize
+    def __init__(self, path: Path, world: World, about: dict[str, Any], timeout: float, output_dir: Path) -> None:
+        self.world, self._timeout, self._path = world, timeout, path
+        # The user's folders may be relative, or have spaces in their names, which _PATH would not find.
+        names = {str(each) for folder in (output_dir, Path.home(), Path.cwd()) for each in (folder, folder.resolve())}
+        self._folders = sorted(names - {".", "/"}, key=len, reverse=True)
+        self.hosts = [platform.node(), os.environ.get("MASTER_ADDR", "")]  # To be left out of the file.
         self.content: dict[str, Any] = {
             "passed": False,
             "unfinished": None,
@@ -101,12 +72,24 @@ class Report:
         self.content |= {"unfinished": name, "unfinished_fix": fix}
         self._save()
         began = time.monotonic()
-        with self._warning_if_slow(name, fix):
+        # NCCL ends a hung process at the timeout, with no exception to catch, so the fix is printed meanwhile.
+        text = f'The check "{name}" has run for {self._timeout:g} s. If it never ends: {fix}'
+        timer = threading.Timer(self._timeout, print, [text], {"file": sys.stderr, "flush": True})
+        if self.world.is_rank_zero:
+            timer.start()
+        try:
             own = _attempt(function, fix)
+        finally:
+            timer.cancel()
         try:
             finding = _worst(self.world.all_gather(own))
-        except RuntimeError as error:
-            raise self._lost_peer_error(name, own, error, time.monotonic() - began) from None
+        except RuntimeError as error:  # Another rank has died or hung.
+            if own.status != "failed":
+                fix = "Read that rank's message. If it is only slow, raise --timeout."
+                own = Finding("failed", "another rank has stopped answering", fix, log=one_line(error))
+            self.add(name, own, time.monotonic() - began)
+            cause = own.detail.rstrip(".")
+            raise RunError(f'The ranks lost each other in the check "{name}": {cause}. {own.fix}') from None
         self.add(name, finding, time.monotonic() - began)
         return finding.status != "failed"
 
@@ -128,34 +111,30 @@ class Report:
             raise RunError(f"These checks failed: {failed}. For a bug report, attach {self._path}.", on_every_rank=True)
         logger.info("No check failed. The report is in %s.", self._path)
 
-    @contextmanager
-    def _warning_if_slow(self, name: str, fix: str) -> Iterator[None]:
-        """Print `fix` if the block outlasts the timeout. NCCL ends a hung process then, with no exception to catch."""
-        text = f'The check "{name}" has run for {self._timeout:g} s. If it never ends: {fix}'
-        timer = threading.Timer(self._timeout, print, [text], {"file": sys.stderr, "flush": True})
-        if self.world.is_rank_zero:
-            timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-
-    def _lost_peer_error(self, name: str, own: Finding, error: RuntimeError, seconds: float) -> RunError:
-        """Record that another rank has died or hung during a check, and return the error that ends the doctor."""
-        if own.status != "failed":
-            fix = "Read that rank's message. If it is only slow, raise --timeout."
-            own = Finding("failed", "another rank has stopped answering", fix, log=one_line(error))
-        self.add(name, own, seconds)
-        return RunError(f'The ranks lost each other in the check "{name}": {own.detail.rstrip(".")}. {own.fix}')
-
     def _save(self) -> None:
         """Write the anonymized report to its JSON file, on rank 0."""
         if not self.world.is_rank_zero:
             return
         try:
-            self._path.write_text(json.dumps(self._anonymize(self.content), indent=2) + "\n")
+            self._path.write_text(json.dumps(self._anonymized(self.content), indent=2) + "\n")
         except OSError as error:
             raise UserError(f"Cannot write {self._path}: {error.strerror}. Name another file with --json.") from None
+
+    def _anonymized(self, value: Any) -> Any:
+        """Return a copy of a JSON value, with placeholders for the paths, IP addresses and host names in it."""
+        if isinstance(value, dict):
+            return {key: self._anonymized(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._anonymized(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        text = _LIBRARY_FOLDER.sub("", value)
+        for folder in self._folders:
+            text = re.sub(rf"""(?<![\w/]){re.escape(folder)}(?!\w)[^\s"',:;]*""", "<path>", text)
+        text = _ADDRESS.sub("<address>", _PATH.sub("<path>", text))
+        for number, host in enumerate(dict.fromkeys(filter(None, self.hosts))):
+            text = re.sub(rf"(?<![\w-]){re.escape(host)}(\.[\w-]+)*(?![\w-])", f"<host {number}>", text)
+        return text
 
 
 def _refuse_other_file(path: Path) -> None:
@@ -170,32 +149,23 @@ def _refuse_other_file(path: Path) -> None:
 def _attempt(function: Callable[[], Finding], fix: str) -> Finding:
     """Run a check with its output captured. An exception becomes a failed finding, and a fallback a warning."""
     printed = io.StringIO()
+    fallbacks = BufferingHandler(capacity=sys.maxsize)
+    fallbacks.setLevel(logging.WARNING)
     try:
-        with redirect_stdout(printed), redirect_stderr(printed), _noting_fallbacks() as fallbacks:
+        with redirect_stdout(printed), redirect_stderr(printed), ExitStack() as stack:
+            for package in (checks, memory):  # Start-up checks and --auto_fit warn as they fall back to slow paths.
+                source = logging.getLogger(package.__name__)
+                source.addHandler(fallbacks)
+                stack.callback(source.removeHandler, fallbacks)
             finding = function()
     except Exception as error:  # A broken library or driver fails in any way.
         log = printed.getvalue() + traceback.format_exc()
         return Finding("failed", one_line(error)[:_LONGEST_DETAIL], fix, log=log[-_LONGEST_LOG:])
-    if fallbacks and finding.status == "ok":
-        messages = " ".join(dict.fromkeys(record.getMessage() for record in fallbacks))
+    if fallbacks.buffer and finding.status == "ok":
+        messages = " ".join(dict.fromkeys(record.getMessage() for record in fallbacks.buffer))
         detail = f"{finding.detail}, but: {messages[:_LONGEST_DETAIL]}"
         return replace(finding, status="warning", detail=detail, fix=_SLOWER)
     return finding
-
-
-@contextmanager
-def _noting_fallbacks() -> Iterator[list[logging.LogRecord]]:
-    """Collect the warnings that start-up checks and --auto_fit log in the block, as they fall back to slow paths."""
-    handler = BufferingHandler(capacity=sys.maxsize)
-    handler.setLevel(logging.WARNING)
-    sources = [logging.getLogger(package.__name__) for package in (checks, memory)]
-    for source in sources:
-        source.addHandler(handler)
-    try:
-        yield handler.buffer
-    finally:
-        for source in sources:
-            source.removeHandler(handler)
 
 
 def _worst(findings: list[Finding]) -> Finding:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +21,9 @@ from ..model.kernels.attention import Call, Kernel, Options
 from ..model.objective import ForwardMode, Objective
 from ..model.parameters import DTYPES
 from ..model.transform import replace_forwards
+from .engines import half_precision, tiny_model
 from .findings import Finding, Report
 from .machine import installed_version, seconds_for
-from .sample import half_precision, tiny_model
 
 # A key head for each head, then grouped heads under a sliding window.
 _CALLS = (Call(4, 4, 128, 128, Options(128**-0.5)), Call(4, 2, 64, 64, Options(64**-0.5, window=9)))
@@ -66,8 +67,8 @@ def check_kernels(report: Report) -> None:
         report.check(label, partial(_in_each, ["fp32", half], check), fix)
 
     def report_attention(name: str, kernel: Kernel, precisions: list[str], fix: str) -> None:
-        check = partial(_check_attention_kernel, kernel, device)
-        report.check(f"Attention: {name}", partial(_in_each, precisions, check), fix)
+        checks = [partial(check_kernel, kernel, call, device) for call in _CALLS]
+        report.check(f"Attention: {name}", partial(_in_each, precisions, *checks), fix)
 
     report_attention("SDPA", attention.per_segment, ["fp32", half], _TORCH_FIX)
     if device.type != "cuda" or half != "bf16":  # The GPUs that have bf16 are those that have these two kernels.
@@ -80,15 +81,9 @@ def check_kernels(report: Report) -> None:
         report.add("Attention: flash-attn", Finding("skipped", "it is not installed"))
 
 
-def _check_attention_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> None:
-    """Raise if an attention kernel differs from the reference on one of the test shapes."""
-    for call in _CALLS:
-        check_kernel(kernel, call, device, dtype)
-
-
-def _in_each(precisions: list[str], check: Callable[[torch.dtype], None]) -> Finding:
-    """Run `check` in each precision. Return an "ok" finding, or raise with the precision that failed."""
-    for precision in precisions:
+def _in_each(precisions: list[str], *checks: Callable[[torch.dtype], None]) -> Finding:
+    """Run `checks` in each precision. Return an "ok" finding, or raise with the precision that failed."""
+    for precision, check in product(precisions, checks):
         try:
             check(DTYPES[precision])
         except Disagreement as disagreement:

@@ -104,15 +104,13 @@ def check_libraries(ranks: list[dict[str, Any]]) -> Finding:
             if (other := rank["libraries"].get(name)) != version:
                 detail = f"{name} is {version or 'missing'} on rank 0, and {other or 'missing'} on rank {number}"
                 return Finding("failed", detail, "Use the same environment on every node.")
-    missing = []
     for requirement in _requirements():
         version = versions[requirement.name]
-        if version is None:
-            missing.append(requirement)
-        elif not requirement.specifier.contains(version, prereleases=True):
-            return Finding("failed", f"{requirement.name} {version} is not supported", _pip_command([requirement]))
-    if missing:
-        return Finding("warning", f"missing: {', '.join(each.name for each in missing)}", _pip_command(missing))
+        if version and not requirement.specifier.contains(version, prereleases=True):
+            return Finding("failed", f"{requirement.name} {version} is not supported", f"pip install '{requirement}'")
+    if missing := [requirement for requirement in _requirements() if versions[requirement.name] is None]:
+        fix = "pip install " + " ".join(f"'{requirement}'" for requirement in missing)
+        return Finding("warning", f"missing: {', '.join(each.name for each in missing)}", fix)
     return Finding("ok", ", ".join(f"{name} {versions[name]}" for name in _SHOWN if versions[name]))
 
 
@@ -129,10 +127,6 @@ def _requirements() -> list[Requirement]:
         return []
     requirements = [Requirement(line) for line in metadata.requires("steadytune") or []]
     return [each for each in requirements if each.marker is None or each.marker.evaluate({"extra": ""})]
-
-
-def _pip_command(requirements: list[Requirement]) -> str:
-    return "pip install " + " ".join(f"'{requirement}'" for requirement in requirements)
 
 
 def check_links(world: World) -> Finding:
@@ -186,26 +180,21 @@ def scratch(output_dir: Path, world: World) -> Iterator[Path]:
 
 def check_folder(folder: Path, world: World) -> Finding:
     """Check that every rank can see and write to `folder`, and measure the write speed and the free space."""
+    content = os.urandom(_TIMED_BYTES)  # Some file systems compress.
     with lock.claim(folder, world), world.fail_together():
+        path, began = folder / f"rank-{world.rank}", time.perf_counter()
         try:
-            rate = _measure_write_speed(folder / f"rank-{world.rank}")
+            with path.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
         except OSError as error:
             raise UserError(f"Rank {world.rank} cannot write to {folder.parent}: {error.strerror}.") from None
+        rate = len(content) / (time.perf_counter() - began)
+        path.unlink()
     slowest, free = min(world.all_gather(rate)), shutil.disk_usage(folder).free
     detail = f"every rank writes to {folder.parent.resolve()}, at {slowest / GB:.2f} GB/s; {free / GB:,.0f} GB free"
     return Finding("ok", detail, figures={"bytes_per_second": slowest, "free_bytes": free})
-
-
-def _measure_write_speed(path: Path) -> float:
-    content = os.urandom(_TIMED_BYTES)  # Some file systems compress.
-    began = time.perf_counter()
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    seconds = time.perf_counter() - began
-    path.unlink()
-    return len(content) / seconds
 
 
 def seconds_for(work: Callable[[], object], device: torch.device) -> float:

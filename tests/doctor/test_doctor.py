@@ -20,7 +20,7 @@ from steadytune import UserError
 from steadytune.checkpoint import lock
 from steadytune.cli import main
 from steadytune.distributed import world
-from steadytune.doctor import engines, kernels, machine, sample
+from steadytune.doctor import engines, kernels, machine
 from steadytune.doctor.findings import Finding
 from steadytune.engines.torch_engine import TorchEngine
 from steadytune.model.kernels import fused, linear, torch_kernels, triton_kernels
@@ -164,7 +164,7 @@ def test_a_run_that_is_right_on_a_slow_path_is_a_warning(tmp_path, monkeypatch, 
 
 def test_the_tiny_run_skips_no_update_in_fp16(tmp_path, monkeypatch, one_engine):
     """As on a T4, where an overflow at the first loss scale would be taken for a fault."""
-    monkeypatch.setattr(sample, "half_precision", lambda device: "fp16")
+    monkeypatch.setattr(engines, "half_precision", lambda device: "fp16")
     outcome = doctor(tmp_path, "--only", "engines")
     assert outcome.results["Engine: one device"] == "ok" and " in fp16" in outcome.printed, outcome.printed
 
