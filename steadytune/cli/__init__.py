@@ -114,11 +114,9 @@ def _print_run_error(error: RunError) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if launcher_rank() > 0 and error.on_every_rank:
         time.sleep(1)  # Rank 0 may not have printed yet.
-        return
-    if isinstance(error, Stopped):
-        text = str(error)
+    elif isinstance(error, Stopped):
+        print_error(str(error))
     elif launcher_rank() > 0:
-        text = f"Error on rank {launcher_rank()}: {error}"
+        print_error(f"Error on rank {launcher_rank()}: {error}")
     else:
-        text = f"Error: {error}"
-    print_error(text)
+        print_error(f"Error: {error}")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..config.declaration import checked_path, json_object
 from ..errors import UserError
+from ..report.console import quiet_libraries
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +24,9 @@ def run(args: argparse.Namespace) -> None:
     template_kwargs = json_object("--chat_template_kwargs", args.chat_template_kwargs)
     folder = Path(checked_path("The model's name", args.folder))
     base = None if args.base is None else checked_path("--base", args.base)
-    from .conversation import converse  # Here, so that --help does not wait for torch.
+    from .conversation import converse, load_generator, make_prompter  # Here, so that --help does not wait for torch.
 
-    converse(folder, base, args.system, template_kwargs, args.max_new_tokens, args.trust_remote_code)
+    with quiet_libraries():
+        generator = load_generator(folder, base, args.trust_remote_code)
+        prompter = make_prompter(generator.tokenizer, folder, args.system, template_kwargs)
+        converse(generator, prompter, args.max_new_tokens)

@@ -45,7 +45,13 @@ def run(args: argparse.Namespace) -> int | None:
         folder, manifest = open_checkpoint(folder, verified=True)
         logger.info("%s is whole: its %d files match their checksums.", folder, len(manifest.files))
     else:
-        _export(folder, args)
+        from ..export.from_checkpoint import export_checkpoint
+
+        target = None if args.target is None else Path(path_to_write("The target", args.target))
+        base = None if args.base is None else checked_path("--base", args.base)
+        check = not args.skip_check
+        with quiet_libraries():
+            export_checkpoint(folder, target, base, args.adapter, args.trust_remote_code, check, args.export_dtype)
     return None
 
 
@@ -82,14 +88,3 @@ def _inspect(folder: Path) -> None:
         lines["Loss scale"] = f"{manifest.loss_scale['scale']:g}"
     lines["Size"] = f"{sum(file['bytes'] for file in manifest.files.values()):,} bytes in {len(manifest.files)} files"
     logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items()))
-
-
-def _export(folder: Path, args: argparse.Namespace) -> None:
-    """Write a checkpoint as a model or an adapter that transformers loads."""
-    from ..export.from_checkpoint import export_checkpoint
-
-    target = None if args.target is None else Path(path_to_write("The target", args.target))
-    base = None if args.base is None else checked_path("--base", args.base)
-    check = not args.skip_check
-    with quiet_libraries():
-        export_checkpoint(folder, target, base, args.adapter, args.trust_remote_code, check, args.export_dtype)

@@ -26,45 +26,36 @@ from ..model.lora.four_bit import quantize, quantize_experts, require_bitsandbyt
 from ..model.model_identity import model_identity
 from ..model.objective import ForwardMode
 from ..model.transform import replace_forwards
-from ..report.console import printable, quiet_libraries
+from ..report.console import printable
 from ..resume.given_adapter import check_adapter_base, trained_flags
 from ..standalone.resize import resize_embeddings
 
 
-def converse(
-    folder: Path,
-    base_name: str | None,
-    system: str | None,
-    template_kwargs: Mapping[str, Any],
-    max_new_tokens: int,
-    trust_remote_code: bool,
-) -> None:
-    """Load the model, and print its greedy answer to each line of standard input, given the chat so far."""
-    if folder.exists() and not holds_model(folder):
-        raise UserError(f"{folder} holds no model. For a checkpoint, run `steadytune checkpoint export` first.")
-    if base_name and not (folder / ADAPTER_CONFIG).exists():
-        raise UserError(f"--base is for an adapter's folder, and {folder} has no {ADAPTER_CONFIG}.")
-    with quiet_libraries():
-        generator = _load(folder, base_name, trust_remote_code)
-        prompter = _make_prompter(generator.tokenizer, RunState.of_model(folder), system, template_kwargs)
-        turns: list[dict[str, str]] = []
-        if sys.stdin.isatty():
-            print("Type /reset to start a new conversation, and Ctrl-D to leave.")
-        while (line := _read_user_line()) is not None:
-            if line == "/reset":
-                turns = []
-            elif line:
-                turns.append({"role": "user", "content": line})
-                ids = prompter.encode(turns)
-                limit = generator.new_token_limit(ids, max_new_tokens)
-                (generated,) = generator.generate([ids], limit, generator.model.device).tolist()
-                answer = generator.decode_answer(generated).text
-                turns.append(_assistant_message(answer, generator.tokenizer))
-                print(printable(answer), flush=True)
+def converse(generator: Generator, prompter: Prompter, max_new_tokens: int) -> None:
+    """Print the model's greedy answer to each line of standard input, given the chat so far."""
+    turns: list[dict[str, str]] = []
+    if sys.stdin.isatty():
+        print("Type /reset to start a new conversation, and Ctrl-D to leave.")
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "").strip()
+        except EOFError:
+            return
+        if line == "/reset":
+            turns = []
+        elif line:
+            turns.append({"role": "user", "content": line})
+            ids = prompter.encode(turns)
+            limit = generator.new_token_limit(ids, max_new_tokens)
+            (generated,) = generator.generate([ids], limit, generator.model.device).tolist()
+            answer = generator.decode_answer(generated).text
+            turns.append(_assistant_message(answer, generator.tokenizer))
+            print(printable(answer), flush=True)
 
 
-def _make_prompter(tokenizer: Any, state: RunState | None, system: str | None, kwargs: Mapping[str, Any]) -> Prompter:
+def make_prompter(tokenizer: Any, folder: Path, system: str | None, kwargs: Mapping[str, Any]) -> Prompter:
     """Return a `Prompter` with this system prompt and these template arguments, or else those of training."""
+    state = RunState.of_model(folder)
     if state is None:
         return Prompter(tokenizer, False, system, kwargs)
     system = state.system_prompt if system is None else system
@@ -84,16 +75,12 @@ def _assistant_message(answer: str, tokenizer: Any) -> dict[str, str]:
     return message
 
 
-def _read_user_line() -> str | None:
-    """Return the next line of standard input, or None at its end."""
-    try:
-        return input("> " if sys.stdin.isatty() else "").strip()
-    except EOFError:
-        return None
-
-
-def _load(folder: Path, base_name: str | None, trust_remote_code: bool) -> Generator:
+def load_generator(folder: Path, base_name: str | None, trust_remote_code: bool) -> Generator:
     """Load the tokenizer and the model or adapter in `folder`, on the GPU if there is one, ready to generate."""
+    if folder.exists() and not holds_model(folder):
+        raise UserError(f"{folder} holds no model. For a checkpoint, run `steadytune checkpoint export` first.")
+    if base_name and not (folder / ADAPTER_CONFIG).exists():
+        raise UserError(f"--base is for an adapter's folder, and {folder} has no {ADAPTER_CONFIG}.")
     try:
         tokenizer = read_tokenizer(str(folder), trust_remote_code)
         if (folder / ADAPTER_CONFIG).exists():

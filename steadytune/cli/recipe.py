@@ -35,12 +35,6 @@ class _Job(NamedTuple):
     notes: list[str]
 
 
-def main(argv: Sequence[str]) -> int:
-    """Start the ranks if `argv` begins with `start`, else train as one of them. Return the exit status."""
-    role, *words = argv
-    return exit_status(lambda: _launch(words) if role == "start" else _train(words))
-
-
 def read_job(words: Sequence[str], environment: MutableMapping[str, str], ranks: int) -> _Job:
     """Split `words` into the recipe's defaults and the caller's flags, and choose the gradient accumulation.
 
@@ -102,7 +96,10 @@ def _launch(words: Sequence[str]) -> int:
     if max_nodes == 1:
         options += ["--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"]
     else:
-        endpoint = _rendezvous_endpoint(os.environ)
+        endpoint = os.environ.get("RDZV_ENDPOINT", "")
+        match = re.fullmatch(r"([\w.-]+|\[[\w:.]+\])(?::([0-9]{1,5}))?", endpoint)  # IPv6 goes in brackets.
+        if not match or int(match[2] or 0) >= 2**16:
+            raise UserError("With several nodes, set RDZV_ENDPOINT to HOST:PORT of the first, the same on every node.")
         name = os.environ.get("RDZV_ID") or job.output_dir or "steadytune"
         options += ["--nnodes", f"{min_nodes}:{max_nodes}", "--rdzv_endpoint", endpoint, "--rdzv_id", name]
 
@@ -129,15 +126,6 @@ def _node_range(environment: Mapping[str, str]) -> tuple[int, int]:
         if 1 <= least <= most:
             return least, most
     raise UserError(f"NNODES must be a number of nodes, or a range such as 2:4, not {text!r}.")
-
-
-def _rendezvous_endpoint(environment: Mapping[str, str]) -> str:
-    """Return RDZV_ENDPOINT, and raise unless it is HOST or HOST:PORT."""
-    text = environment.get("RDZV_ENDPOINT", "")
-    match = re.fullmatch(r"([\w.-]+|\[[\w:.]+\])(?::([0-9]{1,5}))?", text)  # A name or an address, IPv6 in brackets.
-    if not match or int(match[2] or 0) >= 2**16:
-        raise UserError("With more than one node, set RDZV_ENDPOINT to HOST:PORT of the first, the same on every node.")
-    return text
 
 
 def _env_int(environment: Mapping[str, str], name: str, default: int, least: int = 1) -> int:
@@ -208,4 +196,5 @@ def _patch_torchrun(grace: int, final_statuses: Collection[int]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    role = _launch if sys.argv[1] == "start" else _train
+    sys.exit(exit_status(lambda: role(sys.argv[2:])))
