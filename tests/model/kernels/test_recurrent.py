@@ -18,7 +18,7 @@ from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_
 from transformers.models.falcon_h1 import modeling_falcon_h1
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from steadytune.cli.conversation import _load, converse
+from steadytune.cli.conversation import converse, load_generator, make_prompter
 from steadytune.data.batching.pack import make_pack
 from steadytune.distributed.world import World
 from steadytune.model.checks import fusion as checks
@@ -177,9 +177,10 @@ def test_chat_on_a_gpu_reaches_no_library(model, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.nn.Module, "cuda", lambda module: module)
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
-    converse(tmp_path, None, None, {}, 3, False)
+    generator = load_generator(tmp_path, None, False)
+    converse(generator, make_prompter(generator.tokenizer, tmp_path, None, {}), 3)
     assert capsys.readouterr().out.endswith("\n")
-    assert not _load(tmp_path, None, False).model.use_kernels
+    assert not generator.model.use_kernels
 
 
 @pytest.mark.parametrize("base", ["bf16", "fp32", "4-bit"])
