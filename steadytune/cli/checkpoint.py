@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int | None:
-    """Run the chosen action: inspect, verify, export or reshard."""
+    """Inspect, verify, export or reshard a checkpoint."""
     if args.action == "reshard":
         from ..standalone import reshard
 

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from ..config import Config
 from ..config.declaration import path_to_write
-from ..config.optimization import OptimizationFlags
-from ..config.run import ExportFlags, RunFlags
+from ..config.run import ExportFlags, OptimizationFlags, RunFlags
 from ..engines.zero.config import with_deepspeed_values
 from ..errors import UserError
 from . import same_on_every_rank

@@ -8,8 +8,7 @@ from .data import DataFlags
 from .declaration import GivenSettings, checked_value
 from .hardware import HardwareFlags
 from .model import LoraFlags, ModelFlags
-from .optimization import OptimizationFlags
-from .run import ExportFlags, RunFlags
+from .run import ExportFlags, OptimizationFlags, RunFlags
 
 # Two ways to say one thing, of which a run takes one.
 EXCLUSIVE = (

@@ -56,7 +56,6 @@ def converted(name: str, kind: Any, value: Any) -> Any:
 
 @cache
 def _type_adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
-    """Return pydantic's validator for the type `kind`."""
     return pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(coerce_numbers_to_str=True))
 
 

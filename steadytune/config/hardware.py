@@ -50,7 +50,6 @@ class HardwareFlags:
 
     @property
     def precision(self) -> Precision:
-        """Return the compute precision: bf16, fp16 or fp32."""
         if self.bf16:
             return "bf16"
         return "fp16" if self.fp16 else "fp32"

@@ -60,7 +60,6 @@ class LoraFlags:
 
     @property
     def quantizes_experts(self) -> bool:
-        """Return whether stacked experts are quantized to 4 bits, as under --q_lora by default."""
         return bool(self.q_lora) and self.quantize_moe_experts is not False
 
     def _check_lora(self, asks_for: Callable[[str], bool]) -> None:

@@ -38,7 +38,6 @@ def mask_secrets(text: str) -> str:
 
 
 def _without_secrets(section: dict[str, Any]) -> dict[str, Any]:
-    """Return `section` without the keys whose names mark them as secret."""
     return {name: value for name, value in section.items() if not re.fullmatch(_SECRET_NAME, name, re.IGNORECASE)}
 
 

@@ -131,7 +131,6 @@ def flush_or_discard_output() -> None:
 
 
 def use_colour() -> bool:
-    """Return whether output may be coloured: on a terminal, unless NO_COLOR is set."""
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
 
 

@@ -44,5 +44,4 @@ def _moving_average(values: list[float]) -> np.ndarray:
 
 
 def write_plot(state: RunState, folder: Path) -> None:
-    """Save the plot of the losses as loss.png in `folder`."""
     loss_figure(state).savefig(folder / "loss.png", dpi=110)

@@ -25,13 +25,10 @@ class Progress:
         self._total = total
         self._recent: deque[tuple[float, int]] = deque(maxlen=20)
         self._printed = -_MAX_SILENCE
-        shown = bar and sys.stdout.isatty()
-        bar_format = "{percentage:3.0f}%|{bar}| {desc}"
-        self._bar = (
-            tqdm(total=total, initial=step, file=sys.stdout, bar_format=bar_format, dynamic_ncols=True)
-            if shown
-            else None
-        )
+        self._bar = None
+        if bar and sys.stdout.isatty():
+            bar_format = "{percentage:3.0f}%|{bar}| {desc}"
+            self._bar = tqdm(total=total, initial=step, file=sys.stdout, bar_format=bar_format, dynamic_ncols=True)
 
     def advance(self, step: int, loss: float, learning_rate: float, tokens: int, seconds: float, logged: bool) -> None:
         """Show one more step with its loss, speed and time left: on the bar, and as a line if `logged` or overdue."""
@@ -48,7 +45,6 @@ class Progress:
             self._printed = time.monotonic()
 
     def close(self) -> None:
-        """Close the progress bar, if there is one."""
         if self._bar is not None:
             self._bar.close()
 
