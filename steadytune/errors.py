@@ -1,5 +1,8 @@
 """The ways in which a run ends early without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class RunError(Exception):
     """The run cannot go on, and the message says all there is to say: a full disk, a loss that is not finite."""
@@ -29,6 +32,16 @@ class Stopped(RunError):
     def __init__(self, message: str, exit_status: int = 143) -> None:
         super().__init__(message, on_every_rank=True)
         self.exit_status = exit_status
+
+
+@contextmanager
+def same_on_every_rank() -> Iterator[None]:
+    """Mark a `UserError` from the block as raised on every rank, so that only rank 0 prints it."""
+    try:
+        yield
+    except UserError as error:
+        error.on_every_rank = True
+        raise
 
 
 def one_line(error: BaseException) -> str:

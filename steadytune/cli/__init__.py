@@ -1,32 +1,20 @@
-"""The command line: the table of commands, and the turning of errors into messages and exit statuses."""
+"""The command line: its entry points, and the turning of errors into messages and exit statuses."""
 
 import logging
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from importlib import import_module
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import __version__
 from ..config.public import MASK, mask_secrets
-from ..errors import RunError, Stopped, UserError
+from ..errors import RunError, Stopped, same_on_every_rank
 from ..report.console import console, flush_or_discard_output, print_error
+from .commands import parse_command
 from .flags import parse_flags
-from .parser import Parser
 
 logger = logging.getLogger(__name__)
-
-# Each has a module of its name, with `add_arguments(parser)` and `run(args)`, that imports torch only inside `run`.
-# `train` is not in the table, because train.py runs it too, with no command's name before the flags.
-COMMANDS = {
-    "eval": "measure a model's loss on a file",
-    "chat": "talk to a trained model in the terminal",
-    "checkpoint": "inspect, verify, export or reshard a checkpoint",
-    "doctor": "check this machine, its libraries and each engine",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,31 +47,10 @@ def train_command(argv: Sequence[str], **defaults: Any) -> int:
 
 
 def _run_other_command(words: Sequence[str]) -> int | None:
-    """Parse `words` and run the command of `COMMANDS` that they begin with."""
-    parser = Parser(prog="steadytune", description="Supervised fine-tuning with one loss curve on any hardware.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    commands.add_parser("train", help="fine-tune a model, or resume a run")
-    modules = {name: import_module(f".{name}", __package__) for name in COMMANDS}
-    for name, summary in COMMANDS.items():
-        modules[name].add_arguments(commands.add_parser(name, help=summary, description=summary))
     with same_on_every_rank():
-        args, other_words = parser.parse_known_args(words)
-        if other_words and args.command != "eval":
-            parser.error(f"unrecognized arguments: {' '.join(other_words)}")
-        args.training_flags = other_words
+        args = parse_command(words)
     with console(is_rank_zero=launcher_rank() == 0):
-        return modules[args.command].run(args)
-
-
-@contextmanager
-def same_on_every_rank() -> Iterator[None]:
-    """Mark a `UserError` from the block as raised on every rank, so that only rank 0 prints it."""
-    try:
-        yield
-    except UserError as error:
-        error.on_every_rank = True
-        raise
+        return args.run(args)
 
 
 def launcher_rank() -> int:

@@ -11,7 +11,8 @@ import torch
 from transformers import TrainingArguments, get_scheduler
 
 from steadytune import Config, UserError
-from steadytune.cli import COMMANDS, exit_status, main
+from steadytune.cli import exit_status, main
+from steadytune.cli.commands import COMMANDS
 from steadytune.cli.parser import KNOWN_FLAGS
 from steadytune.engines.layout import choose_layout
 from steadytune.schedule import new_plan
