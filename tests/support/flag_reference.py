@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import fields
 
-from steadytune.cli import other_flags, translations
+from steadytune.cli import other_flags
 from steadytune.cli.parser import help_text, shown_default
 from steadytune.config import Config
 
@@ -30,8 +30,9 @@ _TRANSLATED = {
     "packing": "Nothing: examples are always packed. The batch counts examples, not packs.",
     "assistant_only_loss": "--train_on answers; with False, --train_on all.",
     "completion_only_loss": "As --assistant_only_loss. If either is True, answers are trained.",
-    "fsdp_config": "Its strategy, offload, layer classes and activation checkpointing become the matching flags. XLA "
-    "is refused, and the log names every other key as having no effect.",
+    "fsdp_config": "Its strategy, offload, layer classes and activation checkpointing become the matching flags. The "
+    "log names the keys that a flag overrules, and those that only tune FSDP1, loading or saving. Any other key is "
+    "refused, as is XLA.",
 }
 
 
@@ -44,7 +45,7 @@ def flag_reference() -> str:
         lines.append(_row(_flags([spec.name, *spec.metadata["aliases"]]), default and f"`{default}`", help_text(spec)))
 
     lines += _heading("Other scripts' flags that are translated", "Flag", "Meaning here")
-    lines += [_row(_flags([name]), _TRANSLATED[name]) for name in translations.NAMES]
+    lines += [_row(_flags([name]), _TRANSLATED[name]) for name in other_flags.TRANSLATED]
     lines += _heading("Other scripts' flags that have no effect", "Flags", "Why")
     lines += [_row(_flags(names.split()), reason) for reason, names in other_flags.HARMLESS.items()]
     lines += _heading("Other scripts' flags that are refused", "Flag", "Accepted value", "Why")
