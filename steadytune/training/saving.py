@@ -18,9 +18,8 @@ import torch
 
 from ..checkpoint import files
 from ..checkpoint.destination import Destination
-from ..checkpoint.format import read_manifest
+from ..checkpoint.format import SavedState, load_state, owned_state, read_manifest
 from ..checkpoint.run_state import RunState
-from ..checkpoint.format import SavedState, load_state, owned_state
 from ..checkpoint.store import Snapshot, write_checkpoint
 from ..config import Config
 from ..data.prepare import Prepared
