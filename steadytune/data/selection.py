@@ -1,6 +1,6 @@
 """Chooses which examples a run uses, and how often. The choice depends on the data and the seed alone.
 
-A selection is one array of example indices for each --data_path. `units` are those of `Examples.units`.
+A selection is one array of example indices for each --data_path. `units` are those of `Examples.unit_numbers`.
 """
 
 from collections.abc import Sequence

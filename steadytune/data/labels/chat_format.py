@@ -15,7 +15,6 @@ from ..read.tools import Message, with_call_ids, with_text_arguments
 from .templates import Template
 
 Tools = list[dict[str, Any]]
-# Reasoning tags are written by the data as well as by templates, and sentinel no turn.
 _TAG = re.compile(r"<[^<>\s]+>")
 # Arguments of `apply_chat_template` that say what is rendered, and so are not the data's to give.
 RESERVED_VARIABLES = {
@@ -83,7 +82,7 @@ class ChatFormat:
     tags: a pattern for those, and for any other text in angle brackets.
     emitted: the added tokens that the template writes.
     format_calls: converts messages' tool calls to the form that the template takes.
-    markers: the added tokens that delimit turns.
+    markers: the added tokens that delimit turns. Reasoning tags do not, and the data writes them too.
     stop_tokens: the added tokens that end an answer.
     end_tags: the tags that end an answer or a tool call, whether or not they are tokens.
     header: what stands between a user's text and the answer to it.

@@ -12,12 +12,13 @@ from ..examples import Encoded
 from ..read.names import columns_flag
 from ..read.records import BadRow, Document, UnclearRow, quoted
 from ..read.shapes import Content, Conversation
+from ..read.thoughts import REASONING_TAGS
 from ..read.tokens import Tokens
 from ..read.tools import Message
 from ..read.turns import is_answer
 from ..summary import Summary, add_counts
 from .answers import AnswerFinder, Chat, Rendered
-from .chat_format import REASONING_TAGS, ChatFormat, Span
+from .chat_format import ChatFormat, Span
 from .other_fields import OtherFields, Passed
 from .reasoning import has_reasoning
 from .templates import Template, bos_text

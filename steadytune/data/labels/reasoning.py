@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..read.records import BadRow
-from ..read.thoughts import InlineThought, split_thought
+from ..read.thoughts import REASONING_TAGS, InlineThought, split_thought
 from ..read.tools import Message
-from .chat_format import REASONING_TAGS, ChatFormat, any_of, sentinel
+from .chat_format import ChatFormat, any_of, sentinel
 
 _FIELDS = ("reasoning_content", "thinking", "reasoning")  # Under which templates look for a message's reasoning.
 _VARIABLE = re.compile(r"\b\w*(?:think|reason)\w*\b")
