@@ -18,7 +18,7 @@ from typing import Any
 import pyarrow as pa
 
 from ..errors import RunError
-from .examples import SCHEMA, Encoded, SourceText, to_record_batch
+from .examples import SCHEMA, Encoded, to_record_batch
 from .labels.encode import Encoder
 from .labels.token_labels import TooLongError
 from .read.names import ReadOptions, RowNotes
@@ -43,7 +43,7 @@ def encode_to_file(
 ) -> Summary:
     """Tokenize every row of `sources` into the Arrow file `path`, and return the summary of what was read."""
     total, reported = Summary(), time.monotonic()
-    chunks = _chunks((number, record) for number, source in enumerate(sources) for record in source.records(options))
+    chunks = _chunks(_records(sources, options))
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, SCHEMA) as writer:
         for batch, summary in map_in_order(partial(_encode_chunk, options, encoder), chunks, workers):
             if len(batch):
@@ -56,19 +56,9 @@ def encode_to_file(
     return total
 
 
-def source_texts(sources: Sequence[Source], options: ReadOptions, encoder: Encoder) -> Iterator[tuple[int, SourceText]]:
-    """Tokenize the rows again, and yield each one's number and the text of its last example, if it has a text."""
-    summary = Summary()
-    records = (record for source in sources for record in source.records(options))
-    row = 0
-    for record in records:
-        try:
-            examples = _encode_row(record, options, encoder, summary)
-        except BadRow:
-            examples = []
-        if examples and examples[-1].source:
-            yield row, examples[-1].source
-        row += examples is not None  # As in `_encode_chunk`.
+def _records(sources: Sequence[Source], options: ReadOptions) -> Iterator[tuple[int, Record]]:
+    """Yield each row of the sources, with the number of its source."""
+    return ((number, record) for number, source in enumerate(sources) for record in source.records(options))
 
 
 def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[_Chunk]:
@@ -86,28 +76,28 @@ def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[_Chunk]:
 
 
 def _encode_chunk(options: ReadOptions, encoder: Encoder, records: _Chunk) -> tuple[pa.RecordBatch, Summary]:
-    """Return the examples of `records` as an Arrow batch, and their summary, which lists the bad rows.
-
-    Rows are numbered from the start of the chunk. Blank ones get no number, and bad ones keep theirs.
-    """
+    """Return the examples of `records` as an Arrow batch whose rows count from 0, and their summary."""
     summary = Summary()
-    rows: list[int] = []
-    examples: list[Encoded] = []
+    rows = _encode_rows(records, options, encoder, summary)
+    return to_record_batch((row, example) for row, examples in rows for example in examples), summary
+
+
+def _encode_rows(
+    records: Iterable[tuple[int, Record]], options: ReadOptions, encoder: Encoder, summary: Summary
+) -> Iterator[tuple[int, list[Encoded]]]:
+    """Yield each row's number and examples, and fill in `summary`. Bad rows are numbered too, but not blank ones."""
     for source, record in records:
         try:
-            encoded = _encode_row(record, options, encoder, summary)
+            examples = _encode_row(record, options, encoder, summary)
         except BadRow as error:
             summary.note_bad_row(source, record.place, error)
             summary.counts["too_long"] += isinstance(error, TooLongError)
-            encoded = []
-        if encoded is None:
-            continue
-        examples += encoded
-        rows += [summary.counts["rows"]] * len(encoded)
-        summary.counts["rows"] += 1
-        summary.rows_by_source[str(source)] += 1
-    summary.counts["examples"] = len(examples)
-    return to_record_batch(rows, examples), summary
+            examples = []
+        if examples is not None:
+            yield summary.counts["rows"], examples
+            summary.counts["rows"] += 1
+            summary.counts["examples"] += len(examples)
+            summary.rows_by_source[str(source)] += 1
 
 
 def _encode_row(record: Record, options: ReadOptions, encoder: Encoder, summary: Summary) -> list[Encoded] | None:

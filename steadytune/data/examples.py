@@ -5,7 +5,7 @@ its tokens in "input_ids" and "labels". Its "prefix" lists the blocks of tokens 
 where each begins among the "input_ids" of the same record batch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, takewhile
@@ -79,11 +79,11 @@ class Encoded(NamedTuple):
         return self._replace(ids=ids[count * _BLOCK_TOKENS :].copy(), prefix=prefix)
 
 
-def to_record_batch(rows: Sequence[int], examples: Sequence[Encoded]) -> pa.RecordBatch:
-    """Return `examples`, which come from the data's `rows`, as a batch of `SCHEMA` that has each prefix block once."""
+def to_record_batch(examples: Iterable[tuple[int, Encoded]]) -> pa.RecordBatch:
+    """Return examples, each with its row's number, as a batch of `SCHEMA` that has each prefix block once."""
     records, stored_tokens = [], 0
     block_starts: dict[bytes, int] = {}
-    for row, example in zip(rows, examples, strict=True):
+    for row, example in examples:
         prefix_ids = np.frombuffer(b"".join(example.prefix), np.int32)
         ids = np.concatenate([prefix_ids, np.asarray(example.ids, np.int32)])
         labels = np.full_like(ids, IGNORE_INDEX)
@@ -161,6 +161,10 @@ class Examples:
     def _column(self, name: str) -> np.ndarray:
         """Return a copy of a column of the file, with a value for each kept example."""
         return np.concatenate([batch[name] for batch in self._batches])[self._keep]
+
+    def select(self, selection: Sequence[np.ndarray]) -> "Examples":
+        """Return the file's examples at these arrays of indices, in file order."""
+        return Examples(self._path, np.sort(np.concatenate(selection)))
 
     def unit_numbers(self) -> np.ndarray:
         """Return a number for each example, equal for those that a split must keep together: a row's, or one piece."""

@@ -131,7 +131,7 @@ def prepare(
     chosen, evaluation, eval_summary = data.everything, None, None
     if eval_groups:
         eval_data = loader.load(eval_groups, "evaluation")
-        evaluation = eval_data.select(first_examples(eval_data.everything, config.max_eval_samples))
+        evaluation = eval_data.examples.select(first_examples(eval_data.everything, config.max_eval_samples))
         eval_summary = eval_data.summary
     elif fraction := config.eval_fraction or config.validation_split_percentage / 100:
         # Before weighting, so that no copy of a held-out row is trained on.
@@ -141,7 +141,7 @@ def prepare(
             logger.info(
                 "Evaluation leaves out %s that training rows have too.", pluralize(left_out, "held-out example")
             )
-        evaluation = data.select(first_examples(held, config.max_eval_samples))
+        evaluation = data.examples.select(first_examples(held, config.max_eval_samples))
     if config.data_weights:
         chosen = weighted(chosen, data.examples.unit_numbers(), config.data_weights, config.order_seed)
         if not any(map(len, chosen)):
@@ -161,7 +161,7 @@ def prepare(
     names_a_template = config.template != "auto" or bool(tokenizer.chat_template)
     templated = summary.templated or (summary.counts["tokens"] > 0 and names_a_template)
     template_tokens = list(chat.emitted) if summary.templated else [tokenizer.eos_token]
-    train = data.select(chosen)
+    train = data.examples.select(chosen)
     longest = max(int(examples.lengths.max()) for examples in (train, evaluation) if examples)
     return Prepared(
         purpose=purpose,

@@ -12,7 +12,7 @@ from ..config import Config
 from ..errors import RefusedData, UserError
 from ..hashing import hash_json, hash_of_package
 from .cache import cache_root, cached
-from .encode_files import encode_to_file, source_texts
+from .encode_files import _encode_rows, _records, encode_to_file
 from .examples import Examples, SourceText
 from .labels.encode import Encoder, Labelling
 from .labels.templates import Template
@@ -26,15 +26,10 @@ logger = logging.getLogger(__name__)
 
 
 class Tokenized(NamedTuple):
-    path: Path
     summary: Summary
     examples: Examples
     everything: Selection  # One array for each group.
     source_digests: list[str]
-
-    def select(self, selection: Selection) -> Examples:
-        """Return the selected examples, in file order."""
-        return Examples(self.path, np.sort(np.concatenate(selection)))
 
 
 @dataclass(frozen=True)
@@ -61,12 +56,15 @@ class Loader:
             refusal.training_sources = digests if purpose == "training" else None
             raise refusal from None
         examples = Examples(path)
-        return Tokenized(path, summary, examples, _indices_by_group(examples, groups, summary), digests)
+        return Tokenized(summary, examples, _indices_by_group(examples, groups, summary), digests)
 
     def source_texts(self, groups: Sequence[Group]) -> Iterator[tuple[int, SourceText]]:
         """Tokenize the rows again, and yield each one's number and the text of its last example, if it has a text."""
         sources = [source for group in groups for source in group.sources]
-        return source_texts(sources, self.options, Encoder(self.tokenizer, self.labelling, keeps_text=True))
+        encoder = Encoder(self.tokenizer, self.labelling, keeps_text=True)
+        for row, examples in _encode_rows(_records(sources, self.options), self.options, encoder, Summary()):
+            if examples and examples[-1].source:
+                yield row, examples[-1].source
 
     def with_template(self, template: Template) -> "Loader":
         """Return a loader that uses this template for every kind of row."""
@@ -107,7 +105,7 @@ def _indices_by_group(examples: Examples, groups: Sequence[Group], summary: Summ
 
 def _check_rows(summary: Summary, sources: Sequence[Source], what: str, labelling: Labelling, skip_bad: bool) -> None:
     """Raise `UserError` for unclear rows, bad rows that are not skipped, or nothing to learn. Warn of what is lost."""
-    counts = summary.counts
+    counts, limit = summary.counts, labelling.max_length
     if not counts["rows"]:
         more = ", ..." if len(sources) > 3 else ""
         raise UserError(f"The {what} ({', '.join(source.name for source in sources[:3])}{more}) has no rows.")
@@ -126,10 +124,8 @@ def _check_rows(summary: Summary, sources: Sequence[Source], what: str, labellin
                 f"{pluralize(counts['too_long'], 'row')}. --model_max_length {labelling.context} cuts rows to it, "
                 "and a larger value turns on RoPE scaling."
             )
-        if bad == counts["rows"] and not counts["too_long"]:
-            raise UserError(report)
         if bad == counts["rows"]:
-            raise UserError(f"{report}\n--skip_bad_rows would drop them and leave no row.")
+            raise UserError(report)
         if not skip_bad:
             raise UserError(f"{report}\nFix them, or drop them with --skip_bad_rows.")
         logger.warning("%s\nThey are skipped.", report)
@@ -137,22 +133,17 @@ def _check_rows(summary: Summary, sources: Sequence[Source], what: str, labellin
         raise UserError(f"Every usable row of the {what} is rejected, or has only masked answers.")
     if not counts["examples"]:
         raise UserError(
-            f"No row of the {what} has an answer within its first {labelling.max_length:,} tokens, so there is nothing "
-            "to learn. Raise --model_max_length (--max_seq_length)."
+            f"No row of the {what} has an answer within its first {limit:,} tokens, so there is nothing to learn. "
+            "Raise --model_max_length (--max_seq_length)."
         )
     if counts["tokens_lost"]:
-        _warn_of_truncation(summary, what, labelling)
+        remedy = "An answer that is cut has no end token. A new run cuts only if given --model_max_length."
+        if counts["text"] and not labelling.block_size:
+            remedy = f"Cut plain text into pieces with --block_size {limit}, or raise --model_max_length."
+        rows = pluralize(counts["truncated"] + counts["nothing_to_learn"], "row")
+        logger.warning(f"The {what} loses {summary.lost_tokens}, in {rows}, to the max length of {limit:,}. {remedy}")
 
 
 def pluralize(number: int, noun: str) -> str:
     """Return the number with its noun, as in "1 row" and "2,000 rows"."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-def _warn_of_truncation(summary: Summary, what: str, labelling: Labelling) -> None:
-    counts, limit = summary.counts, labelling.max_length
-    remedy = "An answer that is cut has no end token. A new run cuts only if given --model_max_length."
-    if counts["text"] and not labelling.block_size:
-        remedy = f"Cut plain text into pieces with --block_size {limit}, or raise --model_max_length."
-    rows = pluralize(counts["truncated"] + counts["nothing_to_learn"], "row")
-    logger.warning(f"The {what} loses {summary.lost_tokens}, in {rows}, to the max length of {limit:,}. {remedy}")
