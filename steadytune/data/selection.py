@@ -16,14 +16,6 @@ from .read.tokens import IGNORE_INDEX
 Selection = list[np.ndarray]
 
 
-class Overlap(NamedTuple):
-    """How many evaluation rows there are, and how many of them have all or only some of their examples trained on."""
-
-    rows: int
-    whole: int
-    in_part: int
-
-
 class _Hashes(NamedTuple):
     """The hashes of an example's tokens. Labels are left out: text that was seen under other labels is not new."""
 
@@ -76,8 +68,8 @@ def _origins(units: list[int], hashes: list[_Hashes]) -> np.ndarray:
     return np.array(list(origins.values()), np.uint64)
 
 
-def count_overlap(train: Examples, evaluation: Examples) -> Overlap:
-    """Count the evaluation rows whose answers are also trained on, after the same tokens."""
+def count_overlap(train: Examples, evaluation: Examples) -> tuple[int, int, int]:
+    """Count the evaluation rows: in all, those whose answers are all trained on too, and those with only some."""
     trained = {each for tokens, answers in map(_hashes, train) for each in (tokens, *answers)}
     with_trained: set[int] = set()
     with_new: set[int] = set()
@@ -85,7 +77,7 @@ def count_overlap(train: Examples, evaluation: Examples) -> Overlap:
         tokens, answers = _hashes(example)
         for answer in answers:
             (with_trained if tokens in trained or answer in trained else with_new).add(example.row)
-    return Overlap(len(with_trained | with_new), len(with_trained - with_new), len(with_trained & with_new))
+    return len(with_trained | with_new), len(with_trained - with_new), len(with_trained & with_new)
 
 
 def weighted(selection: Selection, units: np.ndarray, weights: Sequence[float], seed: int) -> Selection:

@@ -58,7 +58,7 @@ class Summary:
         cause = str(error).encode(errors="backslashreplace").decode()
         if isinstance(error, UnclearRow):
             self.counts["unclear"] += 1
-            self._note_unclear(cause, source, place)
+            self.unclear.setdefault(cause, (source, place))
         elif len(self.problems) < _SHOWN_ROWS:
             self.problems.append((source, f"{place}: {cause}"))
 
@@ -79,13 +79,9 @@ class Summary:
         add_counts(self.system_prompts, later.system_prompts.items())
         add_counts(self.template_kwargs, later.template_kwargs.items())
         self.problems = (self.problems + later.problems)[:_SHOWN_ROWS]
-        for cause, (source, place) in later.unclear.items():
-            self._note_unclear(cause, source, place)
-
-    def _note_unclear(self, cause: str, source: int, place: str) -> None:
-        """Keep the first place of each kind of unclear row, up to a limit."""
-        if len(self.unclear) < _SHOWN_ROWS:
-            self.unclear.setdefault(cause, (source, place))
+        for cause, place in later.unclear.items():
+            if len(self.unclear) < _SHOWN_ROWS:
+                self.unclear.setdefault(cause, place)
 
 
 def add_counts(counter: Counter[str], counts: Iterable[tuple[str, int]]) -> None:

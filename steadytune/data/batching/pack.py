@@ -47,11 +47,8 @@ class Pack:
         """Return a copy on `device` with no cached masks, so that its own are freed with it and not after the step."""
         if device.type == "cpu":
             return replace(self, masks={})
-        return replace(
-            self,
-            masks={},
-            **{name: value.pin_memory().to(device, non_blocking=True) for name, value in self.tensors().items()},
-        )
+        tensors = {name: value.pin_memory().to(device, non_blocking=True) for name, value in self.tensors().items()}
+        return replace(self, masks={}, **tensors)
 
 
 def needed_tokens(example: Example) -> np.ndarray:

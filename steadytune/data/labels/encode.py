@@ -1,9 +1,8 @@
 """Turns a conversation, a document or given tokens into examples: token ids and the ranges that carry loss."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from .chat_format import ChatFormat, Span
 from .other_fields import OtherFields, Passed
 from .reasoning import has_reasoning
 from .templates import Template, bos_text
-from .token_labels import TokenLabeller, TooLongError, count_truncation, cut_into_pieces, mask_of, ranges_of
+from .token_labels import TokenLabeller, TooLongError, count_truncation, mask_of, ranges_of
 from .tokenizing import TextTokenizer
 
 _TEXT_FILE_PIECE = 2048  # A text file is a stream with no length of its own, and a whole context may not fit a GPU.
@@ -99,8 +98,13 @@ class Encoder:
         escaped = any(map(self._literals.occur_in, [*parts, *chat.tools, *chat.kwargs.values()]))
         rendered = Chat(*self._literals.escape(list(chat), summary.literals)) if escaped else chat
         find = finder.find_with_prompts if self._labelling.train_on == "all" else finder.find
-        with _naming_fields(passed.names):
+        try:
             examples = self._labeller.examples(find(rendered), escaped, summary)
+        except BadRow as error:
+            if not passed.names or isinstance(error, TooLongError):
+                raise
+            listed, flag = ", ".join(map(quoted, passed.names[:12])), columns_flag("unused", passed.names[0])
+            raise BadRow(f"{error}. The template was also given {listed}; {flag} leaves a field out") from None
         # A row's fields are its own text, and no argument to serve the model with, unless they are switches.
         switches = {name: value for name, value in passed.variables.items() if _is_switch(name, value)}
         _count_kwargs(finder, answers, switches | conversation.template_kwargs, summary)
@@ -165,9 +169,8 @@ class Encoder:
 
     def _without_end_token(self, text: str) -> str:
         """Return `text` without a final end token, since one is added later."""
-        if not text.endswith(self._end_tokens):
-            return text
-        return text.removesuffix(next(token for token in self._end_tokens if text.endswith(token)))
+        end_token = next((token for token in self._end_tokens if text.endswith(token)), "")
+        return text.removesuffix(end_token)
 
     def _opens_with_bos(self, text: str) -> bool:
         return bool(self._bos) and text.startswith(self._bos)
@@ -264,8 +267,15 @@ class Encoder:
         return examples
 
     def _pieces(self, ids: np.ndarray, supervised: np.ndarray, size: int | None, summary: Summary) -> list[Encoded]:
-        """Cut tokens into examples of `size`, or else of the length limit, and count the row if it gives several."""
-        pieces = cut_into_pieces(ids, supervised, size or self._labelling.limit or len(ids))
+        """Cut a document into examples of `size` tokens, or else of the length limit, and drop those without loss."""
+        starts = list(range(0, len(ids), size or self._labelling.limit or len(ids)))
+        if len(starts) > 1 and starts[-1] == len(ids) - 1:
+            starts[-1] -= 1  # The last token, which is EOS, could not be learned alone.
+        pieces = []
+        for number, (start, following) in enumerate(pairwise([*starts, len(ids)])):
+            end = max(following, start + 2)
+            if ranges := ranges_of(supervised[start:end]):
+                pieces.append(Encoded(ids[start:end].tolist(), ranges, number))
         if len(pieces) > 1:
             summary.counts["in_pieces"] += 1
         return pieces
@@ -277,18 +287,6 @@ def _drop_leading_answers(messages: list[Message], summary: Summary) -> None:
     while first < len(messages) and messages[first]["role"] == "assistant":
         del messages[first]
         summary.counts["leading_answers"] += 1
-
-
-@contextmanager
-def _naming_fields(names: list[str]) -> Iterator[None]:
-    """Add to a bad row's error the fields of unknown name that the template was given, which may be the cause."""
-    try:
-        yield
-    except BadRow as error:
-        if not names or isinstance(error, TooLongError):
-            raise
-        listed, flag = ", ".join(map(quoted, names[:12])), columns_flag("unused", names[0])
-        raise BadRow(f"{error}. The template was also given {listed}; {flag} leaves a field out") from None
 
 
 def _count_kwargs(finder: AnswerFinder, answers: list[Message], row_kwargs: dict[str, Any], summary: Summary) -> None:

@@ -3,33 +3,20 @@
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...config import Config
 from ...config.declaration import is_jinja
 from ...errors import UserError
 
-
-class _BuiltIn(NamedTuple):
-    """What goes with built_in/NAME.jinja."""
-
-    markers: tuple[str, ...] = ()  # Tags that must each be one token.
-    input_separator: str = "\n\n"  # What stands between an instruction and its input.
-    writes_bos: bool = False  # BOS is part of the format, whether or not the tokenizer adds it by itself.
-
-
-_INPUT_HEADER = "\n\n### Input:\n"
-_BUILT_IN = {
-    "alpaca": _BuiltIn(input_separator=_INPUT_HEADER),
-    "chatml": _BuiltIn(markers=("<|im_start|>", "<|im_end|>")),
-    "llama2": _BuiltIn(writes_bos=True),
-    "llama3": _BuiltIn(markers=("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"), writes_bos=True),
-    "none": _BuiltIn(),
-    "selfrag": _BuiltIn(input_separator=_INPUT_HEADER),
-    "selfrag_critic": _BuiltIn(input_separator=_INPUT_HEADER),
-    "tulu": _BuiltIn(),  # Tulu's models were trained on <|user|> and <|assistant|> as ordinary text.
-    "vicuna": _BuiltIn(),
+# Each is a file in built_in/.
+_BUILT_IN = ("alpaca", "chatml", "llama2", "llama3", "none", "selfrag", "selfrag_critic", "tulu", "vicuna")
+# Tags that must each be one token. Tulu's models were trained on <|user|> and <|assistant|> as ordinary text.
+_MARKERS = {
+    "chatml": ("<|im_start|>", "<|im_end|>"),
+    "llama3": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
 }
+_WRITE_BOS = ("llama2", "llama3")  # BOS is part of the format, whether or not the tokenizer adds it by itself.
 
 
 @dataclass(frozen=True)
@@ -45,12 +32,13 @@ class Template:
 
     @property
     def input_separator(self) -> str:
-        return _BUILT_IN.get(self.name, _BuiltIn()).input_separator
+        """Return the text that stands between an instruction and its input."""
+        return "\n\n### Input:\n" if self.name in ("alpaca", "selfrag", "selfrag_critic") else "\n\n"
 
 
 def marker_tokens(name: str) -> tuple[str, ...]:
     """Return the tags that the built-in template `name` needs as single tokens. Other templates need none."""
-    return _BUILT_IN.get(name, _BuiltIn()).markers
+    return _MARKERS.get(name, ())
 
 
 def choose_templates(config: Config, tokenizer: Any) -> tuple[Template, Template]:
@@ -88,9 +76,9 @@ def _load_built_in(name: str, tokenizer: Any) -> Template:
     """Load the built-in template `name`, and make it begin with BOS if the tokenizer adds one."""
     source = (Path(__file__).parent / "built_in" / f"{name}.jinja").read_text(encoding="utf-8")
     start = bos_text(tokenizer)
-    if not start or _BUILT_IN[name].writes_bos:
+    if not start or name in _WRITE_BOS:
         return Template(name, source)
-    if start.endswith(" ") and not _BUILT_IN[name].markers:  # A marker gets no word mark before it.
+    if start.endswith(" ") and name not in _MARKERS:  # A marker gets no word mark before it.
         return Template(name, "{{- bos_token + ' ' }}\n" + source)
     return Template(name, "{{- bos_token }}\n" + source)
 

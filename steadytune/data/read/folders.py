@@ -77,17 +77,17 @@ class DataFolder:
         self._skip_unless_all({path for path in self._paths if path.is_file() and is_txt(path)}, f"text {advice}")
         copies = _arrow_copies(self._paths)
         self._skip_unless_all(copies, "Arrow beside a file of the same name, read only if you name it")
+        self._splits = _splits_by_path(root, self._paths)
 
     def choose_for_training(self) -> list[Path]:
         """Return the paths that are neither held out by name nor given to --eval_data_path, and log the choice."""
         trained, evaluated = self._named_by(self._config.data_path), self._named_by(self._config.eval_data_path)
-        splits = _splits_by_path(self._root, self._paths)
         self._refuse_ambiguous(
-            {path for path in splits if splits[path] == _AMBIGUOUS} - trained - evaluated,
+            set(self._paths) - trained - evaluated,
             "Add each to --data_path to train on it, or to --eval_data_path to evaluate on it, or move it out of the "
             "folder.",
         )
-        chosen = [path for path in splits if splits[path] is None and path not in evaluated]
+        chosen = [path for path, split in self._splits.items() if split is None and path not in evaluated]
         self._report_choice(chosen, trained)
         return chosen
 
@@ -99,13 +99,12 @@ class DataFolder:
         """
         flag = "data_path" if trained is None else "eval_data_path"
         named = self._named_by(getattr(self._config, flag))
-        splits = _splits_by_path(self._root, self._paths)
-        untrained = {path: split for path, split in splits.items() if path.resolve() not in (trained or ())}
-        not_held_out = [path for path in splits if splits[path] not in HELD_OUT_SPLITS]
+        untrained = [path for path in self._paths if path.resolve() not in (trained or ())]
+        not_held_out = [path for path, split in self._splits.items() if split not in HELD_OUT_SPLITS]
         like_training = [path for path in not_held_out if _is_named_like_training_data(path, self._root)]
         # A dataset with a single split calls it "train", whatever it is for.
-        has_training_data = untrained != splits or 0 < len(like_training) < len(splits)
-        may_have_been_trained_on = trained is None and len(set(splits.values())) > 1
+        has_training_data = untrained != self._paths or 0 < len(like_training) < len(self._paths)
+        may_have_been_trained_on = trained is None and len(set(self._splits.values())) > 1
         chosen = self._paths
         if has_training_data or may_have_been_trained_on:
             advice = f"Give --{flag} the files to evaluate on, in place of the folder."
@@ -113,11 +112,11 @@ class DataFolder:
         self._report_choice(chosen, named)
         return chosen
 
-    def _held_out_paths(self, splits: dict[Path, str | None], named: set[Path], advice: str) -> list[Path]:
+    def _held_out_paths(self, untrained: list[Path], named: set[Path], advice: str) -> list[Path]:
         """Return the paths of the test split, or else of the validation split. Raise if there is none to evaluate."""
-        self._refuse_ambiguous({path for path in splits if splits[path] == _AMBIGUOUS} - named, advice)
+        self._refuse_ambiguous(set(untrained) - named, advice)
         for split in HELD_OUT_SPLITS:
-            if chosen := [path for path in splits if splits[path] == split]:
+            if chosen := [path for path in untrained if self._splits[path] == split]:
                 return chosen
         # Of a saved dataset, only the held-out split is read.
         saved = [path for path in self._paths if any((path / split).is_dir() for split in HELD_OUT_SPLITS)]
@@ -135,11 +134,11 @@ class DataFolder:
         return {path for path in self._paths if not named.isdisjoint([path.resolve(), *path.resolve().parents])}
 
     def _refuse_ambiguous(self, paths: set[Path], advice: str) -> None:
-        """Raise `RefusedData` if there are `paths`, whose names may or may not mean a held-out split."""
-        if paths:
+        """Raise `RefusedData` if the name of any of `paths` may or may not mean a held-out split."""
+        if ambiguous := [path for path in paths if self._splits[path] == _AMBIGUOUS]:
             raise RefusedData(
                 f"In {self._root}, the name does not tell whether these are held out from training: "
-                f"{_listing(paths)}. {advice}"
+                f"{_listing(ambiguous)}. {advice}"
             )
 
     def _report_choice(self, chosen: list[Path], named: set[Path]) -> None:
@@ -182,30 +181,21 @@ class DataFolder:
         if not path.exists():
             return "a broken link"
         if path.is_dir():
-            return self._reason_to_skip_folder(path)
+            target, root = path.resolve(), self._root.resolve()
+            links_back = path.is_symlink() and (target.is_relative_to(root) or root.is_relative_to(target))
+            if links_back or target in self._seen:
+                return "a second way to the same folder"
+            return _OUTPUT if path.name.startswith(_DOWNLOADS) or self._is_output(path) else None
         suffix = format_suffix(path)
         describes_data = path.name == _DATASET_INFO or (suffix == ".txt" and _NOTES.match(path.name))
         if describes_data or suffix not in _DATA_SUFFIXES or not path.is_file():
             return "not data"
-        if suffix == ".arrow" and self._is_datasets_cache(path):
+        # `datasets` caches the results of `map` as cache-*.arrow, and those of `load_dataset` beside their info file.
+        is_beside_info = path.parent != self._root and (path.parent / _DATASET_INFO).exists()
+        if suffix == ".arrow" and (path.name.startswith("cache-") or is_beside_info):
             return _OUTPUT
         if is_result_file(path, PREDICTION_FIELDS):
             return "--predictions output"
-        return None
-
-    def _is_datasets_cache(self, file: Path) -> bool:
-        """Return whether `datasets` cached this Arrow file for `map`, or for `load_dataset` in a subfolder."""
-        return file.name.startswith("cache-") or (file.parent != self._root and (file.parent / _DATASET_INFO).exists())
-
-    def _reason_to_skip_folder(self, folder: Path) -> str | None:
-        """Return why a subfolder is skipped, as a repeated link or as output, or None if it is searched."""
-        target = folder.resolve()
-        root = self._root.resolve()
-        links_back = folder.is_symlink() and (target.is_relative_to(root) or root.is_relative_to(target))
-        if links_back or target in self._seen:
-            return "a second way to the same folder"
-        if folder.name.startswith(_DOWNLOADS) or self._is_output(folder):
-            return _OUTPUT
         return None
 
     def _is_output(self, folder: Path) -> bool:

@@ -200,15 +200,10 @@ def _why_no_shape(fields: Fields, filled: set[str], keys: Iterable[str]) -> str:
     if filled & {*PROMPTS} and fields.keys() & ANSWERS:
         return "the answer is empty"
     if filled & {*PROMPTS}:
-        return _with_advice('the answer ("output" or "completion") is missing or null', ANSWERS, keys)
+        return f'the answer ("output" or "completion") is missing or null: {columns_advice(keys)}'
     if filled & {*ANSWERS}:
-        return _with_advice('the prompt ("instruction" or "prompt") is missing or empty', PROMPTS, keys)
+        return f'the prompt ("instruction" or "prompt") is missing or empty: {columns_advice(keys)}'
     return f"no known shape fits: {columns_advice(keys)}"
-
-
-def _with_advice(cause: str, names: tuple[str, ...], keys: Iterable[str]) -> str:
-    """Return `cause`, with advice on --columns unless the row has one of `names`, though empty."""
-    return cause if ReadOptions().names_in_row(keys) & {*names} else f"{cause}: {columns_advice(keys)}"
 
 
 def _is_one_message(fields: Fields) -> bool:
@@ -326,7 +321,7 @@ def _prompt_and_answer(fields: Fields, answer: Any, turns: TurnReader, answer_ke
         prompt = fields.pop("query")
     if messages := _prompt_as_messages(prompt, answer):
         prompt, answer = messages, _parse_if_messages(answer, answer_key)
-    elif _is_cell_of_answers(answer):
+    elif isinstance(answer, Cell) and _is_messages_text(answer, first_role="assistant"):  # Others may be meant as text.
         answer = _parse_if_messages(answer, answer_key)
     if _holds_messages(prompt):
         context = turns.read(prompt, "prompt")
@@ -361,11 +356,6 @@ def _prompt_as_messages(prompt: Any, answer: Any) -> list[Any] | None:
         return None
     awaits_an_answer = role_of(fold_keys(messages[-1], "the prompt's last turn")) != "assistant"
     return messages if awaits_an_answer or _is_messages_text(answer) else None
-
-
-def _is_cell_of_answers(answer: Any) -> bool:
-    """Return whether the answer is a table's cell of messages that an assistant opens. Others may be meant as text."""
-    return isinstance(answer, Cell) and _is_messages_text(answer, first_role="assistant")
 
 
 def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnReader, answer_key: str) -> Conversation:

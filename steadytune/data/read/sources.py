@@ -142,16 +142,12 @@ def _training_group(given: str, config: Config) -> Group:
     """Return the sources to train on that one --data_path stands for."""
     paths = DataFolder(Path(given), config).choose_for_training() if _is_data_folder(given) else [Path(given)]
     split = config.dataset_train_split
-    return Group(
-        given, [_load_split(str(path), [split], config) if path.is_dir() else File(path) for path in paths], paths
-    )
+    sources = [_load_split(str(path), [split], config) if path.is_dir() else File(path) for path in paths]
+    return Group(given, sources, paths)
 
 
 def _evaluation_group(given: str, trained: set[Path] | None, config: Config) -> Group:
-    """Return the sources to evaluate on that one path stands for.
-
-    `trained` are the resolved paths that this run trains on, or None under `steadytune eval`.
-    """
+    """Return the sources to evaluate on that one path stands for. `trained` is as for `choose_for_evaluation`."""
     paths = DataFolder(Path(given), config).choose_for_evaluation(trained) if _is_data_folder(given) else [Path(given)]
     sources: list[Source] = []
     for path in paths:

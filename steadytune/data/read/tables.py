@@ -52,8 +52,6 @@ def read_csv(file: TextIO, name: str, head: str, options: ReadOptions) -> Iterat
                 yield Record(f"line {line}", _row_fields(columns, cells), sum(map(len, cells)))
             line = reader.line_num + 1
     except csv.Error as error:
-        if "field limit" in str(error):
-            raise UserError(f"{name}, line {line}: {TOO_LONG}, or a quote is never closed.") from None
         raise UserError(
             f"{name}, line {line}: a quoted cell is not closed properly ({error}). {_QUOTES_AS_TEXT}"
         ) from None

@@ -1,6 +1,7 @@
 """Tool definitions and calls, brought into the form that transformers' chat templates expect."""
 
 import json
+from copy import deepcopy
 from typing import Any
 
 from .fields import Fields, as_list, as_text, describe_type, fold_keys, is_filled, take
@@ -116,14 +117,8 @@ def with_call_ids(messages: list[Message]) -> list[Message]:
 
 def with_text_arguments(messages: list[Message]) -> list[Message]:
     """Return the messages with each call's arguments as JSON text, for templates that expect the OpenAI API's form."""
-
-    def with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        return {**call, "function": {**call["function"], "arguments": arguments}}
-
-    return [
-        {**message, "tool_calls": list(map(with_json_arguments, message["tool_calls"]))}
-        if "tool_calls" in message
-        else message
-        for message in messages
-    ]
+    messages = deepcopy(messages)
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return messages
