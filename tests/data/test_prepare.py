@@ -11,9 +11,9 @@ import datasets
 import pytest
 
 from steadytune import UserError
-from steadytune.data import cache, encode_files, tokenized
+from steadytune.data import cache, tokenized
 from steadytune.data import prepare as preparation
-from steadytune.data.encode_files import map_in_order
+from steadytune.data.tokenized import encode_to_file, map_in_order
 from steadytune.errors import RunError
 from tests.support.rows import chat, dump, learned, prepare_files, write_rows
 from tests.support.tokenizers import byte_level_tokenizer, trl_template
@@ -27,9 +27,7 @@ def builds(monkeypatch, tmp_path):
     """Has an item for each time that data was tokenized, into an empty cache."""
     calls = []
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(
-        tokenized, "encode_to_file", lambda *args: calls.append(args) or encode_files.encode_to_file(*args)
-    )
+    monkeypatch.setattr(tokenized, "encode_to_file", lambda *args: calls.append(args) or encode_to_file(*args))
     return calls
 
 
@@ -96,7 +94,7 @@ def test_ranks_that_start_together_tokenize_once(monkeypatch, tmp_path, overwrit
 
     def make(path):
         made.append(path.write_text("tokens"))
-        return encode_files.Summary()
+        return tokenized.Summary()
 
     monkeypatch.setattr(cache, "_lock", lock_together)
     with ThreadPoolExecutor(3) as pool:
@@ -115,7 +113,7 @@ def test_chunks_and_workers_change_nothing(prepare_rows, monkeypatch):
     rows = [*ROWS[:10], {}, *[{"foo": 1}] * 7, *ROWS[10:], chat("</s>", "a")]
     whole = prepare_rows(rows, skip_bad_rows=True, preprocessing_num_workers=1)
     expected = dump(whole.train)
-    monkeypatch.setattr(encode_files, "_CHUNK_ROWS", 3)
+    monkeypatch.setattr(tokenized, "_CHUNK_ROWS", 3)
     split = prepare_rows(rows, skip_bad_rows=True, preprocessing_num_workers=2, overwrite_cache=True)
     assert (dump(split.train), split.summary, split.train.fingerprint) == (
         expected,
@@ -181,7 +179,7 @@ def test_a_file_rewritten_while_it_is_tokenized_is_not_stored(monkeypatch, token
 
     def build_from_another_version(*args):
         write_rows(path, [chat("q", "new")])
-        summary = encode_files.encode_to_file(*args)
+        summary = encode_to_file(*args)
         if restored:
             write_rows(path, [chat("q", "old")])
         return summary
