@@ -200,10 +200,15 @@ def _why_no_shape(fields: Fields, filled: set[str], keys: Iterable[str]) -> str:
     if filled & {*PROMPTS} and fields.keys() & ANSWERS:
         return "the answer is empty"
     if filled & {*PROMPTS}:
-        return f'the answer ("output" or "completion") is missing or null: {columns_advice(keys)}'
+        return _with_advice('the answer ("output" or "completion") is missing or null', ANSWERS, keys)
     if filled & {*ANSWERS}:
-        return f'the prompt ("instruction" or "prompt") is missing or empty: {columns_advice(keys)}'
+        return _with_advice('the prompt ("instruction" or "prompt") is missing or empty', PROMPTS, keys)
     return f"no known shape fits: {columns_advice(keys)}"
+
+
+def _with_advice(cause: str, names: tuple[str, ...], keys: Iterable[str]) -> str:
+    """Return `cause`, with advice on --columns unless the row has one of `names`, though empty."""
+    return cause if ReadOptions().names_in_row(keys) & {*names} else f"{cause}: {columns_advice(keys)}"
 
 
 def _is_one_message(fields: Fields) -> bool:
