@@ -62,7 +62,7 @@ class Encoded(NamedTuple):
     ranges: list[tuple[int, int]]
     piece: int = 0
     answer_start: int | None = None  # Where its last answer begins, if not with its last range.
-    source: SourceText | None = None  # Only from an encoder that was asked to keep it. It is not cached.
+    source: SourceText | None = None  # Only a conversation's last example has it, and it is not cached.
     prefix: Sequence[bytes] = ()  # Blocks of int32 tokens without loss.
 
     @property
@@ -184,9 +184,6 @@ class Examples:
         for batch in self._batches:
             occurs |= np.isin(tokens, batch["input_ids"].values)
         return list(compress(tokens, occurs))
-
-    def __reduce__(self) -> tuple[type["Examples"], tuple[Path, np.ndarray | slice]]:
-        return Examples, (self._path, self._keep)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -82,7 +82,7 @@ class Loader:
     def source_texts(self, groups: Sequence[Group]) -> Iterator[tuple[int, SourceText]]:
         """Tokenize the rows again, and yield each one's number and the text of its last example, if it has a text."""
         sources = [source for group in groups for source in group.sources]
-        encoder = Encoder(self.tokenizer, self.labelling, keeps_text=True)
+        encoder = Encoder(self.tokenizer, self.labelling)
         for row, examples in _encode_rows(_records(sources, self.options), self.options, encoder, Summary()):
             if examples and examples[-1].source:
                 yield row, examples[-1].source

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -150,7 +149,6 @@ def test_the_held_out_split(prepare_rows):
     assert sorted(dump(prepared.train) + dump(prepared.eval)) == sorted(everything)
     assert set(prepare_rows(rows, **flags, seed=7, data_seed=42).eval.rows) == held
     assert set(prepare_rows(rows, **flags, seed=7).eval.rows) != held
-    assert dump(pickle.loads(pickle.dumps(prepared.eval))) == dump(prepared.eval)
 
 
 @pytest.mark.parametrize("fraction", [0.001, 0.999])

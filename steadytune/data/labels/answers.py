@@ -215,9 +215,8 @@ class AnswerFinder:
         if not text.startswith(prompt):
             # The two may write the history in different ways, so they are compared from its end on.
             history[-1] = {**history[-1], "content": history[-1]["content"] + sentinel(0)}
-            _, has_sentinel, header = form.render(history, chat.tools, prompt=True, kwargs=kwargs).rpartition(
-                sentinel(0)
-            )
+            marked_prompt = form.render(history, chat.tools, prompt=True, kwargs=kwargs)
+            _, has_sentinel, header = marked_prompt.rpartition(sentinel(0))
             turn = form.render([*history, answer], chat.tools, kwargs=kwargs).rpartition(sentinel(0))[2]
             if not (has_sentinel and text.endswith(turn)):
                 raise BadRow(

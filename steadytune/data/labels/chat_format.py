@@ -136,6 +136,12 @@ class ChatFormat:
             raise BadRow(f"the template {self.template.name} fails: {str(error).rstrip('.')}") from None
         return str(texts[0])
 
+    def try_render(self, messages: list[Message], **arguments: Any) -> str:
+        """Return what `render` does, or "" if the template fails."""
+        with suppress(BadRow):
+            return self.render(messages, **arguments)
+        return ""
+
     def _learn_turns(self, bos: str | None, eos: str | None) -> None:
         """Learn the header, closings, markers and stop tokens by rendering short chats, or raise `BadRow`."""
         chat = sentinel_turns("user", "assistant", "user", "assistant")
@@ -164,10 +170,8 @@ class ChatFormat:
         )
         self.inner_closing = inner_closing or self.closing
 
-        probes = [single, double]
-        with suppress(BadRow):
-            probes.append(self.render(sentinel_turns("system", "user", "assistant")))
-        self.emitted = set(self.added.findall("".join(probes)))
+        with_system = self.try_render(sentinel_turns("system", "user", "assistant"))
+        self.emitted = set(self.added.findall(single + double + with_system))
         history = double.partition(sentinel(2))[0] + header[: _first_end(self.added, header)] + tail
         self.markers = ({*self.added.findall(history)} | (self.emitted & self._special)) - {*REASONING_TAGS}
         self.stop_tokens = self._final_token(self.closing)
@@ -214,13 +218,12 @@ class ChatFormat:
         ]
         self.format_calls = formats[0]
         for convert in formats:
-            with suppress(BadRow):
-                text = self.render(convert(_TOOL_CHAT), _TOOLS)
-                if sentinel(9) in text and sentinel(2) in text and f"{{'x': '{sentinel(9)}'}}" not in text:
-                    self.format_calls = convert
-                    if not self.template.built_in:  # Its tags for tools are the data's too, as reasoning tags are.
-                        self.markers |= (set(self.added.findall(text)) & self._special) - {*REASONING_TAGS}
-                    return
+            text = self.try_render(convert(_TOOL_CHAT), tools=_TOOLS)
+            if sentinel(9) in text and sentinel(2) in text and f"{{'x': '{sentinel(9)}'}}" not in text:
+                self.format_calls = convert
+                if not self.template.built_in:  # Its tags for tools are the data's too, as reasoning tags are.
+                    self.markers |= (set(self.added.findall(text)) & self._special) - {*REASONING_TAGS}
+                return
 
     def _learn_call_ending(self) -> None:
         """Learn the tag that ends a tool call, which may be its own or the one that opens the tool's result."""

@@ -47,7 +47,7 @@ class Labelling:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, labelling: Labelling, keeps_text: bool = False) -> None:
+    def __init__(self, tokenizer: Any, labelling: Labelling) -> None:
         self._labelling = labelling
         self._bos_text, self._eos, self._vocabulary = bos_text(tokenizer), tokenizer.eos_token, len(tokenizer)
         added = tokenizer.added_tokens_decoder
@@ -57,7 +57,7 @@ class Encoder:
         controls.update(tag for chat in formats.values() for tag in chat.end_tags if chat.added.fullmatch(tag))
         self._tokenizer = TextTokenizer(tokenizer, controls, labelling.limit)
         self._literals = self._tokenizer.literals
-        self._labeller = TokenLabeller(self._tokenizer, labelling.max_length, labelling.mask_passages, keeps_text)
+        self._labeller = TokenLabeller(self._tokenizer, labelling.max_length, labelling.mask_passages)
         check_length = None if labelling.max_length else self._labeller.check_length
         self._chats, self._instructions = (
             AnswerFinder(formats[template], self._tokenizer.reach, check_length) for template in labelling.templates

@@ -54,10 +54,8 @@ class OtherFields:
         # Each maps a name in lower case to the template's spelling of it.
         self._variables = {name.lower(): name for name in sorted(variables)}
         self._keys = {name.lower(): name for name in sorted(keys)}
-        self._writes_whole_messages = False
-        with suppress(BadRow):
-            probe = [{"role": role, "content": "x", sentinel(0): sentinel(1)} for role in ("user", "assistant")]
-            self._writes_whole_messages = sentinel(1) in chat_format.render(probe)
+        probe = [{"role": role, "content": "x", sentinel(0): sentinel(1)} for role in ("user", "assistant")]
+        self._writes_whole_messages = sentinel(1) in chat_format.try_render(probe)
 
     def pass_on(self, conversation: Conversation) -> Passed:
         """Move the turns' other fields onto their messages, and return the row's as template variables."""

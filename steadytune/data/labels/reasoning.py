@@ -50,6 +50,8 @@ class ReasoningFormat:
         self.switch = switches[0] if switches else None
         self._switch_names = {name for switch in switches for name in switch.off}
         self._off_by_default = bool(switches) and self._prompt({}) == self._prompt(switches[0].off)
+        self._thinking_on = self.switch.on if self.switch else {}
+        self._prompt_opens_thought = _OPENING in chat.try_render([_QUESTION], prompt=True, kwargs=self._thinking_on)
         self._field = _FIELDS[0]
         self._inline_only = False  # The template knows the tags, but has no field.
         # Whether it writes an inline thought as the model would: with both tags, and with the closing one alone.
@@ -75,11 +77,8 @@ class ReasoningFormat:
             return row_kwargs
         if self.is_automatic(row_kwargs):
             return row_kwargs | (self.switch.on if has_reasoning(answer) else self.switch.off)
-        if (
-            self._off_by_default
-            and self._switch_names.isdisjoint(self._chat.kwargs | row_kwargs)
-            and has_reasoning(answer)
-        ):
+        is_off = self._off_by_default and self._switch_names.isdisjoint(self._chat.kwargs | row_kwargs)
+        if is_off and has_reasoning(answer):
             raise BadRow(
                 f"an answer has reasoning, and the template {self._chat.template.name} turns thinking on only with "
                 f"{json.dumps(self.switch.on)}; add that to chat_template_kwargs, or give --drop_reasoning"
@@ -215,7 +214,7 @@ class ReasoningFormat:
             self._opening = before[before.rfind(self._opening_tag) :]
         self._writes_opened = _without_spaces(self._render_answer(_INLINE_ANSWER)) == _without_spaces(text)
         unopened = self._render_answer({"content": f"{sentinel(8)}{_CLOSING}{sentinel(1)}"})
-        self._writes_unopened = self._writes_opened and _OPENING in unopened + self._thinking_prompt()
+        self._writes_unopened = self._writes_opened and (_OPENING in unopened or self._prompt_opens_thought)
 
     def _learn_inline(self) -> None:
         """Learn whether a template without a reasoning field knows the think tags, and keeps inline thoughts.
@@ -225,24 +224,15 @@ class ReasoningFormat:
         last = self._render_answer(_INLINE_ANSWER)
         earlier = self._render_answer(_INLINE_ANSWER, [_QUESTION, {"role": "assistant", "content": sentinel(2)}])
         cuts_thoughts = sentinel(1) in earlier and sentinel(8) not in earlier
-        self._inline_only = cuts_thoughts or _OPENING in self._thinking_prompt()
+        self._inline_only = cuts_thoughts or self._prompt_opens_thought
         if self._inline_only:
             self._writes_unopened = sentinel(8) in last
             # One that opens a thought before every answer would write the opening tag twice.
             self._writes_opened = sentinel(8) in last and last.partition(sentinel(0))[2].count(_OPENING) == 1
 
-    def _thinking_prompt(self) -> str:
-        """Return the generation prompt for a probe question with thinking on, or "" if the template fails."""
-        with suppress(BadRow):
-            return self._prompt(self.switch.on if self.switch else {})
-        return ""
-
     def _render_answer(self, fields: Message, later: Sequence[Message] = ()) -> str:
         """Render a probe question, an answer of `fields` and `later` turns with thinking on. Return "" on failure."""
-        with suppress(BadRow):
-            kwargs = self.switch.on if self.switch else {}
-            return self._chat.render([_QUESTION, {"role": "assistant", **fields}, *later], kwargs=kwargs)
-        return ""
+        return self._chat.try_render([_QUESTION, {"role": "assistant", **fields}, *later], kwargs=self._thinking_on)
 
     def _find_switches(self) -> list[Switch]:
         """Return the template's thinking switches: variables named for thinking that change the first prompt."""
@@ -252,9 +242,9 @@ class ReasoningFormat:
             if isinstance(off, str) and not re.search(f"[\"']{off}[\"']", source):
                 continue
             for name in sorted(set(_VARIABLE.findall(source))):
-                switch = (
-                    Switch({name: off}, {name: on}) if name.startswith(_NEGATIVE) else Switch({name: on}, {name: off})
-                )
+                switch = Switch({name: on}, {name: off})
+                if name.startswith(_NEGATIVE):
+                    switch = Switch(on=switch.off, off=switch.on)
                 with suppress(BadRow):
                     default, thinking, plain = (self._prompt(kwargs) for kwargs in ({}, *switch))
                     if thinking != plain and thinking.count("True") == plain.count("True"):

@@ -25,12 +25,11 @@ class TooLongError(BadRow):
 
 
 class TokenLabeller:
-    def __init__(self, tokenizer: TextTokenizer, max_length: int | None, mask_passages: bool, keeps_text: bool) -> None:
-        self._tokenizer, self._max_length = tokenizer, max_length
-        self._mask_passages, self._keeps_text = mask_passages, keeps_text
+    def __init__(self, tokenizer: TextTokenizer, max_length: int | None, mask_passages: bool) -> None:
+        self._tokenizer, self._max_length, self._mask_passages = tokenizer, max_length, mask_passages
 
     def examples(self, renderings: Iterable[Rendered], escaped: bool, summary: Summary) -> list[Encoded]:
-        """Tokenize and label a row's texts, cut to the max length. Only the last example may keep its text."""
+        """Tokenize and label a row's texts, cut to the max length. Only the last example keeps its text."""
         examples: list[Encoded] = []
         blocks: dict[bytes, bytes] = {}
         lost, source = 0, None
@@ -45,7 +44,7 @@ class TokenLabeller:
                 lost += tokens.total if had_loss and not example else tokens.total - len(tokens.ids)
                 if not tokens.exact:
                     summary.counts["estimated"] += 1
-        if source and self._keeps_text:
+        if source:
             text = self._tokenizer.literals.unescape(source.text) if escaped else source.text
             examples[-1] = examples[-1]._replace(source=source._replace(text=text))
         count_truncation(examples, lost, summary)

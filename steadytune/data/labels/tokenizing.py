@@ -172,9 +172,8 @@ class TextTokenizer:
         ids, offsets = [], []
         for first in range(start, end, _WINDOW_CHARS):
             last, window_start = min(first + _WINDOW_CHARS, end), max(first - _MARGIN_CHARS, 0)
-            window_ids, window_offsets = _to_arrays(
-                self._encode(text[window_start : last + _MARGIN_CHARS], escaped), window_start
-            )
+            window = text[window_start : last + _MARGIN_CHARS]
+            window_ids, window_offsets = _to_arrays(self._encode(window, escaped), window_start)
             inside = (first <= window_offsets[:, 0]) & (window_offsets[:, 0] < last)
             ids.append(window_ids[inside])
             offsets.append(window_offsets[inside])

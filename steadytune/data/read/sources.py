@@ -15,7 +15,7 @@ from ...hashing import new_hash
 from .files import BATCH_ROWS, File, read_batches
 from .folders import HELD_OUT_SPLITS, DataFolder, has_splits, is_saved_dataset
 from .names import ReadOptions
-from .records import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, BadRow, Record, row_place
+from .records import MAX_ROW_CHARS, TOO_LONG, BadRow, Record, row_place
 
 logger = logging.getLogger(__name__)
 
@@ -224,9 +224,7 @@ def _as_json(row: Any) -> str | BadRow:
     """Return the row as JSON text, or a `BadRow` that says why it cannot be written or is too long."""
     try:
         text = json.dumps(row, ensure_ascii=False, default=_as_json_value)
-    except RecursionError:
-        return BadRow(TOO_DEEP)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         return BadRow(f"the row cannot be written as JSON: {one_line(error)}")
     return text if len(text) <= MAX_ROW_CHARS else BadRow(TOO_LONG)
 
