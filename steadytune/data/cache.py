@@ -58,7 +58,6 @@ def _lock(folder: Path) -> FileLock:
 
 
 def _checksum(key: str, examples: Path, summary: object) -> str:
-    """Hash a cache entry's key, examples and summary together."""
     return hash_json([key, hash_file(examples), summary])
 
 

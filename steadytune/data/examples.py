@@ -131,7 +131,6 @@ def _lengths(batch: pa.RecordBatch) -> np.ndarray:
 
 
 def _digest(input_ids: np.ndarray, labels: np.ndarray) -> int:
-    """Return a 64-bit hash of an example's ids and labels."""
     return new_short_hash(input_ids.tobytes() + labels.tobytes()).intdigest()
 
 
@@ -159,7 +158,6 @@ class Examples:
         self.answer_starts = self._column("answer_start")
 
     def _column(self, name: str) -> np.ndarray:
-        """Return a copy of a column of the file, with a value for each kept example."""
         return np.concatenate([batch[name] for batch in self._batches])[self._keep]
 
     def select(self, selection: Sequence[np.ndarray]) -> "Examples":

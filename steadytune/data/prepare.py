@@ -257,7 +257,6 @@ def _thinking_settings(chat: ChatFormat, summary: Summary) -> list[Thinking]:
 
 
 def describe_thinking(settings: Iterable[Thinking]) -> str:
-    """Describe the thinking switch's settings in one line, for the report and the model card."""
     parts = [
         f"{json.dumps(kwargs)} for {pluralize(answers, 'answer')} {'with' if reasoned else 'without'} reasoning"
         for reasoned, kwargs, answers in settings
@@ -278,7 +277,6 @@ def _flag_text(value: Any) -> str:
 
 
 def label_dump_file(path: str | PathLike[str]) -> ResultFile:
-    """Return the `ResultFile` for --dump_labels at this path."""
     return ResultFile("--dump_labels", Path(path), LABEL_FIELDS)
 
 

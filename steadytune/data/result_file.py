@@ -74,7 +74,6 @@ def _is_at_or_in(target: Path, source: Path) -> bool:
 
 
 def _is_writable(path: Path) -> bool:
-    """Return whether a file can be written at `path`, once any missing folders are made."""
     nearest = next(place for place in (path, *path.parents) if os.path.lexists(place))
     if nearest == path:
         return not path.is_dir() and os.access(path, os.W_OK)

@@ -53,7 +53,6 @@ class Summary:
         add_counts(self.unused, ((name[:60] or "(no name)", 1) for name in unused))
 
     def note_bad_row(self, source: int, place: str, error: BadRow) -> None:
-        """Count a bad row, and keep its place and cause if it is among the first."""
         self.counts["bad"] += 1
         cause = str(error).encode(errors="backslashreplace").decode()
         if isinstance(error, UnclearRow):
@@ -69,7 +68,6 @@ class Summary:
         return both
 
     def add(self, later: "Summary") -> None:
-        """Add the summary of later rows to this one, in place."""
         self.counts.update(later.counts)
         self.literals.update(later.literals)
         self.renamed.update(later.renamed)

@@ -117,7 +117,6 @@ def _version(source: Source) -> tuple[object, str]:
 
 
 def _indices_by_group(examples: Examples, groups: Sequence[Group], summary: Summary) -> Selection:
-    """Return the indices of each group's examples."""
     source_ends = np.cumsum([len(group.sources) for group in groups])
     rows_before_source = np.cumsum([0, *(summary.rows_by_source[str(number)] for number in range(source_ends[-1]))])
     example_ends = np.searchsorted(examples.rows, rows_before_source[source_ends])
@@ -166,7 +165,6 @@ def _check_rows(summary: Summary, sources: Sequence[Source], what: str, labellin
 
 
 def pluralize(number: int, noun: str) -> str:
-    """Return the number with its noun, as in "1 row" and "2,000 rows"."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 

@@ -83,7 +83,6 @@ class Batcher:
         return indices[order], [tokens[index] for index in order]
 
     def _pack(self, indices: np.ndarray, share: bool) -> Pack:
-        """Return one pack of the examples at `indices`, or a dummy pack if there are none."""
         if not len(indices):
             return dummy_pack()
         if share:

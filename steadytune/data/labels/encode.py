@@ -83,7 +83,6 @@ class Encoder:
         return examples
 
     def _encode_conversation(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
-        """Render a conversation with its template, and return its tokenized and labelled examples."""
         finder = self._instructions if conversation.kind == "instruction" else self._chats
         if conversation.kind == "sharegpt" or (conversation.kind == "chat" and finder.format.template.built_in):
             _drop_leading_answers(conversation.messages, summary)
@@ -117,10 +116,7 @@ class Encoder:
     def _clean_messages(
         self, conversation: Conversation, finder: AnswerFinder, passed: Passed, summary: Summary
     ) -> list[Message]:
-        """Return the messages ready for the template, with input joined, reasoning placed and greetings masked.
-
-        Raises `BadRow` if there is no answer to learn.
-        """
+        """Return the messages with input joined, reasoning placed and greetings masked. Raise if none is an answer."""
         messages, template = conversation.messages, finder.format.template
         if conversation.input:
             messages[-2]["content"] += template.input_separator + conversation.input
@@ -246,7 +242,6 @@ class Encoder:
         return self._pieces(ids, supervised, size, summary)
 
     def _encode_tokens(self, tokens: Tokens, summary: Summary) -> list[Encoded]:
-        """Check a row of token ids, and return its examples, truncated or cut into pieces."""
         if tokens.ids and not 0 <= min(tokens.ids) <= max(tokens.ids) < self._vocabulary:
             stray = next(token for token in tokens.ids if not 0 <= token < self._vocabulary)
             raise BadRow(

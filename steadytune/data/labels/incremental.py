@@ -125,5 +125,4 @@ def _first_reply(messages: list[Message]) -> int:
 
 
 def _last_turn_of(role: str, messages: list[Message], before: int) -> int:
-    """Return the index of the last turn of `role` before the index `before`, or 0."""
     return next((index for index in reversed(range(before)) if messages[index]["role"] == role), 0)

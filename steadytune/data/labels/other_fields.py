@@ -153,7 +153,6 @@ class OtherFields:
                 raise BadRow(f"the text of turn {number} is missing or null")
 
     def _unread_tool_error(self, name: str, conversation: Conversation) -> UnclearRow:
-        """Return the error for a turn's field of tools, calls or results that the template ignores."""
         cause = (
             f"the template {self._format.template.name} does not read a turn's {quoted(name)}. Choose the --template "
             'that the rows were written for, or give them "tools", "tool_calls" and turns of the role "tool"'
@@ -165,7 +164,6 @@ class OtherFields:
 
 
 def _strings_in(node: nodes.Node) -> set[str]:
-    """Return the string constants anywhere under a node of a Jinja syntax tree."""
     return {constant.value for constant in node.find_all(nodes.Const) if isinstance(constant.value, str)}
 
 

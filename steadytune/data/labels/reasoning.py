@@ -25,7 +25,6 @@ _ALIASES = {_OPENING: "<\U0010efff>", _CLOSING: "</\U0010efff>"}
 
 
 def has_reasoning(answer: Message) -> bool:
-    """Return whether an answer has reasoning that is not blank, in its field or inline in its text."""
     inline = split_thought(answer["content"])
     return bool(answer.get("reasoning_content", "").strip() or (inline and inline.thought))
 

@@ -114,7 +114,6 @@ class TokenLabeller:
 
 
 def mask_of(length: int, ranges: Iterable[tuple[int, int]]) -> np.ndarray:
-    """Return a boolean array of `length` that is True inside `ranges`."""
     mask = np.zeros(length, bool)
     for first, last in ranges:
         mask[first:last] = True

@@ -233,7 +233,6 @@ def _to_arrays(encoding: Encoding, start: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _check_unicode(text: str) -> None:
-    """Raise `BadRow` if `text` cannot be encoded as UTF-8, as with a lone surrogate."""
     try:
         text.encode()
     except UnicodeEncodeError as error:

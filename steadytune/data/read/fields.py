@@ -30,7 +30,6 @@ def fold_keys(value: Any, what: str) -> dict[str, Any]:
 
 
 def describe_type(value: Any) -> str:
-    """Describe the value's JSON type for an error message, as in "a list"."""
     if isinstance(value, _Conflict):
         return "given twice, in different letter cases"
     kinds = {dict: "an object", list: "a list", str: "text", bool: "true or false", int | float: "a number"}
@@ -76,7 +75,6 @@ def as_object(value: Any, what: str) -> dict[str, Any]:
 
 
 def value_at_path(value: Any, path: list[str]) -> Any:
-    """Return the value that a path of keys and list indices leads to, or None."""
     for key in path:
         if isinstance(value, str):  # A table's cell holds an object as JSON.
             with suppress(BadRow):

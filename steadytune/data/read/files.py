@@ -75,14 +75,12 @@ class File:
             raise UserError(f"Cannot read {self.path}: {error.strerror}.") from None
 
     def records(self, options: ReadOptions) -> Iterator[Record]:
-        """Yield the file's rows. Raise `UserError` if it is damaged."""
         try:
             yield from self._read_by_format(options)
         except (OSError, EOFError, UnicodeError, pa.ArrowException) as error:
             raise UserError(f"Cannot read {self.path}, which looks damaged or cut short: {error}") from None
 
     def _read_by_format(self, options: ReadOptions) -> Iterator[Record]:
-        """Detect the file's format and encoding from its first bytes, and yield its rows."""
         with open_bytes(self.path) as file:
             start = file.read(_HEAD_BYTES)
         if start.startswith(_UNSUPPORTED):
@@ -109,7 +107,6 @@ class File:
                 yield from read_csv(text, self.name, head, options)
 
     def _is_json(self, content: str) -> bool:
-        """Return whether the file is JSON or JSON Lines, given the start of its text."""
         # A second line that opens a row shows JSON Lines whose first line is damaged.
         if not content or content.partition("\n")[2].startswith(('{"', '[{"')):
             return True

@@ -63,7 +63,6 @@ class ReadOptions:
 
     @classmethod
     def from_config(cls, config: Config) -> "ReadOptions":
-        """Build the options from the flags. Raise `UserError` for a --columns pair that is malformed."""
         pairs = []
         for column in config.columns:
             ours, _, theirs = (part.strip().lower() for part in column.partition("="))
@@ -162,7 +161,6 @@ def columns_advice(keys: Iterable[str]) -> str:
 
 
 def _synonyms(name: str) -> tuple[str, ...]:
-    """Return all the names of the row field that goes by `name`, or none if it is unknown."""
     return next((names for names in _ROW_SYNONYMS if name in names), ())
 
 

@@ -84,12 +84,10 @@ def parse_json(text: str, what: str = "the line") -> Any:
 
 
 def describe_json_error(error: json.JSONDecodeError) -> str:
-    """Return the decoder's message without its position, to stand inside a sentence."""
     return error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
 
 
 def _check_depth(value: Any) -> None:
-    """Raise `BadRow` if lists and objects are nested more than `MAX_DEPTH` levels deep."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         containers = [item for item in level if isinstance(item, dict | list)]

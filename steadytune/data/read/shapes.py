@@ -85,7 +85,6 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
 
 
 def is_known_header(columns: Iterable[str], options: ReadOptions) -> bool:
-    """Return whether a table with these column names fits a known row shape."""
     names = options.names_in_row(columns)
     return any(shape.fits(names) for shape in _SHAPES if shape.can_be_a_header)
 
@@ -192,7 +191,6 @@ def _template_kwargs(given: Any) -> dict[str, Any]:
 
 
 def _why_no_shape(fields: Fields, filled: set[str], keys: Iterable[str]) -> str:
-    """Return the error message for a row that fits no shape, naming what it lacks."""
     if _is_one_message(fields):
         return 'the row is one message, not a conversation; gather each conversation\'s messages under "messages"'
     if fields.keys() & CHATS:
@@ -216,7 +214,6 @@ def _is_one_message(fields: Fields) -> bool:
 
 
 def _holds_messages(value: Any) -> bool:
-    """Return whether the value is a list whose first item has a role."""
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
     return bool(fold_keys(value[0], "turn 1").keys() & ROLES)
@@ -232,7 +229,6 @@ def _is_messages_text(value: Any, first_role: str | None = None) -> bool:
 
 
 def _parse_if_messages(value: Any, key: str) -> Any:
-    """Parse `value` if it is messages as JSON text, and otherwise return it as it is."""
     return parse_json(value, f'"{key}"') if _is_messages_text(value) else value
 
 
@@ -265,7 +261,6 @@ def _read_chat_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
 
 
 def _read_vertex_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
-    """Read a Vertex AI row's "contents" as a conversation."""
     if isinstance(fields["contents"], str) and not fields["contents"].lstrip().startswith("["):
         raise BadRow(f"no known shape fits: {columns_advice(fields)}")
     return [Conversation("chat", turns.read(fields.pop("contents"), "contents"))]
@@ -391,7 +386,6 @@ class _Shape(NamedTuple):
     can_be_a_header: bool = True  # False if its one field is a word that a title or a cell could well be.
 
     def fits(self, filled: set[str]) -> bool:
-        """Return whether a row with these filled fields has this shape."""
         return all(not filled.isdisjoint(group) for group in self.needs)
 
 

@@ -205,7 +205,6 @@ def _load_dataset(name: str, split: str | None, config: Config) -> Any:
 
 
 def _in_memory_source(rows: Any, name: str) -> DatasetRows | ListedRows:
-    """Wrap a list of dicts or a `datasets.Dataset` as a source. Raise `UserError` for any other type."""
     if isinstance(rows, list | tuple):
         return ListedRows(name, rows)
     import datasets
@@ -221,7 +220,6 @@ def _in_memory_source(rows: Any, name: str) -> DatasetRows | ListedRows:
 
 
 def _as_json(row: Any) -> str | BadRow:
-    """Return the row as JSON text, or a `BadRow` that says why it cannot be written or is too long."""
     try:
         text = json.dumps(row, ensure_ascii=False, default=_as_json_value)
     except (TypeError, ValueError, RecursionError) as error:

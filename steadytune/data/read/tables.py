@@ -77,7 +77,6 @@ def _lines(file: TextIO, name: str, all_crlf: bool) -> Iterator[str]:
 
 
 def _csv_reader(head: str, delimiter: str) -> Any:
-    """Return a lenient `csv.reader` over `head`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     return csv.reader(io.StringIO(head, newline=""), delimiter=delimiter, skipinitialspace=True)
 
@@ -100,7 +99,6 @@ def _find_header(head: str, options: ReadOptions) -> _Header | None:
 
 
 def _checked_header(head: str, name: str, options: ReadOptions) -> _Header:
-    """Return the table's header. Raise `UserError` if it has none."""
     header = _find_header(head, options)
     if header is None:
         first_rows: list[list[str]] = [
@@ -129,7 +127,6 @@ def _is_among_rows(header: _Header, options: ReadOptions) -> bool:
 
 
 def _count_filled(cells: list[str]) -> int:
-    """Return the number of cells that are not blank."""
     return sum(1 for cell in cells if cell.strip())
 
 

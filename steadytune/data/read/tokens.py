@@ -178,7 +178,6 @@ def _as_numbers(value: Any) -> list[Any]:
 
 
 def _pop_integers(fields: Fields, key: str, length: int | None = None) -> list[int]:
-    """Pop a field that must be a flat list of integers, of this `length` if given. Raise `BadRow` if it is not."""
     numbers = as_list(fields.pop(key), f'"{key}"')
     if not all(type(number) is int for number in numbers):
         raise BadRow(f'"{key}" is not a flat list of whole numbers')

@@ -44,7 +44,6 @@ def role_of(fields: Fields) -> str | None:
 
 
 def refuse_media(fields: Fields, what: str) -> None:
-    """Raise `BadRow` if a row or a turn has images, video or audio."""
     for key in sorted(fields.keys() & _MEDIA):
         if fields[key] and is_filled(fields[key]):
             raise BadRow(
