@@ -11,8 +11,9 @@ import torch.nn.functional as F
 
 from ..examples import Example
 from ..read.tokens import IGNORE_INDEX
-from .plan import MIN_SHARED_FRACTION
 
+# Sharing costs a mask, which a prefix below this share of its example, such as a BOS alone, does not repay.
+MIN_SHARED_FRACTION = 1 / 16
 _MIN_SEGMENTS = 8  # That a padded pack has room for. Attention launches its work for the empty ones too.
 
 

@@ -13,11 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..examples import Groups
+from .pack import MIN_SHARED_FRACTION
 
 # A shared prefix is computed once, but its keys and values are copied for each example. This bounds those copies.
 KEYS_PER_TOKEN = 4
-# Sharing also costs a mask, which a prefix below this share of its example, such as a BOS alone, does not repay.
-MIN_SHARED_FRACTION = 1 / 16
 
 
 @lru_cache(maxsize=1)

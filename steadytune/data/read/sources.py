@@ -210,9 +210,7 @@ def _in_memory_source(rows: Any, name: str) -> DatasetRows | ListedRows:
     import datasets
 
     if not isinstance(rows, datasets.Dataset):
-        is_dict = isinstance(rows, datasets.DatasetDict)
-        hint = f" Pass one of its splits: {', '.join(map(str, rows))}." if is_dict else ""
-        raise UserError(f"Give {name} as a datasets.Dataset or a list of dicts, not as {type(rows).__name__}.{hint}")
+        raise UserError(f"Give {name} as a datasets.Dataset or a list of dicts, not as {type(rows).__name__}.")
     if rows.format["type"] == "custom":
         # A transform may be random, so it runs once, for both the cache's key and the tokens.
         return ListedRows(name, list(rows))
