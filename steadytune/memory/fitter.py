@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.distributed import DistError
 
-from ..data.batching.batches import Batch, Batcher
+from ..data.batching.plan import Batch, Batcher
 from ..distributed.watchdog import is_lost_peer
 from ..distributed.world import World
 from ..engines.interface import Engine, StepDropped

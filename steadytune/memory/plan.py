@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from ..config import Config
-from ..data.batching.batches import Batcher
 from ..data.batching.pack import Pack, make_pack
-from ..data.batching.plan import step_examples
+from ..data.batching.plan import Batcher, step_examples
 from ..data.examples import Example
 from ..data.prepare import Prepared
 from ..distributed import host_memory

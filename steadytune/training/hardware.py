@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from ..config import Config
-from ..data.batching.batches import Batcher
-from ..data.batching.plan import RankBalancer
+from ..data.batching.plan import Batcher, RankBalancer
 from ..data.examples import Examples
 from ..data.prepare import Prepared
 from ..distributed.device import warn_if_bf16_is_emulated

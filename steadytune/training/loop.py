@@ -13,7 +13,7 @@ import torch
 
 from ..checkpoint.run_state import RunState
 from ..config import Config
-from ..data.batching.batches import Batch, Batcher
+from ..data.batching.plan import Batch, Batcher
 from ..distributed.signals import StopRequest
 from ..distributed.world import World
 from ..errors import Stopped

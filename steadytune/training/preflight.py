@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from ..config import Config
-from ..data.batching.batches import Batcher
-from ..data.batching.plan import RankBalancer
+from ..data.batching.plan import Batcher, RankBalancer
 from ..distributed.world import World
 from ..engines.layout import Layout
 from ..errors import UserError

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from ..config import Config
-from ..data.batching.batches import Batch, Batcher
-from ..data.batching.plan import RankBalancer
+from ..data.batching.plan import Batch, Batcher, RankBalancer
 from ..distributed.world import World
 from ..engines.interface import Engine, StepDropped, Update
 from ..errors import RunError

@@ -5,9 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from steadytune.data.batching import batches
-from steadytune.data.batching.batches import Batcher
-from steadytune.data.batching.plan import RankBalancer, step_examples
+from steadytune.data.batching.plan import Batcher, RankBalancer, step_examples
 from steadytune.data.examples import Example
 from steadytune.memory.plan import measure_steps
 from steadytune.schedule import new_plan
@@ -22,7 +20,7 @@ def test_the_shape_is_that_of_the_packs(config, monkeypatch, ranks, packed, shar
     batcher = Batcher(examples, RankBalancer.for_model(ranks, int(packed), 32), ranks - 1, share)
     plan = new_plan(replace(config, max_steps=4), 96, ranks, {"global_batch": 24})
     with monkeypatch.context() as patch:
-        patch.delattr(batches, "make_pack")
+        patch.delattr("steadytune.data.batching.plan.make_pack")
         shape = measure_steps(batcher, plan)
 
     steps = [step_examples(96, 24, plan.order_seed, step) for step in range(4)]

@@ -5,9 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from steadytune.data.batching.batches import Batcher
 from steadytune.data.batching.pack import make_pack
-from steadytune.data.batching.plan import KEYS_PER_TOKEN, RankBalancer, step_examples
+from steadytune.data.batching.plan import KEYS_PER_TOKEN, Batcher, RankBalancer, step_examples
 from steadytune.data.examples import Example
 from tests.support.examples import InMemory, random_examples
 from tests.support.rows import chat
