@@ -20,6 +20,7 @@ _DECODER = json.JSONDecoder(parse_int=str)
 _SKIPPER = json.JSONDecoder(parse_int=len, parse_float=len, object_hook=len)
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files that were concatenated keep their byte-order marks.
 _NOT_SEPARATOR = re.compile(r"[^\s,:]")
+_PROBE_CHARS = 4096  # Past the first line, to see whether a second value begins.
 
 _Span = tuple[int, int]
 
@@ -29,7 +30,7 @@ def read_json(open_text: Callable[[], TextIO], name: str, head: str, options: Re
     is_array_of_rows = head.startswith("[") and not _opens_conversation(head, options)
     rows_span_lines = is_array_of_rows or _first_value_is_multiline(head)
     with open_text() as file:
-        needs_whole_text = rows_span_lines or _may_be_one_value(file.read(MAX_ROW_CHARS))
+        needs_whole_text = rows_span_lines or _may_be_one_value(file.readline(MAX_ROW_CHARS) + file.read(_PROBE_CHARS))
     with open_text() as file:
         text = file.read() if needs_whole_text else ""
     if bracket := _find_wrapped_array(text, name, options):
