@@ -144,8 +144,10 @@ def _check_rows(summary: Summary, sources: Sequence[Source], what: str, labellin
                 f"{pluralize(counts['too_long'], 'row')}. --model_max_length {labelling.context} cuts rows to it, "
                 "and a larger value turns on RoPE scaling."
             )
-        if bad == counts["rows"]:
+        if bad == counts["rows"] and not counts["too_long"]:
             raise UserError(report)
+        if bad == counts["rows"]:
+            raise UserError(f"{report}\n--skip_bad_rows would drop them and leave no row.")
         if not skip_bad:
             raise UserError(f"{report}\nFix them, or drop them with --skip_bad_rows.")
         logger.warning("%s\nThey are skipped.", report)
