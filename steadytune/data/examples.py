@@ -5,7 +5,7 @@ its tokens in "input_ids" and "labels". Its "prefix" lists the blocks of tokens 
 where each begins among the "input_ids" of the same record batch.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, takewhile
@@ -62,7 +62,7 @@ class Encoded(NamedTuple):
     ranges: list[tuple[int, int]]
     piece: int = 0
     answer_start: int | None = None  # Where its last answer begins, if not with its last range.
-    source: SourceText | None = None  # Only from an encoder that was asked to keep it. It is not cached.
+    source: SourceText | None = None  # Only a conversation's last example has it, and it is not cached.
     prefix: Sequence[bytes] = ()  # Blocks of int32 tokens without loss.
 
     @property
@@ -79,11 +79,11 @@ class Encoded(NamedTuple):
         return self._replace(ids=ids[count * _BLOCK_TOKENS :].copy(), prefix=prefix)
 
 
-def to_record_batch(rows: Sequence[int], examples: Sequence[Encoded]) -> pa.RecordBatch:
-    """Return `examples`, which come from the data's `rows`, as a batch of `SCHEMA` that has each prefix block once."""
+def to_record_batch(examples: Iterable[tuple[int, Encoded]]) -> pa.RecordBatch:
+    """Return examples, each with its row's number, as a batch of `SCHEMA` that has each prefix block once."""
     records, stored_tokens = [], 0
     block_starts: dict[bytes, int] = {}
-    for row, example in zip(rows, examples, strict=True):
+    for row, example in examples:
         prefix_ids = np.frombuffer(b"".join(example.prefix), np.int32)
         ids = np.concatenate([prefix_ids, np.asarray(example.ids, np.int32)])
         labels = np.full_like(ids, IGNORE_INDEX)
@@ -131,7 +131,6 @@ def _lengths(batch: pa.RecordBatch) -> np.ndarray:
 
 
 def _digest(input_ids: np.ndarray, labels: np.ndarray) -> int:
-    """Return a 64-bit hash of an example's ids and labels."""
     return new_short_hash(input_ids.tobytes() + labels.tobytes()).intdigest()
 
 
@@ -159,8 +158,11 @@ class Examples:
         self.answer_starts = self._column("answer_start")
 
     def _column(self, name: str) -> np.ndarray:
-        """Return a copy of a column of the file, with a value for each kept example."""
         return np.concatenate([batch[name] for batch in self._batches])[self._keep]
+
+    def select(self, selection: Sequence[np.ndarray]) -> "Examples":
+        """Return the file's examples at these arrays of indices, in file order."""
+        return Examples(self._path, np.sort(np.concatenate(selection)))
 
     def unit_numbers(self) -> np.ndarray:
         """Return a number for each example, equal for those that a split must keep together: a row's, or one piece."""
@@ -180,9 +182,6 @@ class Examples:
         for batch in self._batches:
             occurs |= np.isin(tokens, batch["input_ids"].values)
         return list(compress(tokens, occurs))
-
-    def __reduce__(self) -> tuple[type["Examples"], tuple[Path, np.ndarray | slice]]:
-        return Examples, (self._path, self._keep)
 
     def __len__(self) -> int:
         return len(self.rows)

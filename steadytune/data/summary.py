@@ -53,12 +53,11 @@ class Summary:
         add_counts(self.unused, ((name[:60] or "(no name)", 1) for name in unused))
 
     def note_bad_row(self, source: int, place: str, error: BadRow) -> None:
-        """Count a bad row, and keep its place and cause if it is among the first."""
         self.counts["bad"] += 1
         cause = str(error).encode(errors="backslashreplace").decode()
         if isinstance(error, UnclearRow):
             self.counts["unclear"] += 1
-            self._note_unclear(cause, source, place)
+            self.unclear.setdefault(cause, (source, place))
         elif len(self.problems) < _SHOWN_ROWS:
             self.problems.append((source, f"{place}: {cause}"))
 
@@ -69,7 +68,6 @@ class Summary:
         return both
 
     def add(self, later: "Summary") -> None:
-        """Add the summary of later rows to this one, in place."""
         self.counts.update(later.counts)
         self.literals.update(later.literals)
         self.renamed.update(later.renamed)
@@ -79,13 +77,9 @@ class Summary:
         add_counts(self.system_prompts, later.system_prompts.items())
         add_counts(self.template_kwargs, later.template_kwargs.items())
         self.problems = (self.problems + later.problems)[:_SHOWN_ROWS]
-        for cause, (source, place) in later.unclear.items():
-            self._note_unclear(cause, source, place)
-
-    def _note_unclear(self, cause: str, source: int, place: str) -> None:
-        """Keep the first place of each kind of unclear row, up to a limit."""
-        if len(self.unclear) < _SHOWN_ROWS:
-            self.unclear.setdefault(cause, (source, place))
+        for cause, place in later.unclear.items():
+            if len(self.unclear) < _SHOWN_ROWS:
+                self.unclear.setdefault(cause, place)
 
 
 def add_counts(counter: Counter[str], counts: Iterable[tuple[str, int]]) -> None:

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.distributed import DistError
 
-from ..data.batching.batches import Batch, Batcher
 from ..data.batching.pack import Pack
+from ..data.batching.plan import Batch, Batcher
 from ..distributed.watchdog import is_lost_peer
 from ..distributed.world import World
 from ..engines.interface import Engine, StepDropped

@@ -13,8 +13,7 @@ import torch
 
 from ..config import Config
 from ..config.declaration import is_jinja
-from ..data.batching.batches import Batcher
-from ..data.batching.plan import RankBalancer
+from ..data.batching.plan import Batcher, RankBalancer
 from ..data.prepare import Prepared, label_dump_file, prepare
 from ..distributed.world import World
 from ..engines.layout import Layout

@@ -15,7 +15,6 @@ from ..read.tools import Message, with_call_ids, with_text_arguments
 from .templates import Template
 
 Tools = list[dict[str, Any]]
-# Reasoning tags are written by the data as well as by templates, and sentinel no turn.
 _TAG = re.compile(r"<[^<>\s]+>")
 # Arguments of `apply_chat_template` that say what is rendered, and so are not the data's to give.
 RESERVED_VARIABLES = {
@@ -83,7 +82,7 @@ class ChatFormat:
     tags: a pattern for those, and for any other text in angle brackets.
     emitted: the added tokens that the template writes.
     format_calls: converts messages' tool calls to the form that the template takes.
-    markers: the added tokens that delimit turns.
+    markers: the added tokens that delimit turns. Reasoning tags do not, and the data writes them too.
     stop_tokens: the added tokens that end an answer.
     end_tags: the tags that end an answer or a tool call, whether or not they are tokens.
     header: what stands between a user's text and the answer to it.
@@ -137,6 +136,12 @@ class ChatFormat:
             raise BadRow(f"the template {self.template.name} fails: {str(error).rstrip('.')}") from None
         return str(texts[0])
 
+    def try_render(self, messages: list[Message], **arguments: Any) -> str:
+        """Return what `render` does, or "" if the template fails."""
+        with suppress(BadRow):
+            return self.render(messages, **arguments)
+        return ""
+
     def _learn_turns(self, bos: str | None, eos: str | None) -> None:
         """Learn the header, closings, markers and stop tokens by rendering short chats, or raise `BadRow`."""
         chat = sentinel_turns("user", "assistant", "user", "assistant")
@@ -165,10 +170,8 @@ class ChatFormat:
         )
         self.inner_closing = inner_closing or self.closing
 
-        probes = [single, double]
-        with suppress(BadRow):
-            probes.append(self.render(sentinel_turns("system", "user", "assistant")))
-        self.emitted = set(self.added.findall("".join(probes)))
+        with_system = self.try_render(sentinel_turns("system", "user", "assistant"))
+        self.emitted = set(self.added.findall(single + double + with_system))
         history = double.partition(sentinel(2))[0] + header[: _first_end(self.added, header)] + tail
         self.markers = ({*self.added.findall(history)} | (self.emitted & self._special)) - {*REASONING_TAGS}
         self.stop_tokens = self._final_token(self.closing)
@@ -215,13 +218,12 @@ class ChatFormat:
         ]
         self.format_calls = formats[0]
         for convert in formats:
-            with suppress(BadRow):
-                text = self.render(convert(_TOOL_CHAT), _TOOLS)
-                if sentinel(9) in text and sentinel(2) in text and f"{{'x': '{sentinel(9)}'}}" not in text:
-                    self.format_calls = convert
-                    if not self.template.built_in:  # Its tags for tools are the data's too, as reasoning tags are.
-                        self.markers |= (set(self.added.findall(text)) & self._special) - {*REASONING_TAGS}
-                    return
+            text = self.try_render(convert(_TOOL_CHAT), tools=_TOOLS)
+            if sentinel(9) in text and sentinel(2) in text and f"{{'x': '{sentinel(9)}'}}" not in text:
+                self.format_calls = convert
+                if not self.template.built_in:  # Its tags for tools are the data's too, as reasoning tags are.
+                    self.markers |= (set(self.added.findall(text)) & self._special) - {*REASONING_TAGS}
+                return
 
     def _learn_call_ending(self) -> None:
         """Learn the tag that ends a tool call, which may be its own or the one that opens the tool's result."""

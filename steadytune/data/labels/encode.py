@@ -1,9 +1,8 @@
 """Turns a conversation, a document or given tokens into examples: token ids and the ranges that carry loss."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,17 @@ from ..examples import Encoded
 from ..read.names import columns_flag
 from ..read.records import BadRow, Document, UnclearRow, quoted
 from ..read.shapes import Content, Conversation
+from ..read.thoughts import REASONING_TAGS
 from ..read.tokens import Tokens
 from ..read.tools import Message
 from ..read.turns import is_answer
 from ..summary import Summary, add_counts
 from .answers import AnswerFinder, Chat, Rendered
-from .chat_format import REASONING_TAGS, ChatFormat, Span
+from .chat_format import ChatFormat, Span
 from .other_fields import OtherFields, Passed
 from .reasoning import has_reasoning
 from .templates import Template, bos_text
-from .token_labels import TokenLabeller, TooLongError, count_truncation, cut_into_pieces, mask_of, ranges_of
+from .token_labels import TokenLabeller, TooLongError, count_truncation, mask_of, ranges_of
 from .tokenizing import TextTokenizer
 
 _TEXT_FILE_PIECE = 2048  # A text file is a stream with no length of its own, and a whole context may not fit a GPU.
@@ -47,7 +47,7 @@ class Labelling:
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, labelling: Labelling, keeps_text: bool = False) -> None:
+    def __init__(self, tokenizer: Any, labelling: Labelling) -> None:
         self._labelling = labelling
         self._bos_text, self._eos, self._vocabulary = bos_text(tokenizer), tokenizer.eos_token, len(tokenizer)
         added = tokenizer.added_tokens_decoder
@@ -57,7 +57,7 @@ class Encoder:
         controls.update(tag for chat in formats.values() for tag in chat.end_tags if chat.added.fullmatch(tag))
         self._tokenizer = TextTokenizer(tokenizer, controls, labelling.limit)
         self._literals = self._tokenizer.literals
-        self._labeller = TokenLabeller(self._tokenizer, labelling.max_length, labelling.mask_passages, keeps_text)
+        self._labeller = TokenLabeller(self._tokenizer, labelling.max_length, labelling.mask_passages)
         check_length = None if labelling.max_length else self._labeller.check_length
         self._chats, self._instructions = (
             AnswerFinder(formats[template], self._tokenizer.reach, check_length) for template in labelling.templates
@@ -83,7 +83,6 @@ class Encoder:
         return examples
 
     def _encode_conversation(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
-        """Render a conversation with its template, and return its tokenized and labelled examples."""
         finder = self._instructions if conversation.kind == "instruction" else self._chats
         if conversation.kind == "sharegpt" or (conversation.kind == "chat" and finder.format.template.built_in):
             _drop_leading_answers(conversation.messages, summary)
@@ -98,8 +97,13 @@ class Encoder:
         escaped = any(map(self._literals.occur_in, [*parts, *chat.tools, *chat.kwargs.values()]))
         rendered = Chat(*self._literals.escape(list(chat), summary.literals)) if escaped else chat
         find = finder.find_with_prompts if self._labelling.train_on == "all" else finder.find
-        with _naming_fields(passed.names):
+        try:
             examples = self._labeller.examples(find(rendered), escaped, summary)
+        except BadRow as error:
+            if not passed.names or isinstance(error, TooLongError):
+                raise
+            listed, flag = ", ".join(map(quoted, passed.names[:12])), columns_flag("unused", passed.names[0])
+            raise BadRow(f"{error}. The template was also given {listed}; {flag} leaves a field out") from None
         # A row's fields are its own text, and no argument to serve the model with, unless they are switches.
         switches = {name: value for name, value in passed.variables.items() if _is_switch(name, value)}
         _count_kwargs(finder, answers, switches | conversation.template_kwargs, summary)
@@ -112,10 +116,7 @@ class Encoder:
     def _clean_messages(
         self, conversation: Conversation, finder: AnswerFinder, passed: Passed, summary: Summary
     ) -> list[Message]:
-        """Return the messages ready for the template, with input joined, reasoning placed and greetings masked.
-
-        Raises `BadRow` if there is no answer to learn.
-        """
+        """Return the messages with input joined, reasoning placed and greetings masked. Raise if none is an answer."""
         messages, template = conversation.messages, finder.format.template
         if conversation.input:
             messages[-2]["content"] += template.input_separator + conversation.input
@@ -164,9 +165,8 @@ class Encoder:
 
     def _without_end_token(self, text: str) -> str:
         """Return `text` without a final end token, since one is added later."""
-        if not text.endswith(self._end_tokens):
-            return text
-        return text.removesuffix(next(token for token in self._end_tokens if text.endswith(token)))
+        end_token = next((token for token in self._end_tokens if text.endswith(token)), "")
+        return text.removesuffix(end_token)
 
     def _opens_with_bos(self, text: str) -> bool:
         return bool(self._bos) and text.startswith(self._bos)
@@ -242,7 +242,6 @@ class Encoder:
         return self._pieces(ids, supervised, size, summary)
 
     def _encode_tokens(self, tokens: Tokens, summary: Summary) -> list[Encoded]:
-        """Check a row of token ids, and return its examples, truncated or cut into pieces."""
         if tokens.ids and not 0 <= min(tokens.ids) <= max(tokens.ids) < self._vocabulary:
             stray = next(token for token in tokens.ids if not 0 <= token < self._vocabulary)
             raise BadRow(
@@ -263,8 +262,15 @@ class Encoder:
         return examples
 
     def _pieces(self, ids: np.ndarray, supervised: np.ndarray, size: int | None, summary: Summary) -> list[Encoded]:
-        """Cut tokens into examples of `size`, or else of the length limit, and count the row if it gives several."""
-        pieces = cut_into_pieces(ids, supervised, size or self._labelling.limit or len(ids))
+        """Cut a document into examples of `size` tokens, or else of the length limit, and drop those without loss."""
+        starts = list(range(0, len(ids), size or self._labelling.limit or len(ids)))
+        if len(starts) > 1 and starts[-1] == len(ids) - 1:
+            starts[-1] -= 1  # The last token, which is EOS, could not be learned alone.
+        pieces = []
+        for number, (start, following) in enumerate(pairwise([*starts, len(ids)])):
+            end = max(following, start + 2)
+            if ranges := ranges_of(supervised[start:end]):
+                pieces.append(Encoded(ids[start:end].tolist(), ranges, number))
         if len(pieces) > 1:
             summary.counts["in_pieces"] += 1
         return pieces
@@ -276,18 +282,6 @@ def _drop_leading_answers(messages: list[Message], summary: Summary) -> None:
     while first < len(messages) and messages[first]["role"] == "assistant":
         del messages[first]
         summary.counts["leading_answers"] += 1
-
-
-@contextmanager
-def _naming_fields(names: list[str]) -> Iterator[None]:
-    """Add to a bad row's error the fields of unknown name that the template was given, which may be the cause."""
-    try:
-        yield
-    except BadRow as error:
-        if not names or isinstance(error, TooLongError):
-            raise
-        listed, flag = ", ".join(map(quoted, names[:12])), columns_flag("unused", names[0])
-        raise BadRow(f"{error}. The template was also given {listed}; {flag} leaves a field out") from None
 
 
 def _count_kwargs(finder: AnswerFinder, answers: list[Message], row_kwargs: dict[str, Any], summary: Summary) -> None:

@@ -54,10 +54,8 @@ class OtherFields:
         # Each maps a name in lower case to the template's spelling of it.
         self._variables = {name.lower(): name for name in sorted(variables)}
         self._keys = {name.lower(): name for name in sorted(keys)}
-        self._writes_whole_messages = False
-        with suppress(BadRow):
-            probe = [{"role": role, "content": "x", sentinel(0): sentinel(1)} for role in ("user", "assistant")]
-            self._writes_whole_messages = sentinel(1) in chat_format.render(probe)
+        probe = [{"role": role, "content": "x", sentinel(0): sentinel(1)} for role in ("user", "assistant")]
+        self._writes_whole_messages = sentinel(1) in chat_format.try_render(probe)
 
     def pass_on(self, conversation: Conversation) -> Passed:
         """Move the turns' other fields onto their messages, and return the row's as template variables."""
@@ -155,7 +153,6 @@ class OtherFields:
                 raise BadRow(f"the text of turn {number} is missing or null")
 
     def _unread_tool_error(self, name: str, conversation: Conversation) -> UnclearRow:
-        """Return the error for a turn's field of tools, calls or results that the template ignores."""
         cause = (
             f"the template {self._format.template.name} does not read a turn's {quoted(name)}. Choose the --template "
             'that the rows were written for, or give them "tools", "tool_calls" and turns of the role "tool"'
@@ -167,7 +164,6 @@ class OtherFields:
 
 
 def _strings_in(node: nodes.Node) -> set[str]:
-    """Return the string constants anywhere under a node of a Jinja syntax tree."""
     return {constant.value for constant in node.find_all(nodes.Const) if isinstance(constant.value, str)}
 
 

@@ -25,12 +25,11 @@ class TooLongError(BadRow):
 
 
 class TokenLabeller:
-    def __init__(self, tokenizer: TextTokenizer, max_length: int | None, mask_passages: bool, keeps_text: bool) -> None:
-        self._tokenizer, self._max_length = tokenizer, max_length
-        self._mask_passages, self._keeps_text = mask_passages, keeps_text
+    def __init__(self, tokenizer: TextTokenizer, max_length: int | None, mask_passages: bool) -> None:
+        self._tokenizer, self._max_length, self._mask_passages = tokenizer, max_length, mask_passages
 
     def examples(self, renderings: Iterable[Rendered], escaped: bool, summary: Summary) -> list[Encoded]:
-        """Tokenize and label a row's texts, cut to the max length. Only the last example may keep its text."""
+        """Tokenize and label a row's texts, cut to the max length. Only the last example keeps its text."""
         examples: list[Encoded] = []
         blocks: dict[bytes, bytes] = {}
         lost, source = 0, None
@@ -45,7 +44,7 @@ class TokenLabeller:
                 lost += tokens.total if had_loss and not example else tokens.total - len(tokens.ids)
                 if not tokens.exact:
                     summary.counts["estimated"] += 1
-        if source and self._keeps_text:
+        if source:
             text = self._tokenizer.literals.unescape(source.text) if escaped else source.text
             examples[-1] = examples[-1]._replace(source=source._replace(text=text))
         count_truncation(examples, lost, summary)
@@ -115,7 +114,6 @@ class TokenLabeller:
 
 
 def mask_of(length: int, ranges: Iterable[tuple[int, int]]) -> np.ndarray:
-    """Return a boolean array of `length` that is True inside `ranges`."""
     mask = np.zeros(length, bool)
     for first, last in ranges:
         mask[first:last] = True
@@ -145,16 +143,3 @@ def ranges_of(supervised: np.ndarray) -> list[tuple[int, int]]:
     padded = np.concatenate([[False, False], supervised[1:], [False]])
     edges = np.flatnonzero(padded[1:] != padded[:-1]).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
-
-
-def cut_into_pieces(ids: np.ndarray, supervised: np.ndarray, size: int) -> list[Encoded]:
-    """Cut a document into examples of `size` tokens and a shorter last one, and drop those without loss."""
-    starts = list(range(0, len(ids), size))
-    if len(starts) > 1 and starts[-1] == len(ids) - 1:
-        starts[-1] -= 1  # The last token, which is EOS, could not be learned alone.
-    pieces = []
-    for number, (start, following) in enumerate(zip(starts, [*starts[1:], len(ids)], strict=False)):
-        end = max(following, start + 2)
-        if ranges := ranges_of(supervised[start:end]):
-            pieces.append(Encoded(ids[start:end].tolist(), ranges, number))
-    return pieces

@@ -24,13 +24,7 @@ _SECTION_CHARS = 4_000_000
 _MARGIN_CHARS = 2_000
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _COMPRESSED = re.compile(r"\.(gz|zst)$", re.IGNORECASE)
-_UNSUPPORTED = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh9": "compressed with bzip2",
-    b"FEA1": "in Feather's first format",
-}
+_UNSUPPORTED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\xfd7zXZ", b"BZh9", b"FEA1")  # zip, xls, xz, bzip2, Feather 1.
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _JSON_ROWS = re.compile(r'[\[\s]*\{\s*"')
 
@@ -81,18 +75,19 @@ class File:
             raise UserError(f"Cannot read {self.path}: {error.strerror}.") from None
 
     def records(self, options: ReadOptions) -> Iterator[Record]:
-        """Yield the file's rows. Raise `UserError` if it is damaged."""
         try:
             yield from self._read_by_format(options)
         except (OSError, EOFError, UnicodeError, pa.ArrowException) as error:
             raise UserError(f"Cannot read {self.path}, which looks damaged or cut short: {error}") from None
 
     def _read_by_format(self, options: ReadOptions) -> Iterator[Record]:
-        """Detect the file's format and encoding from its first bytes, and yield its rows."""
         with open_bytes(self.path) as file:
             start = file.read(_HEAD_BYTES)
-        if kind := next((kind for magic, kind in _UNSUPPORTED.items() if start.startswith(magic)), None):
-            raise UserError(f"{self.path} is {kind}. Save it as JSON, JSON Lines, CSV or Parquet: plain, .gz or .zst.")
+        if start.startswith(_UNSUPPORTED):
+            raise UserError(
+                f"{self.path} is an Excel workbook, an archive or another format that cannot be read. "
+                "Save it as JSON, JSON Lines, CSV or Parquet: plain, .gz or .zst."
+            )
         if start.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM)):
             with open_bytes(self.path) as file:
                 yield from read_batches(_record_batches(file, start))
@@ -112,7 +107,6 @@ class File:
                 yield from read_csv(text, self.name, head, options)
 
     def _is_json(self, content: str) -> bool:
-        """Return whether the file is JSON or JSON Lines, given the start of its text."""
         # A second line that opens a row shows JSON Lines whose first line is damaged.
         if not content or content.partition("\n")[2].startswith(('{"', '[{"')):
             return True

@@ -15,7 +15,7 @@ from ...hashing import new_hash
 from .files import BATCH_ROWS, File, read_batches
 from .folders import HELD_OUT_SPLITS, DataFolder, has_splits, is_saved_dataset
 from .names import ReadOptions
-from .records import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, BadRow, Record, row_place
+from .records import MAX_ROW_CHARS, TOO_LONG, BadRow, Record, row_place
 
 logger = logging.getLogger(__name__)
 
@@ -142,16 +142,12 @@ def _training_group(given: str, config: Config) -> Group:
     """Return the sources to train on that one --data_path stands for."""
     paths = DataFolder(Path(given), config).choose_for_training() if _is_data_folder(given) else [Path(given)]
     split = config.dataset_train_split
-    return Group(
-        given, [_load_split(str(path), [split], config) if path.is_dir() else File(path) for path in paths], paths
-    )
+    sources = [_load_split(str(path), [split], config) if path.is_dir() else File(path) for path in paths]
+    return Group(given, sources, paths)
 
 
 def _evaluation_group(given: str, trained: set[Path] | None, config: Config) -> Group:
-    """Return the sources to evaluate on that one path stands for.
-
-    `trained` are the resolved paths that this run trains on, or None under `steadytune eval`.
-    """
+    """Return the sources to evaluate on that one path stands for. `trained` is as for `choose_for_evaluation`."""
     paths = DataFolder(Path(given), config).choose_for_evaluation(trained) if _is_data_folder(given) else [Path(given)]
     sources: list[Source] = []
     for path in paths:
@@ -209,15 +205,12 @@ def _load_dataset(name: str, split: str | None, config: Config) -> Any:
 
 
 def _in_memory_source(rows: Any, name: str) -> DatasetRows | ListedRows:
-    """Wrap a list of dicts or a `datasets.Dataset` as a source. Raise `UserError` for any other type."""
     if isinstance(rows, list | tuple):
         return ListedRows(name, rows)
     import datasets
 
     if not isinstance(rows, datasets.Dataset):
-        is_dict = isinstance(rows, datasets.DatasetDict)
-        hint = f" Pass one of its splits: {', '.join(map(str, rows))}." if is_dict else ""
-        raise UserError(f"Give {name} as a datasets.Dataset or a list of dicts, not as {type(rows).__name__}.{hint}")
+        raise UserError(f"Give {name} as a datasets.Dataset or a list of dicts, not as {type(rows).__name__}.")
     if rows.format["type"] == "custom":
         # A transform may be random, so it runs once, for both the cache's key and the tokens.
         return ListedRows(name, list(rows))
@@ -225,12 +218,9 @@ def _in_memory_source(rows: Any, name: str) -> DatasetRows | ListedRows:
 
 
 def _as_json(row: Any) -> str | BadRow:
-    """Return the row as JSON text, or a `BadRow` that says why it cannot be written or is too long."""
     try:
         text = json.dumps(row, ensure_ascii=False, default=_as_json_value)
-    except RecursionError:
-        return BadRow(TOO_DEEP)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         return BadRow(f"the row cannot be written as JSON: {one_line(error)}")
     return text if len(text) <= MAX_ROW_CHARS else BadRow(TOO_LONG)
 

@@ -52,8 +52,6 @@ def read_csv(file: TextIO, name: str, head: str, options: ReadOptions) -> Iterat
                 yield Record(f"line {line}", _row_fields(columns, cells), sum(map(len, cells)))
             line = reader.line_num + 1
     except csv.Error as error:
-        if "field limit" in str(error):
-            raise UserError(f"{name}, line {line}: {TOO_LONG}, or a quote is never closed.") from None
         raise UserError(
             f"{name}, line {line}: a quoted cell is not closed properly ({error}). {_QUOTES_AS_TEXT}"
         ) from None
@@ -79,7 +77,6 @@ def _lines(file: TextIO, name: str, all_crlf: bool) -> Iterator[str]:
 
 
 def _csv_reader(head: str, delimiter: str) -> Any:
-    """Return a lenient `csv.reader` over `head`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     return csv.reader(io.StringIO(head, newline=""), delimiter=delimiter, skipinitialspace=True)
 
@@ -102,7 +99,6 @@ def _find_header(head: str, options: ReadOptions) -> _Header | None:
 
 
 def _checked_header(head: str, name: str, options: ReadOptions) -> _Header:
-    """Return the table's header. Raise `UserError` if it has none."""
     header = _find_header(head, options)
     if header is None:
         first_rows: list[list[str]] = [
@@ -131,7 +127,6 @@ def _is_among_rows(header: _Header, options: ReadOptions) -> bool:
 
 
 def _count_filled(cells: list[str]) -> int:
-    """Return the number of cells that are not blank."""
     return sum(1 for cell in cells if cell.strip())
 
 
