@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import runs
+from tests.support.commands import python_path
 from tests.support.plots import skip_drawing
 from tests.support.rows import prepare_files, write_rows
 from tests.support.tokenizers import byte_level_tokenizer
@@ -14,6 +15,8 @@ from tests.support.tokenizers import byte_level_tokenizer
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 skip_drawing()
+os.environ["PYTHONPATH"] = python_path(os.environ.get("PYTHONPATH"))
+gc.set_threshold(100_000)  # As sitecustomize.py does for the other processes.
 
 
 def pytest_addoption(parser):

@@ -18,10 +18,12 @@ from tests.support.every_model import tiny_causal_model
 from tests.support.runs import column
 from tests.support.tokenizers import byte_level_tokenizer
 
-pytestmark = pytest.mark.full
-
 # AutoModelForCausalLM saves the first two as their text part, which it cannot load again. The rest see later tokens.
 REFUSED = ("emu3", "mllama", "cpmant", "xlm", "xlnet")
+# For these, shrinking the default configuration gives no tiny model that runs. Any other that gives none fails.
+NO_TINY_MODEL = """blt cohere_compass_text dbrx dots3_note dots3_note_text gemma3n gemma4_assistant
+gemma4_unified_assistant kolibri1_1 musicgen musicgen_melody qwen4_exp qwen4_exp_text reformer roc_bert xmod zamba"""
+MODEL_TYPES = [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if name not in NO_TINY_MODEL.split()]
 
 
 class NextTokenLoss(torch.nn.Module):
@@ -41,13 +43,15 @@ def tensor_names(folder):
         return set(file.keys())
 
 
-@pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def test_nine_in_ten_model_types_are_tried():
+    assert len(MODEL_TYPES) >= 0.9 * len(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_a_step_and_an_export(config, tmp_path, model_type):
     base = tmp_path / "base"
-    try:
-        tiny_causal_model(model_type).bfloat16().save_pretrained(base)  # As most are published.
-    except Exception as error:
-        pytest.skip(f"no tiny model: {type(error).__name__}")
+    tiny_causal_model(model_type).bfloat16().save_pretrained(base)  # As most are published.
     byte_level_tokenizer().save_pretrained(base)
     config = replace(config, model_name_or_path=base, max_steps=1, gradient_accumulation_steps=3)
     if model_type in REFUSED:

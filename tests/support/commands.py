@@ -18,7 +18,14 @@ FASTCHAT = """--bf16 True --num_train_epochs 3 --per_device_train_batch_size 2 -
     --model_max_length 2048 --gradient_checkpointing True --lazy_preprocess True"""
 
 
+def python_path(folders):
+    """`folders`, if any, and the one whose sitecustomize.py makes Python start faster."""
+    return os.pathsep.join(map(str, filter(None, [folders, Path(__file__).with_name("startup")])))
+
+
 def environment(**changes):
+    if "PYTHONPATH" in changes:
+        changes["PYTHONPATH"] = python_path(changes["PYTHONPATH"])
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     own = {"PATH": path, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "STEADYTUNE_PYTHON": sys.executable}
     return os.environ | own | {name: str(value) for name, value in changes.items()}

@@ -1,0 +1,6 @@
+"""Python imports this as each process of the tests starts, since conftest.py puts its folder on PYTHONPATH."""
+
+import gc
+
+# At the default of 700, garbage collection is a third of the time that importing torch and transformers takes.
+gc.set_threshold(100_000)
