@@ -14,7 +14,7 @@ from benchmarks.common import rank_environments
 from benchmarks.contenders import Job, work
 
 CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-CONTEXT.set_forkserver_preload(["steadytune.training.run", "trl.trainer.sft_trainer", "deepspeed.compile.backend"])
+_PRELOADED = ["steadytune.training.run", "trl.trainer.sft_trainer", "deepspeed.compile.backend"]
 
 
 class Runner:
@@ -63,6 +63,7 @@ class Runner:
 
 def take_turns(jobs: list[Job]) -> list[Runner]:
     """The contenders that finish. A setting may fail, as when it needs more memory than there is."""
+    CONTEXT.set_forkserver_preload(_PRELOADED)  # Not on import, which would replace the list of the tests' ranks.
     for job in jobs:
         job.check()
     with ExitStack() as stack:
