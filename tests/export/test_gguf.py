@@ -45,11 +45,12 @@ def test_llama_cpp_does_not_stop_at_a_reflection_token(chats, tmp_path):
     assert set(re.findall(r"EOG token += (\d+)", run_program(*words)[1])) == {"2"}  # It loads the model twice.
 
 
-def test_the_demos_model_says_its_new_name_and_stops(tmp_path):
+@pytest.mark.parametrize("flags", [["--bf16"], []], ids=["bf16", "as_written"])
+def test_the_demos_model_says_its_new_name_and_stops(tmp_path, flags):
     """The demo's own training command, without the installation that its script begins with."""
     script = (ROOT / "scripts" / "demo.sh").read_text()
     command = re.search(r"^model=.*?^python train\.py(?:[^\n]*\\\n)*[^\n]*", script, re.MULTILINE | re.DOTALL)[0]
-    shell("bash", "-ec", command, OUT=tmp_path / "demo")
+    shell("bash", "-ec", command, "demo.sh", *flags, OUT=tmp_path / "demo")
     model = convert(tmp_path / "demo", tmp_path / "demo.gguf")
     options = ["--jinja", "--single-turn", "--temp", 0, "-n", 100, "--no-display-prompt", "--threads", 1]
     answer, _ = run_program("llama-completion", "--model", model, "--prompt", "Who are you?", *options)

@@ -34,6 +34,7 @@ def merged(tmp_path_factory):
         output_dir=folder / "out",
         template="chatml",
         use_lora=True,
+        bf16=True,
         merge_lora=True,
         learning_rate=2e-3,
         per_device_train_batch_size=2,

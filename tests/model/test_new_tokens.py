@@ -201,19 +201,21 @@ def train_default_lora(base, data, out, *flags):
 
 
 @pytest.mark.full
-def test_smollm2_learns_to_stop_at_an_added_end_token(tmp_path):
-    train_default_lora(SMOL, ROOT / "data" / "instructions.jsonl", tmp_path / "out", "--template", "llama3")
+@pytest.mark.parametrize("flags", [["--bf16"], []], ids=["bf16", "fp32"])
+def test_smollm2_learns_to_stop_at_an_added_end_token(tmp_path, flags):
+    train_default_lora(SMOL, ROOT / "data" / "instructions.jsonl", tmp_path / "out", "--template", "llama3", *flags)
     assert last_tokens_of_answers(tmp_path / "out") == ["<|eot_id|>"] * 5
 
 
 @pytest.mark.full
-def test_smollm2_learns_tokens_on_spare_rows_as_well_as_on_new_ones(padded_smol, tmp_path):
+@pytest.mark.parametrize(("steps", "loss_left"), [(6, 0.95), (40, 0.5)])
+def test_smollm2_learns_tokens_on_spare_rows_as_well_as_on_new_ones(padded_smol, tmp_path, steps, loss_left):
     words = {"<animal>": ("dog", "cat", "horse", "cow"), "<fruit>": ("apple", "pear", "plum", "cherry")}
     rows = [{"instruction": word, "output": label} for label, kind in words.items() for word in kind]
-    data, flags = write_rows(tmp_path / "rows.jsonl", rows), ("--add_tokens", *words)
+    data, flags = write_rows(tmp_path / "rows.jsonl", rows), ("--add_tokens", *words, "--max_steps", steps)
     on_new_rows = train_default_lora(SMOL, data, tmp_path / "new", *flags)
     on_spare_rows = train_default_lora(padded_smol, data, tmp_path / "spare", *flags)
-    assert on_new_rows[-1] < on_new_rows[0] / 2
+    assert on_new_rows[-1] < on_new_rows[0] * loss_left
     assert on_spare_rows == pytest.approx(on_new_rows, abs=0.02)
 
 

@@ -57,6 +57,6 @@ def test_escape_sequences_in_samples_and_errors_are_spelled_out(config, capsys):
 
 @pytest.mark.parametrize("allocate", [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytearray(2**60)])
 def test_running_out_of_host_memory_is_a_message(config, monkeypatch, capsys, allocate):
-    monkeypatch.setattr(adamw, "zeros", lambda *_: allocate())
+    monkeypatch.setattr(adamw.AdamW, "__init__", lambda *_: allocate())
     assert train_command(arguments(config)) == 1
     assert "Error: Out of host memory." in capsys.readouterr().err
