@@ -54,6 +54,12 @@ def shortened(message: str, most: int = 600) -> str:
     return message if len(message) <= most else f"{message[: most // 2]} ... {message[-most // 2 :]}"
 
 
+def first_few(names: list[str], limit: int = 8) -> str:
+    """Join the first `limit` names with commas, and count the rest: "a, b and 3 more"."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
 def type_and_message(error: BaseException) -> str:
     """Return "TypeName: message" on one short line, for an error whose text alone may say little."""
     return f"{type(error).__name__}: {one_line(error)[:300]}"

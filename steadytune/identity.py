@@ -129,7 +129,8 @@ def _model_differences(saved: ModelIdentity, current: ModelIdentity) -> list[str
     if current.vocabulary < saved.vocabulary:
         details.append(f"its vocabulary had {saved.vocabulary:,} tokens, and has only {current.vocabulary:,}")
     if not details and weights_differ(saved, current):
-        details.append(f"{current.name} has other weights than when the run began from {saved.name}")
+        other_name = f" from {saved.name}" if saved.name != current.name else ""
+        details.append(f"{current.name} has other weights than when the run began{other_name}")
     return [f"the model differs ({'; '.join(details)})"] if details else []
 
 

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -80,12 +80,18 @@ def _try_lock(path: Path, stack: ExitStack) -> bool:
         path, is_singleton=False, heartbeat_interval=_VISIBLE_WITHIN / 5, stale_threshold=_VISIBLE_WITHIN
     )
     try:
-        stack.enter_context(soft.write_lock(timeout=2 * _VISIBLE_WITHIN))
+        soft.acquire_write(timeout=2 * _VISIBLE_WITHIN)
     except TimeoutError:
         return False
-    # filelock would leave this folder, which only its owner may open, so that no other user could lock `path` again.
-    stack.callback(shutil.rmtree, f"{path}.rw", ignore_errors=True)
+    stack.callback(_release_soft_lock, soft, Path(f"{path}.rw"))
     return True
+
+
+def _release_soft_lock(soft: SoftReadWriteLock, folder: Path) -> None:
+    """Release the lock and delete its folder, which filelock would leave, and which no other user may open."""
+    shutil.rmtree(folder, ignore_errors=True)  # Before the release, after which it may be the next holder's.
+    with suppress(OSError):  # filelock may miss its files.
+        soft.release()
 
 
 def _check_saving_works(out: Path) -> None:

@@ -24,11 +24,14 @@ def read_config_file(path: str, environment: MutableMapping[str, str]) -> RawFla
         settings = {name: value for name, value in settings.items() if value != "" or name == "fsdp"}
         if settings.get("save_strategy") == "no":
             settings.pop("save_minutes", None)
-    try:
-        for name, value in (settings.pop("env", None) or {}).items():
+    variables = settings.pop("env", None) or {}
+    if not isinstance(variables, dict):
+        raise UserError(f"env in {path} must hold variables' names with their values.")
+    for name, value in variables.items():
+        try:
             environment[name] = "" if value is None else _as_word(value)
-    except (AttributeError, ValueError, OSError):  # It is no mapping, or the system refuses a name or a value.
-        raise UserError(f"env in {path} must hold variables' names with their values.") from None
+        except (ValueError, OSError) as error:
+            raise UserError(f"Cannot set the variable {name!r} of {path}: {one_line(error)}.") from None
 
     raw = RawFlags(read_from=path, lists_defaults=lists_defaults)
     first_values: dict[str, Any] = {}  # By field, which several keys may name.

@@ -106,7 +106,7 @@ def _unchecked_value(name: str, words: list[str]) -> Any:
     """Return the words after the flag `name` as a list, a dict or one text, for `checked_value` to convert."""
     text = " ".join(words)
     if name in LIST_FLAGS:
-        return text.replace(",", " ").split() if name.startswith(_COMMA_SEPARATED) else words
+        return text.replace(",", " ").split() if FIELDS[name].name.startswith(_COMMA_SEPARATED) else words
     if name == "fsdp":  # A file may hold its options as a list.
         return "" if bool_or_none(text) is False else text
     if len(words) != 1:

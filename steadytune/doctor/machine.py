@@ -188,10 +188,10 @@ def check_folder(folder: Path, world: World) -> Finding:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
+            rate = len(content) / (time.perf_counter() - began)
+            path.unlink()
         except OSError as error:
             raise UserError(f"Rank {world.rank} cannot write to {folder.parent}: {error.strerror}.") from None
-        rate = len(content) / (time.perf_counter() - began)
-        path.unlink()
     slowest, free = min(world.all_gather(rate)), shutil.disk_usage(folder).free
     detail = f"every rank writes to {folder.parent.resolve()}, at {slowest / GB:.2f} GB/s; {free / GB:,.0f} GB free"
     return Finding("ok", detail, figures={"bytes_per_second": slowest, "free_bytes": free})

@@ -61,7 +61,9 @@ class GradientBuckets:
 
     def send(self, complete_only: bool = False) -> None:
         """Start the all-reduce of the buckets not yet sent in this step: all, or up to the first incomplete one."""
-        while self._ranks > 1 and (index := len(self._sent)) < len(self.flat):
+        if self._ranks == 1:
+            return
+        for index in range(len(self._sent), len(self.flat)):
             if complete_only and self._missing[index]:
                 break
             self._sent.append(dist.all_reduce(self.flat[index].div_(self._ranks), async_op=True))

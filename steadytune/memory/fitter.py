@@ -314,7 +314,9 @@ class Fitter:
             ) from None
         if self.gauge and self._world.device.type == "cpu":  # There, passing --memory_limit raises no error.
             peak = self._world.all_reduce_max(self.gauge.peak())
-            if peak > self.gauge.capacity() and self._shrink(_divisible_tokens(batch)):
+            if peak <= self.gauge.capacity():
+                return
+            if self._shrink(_divisible_tokens(batch)):
                 message = "Step %d took %.2f GB, so the run goes on with less: %s."
                 logger.warning(message, step + 1, peak / 1e9, self.choice)
 

@@ -13,7 +13,7 @@ import torch
 from ..config import Config
 from ..data.prepare import Prepared
 from ..distributed.world import World
-from ..errors import shortened
+from ..errors import first_few
 from ..identity import ContinuedRun
 from ..standalone.resize import initialize_rows, resize_embeddings, token_tables
 from ..state import StateReader
@@ -61,7 +61,7 @@ def prepare_tokens(
     if starts_training and (continued is None or config.lora):  # A whole model's checkpoint brings its own rows.
         untrained = world.on_rank_zero(lambda: _untrained_in_use(model, config, tokenizer, data, old_rows, first_new))
     if untrained:
-        names = shortened(", ".join(tokenizer.convert_ids_to_tokens(untrained)), 200)
+        names = first_few(tokenizer.convert_ids_to_tokens(untrained))
         logger.info("The embeddings of %s look untrained, so their rows train from new values.", names)
 
     if fresh := [*untrained, *new]:

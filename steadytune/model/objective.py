@@ -133,7 +133,8 @@ class Objective(nn.Module):
             _reset_dynamic_rope(self.inner)
             return work()
         chunked = partial(chunked_loss, expected=expected, triton=fused.LOSS in self.mode.fused)
-        with self.mode.noise.hook(self.inner, work) if self.mode.noise and self.training else nullcontext():
+        noise = self.mode.noise if self.training else None
+        with noise.hook(self.inner, work) if noise else nullcontext():
             loss, outputs = self._run(work, chunked, plain_loss)
         if self.training and wants_router_loss(self.inner.config):
             loss = loss + self._balancing_loss(work, outputs)

@@ -18,7 +18,7 @@ from ..config.public import public_settings
 from ..config.run import ExportFlags, RunFlags
 from ..errors import RefusedData, UserError
 from ..export.weights import export_dtype
-from ..identity import ContinuedRun, RunIdentity, identity_differences, sources_changed
+from ..identity import ContinuedRun, RunIdentity, describe_size_change, identity_differences, sources_changed
 from ..model.architecture import read_architecture
 from ..model.build import Inputs, data_identity, identity_before_loading
 from ..model.loading.tokenizer import load_tokenizer
@@ -48,6 +48,12 @@ _FLAGS_OF = {
     "warmup_steps": ["warmup_steps", "warmup_ratio"],
     "order_seed": ["data_seed", "seed"],
     "global_batch": ["per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_size"],
+}
+_MEANING_OF = {
+    "total_steps": "the number of updates",
+    "warmup_steps": "the number of warm-up updates",
+    "order_seed": "the seed of the data order",
+    "global_batch": "the global batch",
 }
 _IN_PLAN = _field_names(Plan).union(*_FLAGS_OF.values())
 
@@ -89,10 +95,13 @@ def finished_state(config: Config, settings: Settings, ranks: int, inputs: Input
     if (has_more_tokens and not rules_may_differ) or _needs_another_export(config, state):
         return None
     if corrected or other_eval_data:
+        what, size_change = "evaluation data", ""
+        if corrected:
+            what, size_change = "data", f" ({describe_size_change(saved.data, identity.data)})"
         logger.warning(
-            f"Today the {'data' if corrected else 'evaluation data'} of the run in {out} differs. Either the labels "
-            "were corrected since an earlier version of steadytune made the run, or the data has changed. The model "
-            "there has seen only the earlier labels."
+            f"Today the {what} of the run in {out} differs{size_change}. Either the labels were corrected since an "
+            "earlier version of steadytune made the run, or the data has changed. The model there has seen only the "
+            "earlier labels."
         )
     return state
 
@@ -217,6 +226,6 @@ def plan_differences(old: Plan, new: Plan) -> list[str]:
     phrases = []
     for name, value in asdict(old).items():
         if value != getattr(new, name):
-            label = f"{name.replace('_', ' ')} (--{', --'.join(_FLAGS_OF[name])})" if name in _FLAGS_OF else f"--{name}"
+            label = f"{_MEANING_OF[name]} (--{', --'.join(_FLAGS_OF[name])})" if name in _FLAGS_OF else f"--{name}"
             phrases.append(f"{label} was {value}, and is {getattr(new, name)}")
     return phrases

@@ -1,4 +1,7 @@
-"""Sets a run up on the hardware at hand: its ranks, its precision, its engine and the size of its micro-batches."""
+"""Sets a run up on the hardware at hand: its process among the ranks, its precision, engine and micro-batch size.
+
+Setting the process up includes its console, its garbage collector, and plain messages for the machine's failures.
+"""
 
 import errno
 import gc

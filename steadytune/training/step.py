@@ -59,7 +59,8 @@ class Stepper:
             with self.fitter.guarding(step, batch):
                 losses = self.engine.attempt(partial(self._backward, step, batch), is_out_of_memory)
                 return self._update(step, batch, losses)
-            batch = self.batch(step)  # The step was dropped, and the fitter has chosen less.
+            # `guarding` has caught a step that ran out of memory, and has chosen less.
+            batch = self.batch(step)
 
     def _backward(self, step: int, batch: Batch) -> list[torch.Tensor]:
         """Seed dropout, accumulate the gradients of the step's micro-batches, and return their shares of the loss."""

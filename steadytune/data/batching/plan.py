@@ -233,9 +233,14 @@ class Batcher:
     def batches(self, steps: Iterable[np.ndarray]) -> Iterator[Batch]:
         """Yield the batch of each step, while a thread prefetches the next."""
         with ThreadPoolExecutor(1) as worker:
-            submitted = (worker.submit(self.batch, indices) for indices in steps)
-            for current, _ in pairwise(chain(submitted, [Future()])):  # `pairwise` draws one ahead.
-                yield current.result()
+            ready = None
+            for indices in steps:
+                coming = worker.submit(self.batch, indices)
+                if ready is not None:
+                    yield ready.result()
+                ready = coming
+            if ready is not None:
+                yield ready.result()
 
     def _ordered(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
         """Sort a step's examples for the balancer: by prefix if sharing pays, and else longest first.

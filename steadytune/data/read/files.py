@@ -24,7 +24,13 @@ _SECTION_CHARS = 4_000_000
 _MARGIN_CHARS = 2_000
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _COMPRESSED = re.compile(r"\.(gz|zst)$", re.IGNORECASE)
-_UNSUPPORTED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\xfd7zXZ", b"BZh9", b"FEA1")  # zip, xls, xz, bzip2, Feather 1.
+_UNSUPPORTED = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh9": "compressed with bzip2",
+    b"FEA1": "in Feather's first format",
+}
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _JSON_ROWS = re.compile(r'[\[\s]*\{\s*"')
 
@@ -83,11 +89,10 @@ class File:
     def _read_by_format(self, options: ReadOptions) -> Iterator[Record]:
         with open_bytes(self.path) as file:
             start = file.read(_HEAD_BYTES)
-        if start.startswith(_UNSUPPORTED):
-            raise UserError(
-                f"{self.path} is an Excel workbook, an archive or another format that cannot be read. "
-                "Save it as JSON, JSON Lines, CSV or Parquet: plain, .gz or .zst."
-            )
+        for magic, kind in _UNSUPPORTED.items():
+            if start.startswith(magic):
+                advice = "Save it as JSON, JSON Lines, CSV or Parquet: plain, .gz or .zst."
+                raise UserError(f"{self.path} is {kind}, which cannot be read. {advice}")
         if start.startswith((_PARQUET, _ARROW_FILE, _ARROW_STREAM)):
             with open_bytes(self.path) as file:
                 yield from read_batches(_record_batches(file, start))

@@ -209,6 +209,8 @@ def _in_memory_source(rows: Any, name: str) -> DatasetRows | ListedRows:
         return ListedRows(name, rows)
     import datasets
 
+    if isinstance(rows, datasets.DatasetDict):
+        raise UserError(f"{name} is a DatasetDict. Pass one of its splits: {', '.join(map(str, rows))}.")
     if not isinstance(rows, datasets.Dataset):
         raise UserError(f"Give {name} as a datasets.Dataset or a list of dicts, not as {type(rows).__name__}.")
     if rows.format["type"] == "custom":

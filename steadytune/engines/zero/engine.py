@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -59,10 +60,7 @@ class ZeroEngine(Engine):
         dtype = DTYPES[config.precision]
         originals = interface.rounded_by(dtype, self._parameters)
         units = blocks(objective.inner)
-        block = max((sum(each.numel() for each in unit.parameters()) for unit in units), default=0)
-        trained = max((sum(each.numel() for each in trainable_parameters(unit).values()) for unit in units), default=0)
-        hidden_size = objective.inner.config.get_text_config().hidden_size
-        settings = zero_config.resolve(with_block_buckets(layout.zero_settings, block, trained, hidden_size), config)
+        settings = _settings(layout, config, objective.inner.config.get_text_config().hidden_size, units)
         deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False)
         internals.use_default_group()
 
@@ -79,16 +77,14 @@ class ZeroEngine(Engine):
         buffers = {buffer: buffer.data for buffer in objective.buffers()}
         # `zero.Init` replaces this for the whole process, by a version that does not keep a gathered weight alive.
         self._stock_linear = nn.functional.linear
-        seed: Any = nn.ParameterList([torch.zeros(1, dtype=dtype)])  # `zero.Init` gives it a partitioning method.
-        if layout.stage == 3:
-            deepspeed.zero.Init(module=seed, config_dict_or_path=settings, dtype=dtype)
+        partition = _partitioner(deepspeed, settings, dtype) if layout.stage == 3 else None
         for parameter in objective.parameters():
             if parameter.is_floating_point():
                 # A copy, because DeepSpeed broadcasts into the tensor, which may be mapped from the model's file.
                 parameter.data = interface.move_and_cast(parameter.data, world.device, dtype, copy=True)
-            if layout.stage == 3:  # Each is partitioned before the next is read.
-                seed[0].convert_to_zero_parameters([parameter])
-        for wrapper in _reading_inner_weights(objective, gathered) if layout.stage == 3 else ():
+            if partition:
+                partition([parameter])
+        for wrapper in _reading_inner_weights(objective, gathered) if partition else ():
             for parameter in wrapper.parameters():
                 deepspeed.zero.register_external_parameter(wrapper, parameter)
         optimizer = adamw.torch_adamw(self._parameters.values(), plan)
@@ -206,6 +202,20 @@ def _require_input_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any,
     if torch.is_grad_enabled() and not hidden.requires_grad:
         hidden = hidden.detach().requires_grad_()
     return hidden, *others
+
+
+def _settings(layout: Layout, config: Config, hidden_size: int, units: list[nn.Module]) -> dict[str, Any]:
+    """Return the DeepSpeed config with its "auto" values filled in, and buckets sized to the model's blocks."""
+    block = max((sum(each.numel() for each in unit.parameters()) for unit in units), default=0)
+    trained = max((sum(each.numel() for each in trainable_parameters(unit).values()) for unit in units), default=0)
+    return zero_config.resolve(with_block_buckets(layout.zero_settings, block, trained, hidden_size), config)
+
+
+def _partitioner(deepspeed: Any, settings: dict[str, Any], dtype: torch.dtype) -> Callable[[list[Any]], None]:
+    """Return a function that partitions parameters for ZeRO-3, so that each is cut before the next is read."""
+    seed: Any = nn.ParameterList([torch.zeros(1, dtype=dtype)])
+    deepspeed.zero.Init(module=seed, config_dict_or_path=settings, dtype=dtype)
+    return seed[0].convert_to_zero_parameters
 
 
 def _reading_inner_weights(objective: Objective, gathered: list[nn.Module]) -> list[nn.Module]:

@@ -175,12 +175,14 @@ def choose_kernel(prefer_flash: bool, calls: list[Call], world: World, dtype: to
 def first_passing(candidates: dict[str, Kernel], calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:
     """Return the first candidate that passes its check on every rank, or else `per_segment`. Log what will run."""
     chosen: Kernel = per_segment
-    in_blocks, on_sdpa = "plain matmuls, in blocks", "torch's SDPA, an example at a time"  # `per_segment`'s two ways.
+    in_blocks = "plain matmuls, in blocks"
+    on_sdpa = "torch's SDPA, an example at a time"
     names = {call: in_blocks if call.options.softcap else on_sdpa for call in calls}
     for name, kernel in candidates.items():
         served = [call for call in calls if supports(kernel, call)]
         if _passes_for_calls(name, kernel, served, world, dtype):
-            chosen, names = kernel, names | dict.fromkeys(served, name)
+            chosen = kernel
+            names.update(dict.fromkeys(served, name))
             break
     logger.info("Attention runs on %s.", ", and in other layers on ".join(dict.fromkeys(names.values())))
     return chosen

@@ -190,7 +190,8 @@ def _test_rows(width: int) -> torch.Tensor:
 
 def _is_close(ours: Any, theirs: Any) -> bool:
     """Return whether two tensors, or two tuples of them, are equal in each row to fp32's rounding."""
-    ours, theirs = (torch.stack(each) if isinstance(each, tuple) else each for each in (ours, theirs))
+    ours = torch.stack(ours) if isinstance(ours, tuple) else ours
+    theirs = torch.stack(theirs) if isinstance(theirs, tuple) else theirs
     return ours.shape == theirs.shape and bool(((ours - theirs).norm(dim=-1) <= 1e-5 * theirs.norm(dim=-1)).all())
 
 

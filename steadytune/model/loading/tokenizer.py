@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 from ...config import Config
 from ...data.labels.chat_format import ChatFormat
 from ...data.labels.templates import choose_templates, marker_tokens
-from ...errors import UserError, shortened
+from ...errors import UserError, first_few
 from ..families import conversions
 from .fetch import explain_load_error, find_file
 
@@ -58,7 +58,7 @@ def load_tokenizer(config: Config) -> Any:
     added += _add_missing_tokens(tokenizer, _template_end_tags(config, tokenizer), special=True)
     setattr(tokenizer, _TEMPLATE_TOKENS, added)
     if added:
-        logger.info("Added the template's tokens that the tokenizer lacks: %s.", shortened(", ".join(added), 200))
+        logger.info("Added the template's tokens that the tokenizer lacks: %s.", first_few(added))
     return tokenizer
 
 
@@ -97,10 +97,13 @@ def check_added_tokens(config: Config, tokenizer: Any) -> None:
         decoded = tokenizer.backend_tokenizer.decode([index], skip_special_tokens=False)
         # SentencePiece writes a space as ▁, and drops one at the start.
         if decoded.strip() not in (token.strip(), token.replace("▁", " ").strip()):
+            if token in config.add_tokens:
+                advice = "Leave it out of --add_tokens: the model learns such a word from the pieces that it has."
+            else:
+                advice = "Give the template as a Jinja file in which its tags are spelled in ASCII."
             raise UserError(
                 f"The added token {token} would be decoded as {decoded!r}, because this tokenizer reads the characters "
-                "of a token as bytes. Leave it out of --add_tokens: the model learns such a word from the pieces that "
-                "it has. If it is the template's, give that as a Jinja file in which its tags are spelled in ASCII."
+                f"of a token as bytes. {advice}"
             )
 
 

@@ -56,7 +56,7 @@ def test_views_of_one_dataset_do_not_share_a_cache_entry(given, prepare_rows, tm
         (ROWS, {"eval_rows": ROWS, "eval_fraction": 0.5}, "not both"),
         (iter(ROWS), {}, "a datasets.Dataset or a list of dicts, not as list_iterator"),
         ("a.json", {}, "not as str"),
-        (datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), {}, "not as DatasetDict"),
+        (datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), {}, "Pass one of its splits: train"),
         ([], {}, "has no rows"),
         ([ROWS[0], "text"], {}, "the training rows, row 1 .from 0.: the row is text, not an object"),
         ([{"instruction": "q", "output": b"a"}], {}, "row 0 .from 0.: .* not text"),
