@@ -15,7 +15,8 @@ from pathlib import Path
 from .. import __version__
 from ..config import Config
 from ..config.declaration import checked_path, json_object, path_to_write
-from ..config.run import EXPORT_DTYPES, ExportFlags, OptimizationFlags, RunFlags
+from ..config.optimization import OptimizationFlags
+from ..config.run import EXPORT_DTYPES, ExportFlags, RunFlags
 from ..engines.zero.config import with_deepspeed_values
 from ..errors import UserError, same_on_every_rank
 from ..report.console import quiet_libraries

@@ -8,7 +8,8 @@ from .data import DataFlags
 from .declaration import GivenSettings, checked_value
 from .hardware import HardwareFlags
 from .model import LoraFlags, ModelFlags
-from .run import ExportFlags, OptimizationFlags, RunFlags
+from .optimization import OptimizationFlags
+from .run import ExportFlags, RunFlags
 
 # Two ways to say one thing, of which a run takes one.
 EXCLUSIVE = (

@@ -25,7 +25,7 @@ from ..model.loading.tokenizer import load_tokenizer
 from ..schedule import Plan, new_plan
 from .candidates import check_initial_weights, names_earlier_start
 from .corrected import changed_data_flags, is_from_another_version, may_be_corrected
-from .output_folder import KeptCheckpoints
+from .kept import KeptCheckpoints
 
 logger = logging.getLogger(__name__)
 

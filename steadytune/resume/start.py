@@ -27,7 +27,7 @@ from .candidates import absolute
 from .corrected import is_from_another_version, may_be_corrected, with_corrected_labels
 from .finished import Settings, finished_state, plan_differences
 from .given_adapter import check_given_adapter
-from .output_folder import KeptCheckpoints, best_checkpoint
+from .kept import KeptCheckpoints, best_checkpoint
 
 logger = logging.getLogger(__name__)
 

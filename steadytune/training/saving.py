@@ -30,7 +30,7 @@ from ..export.card import RunFacts
 from ..export.check_batch import CheckBatch
 from ..export.from_engine import export_run, run_in_engine
 from ..resume import output_folder
-from ..resume.output_folder import KeptCheckpoints, best_checkpoint
+from ..resume.kept import KeptCheckpoints, best_checkpoint
 from ..state import Slice
 from .hardware import PreparedEngine
 

@@ -8,6 +8,7 @@ import shutil
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -200,6 +201,25 @@ def test_a_second_run_is_kept_out_where_the_file_system_has_no_locks(tmp_path, m
         shutil.copytree(tmp_path / ".lock.rw", tmp_path / "killed" / ".lock.rw")  # Held, with no live holder.
     with lock.claim(tmp_path / "killed", World()):
         pass
+    assert not list(tmp_path.rglob(".lock.rw"))
+
+
+def test_without_file_locks_a_run_that_waited_for_another_ends_cleanly(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    def hold(seconds):
+        with lock.claim(tmp_path, World()):
+            held.set()
+            time.sleep(seconds)
+
+    monkeypatch.setattr(lock.fcntl, "lockf", unsupported)
+    held = threading.Event()
+    with ThreadPoolExecutor(1) as other_run:
+        first = other_run.submit(hold, 1)
+        assert held.wait(60)
+        hold(1)
+        first.result()
     assert not list(tmp_path.rglob(".lock.rw"))
 
 
