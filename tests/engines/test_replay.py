@@ -87,6 +87,7 @@ def test_the_checks_packs_differ_and_have_the_largest_shape(size, longest, share
     assert first.position_ids.max() < max(longest, 16)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
@@ -208,6 +209,7 @@ def test_a_failed_check_leaves_the_run_plain_and_right(config, monkeypatch, caps
     assert '"replayed": 0' in Path(config.output_dir, "checkpoint-4", "manifest.json").read_text()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("cause", ["no memory", "too many shapes"])
 def test_a_shape_that_is_not_recorded_runs_plainly_to_the_same_bits(
     config, tmp_path, monkeypatch, capsys, traces, cause

@@ -31,6 +31,7 @@ def tied(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("case", CASES)
 def test_the_merge_of_a_tied_model_computes_what_was_trained(config, tied, tmp_path, case):
     flags, stays_tied = CASES[case]

@@ -37,6 +37,7 @@ def dtypes(path):
     return {tensor.dtype for tensor in load_file(path).values()}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("family", "flags"), [("llama2", MERGED), ("llama2", {}), ("gemma3", MERGED)])
 def test_a_gentle_run_keeps_its_precision_and_says_so(config, tmp_path, capsys, family, flags):
     run, before, after = run_on_bf16(config, tmp_path, family, save_strategy="epoch", **flags)
@@ -72,6 +73,7 @@ def test_export_dtype_is_obeyed_and_its_cost_is_told(config, tmp_path, capsys):
     assert abs(share_lost(stock_model(out / "merged", "llama2"), run, before, after)) < 0.1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("case", ["new tokens", "new tokens in full", "an adapter"])
 def test_a_head_start_is_no_part_of_the_gain(config, tmp_path, case):
     flags = {"template": "llama3", "learning_rate": 3e-6} if case == "new tokens in full" else dict(MERGED)

@@ -95,7 +95,7 @@ def on_a_gpu(config, tmp_path, monkeypatch):
         machine = Machine(device="cuda", name="a GPU", capacity=gigabytes * 2**30, host=host)
         monkeypatch.setattr(preflight, "find_machine", lambda *_: machine)
         monkeypatch.setattr(run._Run, "_load_model", lambda _: pytest.fail("the weights are loading"))
-        steadytune.train(replace(config, config_name=tmp_path / "7b", bf16=True, **flags))
+        steadytune.train(replace(config, config_name=tmp_path / "7b", bf16=True, check_disk_space=False, **flags))
 
     LlamaConfig(max_position_embeddings=131_072).save_pretrained(tmp_path / "7b")
     return start

@@ -80,6 +80,7 @@ def assert_trained_as(history, expected, config):
 LORA = {"use_lora": True, "merge_lora": True}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("family", WRAPPERS)
 def test_a_wrapper_matches_the_oracle_in_one_process(config, wrappers, tmp_path, capsys, family):
     for name, flags in (("full", {"sample_prompts": "hi", "sample_max_new_tokens": 2}), ("lora", LORA)):

@@ -181,6 +181,7 @@ def test_an_adapter_that_brings_a_resized_embedding_keeps_it(config, tmp_path):
     assert_exports(expected.model, config)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "base_settings", "rows", "settings"),
     [
