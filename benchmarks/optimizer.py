@@ -48,10 +48,15 @@ class Bf16AdamW(AdamW):
         return torch.bfloat16
 
     def step(self, learning_rate: float, gradient_scale: float = 1.0) -> None:
-        for parameter in self._parameters.values():
+        """Step on bf16 copies of the gradients, scaled here since torch's fused kernel refuses a bf16 scale."""
+        sums = {parameter: parameter.grad for parameter in self._parameters.values()}
+        for parameter, gradient in sums.items():
             parameter.grad_dtype = None
-            parameter.grad = parameter.grad.bfloat16()
-        super().step(learning_rate, gradient_scale)
+            parameter.grad = (gradient * gradient_scale).bfloat16()
+        super().step(learning_rate)
+        for parameter, gradient in sums.items():  # The engine adds the next step's gradients to these fp32 tensors.
+            parameter.grad = gradient
+            parameter.grad_dtype = torch.float32
 
 
 def _write_rows(path: Path, rows: list[Any]) -> Path:
