@@ -1,13 +1,16 @@
-"""A model that was trained with the built-in chatml, in llama.cpp's server."""
+"""A model that was trained with the built-in chatml, in llama.cpp's server and in Ollama."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
 import steadytune
-from tests.support.gguf_files import convert, llama_server
+from tests.support.gguf_files import convert, llama_server, ollama_server
 from tests.support.rows import prepare_files, taught, turn, write_rows
+from tests.support.runs import ROOT
 from tests.support.tool_chats import TALK, TOOLS, as_a_client_sends, call
 
 pytestmark = pytest.mark.full
@@ -46,8 +49,13 @@ def merged(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ask(merged):
-    with llama_server(convert(merged, merged.parent / "model.gguf")) as ask:
+def gguf(merged):
+    return convert(merged, merged.parent / "model.gguf")
+
+
+@pytest.fixture(scope="module")
+def ask(gguf):
+    with llama_server(gguf) as ask:
         yield ask
 
 
@@ -80,3 +88,42 @@ def test_calls_and_reasoning_are_parsed_and_can_be_sent_back(ask, merged):
     assert ask("/apply-template", messages=history, tools=TOOLS)["prompt"] == trained
     second = reply(history)
     assert (second["reasoning_content"].strip(), second["content"]) == ("Now I know.", "It is sunny in Madrid.")
+
+
+def in_ollamas_form(messages):
+    return [message | {"thinking": message.get("reasoning_content", "")} for message in messages]
+
+
+def test_the_modelfile_gives_ollama_the_prompts_of_training_and_its_calls_come_back(merged, gguf):
+    tokenizer = AutoTokenizer.from_pretrained(merged)
+
+    def trained(messages, tools=TOOLS):
+        return tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False)
+
+    with ollama_server(Path(shutil.copy(ROOT / "examples" / "Modelfile", gguf.parent)), "mine") as ask:
+
+        def chat(messages, tools=TOOLS, **more):
+            options = {"temperature": 0, "num_predict": 100, "num_thread": 1}
+            return ask("/api/chat", model="mine", messages=messages, tools=tools, options=options, stream=False, **more)
+
+        def prompt(messages, tools=TOOLS):
+            return chat(messages, tools, _debug_render_only=True)["_debug_info"]["rendered_template"]
+
+        nested = {"type": "function", "function": {"name": "note", "arguments": {"a": [1, {"b": 'x,y:"\\u003c\\'}]}}}
+        bare = {"type": "function", "function": {"name": "now", "arguments": {}}}
+        odd = [TALK[1], turn("assistant", " \n", tool_calls=[nested, bare]), turn("tool", "<tool_response>1\n")]
+        for messages in (TALK[:2], TALK[:5], TALK[:-1], TALK[1:-1], odd):
+            for tools in (TOOLS, None):
+                assert prompt(in_ollamas_form(messages), tools) == trained(messages, tools)
+
+        question, _, result, _ = expected = lesson("Madrid")
+        response = chat([question])
+        assert response["prompt_eval_count"] == len(tokenizer.encode(trained([question]), add_special_tokens=False))
+        first = response["message"]
+        (made,) = first["tool_calls"]
+        assert (made["function"]["name"], made["function"]["arguments"]) == ("weather", {"city": "Madrid"})
+        assert first["thinking"].strip() == "I must look it up." and not first["content"]
+
+        assert prompt([question, first, result]) == trained(expected[:3])
+        second = chat([question, first, result])["message"]
+        assert (second["thinking"].strip(), second["content"]) == ("Now I know.", "It is sunny in Madrid.")

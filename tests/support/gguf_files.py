@@ -1,4 +1,4 @@
-"""Converts models with llama.cpp's own script, and asks its programs about the result."""
+"""Converts models with llama.cpp's own script, and asks its programs and Ollama about the result."""
 
 import json
 import runpy
@@ -7,11 +7,12 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from functools import cache
+from tempfile import TemporaryDirectory
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from tests.support.other_tools import llama_cpp_programs, llama_cpp_source
+from tests.support.other_tools import llama_cpp_programs, llama_cpp_source, ollama_program
 from tests.support.ranks import free_port
 
 
@@ -58,9 +59,9 @@ def tokenize(model, text):
 
 
 @contextmanager
-def llama_server(model):
-    """Serves the model on the loopback interface. Yields a function that posts JSON to a path, or gets it."""
-    port, opener = free_port(), build_opener(ProxyHandler({}))
+def _serving(command, port, health, log, environment=None):
+    """Yields a function that posts JSON to a path of the server, or gets it."""
+    opener = build_opener(ProxyHandler({}))
 
     def ask(path, **body):
         data = json.dumps(body).encode() if body else None
@@ -69,17 +70,43 @@ def llama_server(model):
             return json.load(response)
 
     def is_ready():
-        with suppress(OSError):  # It refuses connections at first, and answers 503 while it loads.
-            return ask("/health")
+        with suppress(OSError):  # It refuses connections at first, and llama.cpp answers 503 while it loads.
+            return ask(health)
 
-    options = ["--jinja", "--host", "127.0.0.1", "--port", port, "--threads", 1, "--ctx-size", 4096, "--parallel", 1]
-    command = [llama_cpp_programs() / "llama-server", "--model", model, *map(str, options)]
-    log = model.with_suffix(".log")
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=environment) as server:
         try:
             while not is_ready():
                 assert server.poll() is None, log.read_text(errors="replace")
                 time.sleep(0.2)
             yield ask
         finally:
+            server.terminate()  # Lets Ollama end the child process that runs the model.
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(10)
             server.kill()
+
+
+def llama_server(model):
+    """Serves the model on the loopback interface."""
+    port = free_port()
+    options = ["--jinja", "--host", "127.0.0.1", "--port", port, "--threads", 1, "--ctx-size", 4096, "--parallel", 1]
+    command = [llama_cpp_programs() / "llama-server", "--model", model, *map(str, options)]
+    return _serving(command, port, "/health", model.with_suffix(".log"))
+
+
+@contextmanager
+def ollama_server(modelfile, name):
+    """Serves the Modelfile's model under that name on the loopback interface, from a store of its own."""
+    program, port, log = ollama_program(), free_port(), modelfile.with_name("ollama.log")
+    with TemporaryDirectory(dir=modelfile.parent) as home:
+        environment = {
+            "HOME": home,
+            "OLLAMA_MODELS": f"{home}/models",
+            "OLLAMA_HOST": f"127.0.0.1:{port}",
+            "OLLAMA_NO_CLOUD": "1",
+        }
+        with _serving([program, "serve"], port, "/api/version", log, environment) as ask:
+            command = [program, "create", name, "-f", modelfile]
+            done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+            assert done.returncode == 0, done.stderr
+            yield ask

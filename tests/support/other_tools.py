@@ -19,6 +19,7 @@ OLD_RELEASES = {
 }
 LLAMA_CPP_BUILD = "9222"
 LLAMA_CPP_PYTHON = "0.3.23"  # Its source package holds llama.cpp's converter, from about that build.
+OLLAMA = "0.24.0"
 
 
 def _installed(name, install):
@@ -43,18 +44,24 @@ def old_transformers(release):
     return _installed(name, lambda folder: _pip("install", "--no-compile", "--target", folder, *pins))
 
 
-def llama_cpp_programs():
-    """The folder of llama-tokenize, llama-server and the others."""
-    name = f"llama.cpp-{LLAMA_CPP_BUILD}"
+def _conda_programs(package, version):
+    name = f"{package}-{version}"
     if not (shutil.which("micromamba") or (CACHE / f"{name}.done").exists()):
-        pytest.skip("needs micromamba, to install llama.cpp from conda-forge")
+        pytest.skip(f"needs micromamba, to install {package} from conda-forge")
 
     def install(folder):
-        shell(
-            "micromamba", "create", "-y", "-q", "-p", folder, "-c", "conda-forge", f"llama.cpp={LLAMA_CPP_BUILD}=cpu*"
-        )
+        shell("micromamba", "create", "-y", "-q", "-p", folder, "-c", "conda-forge", f"{package}={version}=cpu*")
 
     return _installed(name, install) / "bin"
+
+
+def llama_cpp_programs():
+    """The folder of llama-tokenize, llama-server and the others."""
+    return _conda_programs("llama.cpp", LLAMA_CPP_BUILD)
+
+
+def ollama_program():
+    return _conda_programs("ollama", OLLAMA) / "ollama"
 
 
 def llama_cpp_source():
