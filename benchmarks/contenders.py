@@ -223,6 +223,17 @@ def _peer(job: Job, clock: Clock) -> None:
     trainer.train()
 
 
+def dpo_trainer(**arguments: Any) -> Any:
+    """TRL's DPOTrainer, for data that has its tokens already."""
+    from trl import DPOTrainer
+
+    class OnTokens(DPOTrainer):
+        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+            return dataset
+
+    return OnTokens(**arguments)
+
+
 def arranged(step: Rows, setting: Setting) -> Rows:
     """Order a step's rows for a peer: padded micro-batches get like lengths, and padding-free ones like sums."""
     rows = sorted(step, key=lambda row: len(row["input_ids"]))

@@ -4,6 +4,7 @@ import argparse
 import json
 import random
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from steadytune.data.prepare import prepare
 from steadytune.model.loading.tokenizer import load_tokenizer
 from steadytune.report.console import quiet_libraries
 
-NAMES = {"chats": "Short chats", "instructions": "Alpaca rows", "prefix": "Long system prompt"}
+NAMES = {"chats": "Short chats", "instructions": "Alpaca rows", "prefix": "Long system prompt", "pairs": "DPO pairs"}
 
 
 def add_workload_options(parser: argparse.ArgumentParser) -> None:
@@ -70,15 +71,45 @@ def sample(rows: list[Any], count: int) -> list[Any]:
     return random.Random(0).sample(rows * -(-count // len(rows)), count)
 
 
+def pair_tokens(examples: Any) -> Rows:
+    """Each preference pair's tokens, under TRL's names. Its answers have one example each."""
+    pairs: Rows = [{} for _ in range(examples.item_count)]
+    for example, pair, rejected in zip(examples, examples.groups.numbers, examples.rejected, strict=True):
+        supervised = example.labels != -100
+        pairs[pair]["prompt_ids"] = example.input_ids[: supervised.argmax()].tolist()
+        pairs[pair]["rejected_ids" if rejected else "chosen_ids"] = example.input_ids[supervised].tolist()
+    return pairs
+
+
 def in_steps(examples: Any, config: Config, batch: int) -> list[Rows]:
     """The tokens and labels of each step, as steadytune will take them."""
-    order = (step_examples(len(examples), batch, config.seed, step) for step in range(config.max_steps))
+    order = [step_examples(examples.item_count, batch, config.seed, step) for step in range(config.max_steps)]
+    if examples.are_pairs:
+        pairs = pair_tokens(examples)
+        return [[pairs[index] for index in indices] for indices in order]
     steps = ([examples[index] for index in indices] for indices in order)
     return [[{"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in step] for step in steps]
 
 
+def as_pairs(rows: list[Any], tokenizer: Any) -> list[Any]:
+    """Pairs of Alpaca rows' text, for their lengths alone: each prompt is twice as long as its two answers' mean.
+
+    A row's answer is chosen, and the next row's rejected. The prompt is the row's, filled up with other rows' text.
+    """
+    pairs, filler = [], tokenizer.encode(" ".join(row["output"] for row in rows))
+    for number, (row, other) in enumerate(pairwise([*rows, rows[0]])):
+        answers = {"chosen": row["output"], "rejected": f"No. {other['output']}"}
+        length = sum(len(tokenizer.encode(answer)) + 1 for answer in answers.values())
+        start = random.Random(number).randrange(len(filler))
+        prompt = [*tokenizer.encode(f"{row['instruction']} "), *filler[start:], *filler][:length]
+        pairs.append({"prompt": tokenizer.decode(prompt), **answers})
+    return pairs
+
+
 def make_job(given: argparse.Namespace, workload: str, folder: Path, batch: int, steps: int) -> Job:
-    rows = sample(read_rows(given.instructions if workload == "instructions" else given.chats), batch * steps)
+    rows = sample(
+        read_rows(given.instructions if workload in ("instructions", "pairs") else given.chats), batch * steps
+    )
     path = folder / f"{workload}-{batch}x{steps}.json"
     config = Config(
         model_name_or_path=given.model,
@@ -95,6 +126,9 @@ def make_job(given: argparse.Namespace, workload: str, folder: Path, batch: int,
         preprocessing_num_workers=1,
     )
     tokenizer = load_tokenizer(config)
+    if workload == "pairs":  # With no template, whose text all prompts would share. Each pair is trained on once.
+        config = replace(config, objective="dpo", template="none", model_max_length=None, learning_rate=1e-6)
+        rows = as_pairs(rows, tokenizer)
 
     def examples(system: str | None) -> Any:
         turn = [{"from": "system", "value": system}]

@@ -16,6 +16,7 @@ ADAPTER_FORMATS = (ADAPTER_WEIGHTS, "adapter_model.bin")
 MANIFEST = "manifest.json"
 STATE_FILES = "state-*.safetensors"  # One for each rank.
 CONSTANTS = "constants.safetensors"  # The tensors of a checkpoint that do not train.
+REFERENCE = "reference.safetensors"  # DPO's log-probabilities under the model as the run began.
 TRAINER_STATE = "trainer_state.json"
 OUTPUT_RECORD = "steadytune_files.json"
 RUN_CONFIG = "run_config.yaml"
@@ -47,5 +48,5 @@ def is_config_or_tokenizer(name: str) -> bool:
 
 def is_reserved(name: str) -> bool:
     """Return whether a loader or a run would take a file of this name for one of its own."""
-    of_a_run = name in (MANIFEST, CONSTANTS, TRAINER_STATE, OUTPUT_RECORD) or fnmatchcase(name, STATE_FILES)
+    of_a_run = name in (MANIFEST, CONSTANTS, REFERENCE, TRAINER_STATE, OUTPUT_RECORD) or fnmatchcase(name, STATE_FILES)
     return of_a_run or is_weight_file(name) or is_config_or_tokenizer(name)

@@ -25,7 +25,7 @@ _FIXED_ON_RESUME = (
 
 @dataclass(frozen=True)
 class Plan:
-    examples: int
+    examples: int  # Under DPO, this and the batch count pairs.
     global_batch: int
     seed: int
     order_seed: int
@@ -43,6 +43,12 @@ class Plan:
     rewarm_steps: int = 0
     shuffle_by_row: bool = True  # Whether the examples of one row stay together in the data order.
     data_offset: int = 0  # The step less the position in the data. Not 0 only where the examples changed in mid-run.
+    beta: float | None = None  # DPO's. None in supervised training.
+
+    @property
+    def items(self) -> str:
+        """Return the word for what the batch counts."""
+        return "pairs" if self.beta else "examples"
 
     @property
     def steps_per_epoch(self) -> int:
@@ -122,6 +128,7 @@ def new_plan(config: Config, examples: int, ranks: int, kept: Mapping[str, Any])
         seed=config.seed,
         order_seed=config.order_seed,
         global_batch=global_batch,
+        beta=config.beta if config.objective == "dpo" else None,
     )
     plan = replace(plan, **{**kept, "global_batch": global_batch})
     try:

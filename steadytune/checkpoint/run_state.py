@@ -1,6 +1,7 @@
 """trainer_state.json: all that a run knows of itself, whole across resumes. Nothing else reads or writes that file."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -99,17 +100,19 @@ class RunState:
         logged = next((entry.get("step", 0) for entry in reversed(self.log_history) if "loss" in entry), 0)
         return fmean(self.figures.loss[-max(self.step - logged, 1) :])
 
-    def log_step(self) -> dict[str, Any]:
+    def log_step(self, metrics: Mapping[str, float]) -> dict[str, Any]:
+        """Add the last step to the log, with the loss's own `metrics`, and return that entry."""
         figures = self.figures
         return self._log(
             loss=figures.loss[-1],
             mean_loss=self.mean_loss(),
             learning_rate=figures.learning_rate[-1],
             grad_norm=figures.grad_norm[-1],
+            **metrics,
         )
 
-    def log_evaluation(self, loss: float) -> dict[str, Any]:
-        return self._log(eval_loss=loss)
+    def log_evaluation(self, loss: float, metrics: Mapping[str, float]) -> dict[str, Any]:
+        return self._log(eval_loss=loss, **{f"eval_{name}": value for name, value in metrics.items()})
 
     def _log(self, **values: float | None) -> dict[str, Any]:
         entry = {"step": self.step, "epoch": self.epoch, **values}
@@ -142,6 +145,27 @@ class RunState:
     def best(self) -> Evaluation | None:
         """Return the evaluation with the lowest loss, if there is any."""
         return min(self.evaluations(), default=None)
+
+    def describe_evaluation(self, step: int) -> str:
+        """Return the evaluation loss before training and the last one up to `step`, as text. Empty if there is none."""
+        parts = [] if self.first_eval_loss is None else [f"{self.first_eval_loss:.4f} before training"]
+        if entry := self._last_evaluation(step):
+            parts.append(f"{entry['eval_loss']:.4f} at step {entry['step']}")
+        return ", ".join(parts)
+
+    def describe_eval_rewards(self, step: int) -> str:
+        """Return DPO's figures of the last evaluation up to `step`, as text. Empty if there are none."""
+        entry = self._last_evaluation(step)
+        if "eval_rewards/margins" not in entry:
+            return ""
+        accuracy, margin = entry["eval_rewards/accuracies"], entry["eval_rewards/margins"]
+        return f"accuracy {accuracy:.1%} and margin {margin:.3f} on the evaluation pairs"
+
+    def _last_evaluation(self, step: int) -> dict[str, Any]:
+        """Return the log's entry of the last of `evaluations` up to `step`, or an empty one."""
+        steps = {each.step for each in self.evaluations() if each.step <= step}
+        entries = (entry for entry in reversed(self.log_history) if "eval_loss" in entry and entry.get("step") in steps)
+        return next(entries, {})
 
     def out_of_patience(self, patience: int | None) -> bool:
         """Return whether early stopping is due: `patience` evaluations or more have followed the best one."""

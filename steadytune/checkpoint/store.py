@@ -11,9 +11,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from ..data.batching.pairs import References
 from ..distributed.world import World
 from ..errors import RunError, UserError
-from ..file_names import CONSTANTS, MANIFEST, STATE_FILES, TRAINER_STATE
+from ..file_names import CONSTANTS, MANIFEST, REFERENCE, STATE_FILES, TRAINER_STATE
 from ..model.prepare import PreparedModel
 from ..state import Counters, Slice
 from . import files
@@ -178,12 +179,13 @@ def _check_file(path: Path, expected: dict[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that changes as a run trains, at one step. `slices` are this rank's, by their keys in its file."""
+    """A run's state at one step. `slices` are this rank's, by their keys in its file."""
 
     state: RunState
     counters: Counters
     slices: Mapping[str, Slice]
     hardware: dict[str, Any]
+    references: References
 
 
 def write_checkpoint(out: Path, snapshot: Snapshot, model: PreparedModel, world: World) -> Path:
@@ -212,10 +214,9 @@ def _complete_draft(draft: Path, snapshot: Snapshot, model: PreparedModel, writt
     model.assets.write(draft)
     if model.adapter:
         model.adapter.save_pretrained(str(draft))
-    if model.constants:
-        files.write_tensors(
-            draft / CONSTANTS, files.header_entries(model.constants), iter(model.constants.values()), {}
-        )
+    for name, tensors in {CONSTANTS: model.constants, REFERENCE: snapshot.references}.items():
+        if tensors:
+            files.write_tensors(draft / name, files.header_entries(tensors), iter(tensors.values()), {})
     state.write(draft)
     for path in sorted(draft.rglob("*")):
         if path.is_file() and path.name not in written:

@@ -31,6 +31,8 @@ def upgrade_run(run: dict[str, Any]) -> None:
     data["flags"] = data.get("flags") or {}
     if "max_length" not in data:
         data["max_length"] = _infer_max_length(run["identity"])
+    if data["flags"]:
+        data["flags"].setdefault("objective", "sft")
     # Release 0.1 shuffled each example by itself. Release 0.2 marked the runs that it began with "rules": 2.
     run["plan"].setdefault("shuffle_by_row", data.get("rules") == 2)
     if adapter := run["identity"]["adapter"]:

@@ -8,26 +8,19 @@ import logging
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import fields, replace
-from os.path import expanduser
+from functools import partial
 from pathlib import Path
 
 from .. import __version__
-from ..config import Config
 from ..config.declaration import checked_path, json_object, path_to_write
-from ..config.optimization import OptimizationFlags
-from ..config.run import EXPORT_DTYPES, ExportFlags, RunFlags
-from ..engines.zero.config import with_deepspeed_values
-from ..errors import UserError, same_on_every_rank
+from ..config.run import EXPORT_DTYPES
+from ..errors import UserError
 from ..report.console import quiet_libraries
 from .flags import parse_flags, raise_problems
-from .parser import Parser, split_command_line
+from .parser import Parser, is_config_file, split_command_line
 
 logger = logging.getLogger(__name__)
 
-_TRAINING_ONLY = {spec.name for group in (OptimizationFlags, RunFlags, ExportFlags) for spec in fields(group)}
-_TRAINING_ONLY |= {"auto_fit", "memory_limit"}
-_TRAINING_ONLY -= {"per_device_eval_batch_size", "seed", "data_seed", "disable_tqdm"}
 _DOCTOR_PARTS = ("links", "folder", "kernels", "engines", "speed")
 
 
@@ -50,60 +43,36 @@ def parse_command(words: Sequence[str]) -> argparse.Namespace:
 
 
 def _add_eval_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL --data_path FILE [--predictions FILE] [flags]"
-    parser.add_argument("model", metavar="MODEL", help="a model or an adapter: a folder, or a name on the Hub")
-    parser.add_argument("--predictions", metavar="FILE", help="generate each row's last answer, and write JSON Lines")
-    parser.add_argument("--max_new_tokens", type=int, help="longest prediction (twice the longest answer, at least 64)")
-    parser.epilog = "The data and hardware flags of `steadytune train` apply, and so do its launchers."
+    parser.usage = (
+        "%(prog)s MODEL [MODEL ...] --data_path FILE [--with_base] [--predictions FILE] [--json FILE] [flags]"
+    )
+    add = parser.add_argument
+    add(
+        "models", nargs="+", metavar="MODEL", help="a model, an adapter or a checkpoint: a folder, or a name on the Hub"
+    )
+    add("--with_base", action="store_true", help="also measure the model that each was trained from")
+    add("--predictions", metavar="FILE", help="write each generated answer, as JSON Lines")
+    add("--json", metavar="FILE", help="write the figures")
+    add("--max_new_tokens", type=int, help="longest prediction (twice the longest answer, at least 64); 0 for none")
+    parser.epilog = (
+        "One model alone gets its loss. With several, or any flag above, every supervised answer is also generated and "
+        "scored. The data and hardware flags of `steadytune train` apply, and so do its launchers."
+    )
     parser.allow_abbrev = False  # A training flag must not pass for the beginning of one of these.
 
 
 def _run_eval(args: argparse.Namespace) -> None:
-    """Evaluate the model on the data, and print its loss, perplexity, accuracy and any predictions' counts."""
-    from ..training.evaluate import Predictions, evaluate
+    """Measure the models on the data, and print their figures."""
+    from ..training.evaluate import Request, evaluate
 
-    with same_on_every_rank():
-        config = _evaluation_config(args)
-    predictions = Predictions(Path(args.predictions), args.max_new_tokens) if args.predictions else None
-    scores = evaluate(config, predictions)
-    lines = {
-        "Loss": f"{scores.loss:.6f}",
-        "Perplexity": f"{scores.perplexity:.4f}",
-        "Accuracy": f"{scores.accuracy:.4%} of {scores.tokens:,} supervised tokens",
-    }
-    if counts := scores.predictions:
-        lines["Exact"] = f"{counts.exact:,} of {counts.rows:,} predictions match their answer exactly"
-        lines["Stopped"] = f"{counts.stopped:,} of {counts.rows:,} by themselves, within {counts.limit:,} tokens"
-        lines["Predictions"] = args.predictions
-    logger.info("\n".join(f"{label:<11} {text}" for label, text in lines.items()))
-
-
-def _evaluation_config(args: argparse.Namespace) -> Config:
-    """Build the `Config` of an evaluation from its flags, over the settings that the model was trained with."""
-    from ..training.evaluate import saved_label_flags
-
-    if args.predictions is not None:
-        args.predictions = path_to_write("--predictions", args.predictions)
-    if args.max_new_tokens is not None and (args.max_new_tokens < 1 or not args.predictions):
-        raise UserError("--max_new_tokens must be at least 1, and needs --predictions.")
-    defaults = {"model_name_or_path": args.model, **saved_label_flags(Path(expanduser(args.model)))}
-    if args.predictions:
-        defaults.pop("model_max_length", None)  # A row that training cut short still has a last answer.
-    config, notes = parse_flags(args.training_flags, os.environ, defaults)
-    if config.eval_data_path or config.eval_fraction or config.validation_split_percentage:
-        raise UserError("`steadytune eval` measures all the rows of --data_path. Name the file with that flag alone.")
-    # The rows that a run would train on are the measured ones here, so the flags for evaluation data choose those.
-    if config.dataset_test_split:
-        config = replace(config, dataset_train_split=config.dataset_test_split, dataset_test_split=None)
-    if config.max_eval_samples:
-        config = replace(config, max_train_samples=config.max_eval_samples, max_eval_samples=None)
-    unused = sorted(_TRAINING_ONLY.intersection(config.given))
-    if unused:
-        notes.append(f"These have no effect on an evaluation: --{', --'.join(unused)}.")
-    for note in notes:
-        logger.info(note)
-    used = {name: value for name, value in config.given.items() if name not in unused}
-    return Config(**with_deepspeed_values(used, config.deepspeed))  # The engine still holds the flags to its file.
+    *models, last = args.models
+    flags = args.training_flags
+    if models and is_config_file(last) and os.path.isfile(last):
+        flags = [last, *flags]
+    else:
+        models.append(last)
+    request = Request(models, args.with_base, args.predictions, args.json, args.max_new_tokens)
+    evaluate(request, partial(parse_flags, flags, os.environ))
 
 
 def _add_chat_arguments(parser: argparse.ArgumentParser) -> None:
@@ -178,6 +147,7 @@ def _inspect_checkpoint(folder: Path) -> None:
     from ..checkpoint.format import VERSION
     from ..checkpoint.run_state import RunState
     from ..checkpoint.store import open_checkpoint
+    from ..schedule import Plan
 
     folder, manifest = open_checkpoint(folder, verified=False)
     plan, data, adapter = manifest.plan, manifest.identity.data, manifest.identity.adapter
@@ -198,7 +168,7 @@ def _inspect_checkpoint(folder: Path) -> None:
         lines["Adapter"] = ", ".join(f"{flag} {value}" for flag, value in adapter.flags.items())
     lines |= {
         "Trains": f"{sum(map(math.prod, manifest.shapes.values())):,} parameters; Adam's step is {manifest.adam_step}",
-        "Data": f"{data.examples:,} examples, {data.tokens:,} tokens, fingerprint {data.fingerprint}",
+        "Data": f"{data.examples:,} {Plan(**plan).items}, {data.tokens:,} tokens, fingerprint {data.fingerprint}",
         "Plan": "global batch {global_batch}, seed {seed}, {lr_scheduler_type} from {learning_rate:g}".format(**plan),
         "Saved by": "{layout} in {precision}".format(**manifest.hardware),
     }
@@ -229,7 +199,7 @@ def _run_doctor(args: argparse.Namespace) -> None:
 
 
 COMMANDS = {
-    "eval": ("measure a model's loss on a file", _add_eval_arguments, _run_eval),
+    "eval": ("measure and compare models on a file", _add_eval_arguments, _run_eval),
     "chat": ("talk to a trained model in the terminal", _add_chat_arguments, _run_chat),
     "checkpoint": ("inspect, verify, export or reshard a checkpoint", _add_checkpoint_arguments, _run_checkpoint),
     "doctor": ("check this machine, its libraries and each engine", _add_doctor_arguments, _run_doctor),

@@ -58,6 +58,7 @@ def parse_flags(
             if name in settings and settings[name] == FIELDS[name].default:
                 del settings[name]
     config = Config(**settings)
+    other_flags.check_objective(words, config)
     other_flags.note_differences_from_trl(words, config, notes)
     if config.global_batch_size and "gradient_accumulation_steps" in command_line.texts:
         notes["batch"] = "--gradient_accumulation_steps has no effect beside --global_batch_size."

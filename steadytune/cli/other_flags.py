@@ -21,6 +21,7 @@ TRANSLATED = ("checkpointing_steps", "attn_implementation", *_DTYPE_FLAGS, "pack
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": None, "auto": None}
 # A command with one of these was written for TRL.
 _TRL_ONLY = ("use_peft", "packing", "dataset_text_field", *_LOSS_SWITCHES)
+_DPO_ONLY = ("precompute_ref_log_probs", "f_divergence_type", "disable_dropout", "label_smoothing", "sync_ref_model")
 # Keys of --fsdp_config that tune FSDP1, or how Trainer loads and saves. None of them can change a result.
 _HARMLESS_FSDP_KEYS = """version auto_wrap_policy min_num_params backward_prefetch backward_prefetch_policy
     forward_prefetch limit_all_gathers use_orig_params sync_module_states cpu_ram_efficient_loading state_dict_type
@@ -54,11 +55,16 @@ HARMLESS = {
         include_num_input_tokens_seen include_tokens_per_second skip_memory_metrics""",
     "the engine sets up its own communication and memory": """ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
         ddp_backend torch_empty_cache_steps half_precision_backend ignore_bias_buffers""",
+    "the reference's log-probabilities are always taken once, before step 1": """precompute_ref_log_probs
+        precompute_ref_batch_size""",
+    "it tunes a kind of DPO that is not offered": """f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha
+        ref_model_sync_steps""",
     "checkpoints hold no callback's state": "restore_callback_states_from_checkpoint",
     "only the final model is uploaded": "hub_strategy hub_always_push",
     "Trackio is not among the trackers": "project trackio_space_id trackio_bucket_id trackio_static_space_id",
 }
 _OFF = ("false", "none", "", "0", "0.0")
+_PLAIN_DPO = "the only preference loss is DPO's plain sigmoid loss"
 # For each flag, the values that ask for what happens anyway, and why any other is refused.
 REFUSED: dict[str, tuple[Sequence[str], str]] = {
     "adafactor": (_OFF, "the optimizer is AdamW"),
@@ -83,7 +89,15 @@ REFUSED: dict[str, tuple[Sequence[str], str]] = {
     "dataset_streaming": (_OFF, "the data is read whole and tokenized before training"),
     "truncation_mode": (("keep_start",), "an example that is too long keeps its start"),
     "packing_strategy": (("bfd",), "packing cuts no example; --block_size cuts long documents into pieces"),
-    "loss_type": (("nll", "chunked_nll"), "the loss is plain cross-entropy"),
+    "loss_type": (("nll", "chunked_nll", "sigmoid"), "the loss is cross-entropy, or sigmoid under --objective dpo"),
+    "loss_weights": (("none", "1", "1.0"), _PLAIN_DPO),
+    "label_smoothing": (_OFF, _PLAIN_DPO),
+    "ld_alpha": (("none", "1", "1.0"), _PLAIN_DPO),
+    "rpo_alpha": (_OFF, _PLAIN_DPO),
+    "use_weighting": (_OFF, _PLAIN_DPO),
+    "f_divergence_type": (("reverse_kl",), _PLAIN_DPO),
+    "sync_ref_model": (_OFF, "the reference is the model as the run began"),
+    "disable_dropout": (("true",), "DPO always trains without dropout"),
     "router_aux_loss_coef": (("none",), "it is set in the model's config.json"),
     "model_init_kwargs": ((*_OFF, "{}"), "use --model_revision, --trust_remote_code, --config_name and --bf16"),
     "model_type": (_OFF, "training starts from a saved model"),
@@ -244,6 +258,16 @@ def apply_dtype(words: Words, values: Values, notes: Notes) -> None:
         notes[name] = f"--{name} {dtype} {effect}. Trained weights are kept in fp32."
 
 
+def check_objective(words: Words, config: Config) -> None:
+    """Raise if the flags of one of TRL's trainers come with the other's objective. Its script would have said which."""
+    loss_type = words.get("loss_type", "").lower()
+    if config.objective == "dpo" and loss_type not in ("", "sigmoid"):
+        raise UserError(f"--loss_type {loss_type} is not supported under --objective dpo: {_PLAIN_DPO}.")
+    of_dpo = [f"--{name}" for name in _DPO_ONLY if name in words] + ["--loss_type sigmoid"] * (loss_type == "sigmoid")
+    if of_dpo and config.objective != "dpo":
+        raise UserError(f"Give --objective dpo with {of_dpo[0]}.")
+
+
 def note_differences_from_trl(words: Words, config: Config, notes: Notes) -> None:
     """Add notes on where a command that was written for TRL trains differently here: packing and the defaults."""
     if converted("packing", bool, words.get("packing", False)):
@@ -262,5 +286,8 @@ def note_differences_from_trl(words: Words, config: Config, notes: Notes) -> Non
     if config.lora:
         trl_defaults["lora_dropout"] = "--lora_dropout 0.05"
         trl_defaults["lora_target_modules"] = "--lora_target_modules q_proj v_proj (for most models)"
+    if config.objective == "dpo":
+        trl_defaults["learning_rate"] = "--learning_rate 1e-6"
+        trl_defaults = {name: flag for name, flag in trl_defaults.items() if name not in ("train_on", "lora_dropout")}
     if missing := [flag for name, flag in trl_defaults.items() if name not in config.given]:
         notes["trl"] = f"The defaults here are not TRL's. For those, add: {', '.join(missing)}."

@@ -42,3 +42,18 @@ class Config(ExportFlags, RunFlags, LoraFlags, HardwareFlags, OptimizationFlags,
         self._check_optimization()
         self._check_lora(self.asks_for)
         self._check_run(self.asks_for)
+        self._check_objective()
+
+    def _check_objective(self) -> None:
+        """Raise for a flag that does not go with --objective."""
+        if self.objective != "dpo":
+            if "beta" in self.given:
+                raise UserError("Give --objective dpo with --beta.")
+        elif not self.beta:
+            raise UserError("--beta must be above 0.")
+        elif self.train_on == "all":
+            raise UserError("--objective dpo compares answers, so --train_on cannot be all.")
+        elif self.neftune_noise_alpha:
+            raise UserError(
+                "Give --objective dpo or --neftune_noise_alpha, not both: the noise would move the rewards."
+            )

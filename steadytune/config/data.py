@@ -29,8 +29,8 @@ class DataFlags:
     validation_split_percentage: float = flag(
         0.0, "--eval_fraction in percent, used only if no evaluation data is named.", least=0, below=100
     )
-    max_train_samples: int | None = flag(None, "Train on only the first N examples.", least=1)
-    max_eval_samples: int | None = flag(None, "Evaluate on only the first N examples.", least=1)
+    max_train_samples: int | None = flag(None, "Train on only the first N examples, or pairs.", least=1)
+    max_eval_samples: int | None = flag(None, "Evaluate on only the first N rows.", least=1)
     template: str = flag(
         "auto",
         "auto, tokenizer, a Jinja file or its text, or a built-in one: alpaca, chatml, llama2, llama3, none, selfrag, "

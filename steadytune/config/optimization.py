@@ -1,4 +1,4 @@
-"""The flags of the batch, the schedule and the optimizer."""
+"""The flags of the batch, the schedule, the loss and the optimizer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -53,6 +53,14 @@ class OptimizationFlags:
     warmup_ratio: float = flag(0.0, "Warm-up as a share of all updates, unless --warmup_steps is set.", least=0)
     seed: int = flag(42, "Seeds data order, dropout and new weights.", least=0, below=2**32)
     data_seed: int | None = flag(None, "Seeds data order and the held-out split instead of --seed.", least=0)
+
+    objective: str = flag(
+        "sft",
+        'sft learns the answers. dpo learns to prefer each row\'s "chosen" to its "rejected"; its batch counts pairs.',
+        choices=("sft", "dpo"),
+        group="Loss",
+    )
+    beta: float = flag(0.1, "DPO's beta. A higher one keeps the model closer to where it began.", least=0)
 
     optim: str = flag(
         "adamw_torch",

@@ -31,7 +31,8 @@ SCHEMA = pa.schema(
         "labels": pa.list_(pa.int32()),
         "prefix": pa.list_(pa.int32()),
         "supervised": pa.int64(),
-        "answer_start": pa.int32(),
+        "prompt_length": pa.int32(),
+        "rejected": pa.bool_(),
         "digest": pa.uint64(),
     }
 )
@@ -43,26 +44,14 @@ class Example(NamedTuple):
     labels: np.ndarray
 
 
-class SourceText(NamedTuple):
-    """The text that an example's tokens were made from. Decoding them gives it back only if the tokenizer is exact."""
-
-    text: str
-    offsets: Offsets
-
-    def text_of_tokens(self, start: int, stop: int) -> str:
-        """Return the text of tokens start:stop, from the end of the token before them."""
-        first, last = (self.offsets[index - 1][1] if index else 0 for index in (start, stop))
-        return self.text[first:last]
-
-
 class Encoded(NamedTuple):
     """An example's tokens, the ranges of them that carry loss, and which piece of its document it is."""
 
     ids: Ids  # Those after `prefix`. Positions count from the start of the prefix.
     ranges: list[tuple[int, int]]
     piece: int = 0
-    answer_start: int | None = None  # Where its last answer begins, if not with its last range.
-    source: SourceText | None = None  # Only a conversation's last example has it, and it is not cached.
+    answer_start: int | None = None  # Where a conversation's last answer begins. It is not cached.
+    rejected: bool = False  # Whether it is of a preference pair's rejected answer.
     prefix: Sequence[bytes] = ()  # Blocks of int32 tokens without loss.
 
     @property
@@ -102,7 +91,8 @@ def to_record_batch(examples: Iterable[tuple[int, Encoded]]) -> pa.RecordBatch:
                 "labels": labels[shared:].copy(),
                 "prefix": stored_prefix,
                 "supervised": np.count_nonzero(labels != IGNORE_INDEX),
-                "answer_start": example.answer_start or example.ranges[-1][0],
+                "prompt_length": example.ranges[0][0] if example.ranges else len(ids),
+                "rejected": example.rejected,
                 "digest": _digest(ids, labels),
             }
         )
@@ -154,8 +144,9 @@ class Examples:
         self.rows = self._column("row")
         self.lengths = np.concatenate([_lengths(batch) for batch in self._batches], dtype=np.int64)[keep]
         self.supervised = self._column("supervised")
-        # The tokens before this position are the prompt that a server sends for the example's last answer.
-        self.answer_starts = self._column("answer_start")
+        self.prompt_lengths = self._column("prompt_length")  # The tokens before the first that has loss.
+        self.rejected = self._column("rejected")
+        self.are_pairs = bool(self.rejected.any())  # Each of `groups` is then a preference pair.
 
     def _column(self, name: str) -> np.ndarray:
         return np.concatenate([batch[name] for batch in self._batches])[self._keep]
@@ -175,6 +166,11 @@ class Examples:
         indices = np.arange(len(self)) if isinstance(self._keep, slice) else self._keep
         copies = np.arange(len(self)) - np.searchsorted(indices, indices)
         return Groups(np.unique(self.unit_numbers() * (copies.max() + 1) + copies, return_inverse=True)[1])
+
+    @property
+    def item_count(self) -> int:
+        """Return how many there are of what a batch counts: examples, or else preference pairs."""
+        return int(self.groups.numbers.max()) + 1 if self.are_pairs else len(self)
 
     def tokens_among(self, tokens: Sequence[int]) -> list[int]:
         """Return those `tokens` that occur in the file, whether or not in the examples that are kept."""

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import date
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,15 +14,16 @@ import numpy as np
 from ..config import Config
 from ..errors import UserError
 from ..hashing import hash_json
-from .examples import Examples, SourceText
+from .examples import Examples
 from .labels.chat_format import ChatFormat
 from .labels.encode import Labelling
+from .labels.questions import Question
 from .labels.reasoning import ReasoningFormat
 from .labels.templates import choose_templates
 from .read.names import ReadOptions
 from .read.sources import evaluation_groups, training_groups
 from .result_file import LABEL_FIELDS, ResultFile
-from .selection import first_examples, hold_out, weighted
+from .selection import first_units, hold_out, weighted
 from .summary import Summary
 from .tokenized import Loader, pluralize
 
@@ -37,7 +37,7 @@ _DECIDING_FLAGS = (
     *("model_max_length", "drop_reasoning", "chat_template_kwargs", "tags_in_text"),
     *("template", "chat_template_path", "eos_token", "use_special_tokens", "train_on", "block_size"),
     *("dataset_train_split", "columns", "dataset_text_field", "data_weights", "max_train_samples"),
-    *("eval_fraction", "validation_split_percentage"),
+    *("eval_fraction", "validation_split_percentage", "objective"),
 )
 
 
@@ -77,8 +77,8 @@ class Prepared:
     shares: list[SourceShare]
     flags: dict[str, str]  # As a checkpoint records them, to tell what changed.
     source_digests: list[str]  # Of the training files or datasets, for the same purpose.
-    # Reads the rows of `train` again, as in `Loader.source_texts`.
-    source_texts: Callable[[], Iterator[tuple[int, SourceText]]] = field(compare=False, repr=False)
+    # Reads the rows of `train` again, as in `Loader.questions`.
+    questions: Callable[[], Iterator[tuple[int, Question]]] = field(compare=False, repr=False)
 
     @property
     def chat_template_kwargs(self) -> dict[str, Any]:
@@ -94,6 +94,8 @@ class Prepared:
 
     def micro_batch_tokens(self, per_device: int) -> int:
         """Return a micro-batch's token budget: `per_device` times the max length, with rare outliers left out."""
+        if self.train.are_pairs:
+            per_device *= 2
         if self.truncates:
             return per_device * self.max_length
         usual = max(int(np.percentile(self.train.lengths, 90, method="lower")), _ORDINARY_LENGTH)
@@ -108,18 +110,21 @@ def prepare(
     train_rows: Any = None,
     eval_rows: Any = None,
     purpose: str = "training",
+    keeps_unanswered: bool = False,
 ) -> Prepared:
     """Read and tokenize the data, through the cache, and choose the training and evaluation examples.
 
     Any number of processes may call this at once. `context` is the model's context length, if it has one.
     `purpose` is what the rows of --data_path are for: "training" or "evaluation".
+    `keeps_unanswered` makes a row with no answer an example with no loss, where it would be a bad row.
     `day` is an ISO date to stand for today, so that a template which writes the date gives the tokens it gave then.
     `train_rows` and `eval_rows` take the place of the data flags, each as a `datasets.Dataset` or a list of dicts.
     """
     _check_tokenizer(tokenizer)
     day = day or date.today().isoformat()
     labelling = _labelling(config, tokenizer, context, day)
-    loader = Loader(config, tokenizer, ReadOptions.from_config(config), labelling)
+    options = replace(ReadOptions.from_config(config), keeps_unanswered=keeps_unanswered)
+    loader = Loader(config, tokenizer, options, labelling)
     groups = training_groups(config, train_rows, trains=purpose == "training")
     eval_groups = evaluation_groups(config, eval_rows, groups)
 
@@ -128,10 +133,11 @@ def prepare(
     for_chats, for_instructions = labelling.templates
     template = for_instructions if summary.counts["instruction"] and not summary.chats else for_chats
     loader = loader.with_template(template)
-    chosen, evaluation, eval_summary = data.everything, None, None
+    chosen, units, evaluation, eval_summary = data.everything, data.examples.unit_numbers(), None, None
     if eval_groups:
         eval_data = loader.load(eval_groups, "evaluation")
-        evaluation = eval_data.examples.select(first_examples(eval_data.everything, config.max_eval_samples))
+        first = first_units(eval_data.everything, eval_data.examples.unit_numbers(), config.max_eval_samples)
+        evaluation = eval_data.examples.select(first)
         eval_summary = eval_data.summary
     elif fraction := config.eval_fraction or config.validation_split_percentage / 100:
         # Before weighting, so that no copy of a held-out row is trained on.
@@ -141,12 +147,13 @@ def prepare(
             logger.info(
                 "Evaluation leaves out %s that training rows have too.", pluralize(left_out, "held-out example")
             )
-        evaluation = data.examples.select(first_examples(held, config.max_eval_samples))
+        evaluation = data.examples.select(first_units(held, units, config.max_eval_samples))
     if config.data_weights:
-        chosen = weighted(chosen, data.examples.unit_numbers(), config.data_weights, config.order_seed)
+        chosen = weighted(chosen, units, config.data_weights, config.order_seed)
         if not any(map(len, chosen)):
             raise UserError("--data_weights leaves nothing to train on: the sources above 0 have no usable rows.")
-    chosen = first_examples(chosen, config.max_train_samples)
+    counts_rows = purpose == "evaluation" or data.examples.are_pairs
+    chosen = first_units(chosen, units if counts_rows else np.arange(len(units)), config.max_train_samples)
     shares = [
         SourceShare(group.name, weight, len(indices), int(data.examples.supervised[indices].sum()))
         for group, weight, indices in zip(groups, config.data_weights or [1.0] * len(groups), chosen, strict=True)
@@ -181,7 +188,7 @@ def prepare(
         shares=shares,
         flags=data_flag_values(config),
         source_digests=data.source_digests,
-        source_texts=partial(loader.source_texts, groups),
+        questions=lambda: loader.questions(groups, set(train.rows.tolist())),
     )
 
 
@@ -282,4 +289,5 @@ def label_dump_file(path: str | PathLike[str]) -> ResultFile:
 
 def dump_labels(examples: Examples, path: str | PathLike[str]) -> None:
     """Write each example's row number, input ids and labels to `path` as JSON Lines."""
-    label_dump_file(path).write((row, input_ids.tolist(), labels.tolist()) for row, input_ids, labels in examples)
+    lines = ({"row": row, "input_ids": ids.tolist(), "labels": labels.tolist()} for row, ids, labels in examples)
+    label_dump_file(path).write(lines)

@@ -15,6 +15,7 @@ from .read.files import open_bytes
 LABEL_FIELDS = ("row", "input_ids", "labels")
 PREDICTION_FIELDS = ("row", "prompt", "answer", "prediction", "stopped")
 _LONGEST_LINE = 1 << 26  # Bytes. A file of weights may have no line break at all.
+_LONGEST_LIST = 1 << 18  # A whole data set may stand on one line.
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class ResultFile:
     flag: str
     path: Path
     fields: tuple[str, ...]
+    optional_fields: tuple[str, ...] = ()
 
     def check(self, config: Config) -> None:
         """Raise `UserError` if the path is unsafe or cannot be written. It changes nothing, so call it early."""
@@ -40,21 +42,21 @@ class ResultFile:
             raise UserError(f"Cannot write {self.flag} {self.path}: it is a folder, or that place does not allow it.")
         self._refuse_other_content()
 
-    def write(self, lines: Iterable[tuple[Any, ...]]) -> None:
-        """Write a JSON object for each of `lines`, which has a value for each field."""
+    def write(self, lines: Iterable[Any]) -> None:
+        """Write each of `lines` as JSON on a line of its own."""
         self._refuse_other_content()  # The file may have appeared since the check.
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("w", encoding="utf-8") as file:
-                for values in lines:
-                    print(json.dumps(dict(zip(self.fields, values, strict=True)), ensure_ascii=False), file=file)
+                for line in lines:
+                    print(json.dumps(line, ensure_ascii=False), file=file)
         except OSError as error:
             raise UserError(f"Cannot write {self.flag} {self.path}: {error.strerror}.") from None
 
     def _refuse_other_content(self) -> None:
         """Raise `UserError` if the file holds anything but an earlier output of this flag."""
         has_content = os.path.isfile(self.path) and os.path.getsize(self.path) > 0
-        if has_content and _first_fields(self.path) != set(self.fields):
+        if has_content and _first_fields(self.path) - set(self.optional_fields) != set(self.fields):
             raise UserError(
                 f"{self.flag} {self.path} would overwrite a file that is not an earlier output of {self.flag}. "
                 "Name another file."
@@ -81,12 +83,12 @@ def _is_writable(path: Path) -> bool:
 
 
 def _first_fields(path: Path) -> set[str]:
-    """Return the keys of the JSON object on the file's first line, or an empty set if it has none."""
+    """Return the keys of the JSON object on the file's first line, or of the first in a short list there."""
     try:
         with open_bytes(path) as file:
-            if file.peek(1).startswith(b"["):  # A whole data set may stand on that one line.
-                return set()
-            first = json.loads(file.readline(_LONGEST_LINE))
+            is_list = file.peek(1).startswith(b"[")
+            first = json.loads(file.readline(_LONGEST_LIST if is_list else _LONGEST_LINE))
     except (OSError, ValueError, RecursionError):
         return set()
+    first = first[0] if is_list and first else first
     return set(first) if isinstance(first, dict) else set()

@@ -27,18 +27,30 @@ def hold_out(selection: Selection, examples: Examples, fraction: float, seed: in
     """Split the examples into those to train on and those to evaluate on, so that no content is on both sides.
 
     Copies of a row stay together, and so do a row and those that continue it. Different rows may still share an
-    example, such as their opening exchange, and that one is only trained on.
+    example, such as their opening exchange, and that one is only trained on. Preference pairs that have the same prompt
+    stay together, since they often have an answer in common.
     """
-    units, hashes = examples.unit_numbers(), list(map(_hashes, examples))
-    contents = np.array([each.tokens for each in hashes], np.uint64)
-    held = _draw_with_copies(_origins(units.tolist(), hashes), fraction, seed)[units]
-    evaluated = held & ~np.isin(contents, contents[~held])
+    units = examples.unit_numbers()
+    if examples.are_pairs:
+        held = evaluated = _draw_with_copies(_prompt_hashes(examples, units), fraction, seed)[units]
+    else:
+        hashes = list(map(_hashes, examples))
+        contents = np.array([each.tokens for each in hashes], np.uint64)
+        held = _draw_with_copies(_origins(units.tolist(), hashes), fraction, seed)[units]
+        evaluated = held & ~np.isin(contents, contents[~held])
     if not evaluated.any():
         raise RefusedData(
             "Each row that was held out for evaluation is also part of a training row. Draw others with another "
             "--data_seed, or name the evaluation data with --eval_data_path instead."
         )
     return [indices[~held[indices]] for indices in selection], [indices[evaluated[indices]] for indices in selection]
+
+
+def _prompt_hashes(examples: Examples, units: np.ndarray) -> np.ndarray:
+    """Return, for each unit, the hash of its first example's prompt."""
+    firsts = np.unique(units, return_index=True)[1]
+    prompts = (examples[index].input_ids[: examples.prompt_lengths[index]] for index in firsts)
+    return np.array([new_short_hash(prompt.tobytes()).intdigest() for prompt in prompts], np.uint64)
 
 
 def _hashes(example: Example) -> _Hashes:
@@ -94,13 +106,15 @@ def weighted(selection: Selection, units: np.ndarray, weights: Sequence[float], 
     return result
 
 
-def first_examples(selection: Selection, most: int | None) -> Selection:
-    """Keep at most `most` examples in all, from the start of each source, so that the sources keep their shares."""
-    ends = np.cumsum([len(indices) for indices in selection])
+def first_units(selection: Selection, units: np.ndarray, most: int | None) -> Selection:
+    """Keep at most `most` whole units in all, from the start of each source, so that the sources keep their shares."""
+    # A unit begins where the number changes, or where --data_weights begins another copy of the source.
+    starts = [np.diff(units[each], prepend=-1).astype(bool) | (np.diff(each, prepend=-1) <= 0) for each in selection]
+    ends = np.cumsum([each.sum() for each in starts])
     if most is None or most >= ends[-1]:
         return selection
     counts = np.diff(np.rint(ends * (most / ends[-1])).astype(np.int64), prepend=0)
-    return [indices[:count] for indices, count in zip(selection, counts, strict=True)]
+    return [indices[own.cumsum() <= count] for indices, own, count in zip(selection, starts, counts, strict=True)]
 
 
 def _draw_with_copies(contents: np.ndarray, fraction: float, seed: int) -> np.ndarray:

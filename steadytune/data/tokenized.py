@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
@@ -23,14 +23,17 @@ from ..config import Config
 from ..errors import RefusedData, RunError, UserError
 from ..hashing import hash_json, hash_of_package
 from .cache import cache_root, cached
-from .examples import SCHEMA, Encoded, Examples, SourceText, to_record_batch
+from .examples import SCHEMA, Encoded, Examples, to_record_batch
 from .labels.encode import Encoder, Labelling
+from .labels.pairs import encode_pair
+from .labels.questions import Question, QuestionFinder
 from .labels.templates import Template
 from .labels.token_labels import TooLongError
 from .read.files import File, file_stamp
 from .read.names import ReadOptions, RowNotes
+from .read.pairs import Pair, parse_pair
 from .read.records import BadRow, Document, Record, parse_json
-from .read.shapes import parse_row
+from .read.shapes import Content, Conversation, parse_row
 from .read.sources import Group, Source
 from .selection import Selection
 from .summary import Summary
@@ -79,13 +82,24 @@ class Loader:
         examples = Examples(path)
         return Tokenized(summary, examples, _indices_by_group(examples, groups, summary), digests)
 
-    def source_texts(self, groups: Sequence[Group]) -> Iterator[tuple[int, SourceText]]:
-        """Tokenize the rows again, and yield each one's number and the text of its last example, if it has a text."""
-        sources = [source for group in groups for source in group.sources]
-        encoder = Encoder(self.tokenizer, self.labelling)
-        for row, examples in _encode_rows(_records(sources, self.options), self.options, encoder, Summary()):
-            if examples and examples[-1].source:
-                yield row, examples[-1].source
+    def questions(self, groups: Sequence[Group], rows: Set[int]) -> Iterator[tuple[int, Question]]:
+        """Read these `rows` again, and yield each supervised answer of a conversation with its row's number."""
+        finder = QuestionFinder(self.tokenizer, self.labelling)
+        records = _records([source for group in groups for source in group.sources], self.options)
+        row, last = 0, max(rows)
+        for _, record in records:
+            try:
+                contents = _read_row(record, self.options, RowNotes())
+            except BadRow:
+                contents = []
+            if contents is None:
+                continue
+            for content in contents if row in rows else ():
+                if isinstance(content, Conversation):
+                    yield from ((row, question) for question in finder.questions(content))
+            if row == last:
+                return
+            row += 1
 
     def with_template(self, template: Template) -> "Loader":
         """Return a loader that uses this template for every kind of row."""
@@ -232,20 +246,33 @@ def _encode_rows(
             summary.rows_by_source[str(source)] += 1
 
 
-def _encode_row(record: Record, options: ReadOptions, encoder: Encoder, summary: Summary) -> list[Encoded] | None:
-    """Parse one row and return its examples, or None if it is blank."""
+def _read_row(record: Record, options: ReadOptions, notes: RowNotes) -> Sequence[Content | Pair] | None:
+    """Parse one row and return what it holds, or None if it is blank."""
     value = record.value
     if isinstance(value, BadRow):
         raise value
     if isinstance(value, Document):
-        return encoder.encode(value, summary)
+        if options.preferences:
+            raise BadRow("--objective dpo needs a prompt and two answers, and this is plain text")
+        return [value]
+    parse = parse_pair if options.preferences else parse_row
+    return parse(parse_json(value) if isinstance(value, str) else value, options, notes)
+
+
+def _encode_row(record: Record, options: ReadOptions, encoder: Encoder, summary: Summary) -> list[Encoded] | None:
+    """Parse one row and return its examples, or None if it is blank."""
     notes = RowNotes()
-    contents = parse_row(parse_json(value) if isinstance(value, str) else value, options, notes)
+    contents = _read_row(record, options, notes)
     if contents is None:
         return None
     if not contents:
         summary.counts["rejected"] += 1
-    examples = [example for content in contents for example in encoder.encode(content, summary)]
+    examples = []
+    for content in contents:
+        if isinstance(content, Pair):
+            examples += encode_pair(content, encoder, summary)
+        else:
+            examples += encoder.encode(content, summary)
     summary.note_row(notes)
     return examples
 

@@ -195,7 +195,7 @@ class RunFacts:
             step=step,
             flags={name: value for name, value in config.given.items() if not _PRIVATE_FLAGS.fullmatch(name)},
             template=data.template_name,
-            eval_examples=None if data.eval is None else len(data.eval),
+            eval_examples=None if data.eval is None else data.eval.item_count,
             name=config.hub_model_id or Path(config.output_dir).resolve().name,
         )
 
@@ -203,6 +203,8 @@ class RunFacts:
     def of_checkpoint(cls, state: RunState) -> "RunFacts":
         """Collect the card's facts from a checkpoint, which has only the schedule's and the adapter's flags."""
         flags = {name: getattr(state.plan, name) for name in _PLAN_FLAGS}
+        if state.plan.beta:
+            flags |= {"objective": "dpo", "beta": state.plan.beta}
         if adapter := state.identity.adapter:
             flags |= {name: value for name, value in adapter.flags.items() if value}
         return cls(state, state.step, flags, state.label_flags.get("template"))
@@ -221,7 +223,7 @@ def card_text(facts: RunFacts, assets: ModelAssets, base: BaseModelRef, loader: 
         base_model=base.name if on_hub else None,
         library_name="peft" if adapter else "transformers",
         pipeline_tag="text-generation",
-        tags=["steadytune", "sft"],
+        tags=["steadytune", "dpo" if facts.state.plan.beta else "sft"],
     )
     kind = "A LoRA adapter for" if adapter else "A fine-tuned"
     flags = [_format_flag(name, value) for name, value in facts.flags.items()]
@@ -250,21 +252,22 @@ def _has_chatml_with_tools(facts: RunFacts, assets: ModelAssets) -> bool:
 def _training_summary(facts: RunFacts) -> dict[str, str]:
     """Return the lines of the card's Training section, by label."""
     data, log = facts.state.identity.data, facts.state.log_history
-    lines = {"Training data": f"{data.examples:,} examples, {data.tokens:,} tokens"}
+    lines = {"Training data": f"{data.examples:,} {facts.state.plan.items}, {data.tokens:,} tokens"}
     if facts.eval_examples:
-        lines["Evaluation data"] = f"{facts.eval_examples:,} examples"
+        lines["Evaluation data"] = f"{facts.eval_examples:,} {facts.state.plan.items}"
     if facts.template and not facts.state.plain_text:
         is_own = facts.template == "tokenizer"
         lines["Chat template"] = "the tokenizer's own" if is_own else _markdown_code(_strip_local_dirs(facts.template))
     if facts.thinking_settings:
         lines["Thinking"] = _markdown_code(describe_thinking(facts.thinking_settings))
     lines["Updates"] = f"{facts.step:,}"
-    for label, key in (("Training loss", "loss"), ("Evaluation loss", "eval_loss")):
-        entries = [entry for entry in log if entry.get(key) is not None and entry["step"] <= facts.step]
-        ends = entries if len(entries) < 2 else [entries[0], entries[-1]]
-        if ends:
-            lines[label] = ", ".join(f"{entry[key]:.4f} at step {entry['step']}" for entry in ends)
-    return lines
+    # The console shows the mean since the entry before. Other trainers log that as "loss".
+    entries = [entry for entry in log if entry.get("loss") is not None and entry["step"] <= facts.step]
+    losses = [f"{entry.get('mean_loss', entry['loss']):.4f} at step {entry['step']}" for entry in entries]
+    lines["Training loss"] = ", ".join(losses[:1] + losses[1:][-1:])
+    lines["Evaluation loss"] = facts.state.describe_evaluation(facts.step)
+    lines["Rewards"] = facts.state.describe_eval_rewards(facts.step)
+    return {label: text for label, text in lines.items() if text}
 
 
 def _example_code(assets: ModelAssets, base: BaseModelRef, loader: Loader, facts: RunFacts) -> str:

@@ -62,6 +62,8 @@ class CheckBatch:
     ids: torch.Tensor  # (rows, positions)
     labels: torch.Tensor  # (rows, positions), unshifted, and all masked in the sentence.
     sentence_length: int
+    # The rows of rejected answers. Their losses count negatively, so that the mean is what DPO lowers.
+    rejected: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, assets: ModelAssets, examples: Examples | tuple[()] = ()) -> "CheckBatch":
@@ -73,23 +75,32 @@ class CheckBatch:
         sentence[1:1] = [len(assets.tokenizer) - 2, len(assets.tokenizer) - 1]  # Added tokens are the last.
         ids = [torch.tensor(sentence[: min(_SENTENCE_TOKENS, length)])]
         labels = [torch.full_like(ids[0], IGNORE_INDEX)]
-        for index in np.linspace(0, len(examples) - 1, min(_ROWS, len(examples)), dtype=int):
+        chosen, rejected = _evenly_spaced(np.arange(len(examples)), _ROWS), []
+        if examples and examples.are_pairs:  # The first pair and the last.
+            chosen, rejected = (_evenly_spaced(np.flatnonzero(examples.rejected == side), 2) for side in (False, True))
+        for index in chosen + rejected:
             example = examples[index]
             kept = _excerpt_positions(example, length)
             ids.append(torch.from_numpy(example.input_ids[kept]))
             labels.append(torch.from_numpy(example.labels[kept]))
-        return cls(pad_sequence(ids, True), pad_sequence(labels, True, IGNORE_INDEX), len(ids[0]))
+        rejected_rows = frozenset(range(1 + len(chosen), len(ids)))
+        return cls(pad_sequence(ids, True), pad_sequence(labels, True, IGNORE_INDEX), len(ids[0]), rejected_rows)
 
     def reduce_logits(self, logits_by_row: Iterable[torch.Tensor]) -> Outputs:
         """Reduce each row's logits, (positions, vocabulary), to the sentence's logits and the examples' losses."""
         rows = iter(logits_by_row)
         on_sentence = next(rows)[: self.sentence_length].float().cpu()
         losses = [torch.empty(0)]
-        for logits, labels in zip(rows, self.labels[1:], strict=True):
+        for row, (logits, labels) in enumerate(zip(rows, self.labels[1:], strict=True), 1):
             targets = labels[1:].to(logits.device)
             supervised = targets != IGNORE_INDEX
-            losses.append(F.cross_entropy(logits[:-1][supervised].float(), targets[supervised], reduction="none").cpu())
+            own = F.cross_entropy(logits[:-1][supervised].float(), targets[supervised], reduction="none").cpu()
+            losses.append(-own if row in self.rejected else own)
         return Outputs(on_sentence, torch.cat(losses))
+
+
+def _evenly_spaced(indices: np.ndarray, most: int) -> list[int]:
+    return indices[np.linspace(0, len(indices) - 1, min(most, len(indices)), dtype=int)].tolist()
 
 
 def _excerpt_positions(example: Example, length: int) -> np.ndarray:

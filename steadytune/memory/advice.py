@@ -71,9 +71,10 @@ def length_advice(plan: MemoryPlan, room: float) -> str:
         return ""
     row = workload.longest_row
     example = "An example" if row is None else f"Row {row} (from 0, across all files)"
+    cut = length // 2 if plan.config.objective == "dpo" else length  # Both of a pair's examples must fit.
     return (
         f"{example} has {workload.longest:,} tokens, and the longest that would fit has about {length:,}: "
-        f"--model_max_length {length} cuts examples to that."
+        f"--model_max_length {cut} cuts examples to that."
     )
 
 

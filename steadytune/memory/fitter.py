@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributed import DistError
 
-from ..data.batching.pack import Pack
+from ..data.batching.pack import Pack, PairPack
 from ..data.batching.plan import Batch, Batcher
 from ..distributed.watchdog import is_lost_peer
 from ..distributed.world import World
@@ -337,9 +337,10 @@ class Fitter:
 
 
 def _divisible_tokens(batch: Batch) -> int:
-    """Return the tokens in the batch's largest micro-batch, or 0 if that is one example and cannot be split."""
+    """Return the tokens in the batch's largest micro-batch, or 0 if that is one example or one pair."""
     largest = max(batch.packs, key=lambda pack: len(pack.input_ids))
-    return len(largest.input_ids) if len(largest.rows) > 1 else 0
+    items = largest.pairs if isinstance(largest, PairPack) else largest.rows
+    return len(largest.input_ids) if len(items) > 1 else 0
 
 
 def _nothing_left(step: int, cause: Exception) -> RunError:

@@ -75,9 +75,10 @@ class StepShape:
     """What a run's steps ask of a rank, learned by sizing a few of them at each micro-batch size."""
 
     splits: list[Split]
-    longest: int
+    longest: int  # The smallest micro-batch that holds any example, or any pair.
     keys_per_token: float  # Above 1 where examples share prefixes, whose keys are copied for each of them.
     highest_id: int
+    longest_example: int
 
     def dummy_pack(self, tokens: int) -> Pack:
         """Return a dummy micro-batch of about `tokens`, as costly in memory as any real one, with a zero gradient.
@@ -86,8 +87,8 @@ class StepShape:
         """
         draw, examples = np.random.default_rng(0), []
         sharers = math.ceil(self.keys_per_token) - 1
-        for start in range(0, tokens, self.longest):
-            ids = draw.integers(self.highest_id + 1, size=max(min(self.longest, tokens - start), 2))
+        for start in range(0, tokens, self.longest_example):
+            ids = draw.integers(self.highest_id + 1, size=max(min(self.longest_example, tokens - start), 2))
             examples.append(ids)
             for _ in range(sharers):
                 shared = min(int(len(ids) * (self.keys_per_token - 1) / sharers), len(ids) - 2)
@@ -98,7 +99,7 @@ class StepShape:
 
 def examples_at(position: int, plan: Plan, batcher: Batcher) -> np.ndarray:
     """Return the indices of the examples in the global batch at `position` of the run's data order."""
-    groups = batcher.examples.groups if plan.shuffle_by_row else None
+    groups = batcher.groups if plan.shuffle_by_row else None
     return step_examples(plan.examples, plan.global_batch, plan.order_seed, position, groups)
 
 
@@ -107,7 +108,7 @@ def measure_steps(batcher: Batcher, plan: Plan) -> StepShape:
     batcher = replace(batcher, rank=0)
     count = max(min(_SAMPLED_STEPS, _SAMPLED_EXAMPLES // plan.global_batch, plan.total_steps), 1)
     steps = [examples_at(position, plan, batcher) for position in range(count)]
-    longest = int(batcher.examples.lengths.max())
+    longest = int(batcher.lengths.max())
     most = longest * math.ceil(plan.global_batch / batcher.balancer.ranks) if batcher.packs_examples else longest
     candidates = list(budgets(longest, most))
     sizes = np.array([batcher.sizes(indices, candidates) for indices in steps])  # (steps, fields of Sizes, budgets)
@@ -118,7 +119,7 @@ def measure_steps(batcher: Batcher, plan: Plan) -> StepShape:
         if micro_batches.max() == 1 and tokens >= _SPARE * most_tokens.max():
             break
     highest_id = max(1, *(int(batcher.examples[index].input_ids.max()) for index in np.concatenate(steps)))
-    return StepShape(splits, longest, keys_per_token, highest_id)
+    return StepShape(splits, longest, keys_per_token, highest_id, int(batcher.examples.lengths.max()))
 
 
 def budgets(longest: int, most: int) -> Iterator[int]:
@@ -153,7 +154,7 @@ class Workload:
     @classmethod
     def from_data(cls, data: Prepared, plan: Plan, batcher: Batcher, machine: Machine) -> "Workload":
         """Return the workload that the run's training data puts on a rank."""
-        lengths, count = data.train.lengths, math.ceil(plan.global_batch / batcher.balancer.ranks)
+        lengths, count = batcher.lengths, math.ceil(plan.global_batch / batcher.balancer.ranks)
         longest, usual = int(lengths.max()), count * lengths.mean()
         heavy = min(usual + 3 * math.sqrt(count) * lengths.std(), count * longest)
         # Packing steps takes time, which only a size to fit repays.
@@ -162,7 +163,7 @@ class Workload:
             heavy *= min(splits[-1].computed / usual, 1)  # Shared prefixes are computed once.
         return cls(
             longest=longest,
-            longest_row=data.train[int(lengths.argmax())].row,
+            longest_row=batcher.row_of(int(lengths.argmax())),
             micro_batch_tokens=data.micro_batch_tokens,
             heavy_step=int(heavy) if batcher.packs_examples else longest,
             splits=splits,

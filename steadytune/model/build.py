@@ -139,7 +139,7 @@ def _with_adapter(
 def data_identity(data: Prepared) -> DataIdentity:
     """Return what a checkpoint records of the training data: its size, fingerprint, flags and sources."""
     return DataIdentity(
-        examples=len(data.train),
+        examples=data.train.item_count,
         tokens=int(data.train.lengths.sum()),
         fingerprint=data.train.fingerprint,
         day=data.day,

@@ -11,17 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 from ..data.batching.pack import Pack
 from .kernels import fused
 from .kernels.attention import IMPLEMENTATION, Call, Kernel, Packed, per_segment
 from .kernels.linear_layers import is_plain_lora
-from .kernels.loss import LogitTransform, chunked_loss, chunked_scores, plain_loss, plain_scores
+from .kernels.loss import ChunkedLogits, Logits, LogitTransform, WholeLogits
 from .kernels.replacing import forwards_replaced
+from .losses import CrossEntropy, Loss
 from .parameters import ADAPTER, trains_in_full
 
 _PRIME = 2**31 - 1
-_Metric = Callable[..., torch.Tensor]  # One of the losses or scores in kernels/loss.py.
+Metric = Callable[[Logits, Any], torch.Tensor]  # Of a pack's logits and the pack.
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Neftune:
 
 @dataclass(frozen=True)
 class ForwardMode:
-    """How a model is run. Without `packed`, each example goes alone through the model's own layers."""
+    """How a model is run. Without `packed`, each example is a row of its own in the model's own layers."""
 
     packed: bool
     share: bool = False  # Examples that begin alike compute that prefix once.
@@ -89,10 +91,10 @@ class ForwardMode:
 
 
 class Objective(nn.Module):
-    def __init__(self, model: Any, mode: ForwardMode) -> None:
+    def __init__(self, model: Any, mode: ForwardMode, loss: Loss | None = None) -> None:
         super().__init__()
         self.model: Any = model
-        self.mode = mode
+        self.mode, self.loss = mode, loss or CrossEntropy()
         self.calls: list[Call] | None = None
         config = self.inner.config
         # transformers' SDPA mode ignores soft-capping.
@@ -121,9 +123,9 @@ class Objective(nn.Module):
             config._attn_implementation = before
 
     def forward(self, work: Pack | Callable[[], torch.Tensor], expected: float = 1.0) -> torch.Tensor:
-        """Return the loss summed over a pack's supervised tokens. `expected` is the gradient that it will be given.
+        """Return the sum of a pack's terms of the loss. `expected` is the gradient that it will be given.
 
-        A mixture's balancing loss is part of it in training only.
+        A mixture's balancing loss is part of it in supervised training only.
         A function is run instead, for work such as generation that needs the engine to gather the weights.
         """
         # On an H100 SDPA prefers cuDNN, which builds a plan for each new length. This is not undone on the way out,
@@ -132,25 +134,25 @@ class Objective(nn.Module):
         if not isinstance(work, Pack):
             _reset_dynamic_rope(self.inner)
             return work()
-        chunked = partial(chunked_loss, expected=expected, triton=fused.LOSS in self.mode.fused)
         noise = self.mode.noise if self.training else None
         with noise.hook(self.inner, work) if noise else nullcontext():
-            loss, outputs = self._run(work, chunked, plain_loss)
-        if self.training and wants_router_loss(self.inner.config):
+            loss, outputs = self._run(work, partial(self.loss, expected=expected))
+        if self.training and isinstance(self.loss, CrossEntropy) and wants_router_loss(self.inner.config):
             loss = loss + self._balancing_loss(work, outputs)
         return loss
 
-    def score(self, pack: Pack) -> torch.Tensor:
-        """Return the pack's summed loss, and the number of its supervised tokens that the model ranks first.
+    def measure(self, pack: Pack, metric: Metric) -> torch.Tensor:
+        """Return `metric` of the pack's logits.
 
-        Call it as `engine.infer(partial(objective.score, pack))`, with the pack on the device.
+        Call it as `engine.infer(partial(objective.measure, pack, metric))`, with the pack on the device.
         """
-        return self._run(pack, chunked_scores, plain_scores)[0]
+        return self._run(pack, metric)[0]
 
-    def _run(self, pack: Pack, chunked: _Metric, plain: _Metric) -> tuple[torch.Tensor, Any]:
-        """Run the model on a pack. Return its loss or score, by `chunked` if possible or `plain`, and its outputs."""
+    def _run(self, pack: Pack, metric: Metric) -> tuple[torch.Tensor, Any]:
+        """Run the model on a pack. Return `metric` of the logits at the pack's sources, and the model's outputs."""
         model = self.inner
-        inputs: dict[str, Any] = {"input_ids": pack.input_ids[None], "use_cache": False}
+        ids, sources = (pack.input_ids[None], pack.sources) if self.mode.packed else _as_padded_rows(pack)
+        inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
         if wants_router_loss(model.config):  # A wrapper does not read this from its language model's configuration.
             inputs["output_router_logits"] = True
         if self.mode.packed:
@@ -160,11 +162,30 @@ class Objective(nn.Module):
             _reset_dynamic_rope(model)
         if self._makes_own_logits:
             outputs = model(**inputs)
-            return plain(outputs.logits[0, pack.sources], pack.targets, pack.counts), outputs
+            return metric(WholeLogits(outputs.logits.flatten(0, 1)[sources]), pack), outputs
         outputs = backbone(model)(**inputs)
-        hidden = outputs.last_hidden_state.squeeze(0).index_select(0, pack.sources)
-        transform = LogitTransform.from_config(model.config.get_text_config())
-        return _head_metric(model.get_output_embeddings(), hidden, pack, transform, chunked, plain), outputs
+        hidden = outputs.last_hidden_state.flatten(0, 1).index_select(0, sources)
+        return self._through_head(hidden, pack, metric), outputs
+
+    def _through_head(self, hidden: torch.Tensor, pack: Pack, metric: Metric) -> torch.Tensor:
+        """Return `metric` of the logits of `hidden`, which are made in chunks if the output head allows."""
+        head = self.inner.get_output_embeddings()
+        transform = LogitTransform.from_config(self.inner.config.get_text_config())
+        if not can_chunk(head):
+            return metric(WholeLogits(transform(head(hidden))), pack)
+        head, linear = _unwrap_head(head)
+
+        def forward(inputs: torch.Tensor) -> torch.Tensor:
+            adapter = None
+            if is_plain_lora(head):
+                low = head.lora_A[ADAPTER](head.lora_dropout[ADAPTER](inputs)) * head.scaling[ADAPTER]
+                adapter = low, head.lora_B[ADAPTER].weight
+            triton = fused.LOSS in self.mode.fused
+            return metric(ChunkedLogits(inputs, head.weight, linear.bias, transform, triton, adapter), pack)
+
+        # The module is called, and called once, because ZeRO-3 gathers its weight in the module's hooks.
+        with forwards_replaced({head: forward}):
+            return head(hidden)
 
     def _balancing_loss(self, pack: Pack, outputs: Any) -> torch.Tensor:
         """Return a mixture's load-balancing loss, taken for each example and weighted by its supervised tokens."""
@@ -218,24 +239,14 @@ def _unwrap_head(head: Any) -> tuple[Any, Any]:
     return head, head.base_layer if is_plain_lora(head) else head
 
 
-def _head_metric(
-    head: Any, hidden: torch.Tensor, pack: Pack, transform: LogitTransform, chunked: _Metric, plain: _Metric
-) -> torch.Tensor:
-    """Return the loss or score of `hidden` under the output head: by `chunked` if the head allows, else by `plain`."""
-    if not can_chunk(head):
-        return plain(transform(head(hidden)), pack.targets, pack.counts)
-    head, linear = _unwrap_head(head)
+def _as_padded_rows(pack: Pack) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a pack's examples as rows of a batch, and its sources as indices into the flattened batch.
 
-    def forward(inputs: torch.Tensor) -> torch.Tensor:
-        adapter = None
-        if is_plain_lora(head):
-            low = head.lora_A[ADAPTER](head.lora_dropout[ADAPTER](inputs)) * head.scaling[ADAPTER]
-            adapter = low, head.lora_B[ADAPTER].weight
-        return chunked(inputs, head.weight, linear.bias, pack.targets, pack.counts, transform, adapter=adapter)
-
-    # The module is called, and called once, because ZeRO-3 gathers its weight in the module's hooks.
-    with forwards_replaced({head: forward}):
-        return head(hidden)
+    Only a preference pair makes several rows. The padding is on the right, where a causal model does not see it.
+    """
+    rows = pad_sequence(list(pack.input_ids.split(pack.query_lengths)), batch_first=True)
+    row_numbers = torch.bucketize(pack.sources, pack.query_offsets[1:].long(), right=True)
+    return rows, row_numbers * rows.shape[1] + pack.position_ids[pack.sources]
 
 
 def _reset_dynamic_rope(model: nn.Module) -> None:

@@ -10,6 +10,7 @@ from ..config import Config
 from ..distributed.world import World
 from ..standalone.guard import prepare_for_training
 from .checks.forward import check_packing, choose_forward_mode
+from .dropout import disable_dropout
 from .kernels import fused, linear_layers, recurrent
 from .lora import experts
 from .objective import ForwardMode, without_peft_wrapper
@@ -30,6 +31,8 @@ def transform(
     The weights stay on the host. `longest` is the length of the longest example. Every rank calls this, and they all
     end on the same path.
     """
+    if config.objective == "dpo":  # Or the rewards would be noise, since the reference has none.
+        disable_dropout(model)
     # Whether examples stay apart in a pack is a property of the base, and shows only in unquantized weights.
     packing = check_packing(model, config, longest, world)
     prepare_for_training(model)

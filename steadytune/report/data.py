@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.examples import Example
+from ..data.examples import Example, Examples
 from ..data.prepare import Prepared, describe_thinking
 from ..data.read.tokens import IGNORE_INDEX
 from ..data.selection import count_overlap
@@ -22,6 +22,7 @@ _DROPPED = {
 }
 _CHANGED = {
     "split": "split so that each answer follows the prompt that a server sends",
+    "unanswered": "with no answer",
     "in_pieces": "cut into pieces",
     "packed": "unpacked into their examples",
     "packed_without_loss": "packed examples dropped as they have no loss",
@@ -44,9 +45,13 @@ def describe_data(prepared: Prepared, tokenizer: Any, *, full: bool, colour: boo
     marks = "green" if colour else "between ⟦ and ⟧"
     lines.append(("Labels", f"supervised text is {marks}; rows count from 0, across all files"))
     # The full report adds an example from the middle, and the longest, where truncation shows.
-    for index in sorted({0, len(train) // 2, int(train.lengths.argmax())}) if full else [0]:
+    shown = {0, len(train) // 2, int(train.lengths.argmax())} if full else {0}
+    if train.are_pairs:
+        shown.add(int(train.rejected.argmax()))
+    for index in sorted(shown):
         example = train[index]
-        lines.append((f"  row {example.row}", _decode_with_labels_marked(example, tokenizer, colour, full)))
+        side = ("chosen: ", "rejected: ")[int(train.rejected[index])] if train.are_pairs else ""
+        lines.append((f"  row {example.row}", side + _decode_with_labels_marked(example, tokenizer, colour, full)))
     return "\n".join(f"{label:<11} {text}" for label, text in lines)
 
 
@@ -79,22 +84,26 @@ def _example_count_lines(prepared: Prepared) -> Iterator[Line]:
     """Yield (label, text) for the training examples, each source's share, and the evaluation examples."""
     train = prepared.train
     tokens, supervised = int(train.lengths.sum()), int(train.supervised.sum())
-    size = f"{len(train):,} examples, {tokens:,} tokens, {supervised:,} supervised ({supervised / tokens:.1%})"
+    size = f"{_count(train)}, {tokens:,} tokens, {supervised:,} supervised ({supervised / tokens:.1%})"
     yield prepared.purpose.capitalize(), size
     if len(prepared.shares) > 1 or prepared.shares[0].weight != 1:
         for share in prepared.shares:
             examples = f"{share.examples:,} examples ({share.examples / len(train):.1%})"
-            learned = f"{share.supervised / supervised:.1%} of the supervised tokens"
+            learned = f"{share.supervised / max(supervised, 1):.1%} of the supervised tokens"
             yield "  source", f"{share.name}, weight {share.weight:g}: {examples}, {learned}"
     if prepared.eval is not None:
         origin = (
             f"; rows: {_row_counts(prepared.eval_summary)}" if prepared.eval_summary else ", held out of the rows above"
         )
-        yield "Evaluation", f"{len(prepared.eval):,} examples{origin}"
+        yield "Evaluation", f"{_count(prepared.eval)}{origin}"
         if prepared.eval_summary:
             rows, whole, in_part = count_overlap(train, prepared.eval)
             others = f", and {in_part:,} more in part" if in_part else ""
             yield "Overlap", f"{whole:,} of {rows:,} evaluation rows are also trained on{others}"
+
+
+def _count(examples: Examples) -> str:
+    return f"{examples.item_count:,} {'pairs' if examples.are_pairs else 'examples'}"
 
 
 def _on_one_line(text: str) -> str:

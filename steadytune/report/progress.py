@@ -6,7 +6,7 @@ import shlex
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from tqdm import tqdm
@@ -30,13 +30,13 @@ class Progress:
             bar_format = "{percentage:3.0f}%|{bar}| {desc}"
             self._bar = tqdm(total=total, initial=step, file=sys.stdout, bar_format=bar_format, dynamic_ncols=True)
 
-    def advance(self, step: int, loss: float, learning_rate: float, tokens: int, seconds: float, logged: bool) -> None:
-        """Show one more step with its loss, speed and time left: on the bar, and as a line if `logged` or overdue."""
+    def advance(self, step: int, figures: str, tokens: int, seconds: float, logged: bool) -> None:
+        """Show one more step's `figures`, speed and time left: on the bar, and as a line if `logged` or overdue."""
         self._recent.append((seconds, tokens))
         seconds, tokens = sum(each[0] for each in self._recent), sum(each[1] for each in self._recent)
         left = tqdm.format_interval(seconds / len(self._recent) * (self._total - step))
         speed = f"{tokens / seconds:,.0f} tokens/s"
-        text = f"step {step}/{self._total}  loss {loss:.4f}  lr {learning_rate:.2e}  {speed}  {left} left"
+        text = f"step {step}/{self._total}  {figures}  {speed}  {left} left"
         if self._bar is not None:
             self._bar.set_description_str(text, refresh=False)
             self._bar.update()
@@ -47,6 +47,13 @@ class Progress:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+def describe_rewards(metrics: Mapping[str, float]) -> str:
+    """Return the text that follows a loss on the console: DPO's reward margin and accuracy, or nothing."""
+    if not metrics:
+        return ""
+    return f"  margin {metrics['rewards/margins']:.3f}  accuracy {metrics['rewards/accuracies']:.1%}"
 
 
 def run_summary(
@@ -75,8 +82,9 @@ def _evaluation_lines(state: RunState, checkpoint_at: Callable[[int], Path | Non
     if not evaluations:
         return {}
     last, best = evaluations[-1], min(evaluations)
-    before = "" if state.first_eval_loss is None else f"{state.first_eval_loss:.4f} before training, "
-    lines = {"Evaluation": f"loss {before}{last.loss:.4f} at step {last.step}"}
+    lines = {"Evaluation": f"loss {state.describe_evaluation(last.step)}"}
+    if rewards := state.describe_eval_rewards(last.step):
+        lines["Rewards"] = rewards
     lines["Best"] = f"step {best.step}, with {best.loss:.4f}"
     if state.exported_step == state.step and math.isfinite(best.loss) and last.loss > _CLEARLY_WORSE * best.loss:
         lines["Best"] += ", which is clearly better than the model that was exported"

@@ -143,9 +143,9 @@ class Trackers:
                 logger.warning("%s did not start, and training goes on without it: %s", name, one_line(error))
 
     def log_entry(self, entry: Mapping[str, float | None]) -> None:
-        """Send a log entry's numbers to every tracker, as train/NAME and eval/loss."""
+        """Send a log entry's numbers to every tracker, as train/NAME and eval/NAME."""
         values = {
-            "eval/loss" if name == "eval_loss" else f"train/{name}": value
+            name.replace("_", "/", 1) if name.startswith("eval_") else f"train/{name}": value
             for name, value in entry.items()
             if name != "step" and value is not None
         }

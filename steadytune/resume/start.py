@@ -7,16 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file
+
 from ..checkpoint import files, store
 from ..checkpoint.destination import OutputRecord
 from ..checkpoint.foreign.reader import ForeignCheckpoint, open_foreign
 from ..checkpoint.format import SavedState, read_manifest, shape_mismatches
 from ..checkpoint.run_state import RunState
 from ..config import Config
+from ..data.batching.pairs import References
 from ..distributed.world import World
 from ..engines.layout import Layout
 from ..engines.zero import config as zero_config
 from ..errors import UserError
+from ..file_names import REFERENCE
 from ..identity import ContinuedRun, RunIdentity, adapter_differences, identity_differences, weights_differ
 from ..model.build import Inputs, data_identity, identity_before_loading, trainable_meta_model
 from ..model.new_tokens import untrained_in_checkpoint, without_spare_rows
@@ -47,6 +51,7 @@ class Start:
     hardware: dict[str, Any] = field(default_factory=dict)  # The checkpoint's record.
     before: dict[str, Any] = field(default_factory=dict)  # The checkpoint's settings, to tell of changes.
     damaged: dict[Path, str] = field(default_factory=dict)  # Newer checkpoints that were skipped, and why.
+    references: References = field(default_factory=dict)  # The checkpoint's, under DPO.
     record: OutputRecord | None = None  # What the run may replace in the output folder.
     kept: KeptCheckpoints = field(default_factory=KeptCheckpoints)
 
@@ -134,7 +139,7 @@ def _run_identity(config: Config, inputs: Inputs, continued: ContinuedRun | None
 
 def _start_new_run(config: Config, layout: Layout, inputs: Inputs, weights: Path | None) -> Start:
     """Return the start of a new run at step 0, from the base or from the checkpoint `weights`."""
-    plan = new_plan(config, len(inputs.data.train), layout.ranks, {})
+    plan = new_plan(config, inputs.data.train.item_count, layout.ranks, {})
     zero_config.check_totals(layout.zero_settings, config, layout.ranks, plan.total_steps)
     origin = absolute(config.init_from_checkpoint) or ""
     if weights is None:
@@ -174,6 +179,7 @@ def _resume_own(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path
     expected = replace(saved.identity, data=identity.data) if corrected else saved.identity
     _refuse_differences(checkpoint, expected, identity)
     candidates.check_initial_weights(config, saved, checkpoint)
+    references = _saved_references(checkpoint, inputs) if config.objective == "dpo" else {}
     if later := RunState.read(checkpoint.parent):
         saved.take_evaluations_from(later)
     reader: StateReader = SavedState(checkpoint, manifest)
@@ -202,7 +208,26 @@ def _resume_own(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path
         reader=reader,
         counters=Counters(manifest.adam_step, manifest.loss_scale),
         hardware=manifest.hardware,
+        references=references,
         before=manifest.hardware | manifest.plan | {"vocabulary": saved.identity.model.vocabulary},
+    )
+
+
+def _saved_references(checkpoint: Path, inputs: Inputs) -> References:
+    """Return the reference's log-probabilities from a checkpoint. Raise unless they cover this command's pairs."""
+    references = load_file(checkpoint / REFERENCE) if (checkpoint / REFERENCE).is_file() else {}
+    if inputs.data.train.fingerprint not in references:
+        raise _no_reference_error(checkpoint, "training data.")
+    if inputs.data.eval is not None and inputs.data.eval.fingerprint not in references:
+        raise _no_reference_error(checkpoint, "evaluation data. Give the evaluation data that it had, or none.")
+    # safetensors maps the file, and the run may delete this checkpoint.
+    return {fingerprint: values.clone() for fingerprint, values in references.items()}
+
+
+def _no_reference_error(checkpoint: Path, data: str) -> UserError:
+    return UserError(
+        f"Cannot resume DPO from {checkpoint}: it lacks the reference's log-probabilities of this {data} To start a "
+        f"new run from its weights, give --init_from_checkpoint {checkpoint} and a new --output_dir."
     )
 
 
@@ -210,6 +235,8 @@ def _import_foreign(config: Config, layout: Layout, inputs: Inputs, checkpoint: 
     """Return the start that resumes another trainer's checkpoint. An inexact one needs --resume_from_checkpoint."""
     if config.init_from_checkpoint:
         raise candidates.init_flag_error(config, checkpoint, "is another trainer's checkpoint")
+    if config.objective == "dpo":
+        raise _no_reference_error(checkpoint, "training data.")
     continued = _continued_foreign_run(checkpoint)
     foreign = open_foreign(checkpoint, trainable_meta_model(config, inputs.architecture, inputs.tokenizer, continued))
     fixed = {"global_batch": foreign.global_batch} if foreign.global_batch else {}

@@ -1,140 +1,266 @@
-"""`steadytune eval`: measures a model or an adapter on data, on any engine, and can write its own answers."""
+"""`steadytune eval`: measures models, adapters and checkpoints on data, on any engine, and scores their answers."""
 
+import gc
 import logging
-import time
-from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, fields, replace
 from functools import partial
+from os.path import expanduser
 from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
 
-import numpy as np
 import torch
 
 from ..checkpoint import store
 from ..checkpoint.run_state import RunState
 from ..config import Config
-from ..data.prepare import Prepared
-from ..data.read.tokens import IGNORE_INDEX
+from ..config.declaration import path_to_write
+from ..config.model import LoraFlags
+from ..config.optimization import OptimizationFlags
+from ..config.run import ExportFlags, RunFlags
+from ..data.batching.pack import Pack
 from ..data.result_file import PREDICTION_FIELDS, ResultFile
-from ..data.tokenized import pluralize
 from ..distributed.world import World
 from ..engines.layout import choose_layout
-from ..errors import UserError
-from ..model.generation import Answer, Generator
+from ..engines.zero.config import with_deepspeed_values
+from ..errors import UserError, same_on_every_rank
+from ..export.from_checkpoint import export_checkpoint
+from ..model.kernels.loss import Logits
 from ..model.loading.load import stored_dtype
 from ..model.loading.quantized import check_quantization
 from ..model.objective import Objective
 from ..model.parameters import DTYPES, trainable_parameters
 from ..model.prepare import prepare_model
+from ..report.scores import describe_scores, score_table
 from ..resume.given_adapter import check_given_adapter, resolve_adapter
 from ..schedule import new_plan
 from .answering import Answerer
 from .hardware import build_engine, fit_to_device, joined_process, make_batcher
 from .loop import evaluation_batches
+from .predictions import Prediction, check_answers, predict
 from .preflight import Rows, read_inputs
 
 logger = logging.getLogger(__name__)
 
-_LEAST_NEW_TOKENS = 64
-_PROGRESS_SECONDS = 30
+Result = dict[str, Any]  # A model's figures, as --json has them, and its "predictions".
+# Returns the caller's flags over some defaults, and the notes for the user on those flags.
+MakeConfig = Callable[[dict[str, Any]], tuple[Config, list[str]]]
 
-
-class Tally(NamedTuple):
-    rows: int
-    exact: int
-    stopped: int  # By themselves, before the limit.
-    limit: int
-
-
-class Scores(NamedTuple):
-    loss: float
-    accuracy: float  # The share of supervised tokens that the model ranks first.
-    tokens: int
-    predictions: Tally | None
-
-    @property
-    def perplexity(self) -> float:
-        return torch.tensor(self.loss, dtype=torch.float64).exp().item()  # math.exp raises where this gives infinity.
+_TRAINING_ONLY = {spec.name for group in (OptimizationFlags, RunFlags, ExportFlags) for spec in fields(group)}
+_TRAINING_ONLY |= {"auto_fit", "memory_limit"}
+_TRAINING_ONLY -= {"per_device_eval_batch_size", "seed", "data_seed", "disable_tqdm"}
+_OF_ADAPTER = {spec.name for spec in fields(LoraFlags)} - {"q_lora", "quantize_moe_experts"}
+_FIGURES = ("perplexity", "accuracy", "tokens", "answers", "exact", "unanswered", "stopped", "max_new_tokens")
 
 
 @dataclass(frozen=True)
-class Predictions:
-    path: Path
-    max_new_tokens: int | None
+class Request:
+    """What to measure and to write, beside the flags that `Config` has."""
+
+    models: Sequence[str]
+    with_base: bool = False
+    predictions: str | None = None
+    json: str | None = None
+    max_new_tokens: int | None = None
+    score: Callable[[Prediction], float] | None = None
+    rows: Any = None  # In place of the data flags.
 
     @property
-    def file(self) -> ResultFile:
-        return ResultFile("--predictions", self.path, PREDICTION_FIELDS)
+    def compares(self) -> bool:
+        return len(self.models) > 1 or self.with_base
 
-    def check(self, data: Prepared) -> None:
-        """Raise if some rows have no whole answer to compare a prediction with."""
-        counts = data.summary.counts
-        if counts["text"]:
-            raise UserError(f"--predictions needs rows with a prompt and an answer, and {counts['text']:,} are text.")
-        if cut := counts["truncated"] + counts["nothing_to_learn"]:
-            raise UserError(f"--predictions needs whole answers, and --model_max_length cuts {cut:,}. Leave it out.")
+    @property
+    def generates(self) -> bool:
+        """Return whether answers are generated. They are not for one model's loss on the console, which is quick."""
+        if self.max_new_tokens is not None:
+            return self.max_new_tokens > 0
+        return bool(self.compares or self.predictions or self.json or self.score)
 
-    def write(self, data: Prepared, answerer: Answerer) -> Tally:
-        """Generate an answer for each row, write the predictions file, and return the counts. Every rank calls this."""
-        questions, world = _questions(data), answerer.world
-        texts = world.on_rank_zero(lambda: _texts(questions, data, answerer.generator))
-        limit = self.max_new_tokens or max(2 * max(len(each.answer) for each in questions.values()), _LEAST_NEW_TOKENS)
-        predicted = _predict(answerer, [each.prompt for each in questions.values()], limit)
-        lines, exact = [], 0
-        for index, row in enumerate(questions):
-            own, prediction = texts[row], predicted[index]
-            lines.append((row, own.prompt, own.answer, prediction.text, prediction.stopped))
-            exact += own.intact and prediction.text == own.answer
-        world.on_rank_zero(lambda: self.file.write(lines))
-        return Tally(len(lines), exact, sum(answer.stopped for answer in predicted.values()), limit)
+    def check(self) -> None:
+        if (self.max_new_tokens or 0) < 0 or (not self.generates and (self.predictions or self.score)):
+            raise UserError("--max_new_tokens must be at least 1, or 0 if no predictions are asked for.")
+        if len({file.path.resolve() for file in self.files}) < len(self.files):
+            raise UserError("--predictions and --json name the same file.")
+
+    @property
+    def files(self) -> list[ResultFile]:
+        """Return the files to write: the predictions, and then the figures, as far as they are asked for."""
+        return [file for file in (self._predictions_file, self._json_file) if file]
+
+    @property
+    def _predictions_file(self) -> ResultFile | None:
+        return _result_file("--predictions", self.predictions, PREDICTION_FIELDS, ("model", "turn"))
+
+    @property
+    def _json_file(self) -> ResultFile | None:
+        return _result_file("--json", self.json, ("model", "loss"), (*_FIGURES, "calls", "right_calls", "score"))
+
+    def write(self, results: list[Result]) -> None:
+        """Write the files for the models that have been measured so far."""
+        if file := self._predictions_file:
+            file.write(
+                {"model": result["model"], **line} if self.compares else line
+                for result in results
+                for line in result["predictions"]
+            )
+        if file := self._json_file:
+            figures = [
+                {name: _finite_or_none(value) for name, value in result.items() if name != "predictions"}
+                for result in results
+            ]
+            file.write([figures if self.compares else figures[0]])
 
 
-def saved_label_flags(folder: Path) -> dict[str, Any]:
-    """Return the flags that decide the labels, as the run that exported the model in `folder` had them."""
-    if store.is_ours(folder):
-        raise UserError(f"{folder} is a checkpoint. Write its model first: steadytune checkpoint export {folder}")
-    state = RunState.of_model(folder)
-    return state.label_flags if state else {}
+def _result_file(flag: str, path: str | None, names: tuple[str, ...], optional: tuple[str, ...]) -> ResultFile | None:
+    return None if path is None else ResultFile(flag, Path(path_to_write(flag, path)), names, optional)
 
 
-def evaluate(config: Config, predictions: Predictions | None) -> Scores:
-    """Return the model's loss and token accuracy on the data, and write `predictions` if they are asked for."""
-    with joined_process(config, builds_engine=True) as world:
-        if predictions:
-            world.on_rank_zero(lambda: predictions.file.check(config))
-        with world.fail_together():
-            config = resolve_adapter(config)
-        world.on_rank_zero(lambda: check_quantization(config))
-        config = _with_stored_precision(config, world)
-        with world.fail_together():
-            layout = choose_layout(config, world.size)
-        config = fit_to_device(config, layout, world.device)
-        inputs = read_inputs(config, Rows(), world, full_report=False, purpose="evaluation")
-        data = inputs.data
-        if predictions:
-            world.on_rank_zero(lambda: predictions.check(data))
+def _finite_or_none(value: Any) -> Any:
+    """Return None for NaN and infinity, which JSON does not have, and any other value as it is."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
-        model = prepare_model(config, inputs.architecture, inputs.tokenizer, data, world)
-        world.on_rank_zero(lambda: check_given_adapter(config, model.identity.model))
-        logger.info("%-11s %s", "Path", model.mode)
-        # Engines keep fp32 weights and optimizer state for whatever trains, and need at least one such parameter.
-        for parameter in sorted(trainable_parameters(model.model).values(), key=torch.Tensor.numel)[1:]:
-            parameter.requires_grad_(False)
-        objective = Objective(model.model, model.mode)
-        plan = new_plan(config, len(data.train), world.size, {"global_batch": 1})
-        batcher = make_batcher(data.train, config.per_device_eval_batch_size, data, model, world)
-        with closing(build_engine(objective, config, plan, world, layout)) as engine:
-            totals = torch.zeros(2, dtype=torch.float64, device=world.device)
-            for batch in evaluation_batches(batcher, config, world):
-                for pack in batch.packs:
-                    totals += engine.infer(partial(objective.score, pack.to(world.device)))
-            loss, correct = world.all_reduce_sum(totals).tolist()
-            answerer = Answerer(model.assets, objective, engine, world, config.per_device_eval_batch_size)
-            tally = predictions.write(data, answerer) if predictions else None
-        tokens = int(data.train.supervised.sum())
-        return Scores(loss / tokens, correct / tokens, tokens, tally)
+
+def evaluate(request: Request, make_config: MakeConfig) -> list[Result]:
+    """Measure each model in turn, print and write the figures, and return them. Every rank calls this."""
+    with same_on_every_rank():
+        request.check()
+        configs, notes = zip(*(_config_of(model, request, make_config) for model in request.models), strict=True)
+    results: list[Result] = []
+    with joined_process(configs[0], builds_engine=True) as world:
+        for note in notes[0]:
+            logger.info(note)
+        for file in request.files:
+            world.on_rank_zero(partial(file.check, configs[0]))
+        fingerprints = set()
+        for name, config in _models(request, configs, world):
+            if request.compares:
+                logger.info("%-11s %s", "Measuring", name)
+            result, fingerprint = _measure(config, request, world)
+            gc.collect()  # The model is held in cycles, and the next one needs its memory.
+            results.append({"model": name, **result})
+            fingerprints.add(fingerprint)
+            world.on_rank_zero(lambda: request.write(results))  # Before the caller's function, which may raise.
+            if request.score and result["answers"]:
+                results[-1]["score"] = world.on_rank_zero(partial(_mean_score, request.score, result["predictions"]))
+                world.on_rank_zero(lambda: request.write(results))
+            logger.info(describe_scores(results[-1]))
+        if len(results) > 1:
+            logger.info("\n%s", score_table(results))
+        if len(fingerprints) > 1:
+            logger.warning("The models' templates or tokenizers differ, so their losses are over different tokens.")
+        for file in request.files:
+            logger.info("%-11s %s", "Wrote", file.path)
+    return results
+
+
+def _mean_score(score: Callable[[Prediction], float], predictions: list[Prediction]) -> float:
+    return fmean(score(dict(each)) for each in predictions if each["answer"] is not None)
+
+
+def _config_of(model: str, request: Request, make_config: MakeConfig) -> tuple[Config, list[str]]:
+    """Build a model's `Config` from the flags, over the settings that it was trained with. Return it and the notes."""
+    state = RunState.of_model(Path(expanduser(model)))
+    defaults = {"model_name_or_path": model, **(state.label_flags if state else {})}
+    if request.generates:
+        defaults.pop("model_max_length", None)  # A row that training cut short still has whole answers.
+    config, notes = make_config(defaults)
+    if config.eval_data_path or config.eval_fraction or config.validation_split_percentage:
+        raise UserError("`steadytune eval` measures all the rows of --data_path. Name the file with that flag alone.")
+    # The rows that a run would train on are the measured ones here, so the flags for evaluation data choose those.
+    if config.dataset_test_split:
+        config = replace(config, dataset_train_split=config.dataset_test_split, dataset_test_split=None)
+    if config.max_eval_samples:
+        config = replace(config, max_train_samples=config.max_eval_samples, max_eval_samples=None)
+    unused = sorted(_TRAINING_ONLY.intersection(config.given))
+    if unused:
+        notes.append(f"These have no effect on an evaluation: --{', --'.join(unused)}.")
+    used = {name: value for name, value in config.given.items() if name not in unused}
+    return Config(**with_deepspeed_values(used, config.deepspeed)), notes  # The engine holds the flags to its file.
+
+
+def _models(request: Request, configs: Sequence[Config], world: World) -> Iterator[tuple[str, Config]]:
+    """Yield the name and the flags of each model to measure, with any base before its first fine-tune."""
+    bases = set()
+    for name, config in zip(request.models, configs, strict=True):
+        state = RunState.of_model(Path(config.model_name_or_path))
+        with ExitStack() as stack:
+            if store.is_ours(Path(config.model_name_or_path)):
+                config = replace(config, model_name_or_path=world.on_rank_zero(partial(_export, config, stack)))
+            with world.fail_together():
+                config = resolve_adapter(config)
+            base = _base_config(config, state) if request.with_base else None
+            if request.with_base and not base:
+                logger.warning("--with_base adds nothing for %s, which is no adapter and no run's output.", name)
+            if base and base.model_name_or_path not in bases:
+                bases.add(base.model_name_or_path)
+                yield f"{base.model_name_or_path} (base)", base
+            yield name, config
+
+
+def _export(config: Config, stack: ExitStack) -> str:
+    """Write the checkpoint that `config` names as a model or an adapter, in a folder that goes when `stack` closes."""
+    checkpoint, manifest = store.open_checkpoint(Path(config.model_name_or_path), verified=False)
+    target = Path(stack.enter_context(TemporaryDirectory(prefix="steadytune-")), checkpoint.resolve().name)
+    is_lora = bool(manifest.identity.adapter)
+    dtype = "fp32" if is_lora else manifest.hardware["precision"]  # Which rounds nothing that the run computed with.
+    export_checkpoint(checkpoint, target, None, is_lora, config.trust_remote_code, check=False, dtype=dtype)
+    return str(target)
+
+
+def _base_config(config: Config, state: RunState | None) -> Config | None:
+    """Return the flags that measure a model's base on the same tokens as the model, or None if it has no known base."""
+    flags = {name: value for name, value in config.given.items() if name not in _OF_ADAPTER}
+    if config.lora_weight_path:
+        return Config(**flags)
+    if state is None:
+        return None
+    flags["tokenizer_name"] = config.tokenizer_name or config.model_name_or_path
+    flags["model_name_or_path"], flags["model_revision"] = state.identity.model.name, state.base and state.base.revision
+    return Config(**flags)
+
+
+def _measure(config: Config, request: Request, world: World) -> tuple[Result, str]:
+    """Return one model's figures and predictions, and the fingerprint of the tokens that it was measured on."""
+    world.on_rank_zero(lambda: check_quantization(config))
+    config = _with_stored_precision(config, world)
+    with world.fail_together():
+        layout = choose_layout(config, world.size)
+    config = fit_to_device(config, layout, world.device)
+    inputs = read_inputs(
+        config, Rows(request.rows), world, full_report=False, purpose="evaluation", keeps_unanswered=request.generates
+    )
+    data = inputs.data
+    if request.generates:
+        world.on_rank_zero(lambda: check_answers(data, allows_text=not request.predictions))
+
+    model = prepare_model(config, inputs.architecture, inputs.tokenizer, data, world)
+    world.on_rank_zero(lambda: check_given_adapter(config, model.identity.model))
+    logger.info("%-11s %s", "Path", model.mode)
+    # Engines keep fp32 weights and optimizer state for whatever trains, and need at least one such parameter.
+    for parameter in sorted(trainable_parameters(model.model).values(), key=torch.Tensor.numel)[1:]:
+        parameter.requires_grad_(False)
+    objective = Objective(model.model, model.mode)
+    plan = new_plan(config, len(data.train), world.size, {"global_batch": 1})
+    batcher = make_batcher(data.train, config.per_device_eval_batch_size, data, model, world, {})
+    tokens = int(data.train.supervised.sum())
+    with closing(build_engine(objective, config, plan, world, layout)) as engine:
+        totals = torch.zeros(2, dtype=torch.float64, device=world.device)
+        for batch in evaluation_batches(batcher, config, world) if tokens else ():
+            for pack in batch.packs:
+                totals += engine.infer(partial(objective.measure, pack.to(world.device), _loss_and_correct))
+        answerer = Answerer(model.assets, objective, engine, world, config.per_device_eval_batch_size)
+        predictions, counts = predict(data, answerer, request.max_new_tokens) if request.generates else ([], {})
+    loss, accuracy = world.all_reduce_sum(totals) / tokens  # NaN if no row has an answer.
+    figures = {"loss": loss.item(), "perplexity": loss.exp().item(), "accuracy": accuracy.item(), "tokens": tokens}
+    return figures | counts | {"predictions": predictions}, data.train.fingerprint
+
+
+def _loss_and_correct(logits: Logits, pack: Pack) -> torch.Tensor:
+    return logits.scores(pack.targets, pack.counts)
 
 
 def _with_stored_precision(config: Config, world: World) -> Config:
@@ -152,64 +278,3 @@ def _with_stored_precision(config: Config, world: World) -> Config:
         return config
     logger.info("Computing in %s, as %s is stored. For fp32, give --%s False.", stored, name, stored)
     return replace(config, bf16=stored == "bf16", fp16=stored == "fp16")
-
-
-class _Question(NamedTuple):
-    prompt: np.ndarray  # Token ids.
-    answer: np.ndarray  # With its stop token.
-
-
-class _Texts(NamedTuple):
-    prompt: str
-    answer: str
-    intact: bool = True  # False where the answer was given as token ids that decode to broken characters.
-
-
-def _questions(data: Prepared) -> dict[int, _Question]:
-    """Split each row's tokens into a prompt and its last answer. Of a row's examples, the last holds that answer."""
-    examples, questions = data.train, {}
-    last_of_row = {row: index for index, row in enumerate(examples.rows.tolist())}
-    for index in last_of_row.values():
-        row, ids, labels = examples[index]
-        start, end = examples.answer_starts[index], np.flatnonzero(labels != IGNORE_INDEX)[-1] + 1
-        questions[row] = _Question(ids[:start], ids[start:end])
-    return questions
-
-
-def _texts(questions: dict[int, _Question], data: Prepared, generator: Generator) -> dict[int, _Texts]:
-    """Return each row's prompt and answer as the data spells them, by row number.
-
-    Decoding would not do: where a tokenizer loses characters, it loses the same ones from a prediction.
-    """
-    texts, changed = {}, []
-    for row, source in data.source_texts():
-        if row not in questions:
-            continue
-        start, ids = len(questions[row].prompt), questions[row].answer.tolist()
-        answer = source.text_of_tokens(start, start + len(generator.before_stop(ids))).strip()
-        texts[row] = _Texts(source.text_of_tokens(0, start), answer)
-        if generator.decode_answer(ids).text != answer:
-            changed.append(row)
-    if changed:
-        logger.warning(
-            "The tokenizer does not decode %s back to the same text, so the model may be unable to match exactly. "
-            'The first has "row": %d in the predictions.',
-            pluralize(len(changed), "answer"),
-            changed[0],
-        )
-    for row in questions.keys() - texts.keys():  # Rows of token ids.
-        prompt = generator.tokenizer.decode(questions[row].prompt.tolist(), clean_up_tokenization_spaces=False)
-        answer = generator.decode_answer(questions[row].answer.tolist()).text
-        texts[row] = _Texts(prompt, answer, intact="\N{REPLACEMENT CHARACTER}" not in answer)
-    return texts
-
-
-def _predict(answerer: Answerer, prompts: Sequence[np.ndarray], limit: int) -> dict[int, Answer]:
-    """Generate an answer of up to `limit` tokens to each prompt, logging progress. Return them by index."""
-    predicted, reported = {}, time.monotonic()
-    for index, answer in answerer.answers(prompts, limit):
-        predicted[index] = answer
-        if time.monotonic() - reported > _PROGRESS_SECONDS:
-            reported = time.monotonic()
-            logger.info("Answered %s of %s rows.", f"{len(predicted):,}", f"{len(prompts):,}")
-    return predicted

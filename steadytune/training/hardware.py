@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ..config import Config
+from ..data.batching.pairs import References, new_batcher
 from ..data.batching.plan import Batcher, RankBalancer
 from ..data.examples import Examples
 from ..data.prepare import Prepared
@@ -33,6 +34,7 @@ from ..memory.choice import note_in, remove_notes
 from ..memory.fitter import Fitter
 from ..memory.gauge import is_out_of_memory, open_gauge
 from ..memory.plan import MemoryPlan
+from ..model.losses import CrossEntropy, Dpo
 from ..model.objective import Objective
 from ..model.prepare import PreparedModel
 from ..report.console import console, quiet_libraries
@@ -119,6 +121,7 @@ class PreparedEngine:
     answerer: Answerer
     evaluation: Batcher | None
     record: dict[str, Any]  # The manifest's "hardware". Running out of memory changes it between steps.
+    references: dict[str, torch.Tensor]  # The batchers' `References`. A checkpoint or the reference pass fills them in.
 
     def fitted(self, batcher: Batcher) -> Batcher:
         """Resize `batcher` to training's micro-batch size, if --auto_fit chose that. What fits training fits here."""
@@ -135,15 +138,16 @@ def prepare_engine(
     """Build the engine, run --auto_fit and start CUDA graphs, and close them on exit. No checkpoint is loaded yet."""
     memory = memory if model.mode.replayable else memory.without_replay()
     config, layout = memory.config, memory.layout
-    objective = Objective(model.model, model.mode)
+    objective = Objective(model.model, model.mode, Dpo(plan.beta, world.device) if plan.beta else CrossEntropy())
     recomputation = model.recomputation
     if config.checkpoints_activations and not recomputation.blocks:
         logger.warning("%s has no activation checkpointing, so it trains without.", type(objective.inner).__name__)
     recomputation.set(memory.choice.recomputed, memory.choice.tiled, memory.choice.offloaded)
-    training = make_batcher(data.train, config.per_device_train_batch_size, data, model, world)
+    references: dict[str, torch.Tensor] = {}
+    training = make_batcher(data.train, config.per_device_train_batch_size, data, model, world, references)
     evaluation = None
     if data.eval is not None:
-        evaluation = make_batcher(data.eval, config.per_device_eval_batch_size, data, model, world)
+        evaluation = make_batcher(data.eval, config.per_device_eval_batch_size, data, model, world, references)
 
     with ExitStack() as stack:
         gauge = open_gauge(world.device, config.memory_limit) if config.auto_fits else None
@@ -162,21 +166,23 @@ def prepare_engine(
         fitter = Fitter(memory, world, engine, recomputation, gauge, record) if config.auto_fits else None
         if fitter:
             fitter.start(training, plan)
-        replayed = _start_replaying(engine, memory, fitter, record)
+        replayed = _start_replaying(engine, memory, fitter, record, int(data.train.lengths.max()))
         logger.info("%-11s %s", "Path", replace(model.mode, replayed=replayed))
-        stepper = Stepper(config, plan, world, engine, training, fitter)
+        stepper = Stepper(config, plan, world, engine, objective.loss, training, fitter)
         answerer = Answerer(model.assets, objective, engine, world, config.per_device_eval_batch_size)
-        yield PreparedEngine(model, objective, engine, stepper, answerer, evaluation, record)
+        yield PreparedEngine(model, objective, engine, stepper, answerer, evaluation, record, references)
     if fitter:
         world.on_rank_zero(lambda: remove_notes(Path(config.output_dir)))  # The run has finished.
 
 
-def _start_replaying(engine: Engine, memory: MemoryPlan, fitter: Fitter | None, hardware: dict[str, Any]) -> bool:
+def _start_replaying(
+    engine: Engine, memory: MemoryPlan, fitter: Fitter | None, hardware: dict[str, Any], longest_example: int
+) -> bool:
     """Turn CUDA graphs on if the memory plan has them and they pass their check. Return whether they are on."""
     tokens = (fitter.choice if fitter else memory.choice).replayed
     if tokens:
         assert isinstance(engine, ReplicatedEngine)
-        if problem := engine.start_replaying(tokens, memory.workload.longest):
+        if problem := engine.start_replaying(tokens, longest_example):
             logger.info("Not using CUDA graphs: %s.", problem)
             tokens = 0
             if fitter:
@@ -200,11 +206,13 @@ def fit_to_device(config: Config, layout: Layout, device: torch.device) -> Confi
     return config
 
 
-def make_batcher(examples: Examples, per_device: int, data: Prepared, model: PreparedModel, world: World) -> Batcher:
+def make_batcher(
+    examples: Examples, per_device: int, data: Prepared, model: PreparedModel, world: World, references: References
+) -> Batcher:
     """Return a `Batcher` that packs `examples` into this rank's micro-batches, with room for `per_device` each."""
     budget = data.micro_batch_tokens(per_device) if model.mode.packed else 0  # With no room, each example goes alone.
     balancer = RankBalancer.for_model(world.size, budget, model.assets.config.get_text_config().hidden_size)
-    return Batcher(examples, balancer, world.rank, model.mode.share)
+    return new_batcher(examples, balancer, world.rank, model.mode.share, references)
 
 
 def build_engine(objective: Objective, config: Config, plan: Plan, world: World, layout: Layout) -> Engine:

@@ -5,7 +5,8 @@ import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,14 @@ import torch
 
 from ..checkpoint.run_state import RunState
 from ..config import Config
+from ..data.batching.pack import PairPack
+from ..data.batching.pairs import PairBatcher
 from ..data.batching.plan import Batch, Batcher
 from ..distributed.world import World
 from ..errors import Stopped
 from ..model.build import Inputs
-from ..report.progress import Progress
+from ..model.losses import answer_log_probs
+from ..report.progress import Progress, describe_rewards
 from ..report.trackers import Trackers
 from .answering import sample
 from .callbacks import Callback
@@ -29,11 +33,12 @@ from .step import StepResult
 logger = logging.getLogger(__name__)
 
 _EVAL_MICRO_BATCHES = 16  # Examples are assigned to ranks this many per-device batches at a time.
+_PROGRESS_SECONDS = 30
 
 
 def evaluation_batches(batcher: Batcher, config: Config, world: World) -> Iterator[Batch]:
-    """Yield this rank's batches of all the batcher's examples, in their own order."""
-    count, size = len(batcher.examples), config.per_device_eval_batch_size * world.size * _EVAL_MICRO_BATCHES
+    """Yield this rank's batches of all the batcher's examples or pairs, in their own order."""
+    count, size = len(batcher.lengths), config.per_device_eval_batch_size * world.size * _EVAL_MICRO_BATCHES
     return batcher.batches(np.arange(first, min(first + size, count)) for first in range(0, count, size))
 
 
@@ -72,6 +77,9 @@ class Loop:
         """Train from the state's step to the last, or to an early stop, and wait for the last checkpoint."""
         state, first_step, total = self.state, self.state.step, self.state.plan.total_steps
         self._stop_if_signalled()
+        if state.plan.beta and state.step == 0:
+            for batcher in filter(None, (self.prepared.stepper.batcher, self.prepared.evaluation)):
+                self._take_reference(batcher)
         # Imported weights have no checkpoint of ours, so their evaluation must not become the best.
         exportable = not self.config.load_best_model_at_end or self.saver.kept.folder(state.step) is not None
         if state.step == 0:
@@ -109,9 +117,10 @@ class Loop:
         due = state.plan.due(config.logging_strategy, config.logging_steps, state.step)
         logged = due or (state.step == 1 and config.logging_first_step)
         seconds = time.monotonic() - began
-        progress.advance(state.step, state.mean_loss(), result.learning_rate, result.tokens, seconds, logged)
+        figures = f"loss {state.mean_loss():.4f}{describe_rewards(result.metrics)}  lr {result.learning_rate:.2e}"
+        progress.advance(state.step, figures, result.tokens, seconds, logged)
         if logged:
-            self.listeners.log(state.log_step())
+            self.listeners.log(state.log_step(result.metrics))
 
     def _after_update(self) -> None:
         """Do what is due after an optimizer step: stop on a signal, evaluate, sample and save."""
@@ -156,25 +165,49 @@ class Loop:
         config, state = self.config, self.state
         if self.prepared.evaluation is None or (config.eval_strategy == "no" and not config.eval_on_start):
             return
-        state.first_eval_loss = self._evaluate()
+        state.first_eval_loss, metrics = self._evaluate()
         if config.eval_on_start:
-            self.listeners.log(state.log_evaluation(state.first_eval_loss))
+            self.listeners.log(state.log_evaluation(state.first_eval_loss, metrics))
 
     def _evaluate_and_log(self) -> None:
-        self.listeners.log(self.state.log_evaluation(self._evaluate()))
+        self.listeners.log(self.state.log_evaluation(*self._evaluate()))
 
-    def _evaluate(self) -> float:
-        """Return the mean loss over the evaluation data's supervised tokens, and print it."""
-        assert self.prepared.evaluation is not None
-        batcher, device = self.prepared.fitted(self.prepared.evaluation), self.world.device
-        total = torch.zeros((), dtype=torch.float64, device=device)
-        for batch in evaluation_batches(batcher, self.config, self.world):
+    def _evaluate(self) -> tuple[float, dict[str, float]]:
+        """Return the mean loss on the evaluation data and the loss's own metrics, and print them."""
+        prepared, state, device = self.prepared, self.state, self.world.device
+        assert prepared.evaluation is not None
+        total, terms = torch.zeros((), dtype=torch.float64, device=device), 0
+        prepared.objective.loss.reset_metrics()
+        for batch in evaluation_batches(prepared.fitted(prepared.evaluation), self.config, self.world):
             for pack in batch.packs:
-                total += self.prepared.engine.infer(pack.to(device))
+                total += prepared.engine.infer(pack.to(device))
+            terms += batch.terms
             self._stop_if_signalled()  # A resumed run makes up for the evaluation.
-        loss = self.world.all_reduce_sum(total).item() / int(batcher.examples.supervised.sum())
-        logger.info("step %d/%d  eval_loss %.4f", self.state.step, self.state.plan.total_steps, loss)
-        return loss
+        loss, metrics = self.world.all_reduce_sum(total).item() / terms, prepared.objective.loss.metrics(self.world)
+        logger.info("step %d/%d  eval_loss %.4f%s", state.step, state.plan.total_steps, loss, describe_rewards(metrics))
+        return loss, metrics
+
+    def _take_reference(self, batcher: Batcher) -> None:
+        """Record the log-probabilities of the batcher's pairs under the model as it is now, as DPO's reference."""
+        assert isinstance(batcher, PairBatcher)
+        prepared, device, key = self.prepared, self.world.device, batcher.examples.fingerprint
+        count, done, reported = len(batcher.lengths), 0, time.monotonic()
+        logger.info("Taking the reference's log-probabilities of %s pairs.", f"{count:,}")
+        unknown = torch.zeros(count, 2, dtype=torch.float64)
+        found, batcher = unknown.to(device, copy=True), replace(batcher, references={key: unknown})
+        for batch in evaluation_batches(prepared.fitted(batcher), self.config, self.world):
+            for pack in batch.packs:
+                if isinstance(pack, PairPack):
+                    measure = partial(prepared.objective.measure, pack.to(device), answer_log_probs)
+                    found[pack.pairs] = prepared.engine.infer(measure)
+                else:  # A filler, which keeps the ranks' collectives matched.
+                    prepared.engine.infer(pack.to(device))
+            done += batch.terms
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                reported = time.monotonic()
+                logger.info("Done %s of %s pairs.", f"{done:,}", f"{count:,}")
+            self._stop_if_signalled()
+        prepared.references[key] = self.world.all_reduce_sum(found).cpu()
 
     def _sample(self) -> None:
         """Generate and log answers to --sample_prompts, if there are any."""

@@ -13,7 +13,8 @@ import torch
 
 from ..config import Config
 from ..config.declaration import is_jinja
-from ..data.batching.plan import Batcher, RankBalancer
+from ..data.batching.pairs import new_batcher
+from ..data.batching.plan import RankBalancer
 from ..data.prepare import Prepared, label_dump_file, prepare
 from ..distributed.world import World
 from ..engines.layout import Layout
@@ -53,8 +54,11 @@ class Rows(NamedTuple):
     eval: Any = None
 
 
-def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, purpose: str = "training") -> Inputs:
-    """Read and check the model's config, the tokenizer, the data and the sample prompts. Every rank calls this."""
+def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, **options: Any) -> Inputs:
+    """Read and check the model's config, the tokenizer, the data and the sample prompts. Every rank calls this.
+
+    `options` are the last ones of `prepare`.
+    """
     if path := config.dump_labels:
         world.on_rank_zero(lambda: label_dump_file(path).check(config))
     seed, day = world.on_rank_zero(lambda: data_settings(config))
@@ -66,15 +70,15 @@ def read_inputs(config: Config, rows: Rows, world: World, full_report: bool, pur
         architecture = read_architecture(config)
         tokenizer = load_tokenizer(config)
     context = context_length(architecture.config)
-    arguments = (tokenizer, context, day, rows.train, rows.eval, purpose)
+    arguments = (tokenizer, context, day, rows.train, rows.eval)
     # Rank 0 fills the cache with every core. The others then find it, or on another node fill their own.
     with world.fail_together():
         if world.is_rank_zero:
-            data = prepare(config, *arguments)
+            data = prepare(config, *arguments, **options)
             logger.info(describe_data(data, tokenizer, full=full_report, colour=use_colour()))
     with world.fail_together():
         if not world.is_rank_zero:
-            data = prepare(replace(config, overwrite_cache=False), *arguments)
+            data = prepare(replace(config, overwrite_cache=False), *arguments, **options)
     fingerprints = world.all_gather(data.train.fingerprint)
     with world.fail_together():
         if others := [str(rank) for rank, each in enumerate(fingerprints) if each != fingerprints[0]]:
@@ -131,7 +135,7 @@ def plan_run(config: Config, layout: Layout, inputs: Inputs, start: Start, world
         sizes = sizes_of(model, config, mode)
         _check_fp8(config, sizes, world.device)
         balancer = RankBalancer.for_model(layout.ranks, int(mode.packed), sizes.hidden)  # Other budgets are tried.
-        workload = Workload.from_data(inputs.data, plan, Batcher(examples, balancer, 0, mode.share), machine)
+        workload = Workload.from_data(inputs.data, plan, new_batcher(examples, balancer, 0, mode.share, {}), machine)
     setting = setting_of(config, layout, machine.name, sizes.total, workload.longest)
     out = Path(config.output_dir) if config.output_dir else None
     earlier = world.on_rank_zero(lambda: earlier_record(out, start.hardware, setting))
@@ -223,10 +227,11 @@ def _describe_global_batch(config: Config, layout: Layout, plan: Plan, resumed: 
     asked = "batch x accumulation x ranks = {} x {} x {}".format(*factors)
     if config.global_batch_size:
         asked = "--global_batch_size"
+    batch = f"{plan.global_batch:,} {plan.items} an update"
     if plan.global_batch == config.global_batch(layout.ranks):
-        return f"{plan.global_batch:,} examples an update ({asked})"
+        return f"{batch} ({asked})"
     reason = "as in the checkpoint" if resumed else "clamped to the data"
-    return f"{plan.global_batch:,} examples an update, {reason} ({asked} = {config.global_batch(layout.ranks):,})"
+    return f"{batch}, {reason} ({asked} = {config.global_batch(layout.ranks):,})"
 
 
 def _warn_if_few_updates(config: Config, layout: Layout, plan: Plan) -> None:

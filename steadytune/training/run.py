@@ -54,6 +54,7 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
             if not (config.output_dir or config.dry_run):
                 raise UserError("--output_dir is required.")
             config = with_recorded_max_length(flags_for_quantized_base(resolve_adapter(config)))
+            config = _without_dropout_under_dpo(config)
             settings = result_settings(config)  # Before the device can change the precision, as in a dry run.
             layout = choose_layout(config, config.plan_gpus or world.size)
             check_backend(layout, world)
@@ -91,6 +92,14 @@ def run(config: Config, rows: Rows | None = None, callbacks: Sequence[Callback] 
         job = _Run(config, as_given, layout, inputs, base, start, world, callbacks, stack)
         state = job.confirm_finished() if start.finished else job.train()
         return _finish(state, config, own_uploads, world)
+
+
+def _without_dropout_under_dpo(config: Config) -> Config:
+    """Return `config` without the LoRA dropout that its flags, or an adapter that it goes on with, may have."""
+    if config.objective != "dpo" or not config.lora_dropout:
+        return config
+    logger.info("--lora_dropout has no effect: DPO trains without dropout.")
+    return replace(config, lora_dropout=0.0)
 
 
 def _finish(finished: RunState, config: Config, own_uploads: set[str], world: World) -> list[dict[str, Any]]:
@@ -139,6 +148,7 @@ class _Run:
             if start.reader is not None:
                 with world.fail_together():
                     load_state(prepared.engine, start.reader, start.kinds)
+                    prepared.references.update(start.references)
                 prepared.engine.finish_restore(start.counters)
             saving.record_start_loss(config, state, prepared, self.inputs.data, world, start.corrected)
             world.on_rank_zero(lambda: self._take_over(out, state))

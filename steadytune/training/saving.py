@@ -76,12 +76,12 @@ class Saver:
         if timed:
             self.kept.timed.add(state.step)
         state.best_checkpoint = self.kept.path_of_best(state)
-        slices = owned_state(engine)
+        slices, references = owned_state(engine), self.prepared.references
         if wait or not self._can_stage(slices):
-            snapshot = Snapshot(state, engine.counters(), slices, record)
+            snapshot = Snapshot(state, engine.counters(), slices, record, references)
             self.on_saved(state.step, self._write(snapshot, began, None, self.world))
         else:
-            snapshot = Snapshot(copy.deepcopy(state), engine.counters(), self._stage(slices), record)
+            snapshot = Snapshot(copy.deepcopy(state), engine.counters(), self._stage(slices), record, references)
             self._pending = self.thread.submit(self._write, snapshot, began, time.monotonic() - began, self.writers)
         self.saved_at = time.monotonic()
 

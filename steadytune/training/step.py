@@ -17,6 +17,7 @@ from ..errors import RunError
 from ..memory.fitter import Fitter
 from ..memory.gauge import is_out_of_memory
 from ..memory.plan import examples_at
+from ..model.losses import Loss
 from ..schedule import Plan
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class StepResult(NamedTuple):
     grad_norm: float | None  # None where an fp16 overflow skipped the update.
     learning_rate: float
     tokens: int
+    metrics: dict[str, float]  # The loss's own, such as DPO's rewards.
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Stepper:
     plan: Plan
     world: World
     engine: Engine
+    loss: Loss
     batcher: Batcher  # With a fitter, its budget gives way to the fitter's choice.
     fitter: Fitter | None = None
     _cached: tuple[int, RankBalancer, Batch] | None = None
@@ -70,8 +73,9 @@ class Stepper:
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+        self.loss.reset_metrics()
         packs = [replace(pack, step=step) for pack in batch.packs]
-        return [self.engine.backward(pack, 1 / batch.supervised, pack is packs[-1]) for pack in packs]
+        return [self.engine.backward(pack, 1 / batch.terms, pack is packs[-1]) for pack in packs]
 
     def _update(self, step: int, batch: Batch, losses: list[torch.Tensor]) -> StepResult:
         """Take the optimizer step and return its result. Raise if the loss or gradient is not finite.
@@ -83,12 +87,13 @@ class Stepper:
             self.batch(step + 1)
         learning_rate = self.plan.learning_rate_at(step)
         update = self.engine.update(torch.stack(losses).sum(), learning_rate)
+        metrics = self.loss.metrics(self.world)
         if math.isfinite(update.grad_norm):
-            return StepResult(update.loss, update.grad_norm, learning_rate, batch.tokens)
+            return StepResult(update.loss, update.grad_norm, learning_rate, batch.tokens, metrics)
         if not (self.config.fp16 and math.isfinite(update.loss)):
             raise self._not_finite_error(step, batch, losses, update)
         logger.info("Step %d: the fp16 gradient overflowed, so the update is skipped and the scale lowered.", step + 1)
-        return StepResult(update.loss, None, learning_rate, batch.tokens)
+        return StepResult(update.loss, None, learning_rate, batch.tokens, metrics)
 
     def _not_finite_error(self, step: int, batch: Batch, losses: list[torch.Tensor], update: Update) -> RunError:
         if math.isfinite(update.loss):

@@ -18,10 +18,12 @@ from steadytune.cli import main
 from steadytune.distributed import world
 from steadytune.training import evaluate
 from tests.support import oracle
+from tests.support.checkpoints import SAVING, contents
 from tests.support.families import FAMILIES, stock_model, write_family
 from tests.support.ranks import on_ranks
 from tests.support.rows import chat, write_rows
-from tests.support.runs import ROOT, ZERO2, ZERO3, write_model
+from tests.support.runs import ROOT, ZERO2, ZERO3, column, write_model
+from tests.support.tokenizers import trl_template
 
 
 def scores(words):
@@ -95,22 +97,24 @@ def read_lines(path):
 
 
 def served(model, tokenizer, rows, most):
-    """What --predictions should write: the stock model's answer to each row alone."""
+    """What --predictions should write: the stock model's answer to each prompt alone."""
     lines = []
     for number, row in enumerate(rows):
-        *history, last = row["messages"]
-        prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True, return_tensors="pt")
-        ids = model.generate(**prompt, max_new_tokens=most, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-        text = tokenizer.decode(ids)
-        lines.append(
-            {
-                "row": number,
-                "prompt": tokenizer.apply_chat_template(history, add_generation_prompt=True, tokenize=False),
-                "answer": last["content"],
-                "prediction": text.removesuffix("</s>").strip(),
-                "stopped": text.endswith("</s>"),
-            }
-        )
+        for index in range(1, len(row["messages"]), 2):
+            history = row["messages"][:index]
+            prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True, return_tensors="pt")
+            ids = model.generate(**prompt, max_new_tokens=most, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+            text = tokenizer.decode(ids)
+            lines.append(
+                {
+                    "row": number,
+                    "turn": index,
+                    "prompt": tokenizer.apply_chat_template(history, add_generation_prompt=True, tokenize=False),
+                    "answer": row["messages"][index]["content"],
+                    "prediction": text.removesuffix("</s>").strip(),
+                    "stopped": text.endswith("</s>"),
+                }
+            )
     return lines
 
 
@@ -128,14 +132,98 @@ def test_predictions_are_the_stock_models_at_any_batch_size_on_any_engine(config
     capsys.readouterr()
     assert main(["eval", "--use_cpu", *map(str, command("whole"))]) == 0
     printed = capsys.readouterr().out
-    assert re.search(r"Exact +3 of 7", printed)
-    assert re.search(rf"Stopped +{sum(line['stopped'] for line in expected)} of 7", printed)
+    assert re.search(r"Exact +4 of 8", printed)
+    assert re.search(rf"Stopped +{sum(line['stopped'] for line in expected)} of 8", printed)
     scores(command("alone", "--per_device_eval_batch_size", 1, "--train_on", "all"))
-    in_threes = ["--per_device_eval_batch_size", 3]  # The last round has one prompt for two ranks.
+    in_threes = [
+        "--per_device_eval_batch_size",
+        3,
+        "--max_eval_samples",
+        6,
+    ]  # A last round has one prompt for two ranks.
     sharded = [command("zero", *in_threes, "--deepspeed", ZERO3), command("fsdp", *in_threes, "--fsdp", "full_shard")]
     on_ranks(2, _scores_of_each, sharded)
     for name in ("whole", "alone", "zero", "fsdp"):
-        assert read_lines(tmp_path / name) == expected, name
+        assert read_lines(tmp_path / name) == (expected if name in ("whole", "alone") else expected[:7]), name
+    scores(command("whole", "--train_on", "last_answer"))
+    assert read_lines(tmp_path / "whole") == [*expected[:2], *expected[3:]]
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["adapter", "whole"])
+def test_one_command_compares_a_base_a_checkpoint_and_an_export(config, tmp_path, capsys, lora):
+    config = replace(config, use_lora=lora, template="chatml", learning_rate=2e-2, max_steps=2, **SAVING)
+    config = replace(config, eval_data_path=config.data_path, eval_on_start=True, eval_steps=1, model_max_length=None)
+    if lora:  # Its tags would be new tokens, whose first rows no folder keeps.
+        config = replace(config, template="tulu")
+    losses = column(steadytune.train(config), "eval_loss")
+    models, files = [f"{config.output_dir}/checkpoint-1", config.output_dir], [tmp_path / "s.json", tmp_path / "p"]
+    words = ["--data_path", *config.data_path, "--json", files[0], "--predictions", files[1], "--max_new_tokens", 2]
+    before = contents(config.output_dir)
+    for _ in range(2):  # The second replaces the first one's files.
+        capsys.readouterr()
+        assert main(["eval", *map(str, [*models, "--with_base", "--use_cpu", *words])]) == 0
+    figures, printed = json.loads(files[0].read_text()), capsys.readouterr()
+    names = [f"{config.model_name_or_path} (base)", *models]
+    assert column(figures, "model") == names and contents(config.output_dir) == before
+    assert column(figures)[not lora :] == pytest.approx(losses[not lora :], abs=1e-5)
+    assert figures[0]["loss"] == pytest.approx(losses[0], abs=0.1) and "different tokens" not in printed.err
+    for name, own in zip(names, figures, strict=True):
+        assert re.search(rf"^{re.escape(name)} +{own['loss']:.4f} .* of {own['answers']}", printed.out, re.M)
+        assert column(read_lines(files[1]), "model").count(name) == own["answers"] > 17
+
+
+def test_rows_with_no_answer_are_generated_and_not_scored(llama, tmp_path):
+    history = chat("hi", "you", "who")["messages"]
+    bare = [{"instruction": "who"}, chat("who"), chat("who", ""), {"prompt": history}]
+    answered = [chat("who", "I am Steady"), {"messages": history}]
+    seen = []
+
+    def score(prediction):
+        seen.append(prediction["answer"])
+        return len(prediction["answer"])
+
+    flags = {"template": "vicuna", "max_new_tokens": 3, "use_cpu": True}
+    (mixed,) = steadytune.evaluate(llama, rows=[*bare, *answered], score=score, json=tmp_path / "s.json", **flags)
+    (alone,) = steadytune.evaluate(llama, rows=answered, **flags)
+    assert (mixed["answers"], mixed["unanswered"], mixed["score"], seen) == (2, 4, 7, ["I am Steady", "you"])
+    assert mixed["loss"] == pytest.approx(alone["loss"], abs=1e-6) and mixed["tokens"] == alone["tokens"]
+    lines = mixed.pop("predictions")
+    assert json.loads((tmp_path / "s.json").read_text()) == mixed
+    assert {(line["prompt"], line["prediction"]) for line in lines[:3]} == {
+        (lines[4]["prompt"], lines[4]["prediction"])
+    }
+    assert lines[3]["prompt"].endswith("you</s>USER: who ASSISTANT:") and lines[3]["answer"] is None
+
+    steadytune.evaluate(llama, rows=bare, json=tmp_path / "s.json", **flags)
+    assert json.loads((tmp_path / "s.json").read_text())["loss"] is None
+    with pytest.raises(steadytune.UserError, match="bad rows"):
+        steadytune.evaluate(llama, rows=bare, use_cpu=True)
+
+
+def test_a_scorer_that_raises_loses_no_prediction(llama, chats, tmp_path):
+    flags = {"data_path": chats, "max_eval_samples": 1, "max_new_tokens": 1, "use_cpu": True}
+    with pytest.raises(ZeroDivisionError):
+        steadytune.evaluate(llama, predictions=tmp_path / "p", score=lambda _: 1 / 0, **flags)
+    assert read_lines(tmp_path / "p")[0]["row"] == 0
+
+
+def test_a_limit_counts_whole_rows_where_a_row_has_several_examples(llama, tmp_path):
+    thinks = [
+        each | {"reasoning_content": "so"} if each["role"] == "assistant" else each
+        for each in chat(*"abcd")["messages"]
+    ]
+    flags = {"template": str(trl_template("qwen3")), "max_eval_samples": 2, "max_new_tokens": 1, "use_cpu": True}
+    (result,) = steadytune.evaluate(llama, rows=[{"messages": thinks}] * 3, **flags)
+    assert [(line["row"], line["turn"]) for line in result["predictions"]] == [(0, 1), (0, 3), (1, 1), (1, 3)]
+
+
+def test_plain_text_has_a_loss_and_no_predictions(llama, tmp_path):
+    data, settings = write_rows(tmp_path / "rows.jsonl", [{"text": "a small model"}]), tmp_path / "flags.yaml"
+    settings.write_text(f"data_path: {data}")
+    (loss, *_) = scores([llama, settings, "--json", tmp_path / "s.json"])
+    figures = json.loads((tmp_path / "s.json").read_text())
+    assert (figures["loss"], figures["answers"]) == (pytest.approx(loss, abs=1e-6), 0)
+    assert main(["eval", str(llama), "--data_path", str(data), "--json", str(settings)]) == 2
 
 
 @pytest.mark.full

@@ -10,9 +10,11 @@ from markdown_it import MarkdownIt
 from transformers import GenerationConfig, LlamaConfig
 
 import steadytune
+from steadytune.checkpoint.run_state import RunState
 from steadytune.cli import main
 from steadytune.export.card import Loader, RunFacts, card_text
 from steadytune.identity import DataIdentity
+from steadytune.schedule import new_plan
 from tests.support.cards import card_code
 from tests.support.families import write_family
 from tests.support.runs import column
@@ -44,7 +46,7 @@ def test_the_card_holds_no_folder_and_no_key(config):
     data = SimpleNamespace(eval=None, template_name="../alice/mine.jinja")
     thinking = [[True, {"enable_thinking": True}, 1], [False, {"enable_thinking": False}, 3]]
     identity = SimpleNamespace(data=DataIdentity(2, 7, "fingerprint", thinking=thinking))
-    state = SimpleNamespace(identity=identity, log_history=[], plain_text=False)
+    state = RunState(new_plan(config, 2, 1, {}), identity)
     engine = '{"comet": {"api_key": "alice"}}'
     schedule = {"lr_scheduler_type": "cosine", "lr_scheduler_kwargs": {"num_cycles": 1}}
     config = replace(config, data_path=("../../alice/chats.jsonl",), deepspeed=engine, hub_token="alice", **schedule)

@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import steadytune
+from tests.served_calls import count_calls
 from tests.support.gguf_files import convert, llama_server, ollama_server
 from tests.support.rows import prepare_files, taught, turn, write_rows
 from tests.support.runs import ROOT
@@ -127,3 +128,14 @@ def test_the_modelfile_gives_ollama_the_prompts_of_training_and_its_calls_come_b
         assert prompt([question, first, result]) == trained(expected[:3])
         second = chat([question, first, result])["message"]
         assert (second["thinking"].strip(), second["content"]) == ("Now I know.", "It is sunny in Madrid.")
+
+
+def test_eval_counts_the_calls_that_the_server_gets_right(ask, merged):
+    def row(question, city):
+        made = json.dumps({"name": "weather", "arguments": {"city": city}})
+        turns = [{"from": "human", "value": question}, {"from": "function_call", "value": made}]
+        return {"conversations": turns, "tools": json.dumps([TOOLS[0]["function"]])}
+
+    rows = [row("How is the weather in Madrid?", "Madrid"), row("How is the weather in Bombay?", "Mumbai")]
+    (result,) = steadytune.evaluate(merged.parent, rows=rows, max_new_tokens=48)
+    assert (result["calls"], result["right_calls"]) == count_calls(ask, rows) == (2, 1)

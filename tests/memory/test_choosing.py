@@ -186,7 +186,9 @@ def test_a_model_that_trains_unpacked_still_gets_one_example_at_a_time(config, t
 
 @pytest.mark.parametrize("keys_per_token", [1, 1.4, 3.7])
 def test_a_stand_in_is_as_demanding_as_the_data_and_weighs_nothing(keys_per_token):
-    pack = StepShape([], longest=200, keys_per_token=keys_per_token, highest_id=500).dummy_pack(1000)
+    pack = StepShape([], longest=200, keys_per_token=keys_per_token, highest_id=500, longest_example=200).dummy_pack(
+        1000
+    )
     assert len(pack.input_ids) == pytest.approx(1000, rel=0.02) and len(pack.sources) >= 990
     assert sum(pack.key_lengths) == pytest.approx(1000 * keys_per_token, rel=0.03)
     assert 199 <= max(pack.key_lengths) <= 200 and pack.input_ids.max() <= 500

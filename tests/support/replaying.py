@@ -56,10 +56,12 @@ class Traces:
         return run(pack)
 
     def record(self, run, pack):
-        tensors, gradients = pack.tensors(), run.__self__._buckets.flat
-        before = [each.clone() for each in gradients]
+        tensors, engine = pack.tensors(), run.__self__
+        # Tracing runs the pass, where recording a graph does not.
+        sums = [*engine._buckets.flat, *filter(torch.is_tensor, vars(engine._objective.loss).values())]
+        before = [each.clone() for each in sums]
         trace = make_fx(lambda given: run(replace(pack, **given)))(tensors)
-        torch._foreach_copy_(gradients, before)
+        torch._foreach_copy_(sums, before)
         Traces.recorded += 1
 
         def again():

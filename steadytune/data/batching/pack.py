@@ -52,6 +52,18 @@ class Pack:
         return replace(self, masks={}, **tensors)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PairPack(Pack):
+    """A pack of whole preference pairs. Each prediction belongs to one answer, so equal ones are not merged."""
+
+    pairs: list[int]  # Their numbers in the data.
+    answers: (
+        torch.Tensor
+    )  # (predictions,) 2 i for the chosen answer of the pack's pair i, and 2 i + 1 for its rejected.
+    reference: torch.Tensor  # (pairs, 2) the answers' log-probabilities under the reference model, in float64.
+    weights: torch.Tensor  # (pairs,) of each pair's loss: 1, unless the pack is padded.
+
+
 def needed_tokens(example: Example) -> np.ndarray:
     """Return an example's tokens before its last supervised one. The rest predict nothing that has loss."""
     supervised = np.flatnonzero(example.labels[1:] != IGNORE_INDEX)
@@ -71,8 +83,10 @@ def offsets(lengths: Sequence[int]) -> torch.Tensor:
     return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
 
 
-def make_pack(examples: Sequence[Example], share: bool) -> Pack:
+def make_pack(examples: Sequence[Example], share: bool, merge: bool = True) -> Pack:
     """Pack `examples` into one sequence. With `share`, each reuses the prefix that it has in common with the last.
+
+    Without `merge`, the predictions stay in the order of the examples, and equal ones are not counted as one.
 
     Here two answers follow the prompt 5 6, which is computed once. An example's last token is only a target.
 
@@ -102,7 +116,8 @@ def make_pack(examples: Sequence[Example], share: bool) -> Pack:
         predicting = np.flatnonzero(example.labels[1:] != IGNORE_INDEX)
         # A place and its target go in the halves of one integer, so that `np.unique` can count equal predictions.
         predictions.append(places[predicting] << 32 | example.labels[predicting + 1])
-    distinct, counts = np.unique(np.concatenate(predictions), return_counts=True)
+    listed = np.concatenate(predictions)
+    distinct, counts = np.unique(listed, return_counts=True) if merge else (listed, np.ones_like(listed))
     sources, targets = np.divmod(distinct, 1 << 32)
     query_lengths, key_lengths = [len(each) for each in ids], [len(each) for each in key_indices]
     return Pack(
@@ -152,6 +167,11 @@ def padded(pack: Pack, weight: float) -> Pack:
         assert len(tensor) <= length  # F.pad would cut it.
         return F.pad(tensor, (0, length - len(tensor)), value=value)
 
+    if isinstance(pack, PairPack):  # Its loss is not linear in the counts, so the pairs take the weight.
+        pairs = _round_up(len(pack.pairs), segments)
+        reference = pad(pack.reference.flatten(), 2 * pairs).view(pairs, 2)
+        weights, weight = pad(pack.weights * weight, pairs), 1.0
+        pack = replace(pack, answers=pad(pack.answers, size), reference=reference, weights=weights)
     return replace(
         pack,
         input_ids=pad(pack.input_ids, size),

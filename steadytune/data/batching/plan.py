@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -21,9 +21,12 @@ from .pack import MIN_SHARED_FRACTION, Pack, dummy_pack, make_pack, needed_token
 # A shared prefix is computed once, but its keys and values are copied for each example. This bounds those copies.
 KEYS_PER_TOKEN = 4
 # Assigning by prefix has every rank read every example of the step. Past this many, they go by length alone.
-_MAX_TO_COMPARE = 2048
+MAX_TO_COMPARE = 2048
 # Sharing copies every key and value of a pack, which a step that saves less than this of its tokens does not repay.
 _MIN_SAVING = 1 / 25
+
+# A step's indices, their lengths, the tokens that each shares with the one before, and whether packs share prefixes.
+Ordered = tuple[np.ndarray, np.ndarray, np.ndarray, bool]
 
 
 @lru_cache(maxsize=1)
@@ -197,8 +200,8 @@ def _first_fit(lengths: np.ndarray, shared: np.ndarray, budget: int | np.ndarray
 @dataclass(frozen=True)
 class Batch:
     packs: list[Pack]  # This rank's.
-    tokens: int  # Of all ranks, as are the supervised ones.
-    supervised: int
+    tokens: int  # Of all ranks, as are the terms.
+    terms: int  # That the step's loss is the mean of: supervised tokens, or preference pairs.
 
 
 @dataclass(frozen=True)
@@ -211,11 +214,24 @@ class Batcher:
     share: bool
 
     @property
+    def lengths(self) -> np.ndarray:
+        """Return the tokens that each item of a batch takes in a micro-batch of its own. Here an item is an example."""
+        return self.examples.lengths
+
+    @property
+    def groups(self) -> Groups | None:
+        """Return the items that stay together in the data order."""
+        return self.examples.groups
+
+    def row_of(self, index: int) -> int:
+        return self.examples[index].row
+
+    @property
     def packs_examples(self) -> bool:
         """Return whether a micro-batch may hold several examples. A model that cannot keep them apart has budget 0."""
         return self.balancer.budget > 0
 
-    def resized(self, tokens: int) -> "Batcher":
+    def resized(self, tokens: int) -> Self:
         """Return a batcher whose micro-batches hold up to `tokens`, or this one if it does not pack examples."""
         return replace(self, balancer=replace(self.balancer, budget=tokens)) if self.packs_examples else self
 
@@ -223,7 +239,11 @@ class Batcher:
         """Return this rank's packs for the step that trains on the examples at `indices`, and the step's totals."""
         indices, lengths, shared, share = self._ordered(indices)
         packs = [self._pack(indices[own], share) for own in self.balancer.micro_batches(lengths, shared, self.rank)]
-        return Batch(packs, int(self.examples.lengths[indices].sum()), int(self.examples.supervised[indices].sum()))
+        return Batch(packs, *self._totals(indices))
+
+    def _totals(self, indices: np.ndarray) -> tuple[int, int]:
+        """Return the `tokens` and the `terms` of a step's `Batch`."""
+        return int(self.examples.lengths[indices].sum()), int(self.examples.supervised[indices].sum())
 
     def sizes(self, indices: np.ndarray, budgets: Sequence[int]) -> Sizes:
         """Return the sizes of this rank's micro-batches of a step under each of `budgets`, without packing them."""
@@ -242,21 +262,21 @@ class Batcher:
             if ready is not None:
                 yield ready.result()
 
-    def _ordered(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
-        """Sort a step's examples for the balancer: by prefix if sharing pays, and else longest first.
-
-        Returns their indices, their lengths, the tokens that each shares with the one before, and whether packs share.
-        """
+    def _ordered(self, indices: np.ndarray) -> Ordered:
+        """Sort a step's examples for the balancer: by prefix if sharing pays, and else longest first."""
         share = self.share
-        if share and len(indices) <= _MAX_TO_COMPARE:
+        if share and len(indices) <= MAX_TO_COMPARE:
             indices, tokens = self._sorted_by_prefix(indices)
             lengths = np.array([len(each) for each in tokens])
             shared = np.array([0, *(shared_length(first, second) for first, second in pairwise(tokens))])
             if shared.sum() >= _MIN_SAVING * lengths.sum():
                 return indices, lengths, shared, True
             share = False
-        indices = indices[np.argsort(-self.examples.lengths[indices], kind="stable")]
-        return indices, self.examples.lengths[indices], np.zeros_like(indices), share
+        return self._longest_first(indices, share)
+
+    def _longest_first(self, indices: np.ndarray, share: bool) -> Ordered:
+        indices = indices[np.argsort(-self.lengths[indices], kind="stable")]
+        return indices, self.lengths[indices], np.zeros_like(indices), share
 
     def _sorted_by_prefix(self, indices: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
         """Return the indices and their tokens sorted by the tokens, so that common prefixes are neighbours."""

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,14 @@ class Labelling:
         return self.max_length or self.context
 
 
+class PreparedChat(NamedTuple):
+    finder: AnswerFinder
+    chat: Chat
+    escaped: bool  # Whether control tokens in its texts have been replaced by their aliases.
+    passed: Passed
+    answers: list[Message]  # Those that carry loss, before any escaping.
+
+
 class Encoder:
     def __init__(self, tokenizer: Any, labelling: Labelling) -> None:
         self._labelling = labelling
@@ -75,30 +83,39 @@ class Encoder:
         elif isinstance(content, Tokens):
             kind, examples = "tokens", self._encode_tokens(content, summary)
         elif self._has_rendered_prompt(content):
-            kind, examples = "chat", self._encode_rendered_prompt(content, summary)
+            kind, examples = "chat", self._labeller.examples([self._with_completion(content)], False, summary)
         else:
             kind, examples = content.kind, self._encode_conversation(content, summary)
+        if isinstance(content, Conversation) and content.unanswered:
+            examples = [Encoded(example.ids[: example.answer_start], ranges=[]) for example in examples]
+            summary.counts["unanswered"] += 1
         summary.counts[kind] += 1
         summary.counts["tokens_kept"] += sum(example.length for example in examples)
         return examples
 
-    def _encode_conversation(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
+    def _prepare_chat(self, conversation: Conversation, summary: Summary) -> PreparedChat:
+        """Clean a conversation in place, choose its answers, and return it as the template is to be given it."""
         finder = self._instructions if conversation.kind == "instruction" else self._chats
         if conversation.kind == "sharegpt" or (conversation.kind == "chat" and finder.format.template.built_in):
             _drop_leading_answers(conversation.messages, summary)
         passed = self._other_fields[finder.format].pass_on(conversation)
         messages = self._clean_messages(conversation, finder, passed, summary)
         answers = self._choose_answers(messages, passed, summary)
+        chat = Chat(messages, conversation.tools, passed.variables | conversation.template_kwargs)
+        parts = [message["content"] if len(message) == 2 else message for message in messages]
+        escaped = bool(answers) and any(map(self._literals.occur_in, [*parts, *chat.tools, *chat.kwargs.values()]))
+        if escaped:
+            chat = Chat(*self._literals.escape(list(chat), summary.literals))
+        return PreparedChat(finder, chat, escaped, passed, answers)
+
+    def _encode_conversation(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
+        finder, chat, escaped, passed, answers = self._prepare_chat(conversation, summary)
         if not answers:
             summary.counts["all_marked_out"] += 1
             return []
-        chat = Chat(messages, conversation.tools, passed.variables | conversation.template_kwargs)
-        parts = [message["content"] if len(message) == 2 else message for message in messages]
-        escaped = any(map(self._literals.occur_in, [*parts, *chat.tools, *chat.kwargs.values()]))
-        rendered = Chat(*self._literals.escape(list(chat), summary.literals)) if escaped else chat
         find = finder.find_with_prompts if self._labelling.train_on == "all" else finder.find
         try:
-            examples = self._labeller.examples(find(rendered), escaped, summary)
+            examples = self._labeller.examples(find(chat), escaped, summary)
         except BadRow as error:
             if not passed.names or isinstance(error, TooLongError):
                 raise
@@ -192,8 +209,8 @@ class Encoder:
         asks = not self._chats.format.tags.sub("", after_header).strip()  # The prompt may open a thought too.
         return asks and self._tags_are_tokens(True, "prompt")
 
-    def _encode_rendered_prompt(self, conversation: Conversation, summary: Summary) -> list[Encoded]:
-        """Return the example of a prompt that is rendered already and its completion, with no template applied."""
+    def _with_completion(self, conversation: Conversation) -> Rendered:
+        """Return the text of a prompt that is rendered already and its completion, with no template applied."""
         *context, question, reply = conversation.messages
         if self._labelling.drop_reasoning:
             self._chats.reasoning.remove(reply)
@@ -209,7 +226,7 @@ class Encoder:
             answer = self._without_end_token(answer.rstrip())
         text = prompt + answer + chat.closing
         span = Span(len(prompt), len(prompt + answer), len(text))
-        return self._labeller.examples([Rendered(text, [span], self._labelling.train_on == "all")], False, summary)
+        return Rendered(text, [span], self._labelling.train_on == "all")
 
     def _encode_document(self, document: Document, summary: Summary) -> list[Encoded]:
         """Return the examples of a plain text, truncated or cut into pieces, with loss on every token."""

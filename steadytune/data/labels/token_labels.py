@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..examples import Encoded, SourceText
+from ..examples import Encoded
 from ..read.records import BadRow
 from ..summary import Summary
 from .answers import Rendered
@@ -29,24 +29,20 @@ class TokenLabeller:
         self._tokenizer, self._max_length, self._mask_passages = tokenizer, max_length, mask_passages
 
     def examples(self, renderings: Iterable[Rendered], escaped: bool, summary: Summary) -> list[Encoded]:
-        """Tokenize and label a row's texts, cut to the max length. Only the last example keeps its text."""
+        """Tokenize and label a row's texts, cut to the max length."""
         examples: list[Encoded] = []
         blocks: dict[bytes, bytes] = {}
-        lost, source = 0, None
+        lost = 0
         for rendering in renderings:
             for rendered, tokens in self._tokenized(rendering, escaped):
                 if tokens.total > len(tokens.ids) and not self._max_length:
                     raise TooLongError(tokens.total, tokens.exact)
                 if example := self._to_example(rendered, tokens):
                     examples.append(example.with_shared_prefix(blocks) if examples else example)
-                    source = SourceText(rendered.text, tokens.offsets)
                 had_loss = rendered.spans or rendered.whole
                 lost += tokens.total if had_loss and not example else tokens.total - len(tokens.ids)
                 if not tokens.exact:
                     summary.counts["estimated"] += 1
-        if source:
-            text = self._tokenizer.literals.unescape(source.text) if escaped else source.text
-            examples[-1] = examples[-1]._replace(source=source._replace(text=text))
         count_truncation(examples, lost, summary)
         return examples
 

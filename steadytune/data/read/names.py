@@ -25,8 +25,8 @@ LOSS, NO_LOSS = "loss", "no_loss"
 
 _ROW_SYNONYMS = (
     *(CHATS, PROMPTS, INPUTS, ANSWERS, SYSTEMS, TOOLS, REASONINGS),
-    *(("text",), ("history",), ("chosen",), ("label",), ("input_ids",), ("labels",), (TEMPLATE_KWARGS,)),
-    *(("loss_mask",), ("seq_lengths",), ("cu_seqlens",), ("seq_idx",)),
+    *(("text",), ("history",), ("chosen",), ("rejected",), ("label",), ("input_ids",), ("labels",)),
+    *((TEMPLATE_KWARGS,), ("loss_mask",), ("seq_lengths",), ("cu_seqlens",), ("seq_idx",)),
 )
 # Our names for the fields within turns, calls and tools, each with the names that a field renamed to it displaces.
 _INNER_SYNONYMS = {
@@ -60,6 +60,8 @@ class ReadOptions:
     text_field: str | None = None
     csv_quotes: str | None = None
     trains_prompts: bool = False  # --train_on all
+    preferences: bool = False  # --objective dpo
+    keeps_unanswered: bool = False  # Whether a prompt with no answer is a good row, as it is for generating one.
 
     @classmethod
     def from_config(cls, config: Config) -> "ReadOptions":
@@ -71,7 +73,7 @@ class ReadOptions:
                 raise UserError(f"--columns {column} is not OURS=YOURS, as in output=solution. Ours are: {our_names}.")
             pairs.append((ours, theirs))
         text_field = (config.dataset_text_field or "").strip().lower() or None
-        return cls(tuple(pairs), text_field, config.csv_quotes, config.train_on == "all")
+        return cls(tuple(pairs), text_field, config.csv_quotes, config.train_on == "all", config.objective == "dpo")
 
     def names_in_row(self, keys: Iterable[str]) -> set[str]:
         """Return the lower-case names that a row's keys have once --columns is applied."""

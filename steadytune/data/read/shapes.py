@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import Any, Literal, NamedTuple
 
 from .fields import Fields, as_bool, as_list, as_object, as_text, describe_type, fold_keys, is_filled, take, yes_or_no
@@ -49,6 +50,7 @@ class Conversation:
     other_fields: Fields = field(default_factory=dict)  # The row's fields of unknown name, for the template.
     other_prompts: list[str] = field(default_factory=list)  # Those that are named as a prompt, and are not in it.
     notes: RowNotes = field(default_factory=RowNotes)
+    unanswered: bool = False  # The row is a prompt alone. Its last message is a placeholder, which shows where it ends.
 
 
 Content = Conversation | Document | Tokens
@@ -56,6 +58,12 @@ Content = Conversation | Document | Tokens
 
 def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Content] | None:
     """Return a row's conversations, plain text or tokens: None for a blank row, and [] for one marked as rejected."""
+    fields = row_fields(row, options, notes)
+    return None if fields is None else read_contents(fields, row, options, notes)
+
+
+def row_fields(row: Any, options: ReadOptions, notes: RowNotes) -> Fields | None:
+    """Return a row's fields under their lower-case names and those that --columns gives, or None if it is blank."""
     if isinstance(row, list) and row and all(isinstance(turn, dict) for turn in row):
         row = {"messages": row}
     fields = {} if row is None else fold_keys(row, "the row")
@@ -63,21 +71,32 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
         return None
     options.apply_to_row(fields, row, notes)
     refuse_media(fields, "the row")
+    return fields
+
+
+def read_contents(fields: Fields, row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Content] | None:
+    """Return what `parse_row` does, from the `row_fields` of `row`, which it uses up."""
+    keys = row if isinstance(row, dict) else ["messages"]
     ratings = _take_ratings(fields)
     filled = {key for key, value in fields.items() if value not in ("", [])}
     shape = next((shape for shape in _SHAPES if shape.fits(filled)), None)
+    if shape is None and options.keeps_unanswered and _PROMPT_ALONE.fits(filled):
+        shape = _PROMPT_ALONE
     if shape is None:
-        if not filled and options.names_in_row(row) & {"text"}:
+        if not filled and options.names_in_row(keys) & {"text"}:
             return None
         if notes.absent:
             absent = quoted(notes.absent[0], 80)
-            raise BadRow(f"the row has no field {absent}, which --columns names: {columns_advice(row)}")
-        raise BadRow(_why_no_shape(fields, filled, row))
+            raise BadRow(f"the row has no field {absent}, which --columns names: {columns_advice(keys)}")
+        raise BadRow(_why_no_shape(fields, filled, keys))
     turns = TurnReader(options, notes)
     contents = shape.read(fields, turns)
     conversations = [content for content in contents if isinstance(content, Conversation)]
     if conversations:
         _add_row_fields(conversations, fields, turns)
+        if options.keeps_unanswered:
+            for conversation in conversations:
+                _mark_if_unanswered(conversation)
     else:
         notes.unused.update(ratings)  # Beside plain text, a label is the text's class.
     notes.unused.update(key for key, value in fields.items() if is_filled(value))
@@ -87,6 +106,20 @@ def parse_row(row: Any, options: ReadOptions, notes: RowNotes) -> Sequence[Conte
 def is_known_header(columns: Iterable[str], options: ReadOptions) -> bool:
     names = options.names_in_row(columns)
     return any(shape.fits(names) for shape in _SHAPES if shape.can_be_a_header)
+
+
+def _mark_if_unanswered(conversation: Conversation) -> None:
+    """If the conversation asks for an answer and has none after its first question, end it with a placeholder."""
+    messages = conversation.messages
+    if messages[-1:] == [{"role": "assistant", "content": ""}]:
+        messages = messages[:-1]
+    since_first_question = list(dropwhile(lambda message: message["role"] != "user", messages))
+    if not since_first_question or messages[-1]["role"] == "assistant" or any(map(is_answer, since_first_question)):
+        return
+    history = [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
+    for message in history:
+        message.pop("in_prompt", None)  # Or --train_on all would put loss on it.
+    conversation.messages, conversation.unanswered = [*history, {"role": "assistant", "content": "?"}], True
 
 
 def _take_ratings(fields: Fields) -> dict[str, bool]:
@@ -255,7 +288,10 @@ def _read_chat_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
         text = messages[1]["content"]  # An output alone is xtuner's spelling of plain text.
         return [Document(text, 0, len(text))]
     conversation = Conversation("sharegpt" if turns.style == "sharegpt" else "chat", messages)
-    if messages and messages[-1]["role"] != "assistant" and is_filled(fields.get("chosen")):
+    has_chosen = is_filled(fields.get("chosen"))
+    if has_chosen and turns.options.preferences and messages and messages[-1]["role"] == "assistant":
+        del messages[-1]  # Preference data often has the whole chosen conversation too, for supervised training.
+    if has_chosen and messages and messages[-1]["role"] != "assistant":
         messages += _reply(_parse_if_messages(fields.pop("chosen"), "chosen"), messages, turns, "chosen")
     return [conversation]
 
@@ -282,13 +318,17 @@ def _read_instruction_row(fields: Fields, turns: TurnReader) -> Sequence[Content
     return [_prompt_and_answer(fields, take(fields, *ANSWERS), turns, "completion")]
 
 
+def _read_prompt_alone(fields: Fields, turns: TurnReader) -> Sequence[Content]:
+    return [_prompt_and_answer(fields, "", turns, "completion")]
+
+
 def _read_preference_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
     """Read a preference row as a conversation that ends in its "chosen" answer."""
     chosen = _parse_if_messages(fields["chosen"], "chosen")
     has_prompt = any(is_filled(fields.get(key)) for key in _ANY_PROMPT)
     if not (has_prompt or _holds_messages(chosen)):
         raise BadRow(_why_no_shape(fields, set(), fields))
-    if str(chosen) in _CANDIDATE_IDS and "rejected" not in fields:
+    if str(chosen) in _CANDIDATE_IDS and "rejected" not in fields and not turns.options.preferences:
         raise BadRow(f'"chosen" seems to point to an answer, and not to be one: {columns_advice(fields)}')
     del fields["chosen"]
     if _holds_messages(chosen) and not any(_holds_messages(fields.get(key)) for key in PROMPTS):
@@ -389,6 +429,7 @@ class _Shape(NamedTuple):
         return all(not filled.isdisjoint(group) for group in self.needs)
 
 
+_PROMPT_ALONE = _Shape((_ANY_PROMPT,), _read_prompt_alone)
 # The first that fits is taken.
 _SHAPES = (
     _Shape((("input_ids",), ("labels", *LOSS_MASKS)), _read_tokenized_row),

@@ -64,7 +64,7 @@ class TurnReader:
     """Reads the turns of one row. `style` is how the last list was spelled: "chat", "sharegpt" or "exchanges"."""
 
     def __init__(self, options: ReadOptions, notes: RowNotes) -> None:
-        self.notes, self._options = notes, options
+        self.notes, self.options = notes, options
         self.tools = ToolReader(options, notes)
         self.style = "chat"
 
@@ -74,7 +74,7 @@ class TurnReader:
         if len(items) > 2 * MAX_MESSAGES:  # Calls join the turn before them, so there may be more turns than messages.
             raise BadRow(TOO_MANY_MESSAGES)
         self.style = "chat"
-        if not self._options.pairs and all(map(_is_plain_message, items)):
+        if not self.options.pairs and all(map(_is_plain_message, items)):
             return list(items)  # They stay as they are, down to the order of their keys.
         if all(isinstance(item, str) for item in items) and not all(item.startswith("{") for item in items):
             return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(items)]
@@ -89,8 +89,8 @@ class TurnReader:
     def _fields(self, item: Any, what: str) -> Fields:
         """Return one turn's fields, with lower-case keys and --columns applied. Raise `BadRow` for media."""
         turn = as_object(item, what)
-        if self._options.pairs:
-            self._options.apply_to_turn(turn, self.notes)
+        if self.options.pairs:
+            self.options.apply_to_turn(turn, self.notes)
         refuse_media(turn, what)
         return turn
 
@@ -186,7 +186,7 @@ class TurnReader:
             learned = not learned
         if message["role"] != "assistant":
             asks_for_loss = learned is not False
-            if asks_for_loss != self._options.trains_prompts and not self._options.names_loss_marks():
+            if asks_for_loss != self.options.trains_prompts and not self.options.names_loss_marks():
                 ours = NO_LOSS if key == NO_LOSS else LOSS
                 raise UnclearRow(
                     f'a turn that is not an answer has a loss mark, "{key}", which only answers can follow. Give '

@@ -17,6 +17,7 @@ from ...data.batching.pack import Pack, make_pack
 from ...data.examples import Example
 from ...distributed.world import World
 from ...errors import UserError, one_line
+from ..dropout import has_dropout
 from ..families.recurrent import DECAY
 from ..families.wrappers import language_model
 from ..kernels import attention
@@ -143,19 +144,13 @@ def _looks_packable(model: Any, longest: int) -> bool:
 
 def _why_not_share_prefixes(model: Any, config: Config) -> str | None:
     """Return the reason why sharing prefixes would change this run's result, or None."""
+    if config.objective == "dpo":  # It trains without any of the following.
+        return None
     if wants_router_loss(model.config):
         return "the router's loss is taken over each whole example"
     if config.neftune_noise_alpha:
         return "NEFTune draws its noise for each example"
-    modules = list(language_model(model).modules())
-    rates = [module.p for module in modules if isinstance(module, nn.Dropout)]
-    rates += [
-        value
-        for module in modules
-        for name, value in vars(module).items()
-        if isinstance(value, float) and ("drop" in name or "jitter" in name)
-    ]
-    return "dropout draws for each example" if any(rates) or (config.lora and config.lora_dropout) else None
+    return "dropout draws for each example" if has_dropout(model) or (config.lora and config.lora_dropout) else None
 
 
 def choose_kernel(prefer_flash: bool, calls: list[Call], world: World, dtype: torch.dtype) -> Kernel:

@@ -1,5 +1,6 @@
 """Cross-entropy through the output head, a chunk of positions at a time, so that no full table of logits exists."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -38,10 +39,76 @@ def plain_loss(logits: torch.Tensor, targets: torch.Tensor, counts: torch.Tensor
     return (F.cross_entropy(logits.float(), targets, reduction="none") * counts).sum()
 
 
-def plain_scores(logits: torch.Tensor, targets: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    """Return the summed loss, and the number of targets that the logits rank first, in one tensor."""
-    correct = (logits.argmax(dim=1) == targets) * counts
-    return torch.stack([plain_loss(logits, targets, counts), correct.sum()])
+class WholeLogits(NamedTuple):
+    """A whole table of logits, (positions, vocabulary), with the methods of `ChunkedLogits`."""
+
+    table: torch.Tensor
+
+    def cross_entropy(self, targets: torch.Tensor, weights: torch.Tensor, expected: float) -> torch.Tensor:
+        return plain_loss(self.table, targets, weights)
+
+    def token_losses(self, targets: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(self.table.detach().float(), targets, reduction="none")
+
+    def scores(self, targets: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        correct = (self.table.argmax(dim=1) == targets) * counts
+        return torch.stack([plain_loss(self.table, targets, counts), correct.sum()])
+
+
+class ChunkedLogits(NamedTuple):
+    """The logits of `hidden`, (positions, width), under the head. Each method makes them a chunk at a time."""
+
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    transform: LogitTransform
+    triton: bool = False
+    adapter: _HeadAdapter | None = None
+
+    def cross_entropy(self, targets: torch.Tensor, weights: torch.Tensor, expected: float) -> torch.Tensor:
+        """Return the sum of each position's cross-entropy times its weight. See `chunked_loss`."""
+        hidden, weight, bias, transform, triton, adapter = self
+        return chunked_loss(hidden, weight, bias, targets, weights, transform, expected, triton, adapter=adapter)
+
+    def token_losses(self, targets: torch.Tensor) -> torch.Tensor:
+        """Return each position's cross-entropy, without gradients."""
+
+        def losses(raw: torch.Tensor, chunk: slice) -> torch.Tensor:
+            if kernel := _triton_kernel(self.triton, self.bias, self.transform):
+                return kernel(raw, targets[chunk], raw.new_zeros(len(raw), dtype=torch.float32))
+            return _cross_entropy(raw, self.bias, targets[chunk], None, self.transform)[0]
+
+        return torch.cat(self._map(losses))
+
+    def scores(self, targets: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        """Return the summed loss, and the number of targets that the logits rank first, in one tensor."""
+
+        def scores(raw: torch.Tensor, chunk: slice) -> torch.Tensor:
+            logits = self.transform(raw.float() if self.bias is None else raw.float() + self.bias)
+            return WholeLogits(logits).scores(targets[chunk], counts[chunk])
+
+        return sum(self._map(scores), counts.new_zeros(2))
+
+    def _map(self, function: Callable[[torch.Tensor, slice], torch.Tensor]) -> list[torch.Tensor]:
+        """Return `function` of each chunk's output of the head, before the bias, and of the chunk's positions."""
+        hidden, weight = self.hidden.to(compute_dtype(self.weight)), self.weight
+        with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
+            terms, chunks = _terms(hidden, weight, self.adapter), _chunks(len(hidden), weight)
+            return [function(_chunk_logits(terms, chunk)[:, : len(weight)], chunk) for chunk in chunks]
+
+
+Logits = WholeLogits | ChunkedLogits
+
+
+def _triton_kernel(
+    wanted: bool, bias: torch.Tensor | None, transform: LogitTransform
+) -> Callable[..., torch.Tensor] | None:
+    """Return Triton's cross-entropy if it is `wanted` and the logits are the head's plain product, or else None."""
+    if not (wanted and bias is None and transform == LogitTransform()):
+        return None
+    from .triton_kernels import cross_entropy_
+
+    return cross_entropy_
 
 
 def _chunks(positions: int, weight: torch.Tensor, rows: int | None = None) -> list[slice]:
@@ -109,25 +176,6 @@ def _chunk_logits(terms: list[_Term], chunk: slice) -> torch.Tensor:
     return table
 
 
-@torch.no_grad()
-def chunked_scores(
-    hidden: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    targets: torch.Tensor,
-    counts: torch.Tensor,
-    transform: LogitTransform,
-    adapter: _HeadAdapter | None = None,
-) -> torch.Tensor:
-    """Return the summed loss and the number of correct targets, applying the head to `hidden` a chunk at a time."""
-    terms, totals = _terms(hidden.to(compute_dtype(weight)), weight, adapter), counts.new_zeros(2)
-    with torch.autocast(hidden.device.type, enabled=False):
-        for chunk in _chunks(len(hidden), weight):
-            logits = _chunk_logits(terms, chunk)[:, : len(weight)].float()
-            totals += plain_scores(transform(logits if bias is None else logits + bias), targets[chunk], counts[chunk])
-    return totals
-
-
 def chunked_loss(
     hidden: torch.Tensor,
     weight: torch.Tensor,
@@ -157,10 +205,8 @@ def chunked_loss(
         for chunk in _chunks(len(hidden), weight, rows):
             table, weights = _chunk_logits(terms, chunk), counts[chunk] * expected
             logits = table[:, : len(weight)]  # These become their own gradient, and the padding stays zero.
-            if triton and bias is None and transform == LogitTransform():
-                from .triton_kernels import cross_entropy_
-
-                losses = cross_entropy_(logits, targets[chunk], weights)
+            if kernel := _triton_kernel(triton, bias, transform):
+                losses = kernel(logits, targets[chunk], weights)
             else:
                 losses, d_logits = _cross_entropy(logits, bias, targets[chunk], weights if trains else None, transform)
                 if trains and bias is not None and bias.requires_grad:

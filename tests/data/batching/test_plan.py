@@ -63,7 +63,7 @@ def test_packs_hold_the_steps_predictions_within_the_budget(seed):
     assert len({len(batch.packs) for batch in batches}) == 1
     assert sorted(row for pack in packs for row in pack.rows) == list(range(len(examples)))
     assert sum(map(predictions_in, packs), Counter()) == predictions(examples)
-    assert sum(pack.counts.sum() for pack in packs) == batches[0].supervised
+    assert sum(pack.counts.sum() for pack in packs) == batches[0].terms
     assert max(len(pack.input_ids) for pack in packs) <= balancer.budget
     assert max(sum(pack.key_lengths) for pack in packs) <= KEYS_PER_TOKEN * balancer.budget
 

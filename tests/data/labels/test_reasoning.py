@@ -126,7 +126,9 @@ def test_train_on_all_keeps_the_served_prompt_and_the_marks(under):
     row = {"messages": [turn("user", "q"), turn("assistant", "bad", weight=0), *PLAIN["messages"]]}
     tokenizer, prepared = under("gemma4_v9", [row], train_on="all")
     (example,) = prepared.train
-    assert tokenizer.decode(example.input_ids[: prepared.train.answer_starts[0]]).endswith("thought\n<channel|>")
+    ((_, question),) = prepared.questions()
+    assert tokenizer.decode(question.prompt_ids).endswith("thought\n<channel|>")
+    assert question.prompt_ids.tolist() == example.input_ids[: len(question.prompt_ids)].tolist()
     assert "bad" not in "".join(learned(tokenizer, example)) and len(learned(tokenizer, example)) == 2
 
 

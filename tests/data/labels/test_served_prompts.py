@@ -83,7 +83,8 @@ def served_prompts(tokenizer, path, row, index):
 
 
 def check_row(tokenizer, path, row, examples, stops):
-    messages = row["messages"]
+    """Returns each answer's prompt, by its index."""
+    messages, prompts = row["messages"], {}
     runs = [run for example in examples for run in taught(example)]
     by_words = {tuple(WORD.findall(tokenizer.decode(answer))): (prompt, answer) for prompt, answer in runs}
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
@@ -97,8 +98,9 @@ def check_row(tokenizer, path, row, examples, stops):
         assert message["content"].strip() in tokenizer.decode(answer)
         turn_text = WORD.split(tokenizer.decode(prompt))[-1] + tokenizer.decode(answer)
         assert turn_text.count("<think>") <= turn_text.count("</think>")
+        prompts[index] = prompt
     assert runs[-1] == (prompt, answer)
-    return prompt
+    return prompts
 
 
 @pytest.fixture(scope="module")
@@ -130,8 +132,11 @@ def test_each_answer_follows_its_served_prompt(path, kind, bases, prepare_rows):
         assert number in kept or row["messages"][0]["role"] == "system" or "chat_template_kwargs" in row
     if re.match(r"gemma4_v10|glm|gptoss|mistral_medium|qwen3(_5|$)", path.stem):
         assert len(kept) == len(rows)
+    questions = list(prepared.questions())
     for number in kept:
         own = (prepared.train.rows == number).nonzero()[0]
         examples = [prepared.train[index] for index in own]
-        prompt = check_row(tokenizer, path, rows[number], examples, prepared.stop_token_ids)
-        assert prepared.train.answer_starts[own[-1]] == len(prompt)
+        prompts = check_row(tokenizer, path, rows[number], examples, prepared.stop_token_ids)
+        asked = [question for row, question in questions if row == number]  # What `steadytune eval` generates from.
+        assert {question.turn: question.prompt_ids.tolist() for question in asked} == prompts
+        assert all(rows[number]["messages"][each.turn]["content"].strip() in each.answer for each in asked)

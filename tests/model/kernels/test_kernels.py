@@ -200,7 +200,9 @@ def test_chunked_loss_matches_cross_entropy(monkeypatch, transform, biased):
     plain = -(logits.log_softmax(1)[range(13), targets] * counts).sum()
     torch.testing.assert_close(ours, plain)
     best = torch.where(torch.arange(13) % 2 == 0, logits.argmax(1), logits.argmin(1))
-    scores = loss.chunked_scores(*inputs[:2], inputs[2] if biased else None, best, counts, transform)
+    chunked = loss.ChunkedLogits(*inputs[:2], inputs[2] if biased else None, transform)
+    torch.testing.assert_close(chunked.token_losses(targets), -logits.log_softmax(1)[range(13), targets])
+    scores = chunked.scores(best, counts)
     expected = [-(logits.log_softmax(1)[range(13), best] * counts).sum(), counts[::2].sum()]
     torch.testing.assert_close(scores, torch.stack(expected))
     torch.testing.assert_close(torch.autograd.grad(0.7 * ours, inputs), torch.autograd.grad(0.7 * plain, inputs))
