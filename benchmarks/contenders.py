@@ -6,6 +6,8 @@ import os
 import sys
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -30,7 +32,8 @@ class Setting:
     flash: bool = False
     liger: bool = False
     varlen: bool = False  # With padding_free: torch's variable-length kernel.
-    compiled: bool = False  # TRL's.
+    compiled: bool = False  # These two are TRL's.
+    precompute: bool = False  # DPO's reference, before step 1.
     unfused: bool = False  # These two are steadytune's.
     auto_fit: bool = False
 
@@ -72,6 +75,15 @@ class Job:
         return f"{self.trainer} {self.setting}"
 
     @property
+    def is_dpo(self) -> bool:
+        return self.config.objective == "dpo"
+
+    @property
+    def turns(self) -> int:
+        """The timed parts: the steps, and under DPO one before them, for a trainer that takes its reference then."""
+        return self.config.max_steps + self.is_dpo
+
+    @property
     def accumulation(self) -> int:
         return len(self.steps[0]) // (self.setting.micro_batch * self.ranks)
 
@@ -83,6 +95,14 @@ class Clock(Protocol):
 
     def report(self, loss: float, notes: list[str]) -> None:
         """Follows each `end`. `notes` are what the trainer has said so far of its path, its fit and its troubles."""
+
+
+@contextmanager
+def reference_turn(clock: Clock) -> Iterator[None]:
+    clock.begin()
+    yield
+    clock.end()
+    clock.report(0.0, [])
 
 
 def peak_memory() -> int:
@@ -156,6 +176,7 @@ def command_line(job: Job) -> list[str]:
 
 def _steadytune(job: Job, clock: Clock) -> None:
     from steadytune.cli import main
+    from steadytune.training.loop import Loop
     from steadytune.training.step import Stepper
 
     take, notes = Stepper.train_step, []
@@ -176,6 +197,7 @@ def _steadytune(job: Job, clock: Clock) -> None:
         return result
 
     Stepper.train_step = timed
+    Loop._take_reference = reference_turn(clock)(Loop._take_reference)
     logging.getLogger("steadytune").addHandler(Notes())
     print("steadytune train", *command_line(job), flush=True)
     sys.exit(main(["train", *command_line(job)]))
@@ -208,6 +230,12 @@ def _peer(job: Job, clock: Clock) -> None:
             tokenizer, padding="max_length", max_length=config.model_max_length
         )
         kind, extras = transformers.Trainer, {"data_collator": collator}
+    elif job.is_dpo:
+        from trl import DPOConfig, DPOTrainer
+
+        DPOTrainer._precompute_ref_logps = reference_turn(clock)(DPOTrainer._precompute_ref_logps)
+        arguments = DPOConfig(**settings, precompute_ref_log_probs=job.setting.precompute, max_length=None)
+        kind, extras = dpo_trainer, {"processing_class": tokenizer}
     else:
         from trl import SFTConfig, SFTTrainer
 
@@ -220,7 +248,15 @@ def _peer(job: Job, clock: Clock) -> None:
     notes = [f"{model.num_parameters(only_trainable=True):,} trainable parameters"] if config.use_lora else []
     if job.setting.padding_free and not getattr(trainer.data_collator, "padding_free", False):
         notes.append("Warning: it pads its batches")
+    if job.is_dpo and not job.setting.precompute:
+        with reference_turn(clock):
+            pass  # Each step runs the reference.
     trainer.train()
+
+
+def tokens_of(row: dict[str, list[int]]) -> int:
+    """An example's length, or the sum of a pair's two."""
+    return len(row["input_ids"]) if "input_ids" in row else len(row["prompt_ids"]) + sum(map(len, row.values()))
 
 
 def dpo_trainer(**arguments: Any) -> Any:
@@ -236,7 +272,7 @@ def dpo_trainer(**arguments: Any) -> Any:
 
 def arranged(step: Rows, setting: Setting) -> Rows:
     """Order a step's rows for a peer: padded micro-batches get like lengths, and padding-free ones like sums."""
-    rows = sorted(step, key=lambda row: len(row["input_ids"]))
+    rows = sorted(step, key=tokens_of)
     count = len(rows) // setting.micro_batch if setting.padding_free else 1
     return [row for first in range(count) for row in rows[first::count]]
 

@@ -42,7 +42,7 @@ class Runner:
         self.seconds.append(max(seconds))
         self.losses.append(losses[0])
         self.peak, self.choice = max(peaks), choices[0]
-        if len(self.seconds) < self.job.config.max_steps:
+        if len(self.seconds) < self.job.turns:
             self.receive()
         else:
             self.close()
@@ -52,7 +52,9 @@ class Runner:
         return self.job.limit is None or self.peak <= self.job.limit * 1e9
 
     def time_relative_to(self, other: "Runner") -> float:
-        """The median over the steps. A contender that took fewer has them repeated."""
+        """The median over the steps. A contender that took fewer has them repeated. DPO is timed as a whole."""
+        if self.job.is_dpo:
+            return sum(self.seconds) / sum(other.seconds)
         return statistics.median(own / theirs for own, theirs in zip(cycle(self.seconds), other.seconds))
 
     def close(self) -> None:
@@ -68,13 +70,13 @@ def take_turns(jobs: list[Job]) -> list[Runner]:
         job.check()
     with ExitStack() as stack:
         runners = [stack.enter_context(closing(Runner(job))) for job in jobs]
-        for step in range(-1, jobs[0].config.max_steps):
+        for step in range(-1, jobs[0].turns):
             first = step % max(len(runners), 1)
             for runner in runners[first:] + runners[:first]:
                 try:
                     if step < 0:
                         runner.receive()  # It has started.
-                    elif step < runner.job.config.max_steps:
+                    elif step < runner.job.turns:
                         runner.step()
                 except (EOFError, ConnectionError):
                     print(f"  {runner.job} failed", flush=True)

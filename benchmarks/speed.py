@@ -6,8 +6,8 @@ On a GPU, that renews the table of `gpu_table.py`, in which each trainer has the
 
 python -m benchmarks.speed [--chats FILE] [--instructions FILE] [--memory_limit GB] [--precision bf16] [--chart FILE]
 
-On a CPU, or with --workloads chats, instructions or prefix, the trainers take turns at each step of one small model.
-steadytune runs with --auto_fit, and TRL with its fastest setting that stays under the same limit.
+On a CPU, or with --workloads chats, instructions, prefix or pairs, the trainers take turns at each step of one small
+model. steadytune runs with --auto_fit, and TRL with its fastest setting that stays under the same limit.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from transformers import AutoConfig
 
 from benchmarks import gpu_table
 from benchmarks.common import ZERO3, print_table
-from benchmarks.contenders import Job, Setting
+from benchmarks.contenders import Job, Setting, tokens_of
 from benchmarks.runner import Runner, check_losses, take_turns
 from benchmarks.workloads import NAMES, add_workload_options, make_job, model_folder
 from steadytune.model.architecture import meta_model
@@ -36,7 +36,11 @@ ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str
 HEADER = ["Workload", "Layout", "Trainer", "Tokens/s", "Peak GB", "Of matrix rate", "Step time", "Seconds in all"]
 
 
-def trl_settings(batch: int) -> list[Setting]:
+def trl_settings(batch: int, workload: str) -> list[Setting]:
+    if workload == "pairs":  # TRL's DPO always pads.
+        sizes, liger = (batch, batch // 2, batch // 4) if ON_GPU else (1, 2, 4), bool(find_spec("liger_kernel"))
+        settings = [Setting(size, liger=liger, precompute=first) for size in sizes for first in (True, False)]
+        return [*settings, replace(settings[2], recompute=True)]
     if not ON_GPU:
         return [*map(Setting, (2, 4, 8, 16)), Setting(4, padding_free=True), Setting(8, recompute=True)]
     best = Setting(batch, padding_free=True, varlen=True, liger=bool(find_spec("liger_kernel")))
@@ -48,9 +52,9 @@ def fastest_on_one_step(job: Job, settings: list[Setting]) -> Setting:
     times, warm_heap = {}, min(max(job.limit - 2, 0), 6)  # The heap stays under the limit, beside the libraries.
     for setting in dict.fromkeys(each.within(len(job.steps[0]) // job.ranks) for each in settings):
         for runner in take_turns([replace(job, trainer="trl", setting=setting, warm_heap=warm_heap)]):
-            print(f"  {runner.job}: {runner.seconds[0]:.1f} s, {runner.peak / 1e9:.1f} GB", flush=True)
+            print(f"  {runner.job}: {sum(runner.seconds):.1f} s, {runner.peak / 1e9:.1f} GB", flush=True)
             if runner.within_limit:
-                times[setting] = runner.seconds[0]
+                times[setting] = sum(runner.seconds)
     if not times:
         raise SystemExit("None of TRL's settings stays under the limit.")
     return min(times, key=times.__getitem__)
@@ -126,7 +130,7 @@ def spread(given: argparse.Namespace, job: Job, ranks: int) -> Job:
 
 def settings_to_compare(given: argparse.Namespace, workload: str, folder: Path, ranks: int) -> list[Setting]:
     """TRL's best differs with the layout: under ZeRO-3, each micro-batch gathers the weights."""
-    settings = given.trl or trl_settings(given.batch)
+    settings = given.trl or trl_settings(given.batch, workload)
     if ON_GPU or len(settings) == 1:
         return settings
     trial = make_job(given, workload, folder, given.batch // 2 if ranks == 1 else given.batch, 1)
@@ -138,7 +142,7 @@ def contenders(given: argparse.Namespace, job: Job, settings: list[Setting]) -> 
     jobs = [job, *(replace(job, trainer="trl", setting=setting) for setting in distinct)]
     for options in given.variants:
         jobs.append(replace(job, setting=Setting.parse(f"{job.setting},{options}")))
-    if job.ranks == 1 and given.baseline_steps:
+    if job.ranks == 1 and given.baseline_steps and not job.is_dpo:
         setting = Setting(min(given.batch, 32), flash=bool(find_spec("flash_attn"))) if ON_GPU else Setting(2)
         short = replace(job.config, max_steps=min(given.baseline_steps, given.steps))
         jobs.append(replace(job, trainer="fastchat", setting=setting, config=short))
@@ -157,13 +161,15 @@ def run(given: argparse.Namespace, folder: Path) -> None:
     for workload in given.workloads:
         print(NAMES[workload], flush=True)
         ours = make_job(given, workload, folder, given.batch, given.steps)
-        tokens = [sum(len(row["input_ids"]) for row in step) for step in ours.steps]
+        tokens = [sum(map(tokens_of, step)) for step in ours.steps]
         for ranks in given.ranks:
             layout = f"ZeRO-3 x{ranks}" if ranks > 1 or given.zero3 else "one process"
             settings = settings_to_compare(given, workload, folder, ranks)
             runners = compare(contenders(given, spread(given, ours, ranks), settings), given.precision)
             for runner in runners:
                 speed = statistics.median(n / s for n, s in zip(tokens, cycle(runner.seconds)))
+                if ours.is_dpo:
+                    speed = sum(tokens) / sum(runner.seconds)
                 ratio = runner.time_relative_to(runners[0])
                 share = operations * speed / (rate * (ranks if ON_GPU else 1))
                 peak = f"{runner.peak / 1e9:.1f}" if runner.within_limit else f"{runner.peak / 1e9:.1f}, over the limit"
