@@ -50,7 +50,7 @@ def _add_eval_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "models", nargs="+", metavar="MODEL", help="a model, an adapter or a checkpoint: a folder, or a name on the Hub"
     )
-    add("--with_base", action="store_true", help="also measure the model that each was trained from")
+    add("--with_base", action="store_true", help="also measure the base model of each")
     add("--predictions", metavar="FILE", help="write each generated answer, as JSON Lines")
     add("--json", metavar="FILE", help="write the figures")
     add("--max_new_tokens", type=int, help="longest prediction (twice the longest answer, at least 64); 0 for none")

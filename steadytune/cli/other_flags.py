@@ -116,7 +116,8 @@ _TABLE_KEYS = """base_model datasets dataset dataset_dir test_datasets eval_data
     cutoff_len train_on_inputs train_on_prompt mask_history eot_tokens adapter finetuning_type quantization_bit
     lora_target lora_target_linear additional_target lora_model_dir adapter_name_or_path micro_batch_size
     eval_batch_size num_epochs optimizer lr_scheduler evals_per_epoch saves_per_epoch flash_attention wandb_project
-    wandb_name stage sample_packing pad_to_sequence_len neat_packing dataset_prepared_path tokenized_path plot_loss"""
+    wandb_name stage sample_packing pad_to_sequence_len neat_packing dataset_prepared_path tokenized_path plot_loss
+    rl rl_beta pref_beta"""
 TABLE_KEYS = frozenset(_TABLE_KEYS.split())
 TABLE_POINTER = 'Keys have other names here. See "Coming from Axolotl or LLaMA-Factory" in docs/launch.md.'
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from ..data.batching.pack import Pack, make_pack, padded
+from ..data.batching.pack import Pack, PairPack, make_pack, padded
 from ..data.examples import Example
 from ..errors import one_line
 from ..model.checks.agreement import agree
@@ -138,3 +138,12 @@ def packs_of_one_shape(size: int, longest: int, vocabulary: int, share: bool) ->
         rows[1][:common] = rows[0][:common]
         packs.append(make_pack([Example(0, row, row) for row in rows], share))
     return packs[0], packs[1]
+
+
+def as_one_pair(pack: Pack) -> Pack:
+    """Return the pack as one preference pair, which is ranked so wrongly that rounding does not move its gradient."""
+    count = len(pack.targets)
+    reference = torch.tensor([[0.0, -100.0 * count]], dtype=torch.float64)
+    return PairPack(
+        **vars(pack), pairs=[0], answers=torch.arange(count) % 2, reference=reference, weights=torch.ones(1)
+    )

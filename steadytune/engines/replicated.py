@@ -17,8 +17,9 @@ from torch import nn
 from ..data.batching.pack import Pack, padded, padded_length
 from ..errors import one_line
 from ..model.checks.agreement import problem_on_any_rank
+from ..model.losses import Dpo
 from ..model.parameters import make_resident, trainable_parameters
-from .cuda_graphs import Replayer, packs_of_one_shape
+from .cuda_graphs import Replayer, as_one_pair, packs_of_one_shape
 from .interface import StepDropped, T, Update
 from .torch_engine import TorchEngine
 
@@ -135,6 +136,8 @@ class ReplicatedEngine(TorchEngine):
         replayer = Replayer(self._pass, self._world.device)
         vocabulary = self._objective.inner.config.get_text_config().vocab_size
         packs = packs_of_one_shape(tokens, longest, vocabulary // 2, self._objective.mode.share)
+        if isinstance(self._objective.loss, Dpo):
+            packs = as_one_pair(packs[0]), as_one_pair(packs[1])
         check = partial(replayer.check, self.infer, self._buckets.flat, packs)
         if problem := problem_on_any_rank(check, self._world):
             return problem

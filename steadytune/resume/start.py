@@ -191,6 +191,9 @@ def _resume_own(config: Config, layout: Layout, inputs: Inputs, checkpoint: Path
     else:
         plan = new_plan(config, identity.data.examples, layout.ranks, saved.plan.fixed_on_resume())
         state = replace(saved, plan=plan)
+    if state.plan.beta != saved.plan.beta and saved.evaluations():
+        logger.warning("--beta scales the loss, so earlier evaluations no longer count toward the best.")
+        state.comparable_from = len(state.log_history)
     state = replace(state, identity=identity, named_start=absolute(config.resume_from_checkpoint) or saved.named_start)
     only_exports = saved.step == saved.plan.total_steps == state.plan.total_steps
     if only_exports and (changes := plan_differences(saved.plan, state.plan)):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from itertools import chain, filterfalse
 from os.path import expanduser
 from pathlib import Path
 from statistics import fmean
@@ -29,6 +30,8 @@ from ..engines.layout import choose_layout
 from ..engines.zero.config import with_deepspeed_values
 from ..errors import UserError, same_on_every_rank
 from ..export.from_checkpoint import export_checkpoint
+from ..hashing import hash_file
+from ..model.architecture import read_architecture
 from ..model.kernels.loss import Logits
 from ..model.loading.load import stored_dtype
 from ..model.loading.quantized import check_quantization
@@ -131,7 +134,7 @@ def evaluate(request: Request, make_config: MakeConfig) -> list[Result]:
         configs, notes = zip(*(_config_of(model, request, make_config) for model in request.models), strict=True)
     results: list[Result] = []
     with joined_process(configs[0], builds_engine=True) as world:
-        for note in notes[0]:
+        for note in dict.fromkeys(chain(*notes)):
             logger.info(note)
         for file in request.files:
             world.on_rank_zero(partial(file.check, configs[0]))
@@ -151,7 +154,7 @@ def evaluate(request: Request, make_config: MakeConfig) -> list[Result]:
         if len(results) > 1:
             logger.info("\n%s", score_table(results))
         if len(fingerprints) > 1:
-            logger.warning("The models' templates or tokenizers differ, so their losses are over different tokens.")
+            logger.warning("The models' templates or labels differ, so their losses are over different tokens.")
         for file in request.files:
             logger.info("%-11s %s", "Wrote", file.path)
     return results
@@ -165,9 +168,12 @@ def _config_of(model: str, request: Request, make_config: MakeConfig) -> tuple[C
     """Build a model's `Config` from the flags, over the settings that it was trained with. Return it and the notes."""
     state = RunState.of_model(Path(expanduser(model)))
     defaults = {"model_name_or_path": model, **(state.label_flags if state else {})}
-    if request.generates:
-        defaults.pop("model_max_length", None)  # A row that training cut short still has whole answers.
+    needs_whole_rows = request.compares or (request.generates and not (state and state.plain_text))
+    trained_length = defaults.pop("model_max_length", None) if needs_whole_rows else None
     config, notes = make_config(defaults)
+    config = replace(config, model_name_or_path=model)  # A run's configuration file names its base.
+    if trained_length and not config.model_max_length:
+        notes.append(f"Rows are measured whole, where training cut them to {trained_length:,} tokens.")
     if config.eval_data_path or config.eval_fraction or config.validation_split_percentage:
         raise UserError("`steadytune eval` measures all the rows of --data_path. Name the file with that flag alone.")
     # The rows that a run would train on are the measured ones here, so the flags for evaluation data choose those.
@@ -184,21 +190,34 @@ def _config_of(model: str, request: Request, make_config: MakeConfig) -> tuple[C
 
 def _models(request: Request, configs: Sequence[Config], world: World) -> Iterator[tuple[str, Config]]:
     """Yield the name and the flags of each model to measure, with any base before its first fine-tune."""
-    bases = set()
+    with world.fail_together():
+        configs = [config if _is_checkpoint(config) else resolve_adapter(config) for config in configs]
+        for config in filterfalse(_is_checkpoint, configs[1:]):
+            read_architecture(config)  # A mistyped name fails now, and not after the models before it.
+    measured_bases = []
     for name, config in zip(request.models, configs, strict=True):
-        state = RunState.of_model(Path(config.model_name_or_path))
         with ExitStack() as stack:
-            if store.is_ours(Path(config.model_name_or_path)):
-                config = replace(config, model_name_or_path=world.on_rank_zero(partial(_export, config, stack)))
-            with world.fail_together():
-                config = resolve_adapter(config)
-            base = _base_config(config, state) if request.with_base else None
+            if _is_checkpoint(config):
+                exported = replace(config, model_name_or_path=world.on_rank_zero(partial(_export, config, stack)))
+                with world.fail_together():
+                    config = resolve_adapter(exported)
+            base = _base_config(config, RunState.of_model(Path(expanduser(name)))) if request.with_base else None
             if request.with_base and not base:
                 logger.warning("--with_base adds nothing for %s, which is no adapter and no run's output.", name)
-            if base and base.model_name_or_path not in bases:
-                bases.add(base.model_name_or_path)
+            if base and (key := world.on_rank_zero(partial(_what_is_measured, base))) not in measured_bases:
+                measured_bases.append(key)
                 yield f"{base.model_name_or_path} (base)", base
             yield name, config
+
+
+def _is_checkpoint(config: Config) -> bool:
+    return store.is_ours(Path(config.model_name_or_path))
+
+
+def _what_is_measured(base: Config) -> dict[str, Any]:
+    """Return a base's flags, with the hashes of its tokenizer's files in place of the folder, which each run has."""
+    paths = [Path(base.tokenizer_name or "", name) for name in ("tokenizer.json", "chat_template.jinja")]
+    return base.given | {"tokenizer_name": [hash_file(path) for path in paths if path.is_file()]}
 
 
 def _export(config: Config, stack: ExitStack) -> str:

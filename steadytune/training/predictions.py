@@ -27,8 +27,11 @@ _PROGRESS_SECONDS = 30
 
 
 def check_answers(data: Prepared, allows_text: bool) -> None:
-    """Raise if some rows have no whole answer to compare a prediction with."""
+    """Raise if rows have no whole answer to compare a prediction with, and warn if answers may have been missed."""
     counts = data.summary.counts
+    if counts["unanswered"] and data.summary.unused:
+        rows = pluralize(counts["unanswered"], "row")
+        logger.warning("No answer was found in %s. If an unused field holds it, give --columns output=FIELD.", rows)
     if counts["text"] and not allows_text:
         raise UserError(f"--predictions needs rows with a prompt and an answer, and {counts['text']:,} are text.")
     if counts["text"] < counts["rows"] and (cut := counts["truncated"] + counts["nothing_to_learn"]):
@@ -54,9 +57,10 @@ def predict(data: Prepared, answerer: Answerer, max_new_tokens: int | None) -> t
         counts.update(stopped=int(stopped), unanswered=int(answer is None))
         if answer is None:
             continue
-        counts.update(answers=1, exact=int(question.intact and is_exact(text, answer, bool(question.calls))))
+        exact = question.intact and is_exact(text, answer, bool(question.calls))
+        counts.update(answers=1, exact=int(exact))
         if question.calls:
-            right = count_right_calls(text, question, stop_texts)
+            right = len(question.calls) if exact else count_right_calls(text, question, stop_texts)
             counts.update(calls=len(question.calls), right_calls=right)
         if generator.decode_answer(question.answer_ids.tolist()).text != answer:
             undecodable.append(row)
@@ -74,7 +78,8 @@ def _questions(data: Prepared, generator: Generator) -> list[tuple[int, Question
     """Return the questions of the data's conversations and of its rows of token ids, each with its row, in order."""
     questions = list(data.questions())
     conversations = {row for row, _ in questions}
-    for index in np.flatnonzero(data.train.prompt_lengths > 1):  # Plain text has no prompt.
+    least_prompt = 2 if data.summary.counts["text"] else 1  # Only the first token of plain text has no loss.
+    for index in np.flatnonzero(data.train.prompt_lengths >= least_prompt):
         row, ids, labels = data.train[index]
         if row not in conversations:
             questions += [(row, question) for question in _token_questions(ids, labels, generator)]

@@ -172,6 +172,23 @@ def test_one_command_compares_a_base_a_checkpoint_and_an_export(config, tmp_path
         assert column(read_lines(files[1]), "model").count(name) == own["answers"] > 17
 
 
+def test_each_row_of_the_table_is_what_it_says(config, tmp_path, capsys):
+    runs = [replace(config, output_dir=tmp_path / name, template=name, max_steps=1) for name in ("tulu", "vicuna")]
+    for run in runs:
+        steadytune.train(run)
+    models, flags = [run.output_dir for run in runs], {"data_path": config.data_path, "max_new_tokens": 0}
+    results = steadytune.evaluate(*models, with_base=True, **flags)
+    bases = [steadytune.evaluate(run.model_name_or_path, template=run.template, **flags)[0] for run in runs]
+    assert column(results[::2]) == pytest.approx(column(bases)) and "different tokens" in capsys.readouterr().err
+    # A run's own file names its base as the model.
+    assert scores([models[0], "--config", f"{models[0]}/run_config.yaml"])[0] == pytest.approx(
+        results[1]["loss"], abs=1e-5
+    )
+    with pytest.raises(steadytune.UserError, match="missing"):
+        steadytune.evaluate(models[0], tmp_path / "missing", json=tmp_path / "s.json", **flags)
+    assert not (tmp_path / "s.json").exists()
+
+
 def test_rows_with_no_answer_are_generated_and_not_scored(llama, tmp_path):
     history = chat("hi", "you", "who")["messages"]
     bare = [{"instruction": "who"}, chat("who"), chat("who", ""), {"prompt": history}]

@@ -205,6 +205,9 @@ def test_a_run_goes_on_only_with_its_reference(config, tmp_path):
     steadytune.train(replace(config, max_steps=4))  # The evaluation data's reference was kept meanwhile.
     assert saved_history(config.output_dir)[-1]["eval_loss"] != pytest.approx(math.log(2), abs=1e-3)
 
+    steadytune.train(replace(config, max_steps=5, beta=0.01))  # Whose losses are higher, and not worse.
+    assert json.loads(Path(config.output_dir, "trainer_state.json").read_text())["best_global_step"] == 5
+
     anew = replace(config, init_from_checkpoint=config.output_dir, output_dir=tmp_path / "anew", max_steps=1)
     assert steadytune.train(anew)[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     shutil.copytree(config.model_name_or_path, theirs := tmp_path / "theirs" / "checkpoint-1")

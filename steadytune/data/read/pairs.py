@@ -1,13 +1,12 @@
 """Reads a preference row as a pair of conversations, for --objective dpo."""
 
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from .fields import Fields, is_filled
 from .names import ANSWERS, ReadOptions, RowNotes
 from .records import BadRow
-from .shapes import Conversation, read_contents, row_fields
-from .turns import OTHER_FIELDS, is_answer
+from .shapes import CANDIDATE_IDS, Conversation, common_turns, read_contents, row_fields
+from .turns import is_answer
 
 EQUAL_ANSWERS = "the chosen and the rejected answer are the same, so the row shows no preference"
 
@@ -29,7 +28,12 @@ def parse_pair(row: Any, options: ReadOptions, notes: RowNotes) -> list[Pair] | 
         return None
     rejected = fields.pop("rejected", None)
     if not is_filled(rejected) or isinstance(rejected, bool):
-        raise BadRow('--objective dpo needs a "rejected" answer. If it has another name, give --columns rejected=FIELD')
+        raise BadRow('"rejected" is missing or empty, and --objective dpo needs it; --columns rejected=FIELD names it')
+    other_answers = [name for name in ANSWERS if is_filled(fields.get(name))]
+    if "chosen" in fields and other_answers:
+        if str(fields["chosen"]) in CANDIDATE_IDS:
+            raise BadRow(f'"chosen" seems to point into "{other_answers[0]}", and must hold the answer itself')
+        notes.unused.update(other_answers)
     with_rejected = fields | {"chosen": rejected}
     sides = [_read_side(each, row, options, notes) for each in (fields, with_rejected)]
     if not (sides[0] and sides[1]):
@@ -55,9 +59,7 @@ def _read_side(fields: Fields, row: Any, options: ReadOptions, notes: RowNotes) 
 
 def _mask_common_prompt(pair: Pair) -> None:
     """Take the loss off the turns that both conversations begin with. Raise unless they then part at an answer."""
-    ignored = {OTHER_FIELDS: None}
-    turns = zip(pair.chosen.messages, pair.rejected.messages, strict=False)
-    common = len(list(takewhile(lambda both: both[0] | ignored == both[1] | ignored, turns)))
+    common = common_turns(pair.chosen.messages, pair.rejected.messages)
     replies = [side.messages[common:] for side in pair]
     if not any(replies):
         raise BadRow(EQUAL_ANSWERS)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from typing import Any, Literal, NamedTuple
 
 from .fields import Fields, as_bool, as_list, as_object, as_text, describe_type, fold_keys, is_filled, take, yes_or_no
@@ -31,7 +31,7 @@ from .turns import LOSS_MARKS, OTHER_FIELDS, ROLE_NAMES, TurnReader, exchange, i
 _ANY_PROMPT = (*PROMPTS, *INPUTS, "query")
 _ZEROS = (0, "0", "0.0")
 _LONG_QUERY = 20  # Characters.
-_CANDIDATE_IDS = ("0", "1", "2", "A", "B")  # How rows that have a field for each candidate say which one won.
+CANDIDATE_IDS = ("0", "1", "2", "A", "B")  # How rows that have a field for each candidate say which one won.
 # Messages as text, in JSON or as Python prints them. Other JSON can have keys such as "from" or "value" too.
 _OPENS_A_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 _ROLE_IN_TEXT = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
@@ -309,9 +309,20 @@ def _reply(value: Any, prompt: list[Message], turns: TurnReader, key: str) -> li
     if not _holds_messages(value):
         return [{"role": "assistant", "content": as_text(value, f'"{key}"')}]
     reply = turns.read(value, key)
-    ignored = {OTHER_FIELDS: None}  # A repeated turn may differ in its fields of unknown name.
-    repeats = [turn | ignored for turn in reply[: len(prompt)]] == [turn | ignored for turn in prompt]
-    return reply[len(prompt) :] if repeats else reply
+    if prompt and prompt[0]["role"] == "system" and reply[0]["role"] != "system":
+        prompt = prompt[1:]  # The reply may repeat the prompt without it.
+    if common_turns(prompt, reply) == len(prompt):
+        return reply[len(prompt) :]
+    if turns.options.preferences and reply[0]["role"] != "assistant":
+        raise BadRow('"chosen" or "rejected" begins with neither an answer nor the prompt\'s own turns')
+    return reply
+
+
+def common_turns(first: list[Message], second: list[Message]) -> int:
+    """Return how many turns two conversations begin with alike, whatever their fields of unknown name."""
+    ignored = {OTHER_FIELDS: None}
+    alike = (one | ignored == other | ignored for one, other in zip(first, second, strict=False))
+    return len(list(takewhile(bool, alike)))
 
 
 def _read_instruction_row(fields: Fields, turns: TurnReader) -> Sequence[Content]:
@@ -328,7 +339,7 @@ def _read_preference_row(fields: Fields, turns: TurnReader) -> Sequence[Content]
     has_prompt = any(is_filled(fields.get(key)) for key in _ANY_PROMPT)
     if not (has_prompt or _holds_messages(chosen)):
         raise BadRow(_why_no_shape(fields, set(), fields))
-    if str(chosen) in _CANDIDATE_IDS and "rejected" not in fields and not turns.options.preferences:
+    if str(chosen) in CANDIDATE_IDS and "rejected" not in fields and not turns.options.preferences:
         raise BadRow(f'"chosen" seems to point to an answer, and not to be one: {columns_advice(fields)}')
     del fields["chosen"]
     if _holds_messages(chosen) and not any(_holds_messages(fields.get(key)) for key in PROMPTS):

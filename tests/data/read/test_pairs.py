@@ -53,6 +53,14 @@ def test_a_pair_has_the_labels_of_its_two_last_answers(row, prepare_rows, prepar
     assert not {"chosen", "rejected"} & prepared.summary.unused.keys()
 
 
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_answers_may_repeat_the_prompt_without_its_system_turn(prepare_rows, objective):
+    prompt = [turn("system", "Be brief."), *HISTORY]
+    rows = [{"prompt": prompt, "chosen": [*before, GOOD], "rejected": [*before, BAD]} for before in ([], HISTORY)]
+    plain, repeating = (dump(prepare_rows([row], template="vicuna", objective=objective).train) for row in rows)
+    assert plain == repeating
+
+
 def test_columns_name_the_two_answers(prepare_pairs, tokenizer):
     prepared = prepare_pairs([{"question": "who", "a": "good", "b": "bad"}], columns=["chosen=a", "rejected=b"])
     assert [learned(tokenizer, each) for each in prepared.train] == [[" good</s>"], [" bad</s>"]]
@@ -61,13 +69,15 @@ def test_columns_name_the_two_answers(prepare_pairs, tokenizer):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"prompt": "q", "chosen": "a"}, 'needs a "rejected" answer'),
-        ({"prompt": "q", "chosen": "a", "rejected": ""}, 'needs a "rejected" answer'),
-        ({"prompt": "q", "completion": "a", "rejected": False}, 'needs a "rejected" answer'),
+        ({"prompt": "q", "chosen": "a"}, '"rejected" is missing or empty'),
+        ({"prompt": "q", "chosen": "a", "rejected": ""}, '"rejected" is missing or empty'),
+        ({"prompt": "q", "completion": "a", "rejected": False}, '"rejected" is missing or empty'),
         ({"prompt": "q", "rejected": "a"}, "the answer .* is missing"),
         ({"prompt": "q", "chosen": "a", "rejected": "a"}, "are the same"),
         ({"prompt": "q", "chosen": "a", "rejected": "a</s>"}, "are the same"),
         ({"chosen": chat("q", "a")["messages"], "rejected": chat("other", "b")["messages"]}, "part at turn 1"),
+        ({"prompt": "q", "response": ["a", "b"], "chosen": 0, "rejected": 1}, 'point into "response"'),
+        ({"prompt": HISTORY, "chosen": [HISTORY[-1], GOOD], "rejected": [HISTORY[-1], BAD]}, "begins with neither"),
         ({"text": "a", "rejected": "b"}, "needs a prompt and two answers"),
     ],
 )
