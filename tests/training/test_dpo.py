@@ -245,31 +245,23 @@ def test_every_setting_of_trls_dpo_is_known():
     assert parse("--objective dpo --loss_type sigmoid --precompute_ref_log_probs --disable_dropout")[0].beta == 0.1
 
 
-@pytest.mark.parametrize("pairs_used", [32, pytest.param(None, marks=pytest.mark.full)], ids=["few", "all"])
-def test_real_weights_learn_to_answer_briefly(tmp_path, pairs_used):
-    base = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    config = steadytune.Config(
-        model_name_or_path=base,
-        data_path=ROOT / "data" / "preferences.jsonl",
-        output_dir=tmp_path,
-        objective="dpo",
-        use_lora=True,
-        learning_rate=1e-4 if pairs_used else 2e-5,
-        num_train_epochs=1,
-        eval_fraction=0.1,
-        max_train_samples=pairs_used,
-        max_eval_samples=pairs_used and 8,
-        save_strategy="no",
-    )
+FEW = {"max_train_samples": 16, "max_eval_samples": 4, "per_device_train_batch_size": 4, "learning_rate": 1e-3}
+
+
+@pytest.mark.parametrize("flags", [FEW, pytest.param({}, marks=pytest.mark.full)], ids=["few", "all"])
+def test_real_weights_learn_the_preference(tmp_path, flags):
+    base, data = "HuggingFaceTB/SmolLM2-135M-Instruct", ROOT / "data" / "preferences.jsonl"
+    flags = {"objective": "dpo", "use_lora": True, "learning_rate": 1e-4, "num_train_epochs": 1} | flags
+    config = steadytune.Config(model_name_or_path=base, data_path=data, output_dir=tmp_path, eval_fraction=0.1, **flags)
     assert steadytune.train(config)[-1]["eval_rewards/accuracies"] > 0.9
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
-    question = [{"role": "user", "content": "What is a volcano?"}]  # The data has nothing like it.
+    question = [{"role": "user", "content": "What is a volcano?"}]  # It is not in the data.
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
 
-    def answer():
-        return tokenizer.decode(model.generate(**prompt, max_new_tokens=48)[0, prompt["input_ids"].shape[1] :])
+    def opening():
+        return tokenizer.decode(model.generate(**prompt, max_new_tokens=3)[0, -3:])
 
     with model.disable_adapter():
-        assert not answer().endswith("<|im_end|>")
-    assert answer().endswith(".<|im_end|>")
+        assert opening() == "A volcano is"
+    assert opening() == "Good question!"
