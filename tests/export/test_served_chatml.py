@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import steadytune
-from tests.served_calls import count_calls
+from tests.served_calls import constrained_calls, count_calls, written_calls
 from tests.support.gguf_files import convert, llama_server, ollama_server
 from tests.support.rows import prepare_files, taught, turn, write_rows
 from tests.support.runs import ROOT
@@ -138,4 +138,5 @@ def test_eval_counts_the_calls_that_the_server_gets_right(ask, merged):
 
     rows = [row("How is the weather in Madrid?", "Madrid"), row("How is the weather in Bombay?", "Mumbai")]
     (result,) = steadytune.evaluate(merged.parent, rows=rows, max_new_tokens=48)
-    assert (result["calls"], result["right_calls"]) == count_calls(ask, rows) == (2, 1)
+    for calls_of in (written_calls, constrained_calls):
+        assert (result["calls"], result["right_calls"]) == count_calls(ask, rows, calls_of) == (2, 1)
