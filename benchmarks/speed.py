@@ -38,7 +38,7 @@ HEADER = ["Workload", "Layout", "Trainer", "Tokens/s", "Peak GB", "Of matrix rat
 
 def trl_settings(batch: int, workload: str) -> list[Setting]:
     if workload == "pairs":  # TRL's DPO always pads.
-        sizes, liger = (batch, batch // 2, batch // 4) if ON_GPU else (1, 2, 4), bool(find_spec("liger_kernel"))
+        sizes, liger = (batch, batch // 2, batch // 4) if ON_GPU else (1, 2, 4, 8), bool(find_spec("liger_kernel"))
         settings = [Setting(size, liger=liger, precompute=first) for size in sizes for first in (True, False)]
         return [*settings, replace(settings[2], recompute=True)]
     if not ON_GPU:
