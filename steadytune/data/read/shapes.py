@@ -29,6 +29,7 @@ from .tools import Message
 from .turns import LOSS_MARKS, OTHER_FIELDS, ROLE_NAMES, TurnReader, exchange, is_answer, refuse_media, role_of
 
 _ANY_PROMPT = (*PROMPTS, *INPUTS, "query")
+_NO_PROMPT = 'the prompt ("instruction" or "prompt") is missing or empty'
 _ZEROS = (0, "0", "0.0")
 _LONG_QUERY = 20  # Characters.
 CANDIDATE_IDS = ("0", "1", "2", "A", "B")  # How rows that have a field for each candidate say which one won.
@@ -233,7 +234,7 @@ def _why_no_shape(fields: Fields, filled: set[str], keys: Iterable[str]) -> str:
     if filled & {*PROMPTS}:
         return _with_advice('the answer ("output" or "completion") is missing or null', ANSWERS, keys)
     if filled & {*ANSWERS}:
-        return _with_advice('the prompt ("instruction" or "prompt") is missing or empty', PROMPTS, keys)
+        return _with_advice(_NO_PROMPT, PROMPTS, keys)
     return f"no known shape fits: {columns_advice(keys)}"
 
 
@@ -338,7 +339,7 @@ def _read_preference_row(fields: Fields, turns: TurnReader) -> Sequence[Content]
     chosen = _parse_if_messages(fields["chosen"], "chosen")
     has_prompt = any(is_filled(fields.get(key)) for key in _ANY_PROMPT)
     if not (has_prompt or _holds_messages(chosen)):
-        raise BadRow(_why_no_shape(fields, set(), fields))
+        raise BadRow(_with_advice(_NO_PROMPT, PROMPTS, fields))
     if str(chosen) in CANDIDATE_IDS and "rejected" not in fields and not turns.options.preferences:
         raise BadRow(f'"chosen" seems to point to an answer, and not to be one: {columns_advice(fields)}')
     del fields["chosen"]
@@ -418,7 +419,7 @@ def _instruction_in_text(fields: Fields, prompt: Any, answer: Any, turns: TurnRe
     if not input_text and isinstance(query, str | int | float) and not _repeats(str(query), instruction):
         input_text = as_text(fields.pop("query"), '"query"')
     if not (instruction or input_text):
-        raise BadRow('the prompt ("instruction" or "prompt") is missing or empty')
+        raise BadRow(_NO_PROMPT)
     messages: list[Message] = []
     for pair in as_list(fields.pop("history", None), '"history"'):
         if not isinstance(pair, list) or len(pair) != 2:

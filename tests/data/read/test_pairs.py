@@ -78,6 +78,7 @@ def test_columns_name_the_two_answers(prepare_pairs, tokenizer):
         ({"chosen": chat("q", "a")["messages"], "rejected": chat("other", "b")["messages"]}, "part at turn 1"),
         ({"prompt": "q", "response": ["a", "b"], "chosen": 0, "rejected": 1}, 'point into "response"'),
         ({"prompt": HISTORY, "chosen": [HISTORY[-1], GOOD], "rejected": [HISTORY[-1], BAD]}, "begins with neither"),
+        ({"prompt": "", "chosen": "a", "rejected": "b"}, "the prompt .* is missing or empty"),
         ({"text": "a", "rejected": "b"}, "needs a prompt and two answers"),
     ],
 )
