@@ -47,7 +47,7 @@ def test_a_disk_that_would_fill_up_is_refused(config, tmp_path, monkeypatch, dty
     if config.save_strategy != "no":
         config = replace(config, save_minutes=0)
     if config.save_total_limit:  # The loss rises, so the first checkpoint stays as the best.
-        monkeypatch.setattr(Loop, "_evaluate", lambda loop: float(loop.state.step))
+        monkeypatch.setattr(Loop, "_evaluate", lambda loop: (float(loop.state.step), {}))
     sizes, write = [], files._write
 
     def measured(*arguments):

@@ -30,7 +30,8 @@ def test_evaluation_gives_the_cross_entropy_alone_and_counts_correct_tokens(pack
     objective = Objective(model, ForwardMode(packed)).eval()
     packs = [make_pack(EXAMPLES, True)] if packed else [make_pack([example], False) for example in EXAMPLES]
     assert sum(map(objective, packs)).item() == pytest.approx(loss, rel=1e-5)
-    assert sum(map(objective.score, packs)).tolist() == pytest.approx([loss, correct], rel=1e-5)
+    scores = (objective.measure(each, lambda logits, pack: logits.scores(pack.targets, pack.counts)) for each in packs)
+    assert sum(scores).tolist() == pytest.approx([loss, correct], rel=1e-5)
 
 
 @pytest.mark.parametrize("work", ["packed", "unpacked", "function"])

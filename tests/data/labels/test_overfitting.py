@@ -51,8 +51,8 @@ def test_the_export_writes_its_training_answers_and_stops(name, tmp_path):
 
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
-    questions, expected = [], []
-    for row in ROWS:
+    expected = []
+    for number, row in enumerate(ROWS):
         messages = [
             {**each, "thinking": each["reasoning_content"]} if "reasoning_content" in each else each
             for each in row["messages"]
@@ -70,14 +70,20 @@ def test_the_export_writes_its_training_answers_and_stops(name, tmp_path):
             assert ("add" in text) == ("tool_calls" in answer)
             end = call_end if "tool_calls" in answer else answer_end
             assert text.endswith(end)
-            questions.append(row | {"messages": row["messages"][: index + 1]})
             written = text.removesuffix(end).strip()
             prompt = tokenizer.decode(inputs["input_ids"][0])
             expected.append(
-                {"row": len(expected), "prompt": prompt, "answer": written, "prediction": written, "stopped": True}
+                {
+                    "row": number,
+                    "turn": index,
+                    "prompt": prompt,
+                    "answer": written,
+                    "prediction": written,
+                    "stopped": True,
+                }
             )
 
-    data, target = write_rows(tmp_path / "questions.jsonl", questions), tmp_path / "predictions.jsonl"
+    data, target = tmp_path / "rows.jsonl", tmp_path / "predictions.jsonl"
     for batch_size in (1, 4):
         flags = ["--data_path", data, "--predictions", target, "--per_device_eval_batch_size", batch_size]
         assert main(["eval", str(tmp_path / "out"), "--use_cpu", *map(str, flags)]) == 0
