@@ -49,6 +49,20 @@ class Progress:
             self._bar.close()
 
 
+class CountProgress:
+    """Logs how far some work has come, at most every half minute. `wording` takes the count so far and the total."""
+
+    def __init__(self, wording: str, total: int) -> None:
+        self._wording, self._total, self._done = wording, total, 0
+        self._printed = time.monotonic()
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        if time.monotonic() - self._printed > _MAX_SILENCE:
+            self._printed = time.monotonic()
+            logger.info(self._wording, f"{self._done:,}", f"{self._total:,}")
+
+
 def describe_rewards(metrics: Mapping[str, float]) -> str:
     """Return the text that follows a loss on the console: DPO's reward margin and accuracy, or nothing."""
     if not metrics:

@@ -22,7 +22,7 @@ from ..distributed.world import World
 from ..errors import Stopped
 from ..model.build import Inputs
 from ..model.losses import answer_log_probs
-from ..report.progress import Progress, describe_rewards
+from ..report.progress import CountProgress, Progress, describe_rewards
 from ..report.trackers import Trackers
 from .answering import sample
 from .callbacks import Callback
@@ -33,7 +33,6 @@ from .step import StepResult
 logger = logging.getLogger(__name__)
 
 _EVAL_MICRO_BATCHES = 16  # Examples are assigned to ranks this many per-device batches at a time.
-_PROGRESS_SECONDS = 30
 
 
 def evaluation_batches(batcher: Batcher, config: Config, world: World) -> Iterator[Batch]:
@@ -191,7 +190,8 @@ class Loop:
         """Record the log-probabilities of the batcher's pairs under the model as it is now, as DPO's reference."""
         assert isinstance(batcher, PairBatcher)
         prepared, device, key = self.prepared, self.world.device, batcher.examples.fingerprint
-        count, done, reported = len(batcher.lengths), 0, time.monotonic()
+        count = len(batcher.lengths)
+        progress = CountProgress("Done %s of %s pairs.", count)
         logger.info("Taking the reference's log-probabilities of %s pairs.", f"{count:,}")
         unknown = torch.zeros(count, 2, dtype=torch.float64)
         found, batcher = unknown.to(device, copy=True), replace(batcher, references={key: unknown})
@@ -202,10 +202,7 @@ class Loop:
                     found[pack.pairs] = prepared.engine.infer(measure)
                 else:  # A filler, which keeps the ranks' collectives matched.
                     prepared.engine.infer(pack.to(device))
-            done += batch.terms
-            if time.monotonic() - reported > _PROGRESS_SECONDS:
-                reported = time.monotonic()
-                logger.info("Done %s of %s pairs.", f"{done:,}", f"{count:,}")
+            progress.advance(batch.terms)
             self._stop_if_signalled()
         prepared.references[key] = self.world.all_reduce_sum(found).cpu()
 

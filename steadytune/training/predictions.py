@@ -1,7 +1,6 @@
 """Generates each supervised answer of the data from its served prompt, and counts those that are right."""
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from ..data.read.tokens import IGNORE_INDEX
 from ..data.tokenized import pluralize
 from ..errors import UserError
 from ..model.generation import Answer, Generator
+from ..report.progress import CountProgress
 from .answering import Answerer
 from .scoring import count_right_calls, is_exact, without_stop
 
@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 Prediction = dict[str, Any]  # A line of --predictions.
 _LEAST_NEW_TOKENS = 64
 _NEW_TOKENS_WITHOUT_ANSWER = 256
-_PROGRESS_SECONDS = 30
 
 
 def check_answers(data: Prepared, allows_text: bool) -> None:
@@ -97,10 +96,8 @@ def _token_questions(ids: np.ndarray, labels: np.ndarray, generator: Generator) 
 
 def _generate(answerer: Answerer, prompts: Sequence[np.ndarray], limit: int) -> list[Answer]:
     """Generate an answer of up to `limit` tokens to each prompt, logging progress."""
-    generated, reported = {}, time.monotonic()
+    generated, progress = {}, CountProgress("Generated %s of %s answers.", len(prompts))
     for index, answer in answerer.answers(prompts, limit):
         generated[index] = answer
-        if time.monotonic() - reported > _PROGRESS_SECONDS:
-            reported = time.monotonic()
-            logger.info("Generated %s of %s answers.", f"{len(generated):,}", f"{len(prompts):,}")
+        progress.advance(1)
     return [generated[index] for index in range(len(prompts))]

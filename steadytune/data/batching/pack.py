@@ -57,9 +57,7 @@ class PairPack(Pack):
     """A pack of whole preference pairs. Each prediction belongs to one answer, so equal ones are not merged."""
 
     pairs: list[int]  # Their numbers in the data.
-    answers: (
-        torch.Tensor
-    )  # (predictions,) 2 i for the chosen answer of the pack's pair i, and 2 i + 1 for its rejected.
+    answers: torch.Tensor  # (predictions,) 2 i for the chosen answer of pair i, and 2 i + 1 for its rejected one.
     reference: torch.Tensor  # (pairs, 2) the answers' log-probabilities under the reference model, in float64.
     weights: torch.Tensor  # (pairs,) of each pair's loss: 1, unless the pack is padded.
 
