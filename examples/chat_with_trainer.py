@@ -10,6 +10,7 @@ It takes all of `TrainingArguments`' flags. The lines marked FIX use the four co
 import json
 import os
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -101,6 +102,8 @@ def main() -> None:
     model.config.use_cache = True
     trainer.save_state()
     trainer.save_model()
+    if not torch.cuda.is_available():
+        time.sleep(1)  # gloo's threads free the gathered weights later, and abort the process if Python is exiting.
 
 
 if __name__ == "__main__":

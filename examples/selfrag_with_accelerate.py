@@ -13,6 +13,7 @@ import os
 import random
 import re
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -142,6 +143,8 @@ def main() -> None:
         trained.save_pretrained(args.output_dir, state_dict=weights)
         tokenizer.save_pretrained(args.output_dir)
     accelerator.end_training()
+    if not torch.cuda.is_available():
+        time.sleep(1)  # gloo's threads free the gathered weights later, and abort the process if Python is exiting.
 
 
 if __name__ == "__main__":

@@ -142,6 +142,7 @@ def kill_once_it_exists(words, path):
 @pytest.mark.full
 @pytest.mark.parametrize("script", [TRAINER, ACCELERATE])
 def test_the_same_under_the_real_launcher_and_sigkill(repository, tmp_path, script):
+    """Only here do the ranks exit through Python's shutdown, which a gloo thread that still frees a tensor aborts."""
     whole, out = tmp_path / "unbroken", tmp_path / "out"
     expected = exact_losses(script, whole, on_ranks(2, run_here, command(script, repository, whole))[0])
     third = out / ("step_3" if script == ACCELERATE else "checkpoint-3")
