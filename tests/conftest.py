@@ -7,6 +7,7 @@ import torch
 
 from tests.support import runs
 from tests.support.commands import python_path
+from tests.support.heap import freeze_heap
 from tests.support.plots import skip_drawing
 from tests.support.rows import prepare_files, write_rows
 from tests.support.tokenizers import byte_level_tokenizer
@@ -35,12 +36,15 @@ def skip_slow_cases(items):
 
 
 def pytest_collection_modifyitems(config, items):
-    gc.freeze()  # Or each run would begin by walking every object of the libraries.
     if not config.getoption("--full"):
         skip_slow_cases(items)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_runtest_logstart():
+    freeze_heap()  # Before each test, since the libraries import most of their modules on first use.
 
 
 @pytest.fixture(scope="session", autouse=True)

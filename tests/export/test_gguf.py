@@ -45,7 +45,11 @@ def test_llama_cpp_does_not_stop_at_a_reflection_token(chats, tmp_path):
     assert set(re.findall(r"EOG token += (\d+)", run_program(*words)[1])) == {"2"}  # It loads the model twice.
 
 
-@pytest.mark.parametrize("flags", [["--bf16"], []], ids=["bf16", "as_written"])
+@pytest.mark.parametrize(
+    "flags",
+    [["--bf16", "--num_train_epochs", 1, "--per_device_train_batch_size", 4], ["--bf16"], []],
+    ids=["one_epoch", "bf16", "as_written"],
+)
 def test_the_demos_model_says_its_new_name_and_stops(tmp_path, flags):
     """The demo's own training command, without the installation that its script begins with."""
     script = (ROOT / "scripts" / "demo.sh").read_text()

@@ -41,7 +41,7 @@ def merged(tmp_path_factory):
         bf16=True,
         merge_lora=True,
         learning_rate=2e-3,
-        per_device_train_batch_size=2,
+        per_device_train_batch_size=1,
         max_steps=20,
         save_strategy="no",
     )

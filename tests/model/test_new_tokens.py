@@ -1,6 +1,5 @@
 """Tokens that a run adds: where their rows start, on new rows and on the spare rows of a padded vocabulary."""
 
-import sys
 from dataclasses import replace
 
 import pytest
@@ -12,7 +11,7 @@ import steadytune
 from steadytune import UserError
 from steadytune.cli import main
 from tests.support.checkpoints import stopped_at
-from tests.support.commands import paths, shell
+from tests.support.commands import paths
 from tests.support.rows import write_rows
 from tests.support.runs import ENGINES, ROOT, arguments, column, saved_history, spread, tiny_model, train_each
 from tests.support.tokenizers import byte_level_tokenizer, write_llama_tokenizer
@@ -196,12 +195,14 @@ def padded_smol(tmp_path_factory):
 def train_default_lora(base, data, out, *flags):
     """Run 40 updates through the command line, and return their losses."""
     common = "--use_lora --max_steps 40 --learning_rate 2e-4 --per_device_train_batch_size 4 --logging_steps 1"
-    shell(sys.executable, "-m", "steadytune", "train", *paths(base, data, out), *common.split(), "--use_cpu", *flags)
+    assert main(["train", *paths(base, data, out), *common.split(), "--use_cpu", *map(str, flags)]) == 0
     return column(saved_history(out))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("flags", [["--bf16"], []], ids=["bf16", "fp32"])
+@pytest.mark.parametrize(
+    "flags", [["--per_device_train_batch_size", 1], ["--bf16"], []], ids=["one_row_an_update", "bf16", "fp32"]
+)
 def test_smollm2_learns_to_stop_at_an_added_end_token(tmp_path, flags):
     train_default_lora(SMOL, ROOT / "data" / "instructions.jsonl", tmp_path / "out", "--template", "llama3", *flags)
     assert last_tokens_of_answers(tmp_path / "out") == ["<|eot_id|>"] * 5

@@ -21,12 +21,14 @@ CONTEXT.set_forkserver_preload(
         "transformers.trainer",
         "datasets",
         "deepspeed.compile.backend",
+        "deepspeed.module_inject.auto_ep_layer",
+        "deepspeed.runtime.zero.muon.muon_optimizer",
         "torch.utils.cpp_extension",
         "peft",
         "pytest",
         "steadytune.report.plot",
         "steadytune.training.run",
-        "tests.support.frozen_heap",
+        "tests.support.warm_start",
     ]
 )
 
