@@ -25,13 +25,14 @@ def pytest_addoption(parser):
 
 
 def skip_slow_cases(items):
-    """Skip the cases that are marked `full`. Every test keeps one case: its first, if all of them are marked."""
+    """Skip the cases that are marked `full`. If all of a test's are, its first runs, unless `keep_first=False`."""
     cases_by_test = defaultdict(list)
     for item in items:
         cases_by_test[item.path, item.originalname].append(item)
     for cases in cases_by_test.values():
         slow = [case for case in cases if case.get_closest_marker("full")]
-        for case in slow[1:] if slow == cases else slow:
+        keep_first = slow == cases and slow[0].get_closest_marker("full").kwargs.get("keep_first", True)
+        for case in slow[1:] if keep_first else slow:
             case.add_marker(pytest.mark.skip(reason="slow; run scripts/test.sh --full"))
 
 

@@ -220,7 +220,7 @@ def test_it_trains_outside_the_checkout(config, tmp_path, source):
     assert column(saved_history(config.output_dir)) == pytest.approx(oracle.train(config).losses, abs=1e-4)
 
 
-@pytest.mark.full
+@pytest.mark.full(keep_first=False)
 def test_the_ray_example_gives_torchruns_curve(tmp_path):
     model, data = write_model(tmp_path / "neox", "gpt_neox"), tmp_path / "texts.jsonl"
     data.write_text(

@@ -9,7 +9,7 @@ from tests.support.ranks import free_port
 from tests.support.runs import ROOT
 
 NEXT_BLOCK = "--- next block ---"
-ONE_EPOCH = {"num_train_epochs: 4": "num_train_epochs: 1", "batch_size: 8": "batch_size: 4"}
+ONE_EPOCH = {"epochs: 4": "epochs: 1", "batch_size: 8": "batch_size: 4", "save_steps: 10": "save_steps: 11"}
 
 
 @pytest.mark.full

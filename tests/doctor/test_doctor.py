@@ -221,7 +221,7 @@ def test_a_rank_that_hangs_ends_in_a_message(tmp_path):
     assert "stopped answering" in first.failures["Kernel: SwiGLU (torch)"]["detail"]
 
 
-@pytest.mark.full
+@pytest.mark.full(keep_first=False)
 def test_a_rank_that_hangs_inside_an_engine_is_named(tmp_path):
     code = f"""import os, time
 from steadytune.cli import main

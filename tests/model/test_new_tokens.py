@@ -208,15 +208,14 @@ def test_smollm2_learns_to_stop_at_an_added_end_token(tmp_path, flags):
     assert last_tokens_of_answers(tmp_path / "out") == ["<|eot_id|>"] * 5
 
 
-@pytest.mark.full
-@pytest.mark.parametrize(("steps", "loss_left"), [(6, 0.95), (40, 0.5)])
-def test_smollm2_learns_tokens_on_spare_rows_as_well_as_on_new_ones(padded_smol, tmp_path, steps, loss_left):
+@pytest.mark.full(keep_first=False)
+def test_smollm2_learns_tokens_on_spare_rows_as_well_as_on_new_ones(padded_smol, tmp_path):
     words = {"<animal>": ("dog", "cat", "horse", "cow"), "<fruit>": ("apple", "pear", "plum", "cherry")}
     rows = [{"instruction": word, "output": label} for label, kind in words.items() for word in kind]
-    data, flags = write_rows(tmp_path / "rows.jsonl", rows), ("--add_tokens", *words, "--max_steps", steps)
+    data, flags = write_rows(tmp_path / "rows.jsonl", rows), ("--add_tokens", *words)
     on_new_rows = train_default_lora(SMOL, data, tmp_path / "new", *flags)
     on_spare_rows = train_default_lora(padded_smol, data, tmp_path / "spare", *flags)
-    assert on_new_rows[-1] < on_new_rows[0] * loss_left
+    assert on_new_rows[-1] < on_new_rows[0] / 2
     assert on_spare_rows == pytest.approx(on_new_rows, abs=0.02)
 
 

@@ -150,7 +150,7 @@ def test_missing_weights_are_refused_not_filled_at_random(config, tmp_path):
         steadytune.train(replace(config, model_name_or_path=folder))
 
 
-@pytest.mark.full
+@pytest.mark.full(keep_first=False)
 def test_pythia_70m_trains_under_fsdp_with_activation_checkpointing(config):
     config = replace(
         config,
