@@ -6,6 +6,7 @@ import json
 import math
 import re
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,12 +18,13 @@ import steadytune
 from steadytune.cli import main
 from steadytune.distributed import world
 from steadytune.training import evaluate
+from steadytune.training.answering import Answerer
 from tests.support import oracle
 from tests.support.checkpoints import SAVING, contents
 from tests.support.families import FAMILIES, stock_model, write_family
 from tests.support.ranks import on_ranks
 from tests.support.rows import chat, write_rows
-from tests.support.runs import ROOT, ZERO2, ZERO3, column, write_model
+from tests.support.runs import ROOT, ZERO2, ZERO3, assert_sharded, column, write_model
 from tests.support.tokenizers import trl_template
 
 
@@ -36,7 +38,18 @@ def scores(words):
 
 def _scores_of_each(commands):
     dist.init_process_group("gloo")
-    return [scores(words) for words in commands]
+    return [_sharded_scores(words) if ZERO3 in words or "--fsdp" in words else scores(words) for words in commands]
+
+
+def _sharded_scores(words):
+    def answerer(assets, objective, engine, *rest):
+        assert_sharded(engine)
+        return Answerer(assets, objective, engine, *rest)
+
+    with patch.object(evaluate, "Answerer", side_effect=answerer) as made:
+        found = scores(words)
+    made.assert_called_once()
+    return found
 
 
 @torch.no_grad()

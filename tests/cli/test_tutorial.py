@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.commands import shell
 from tests.support.ranks import free_port
-from tests.support.runs import ROOT
+from tests.support.runs import ROOT, column, saved_history
 
 NEXT_BLOCK = "--- next block ---"
 ONE_EPOCH = {"epochs: 4": "epochs: 1", "batch_size: 8": "batch_size: 4", "save_steps: 10": "save_steps: 11"}
@@ -31,3 +31,6 @@ def test_the_tutorials_commands_run(tmp_path, changes):
     assert "Steady" in chat and "Steady" in served
     before, after = map(float, re.search(r"loss ([\d.]+) before training, ([\d.]+) at", training).groups())
     assert after < before / 10 and (tmp_path / "output" / "steady" / "loss.png").exists()
+    if not changes:  # One epoch's log has too few entries to show the fall.
+        losses = column(saved_history(tmp_path / "output" / "steady"))
+        assert losses[-1] < losses[0] / 2

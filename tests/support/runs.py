@@ -103,10 +103,15 @@ def _train_each(configs, sharded):
         return [steadytune.train(config) for config in configs]
 
 
-def _take_if_sharded(stepper, take, *arguments):
-    largest = max(stepper.engine._objective.parameters(), key=lambda each: getattr(each, "ds_numel", each.numel()))
+def assert_sharded(engine):
+    """This rank holds only a part of the largest weight, under ZeRO-3 or FSDP2."""
+    largest = max(engine._objective.parameters(), key=lambda each: getattr(each, "ds_numel", each.numel()))
     whole = getattr(largest, "ds_numel", largest.numel())
     assert (largest.ds_tensor if hasattr(largest, "ds_tensor") else largest.to_local()).numel() < 0.6 * whole
+
+
+def _take_if_sharded(stepper, take, *arguments):
+    assert_sharded(stepper.engine)
     return take(stepper, *arguments)
 
 

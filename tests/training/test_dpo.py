@@ -17,6 +17,7 @@ import steadytune
 from benchmarks.workloads import pair_tokens
 from steadytune import UserError
 from steadytune.cli import train_command
+from steadytune.export.check_batch import CheckBatch
 from steadytune.training.step import Stepper
 from tests.support import oracle, preferences, replaying
 from tests.support.checkpoints import SAVING, on, stopped_at, whole_state
@@ -25,6 +26,7 @@ from tests.support.families import FAMILIES, stock_model, write_family
 from tests.support.fitting import ROOMY, out_of_memory
 from tests.support.preferences import FIGURES, train_plainly, train_with_trl, write_pairs
 from tests.support.ranks import CONTEXT
+from tests.support.rows import write_rows
 from tests.support.runs import ROOT, arguments, column, saved_history, small_run, spread, train_each, write_model
 
 DPO = {"objective": "dpo", "beta": 0.2, "model_max_length": None, "max_steps": 5, "learning_rate": 1e-3}
@@ -189,6 +191,20 @@ def test_a_gain_that_bf16_would_round_away_is_exported_in_fp32(config, tmp_path)
     model = write_model(tmp_path / "model", dtype=torch.bfloat16)
     steadytune.train(replace(config, model_name_or_path=model, learning_rate=1e-5))
     assert AutoModelForCausalLM.from_pretrained(config.output_dir).dtype == torch.float32
+
+
+def test_the_exports_check_measures_the_chosen_answers_loss_less_the_rejected_ones(config, tmp_path, monkeypatch):
+    seen, reduce_logits = [], CheckBatch.reduce_logits
+    monkeypatch.setattr(CheckBatch, "reduce_logits", lambda *given: seen.append(reduce_logits(*given)) or seen[-1])
+    pair = {"prompt": "who are you", "chosen": "Steady", "rejected": "a small language model"}
+    config = replace(config, data_path=write_rows(tmp_path / "pair.jsonl", [pair]), max_steps=1)
+    steadytune.train(config)
+    model = AutoModelForCausalLM.from_pretrained(config.output_dir)
+    chosen, rejected = (
+        oracle.mean_loss(model, [example]).item() * (example.labels[1:] != -100).sum()
+        for example in oracle.examples_of(config).train
+    )
+    assert seen[-1].losses.sum().item() == pytest.approx(chosen - rejected, abs=1e-3)
 
 
 def test_a_run_goes_on_only_with_its_reference(config, tmp_path):
